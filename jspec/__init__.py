@@ -1,0 +1,20 @@
+"""Speculative decoding research in JAX. The names here are the public API; docs/api.md describes them."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jspec.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `jspec --help` need not wait for JAX.
+    if name == "__all__" or (not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}") is None):
+        api = importlib.import_module("jspec.api")
+        if name == "__all__" or name in api.__all__:
+            return getattr(api, name)
+    raise AttributeError(f"module 'jspec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__getattr__("__all__"))

@@ -1,0 +1,59 @@
+"""The `jspec` command. Each subcommand is a module with a `main`, imported only when it is used."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from jspec.console import say
+from jspec.errors import JspecError, unknown
+
+COMMANDS = {
+    "demo": "write a corpus, train a head and measure it, in a few minutes",
+    "generate": "answer one prompt",
+    "bench": "measure acceptance and speed on a set of prompts",
+    "corpus": "have the target write training text",
+    "inspect": "show a corpus's samples and the coverage of a draft vocabulary",
+    "train": "train a draft head",
+    "export": "write a head for SafeAILab's EAGLE, SGLang or vLLM",
+    "run": "run an experiment file",
+    "report": "turn results into a page, tables and plots",
+    "audit": "check that a drafter or verifier is lossless",
+    "recordings": "list or clear the recordings that replay uses",
+}
+USAGE = "usage: jspec COMMAND [options]    (jspec COMMAND --help lists them)\n\n" + "".join(
+    f"  {name:<12}{purpose}\n" for name, purpose in COMMANDS.items()
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(metadata.version("jspec") if command == "--version" else USAGE.rstrip())
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        _configure()
+        return importlib.import_module(f"jspec.cli.{command}").main(arguments) or 0
+    except BrokenPipeError:  # Whatever was reading the output has gone.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (JspecError, OSError) as error:
+        say(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted. What was finished is saved, and the same command goes on from there.")
+        return 130
+
+
+def _configure() -> None:
+    # transformers warns that PyTorch is missing, which jspec does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import jax
+
+    from jspec.files import cache_home
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))

@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jspec.cli.parsing import parse
+from jspec.console import printable
+from jspec.evaluation.audit import audit
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Check a drafter or a verifier on a toy target. Exits with 1 if a check fails."""
+
+    drafter: str | None = None
+    """A name or module:attr. The default is to try both model and ngram."""
+    verifier: str | None = None
+    """A name or module:attr. The default is to try both match and rejection."""
+    drafter_options: dict[str, Any] = field(default_factory=dict)
+    verifier_options: dict[str, Any] = field(default_factory=dict)
+
+
+def main(arguments: Sequence[str]) -> int:
+    options, passed = parse(Audit, "audit", arguments), True
+    for drafter in [options.drafter] if options.drafter else ["model", "ngram"]:
+        for verifier in [options.verifier] if options.verifier else ["match", "rejection"]:
+            report = audit(
+                drafter, verifier, drafter_options=options.drafter_options, verifier_options=options.verifier_options
+            )
+            print(printable(f"drafter {drafter}, verifier {verifier}\n{report}\n"), flush=True)
+            passed &= report.passed
+    return int(not passed)

@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jspec.cli.parsing import parse
+from jspec.console import say
+from jspec.engine.methods import platform_line, resolve_kernel
+from jspec.workflows.corpus import CorpusOptions
+from jspec.workflows.options import TargetOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corpus(CorpusOptions, TargetOptions):
+    """Have the target write training text. The same command resumes."""
+
+    out: Path
+    """The corpus's folder."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Corpus, "corpus", arguments)
+    target = options.load_target()
+    say(platform_line(target.dtype, resolve_kernel(options.kernel, target)))
+    corpus = options.build(target, options.out)
+    print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")

@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from jspec.cli.parsing import parse
+from jspec.models.export import FormatName, export_head
+from jspec.models.head_files import load_head
+from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a head for SafeAILab's EAGLE, for SGLang (specforge) or for vLLM (speculators)."""
+
+    head: tyro.conf.Positional[str]
+    """A folder or a Hugging Face name."""
+    format: FormatName
+    out: Path
+    """A new or empty folder."""
+    target: str = DEFAULT_TARGET
+    """The model that the head drafts for."""
+    dtype: DTypeName = "auto"
+    """Of the tensors written. auto is float32 on a CPU and bfloat16 elsewhere."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Export, "export", arguments)
+    target = load_target(options.target, dtype=options.dtype)
+    export_head(load_head(options.head, target), target, options.format, options.out)
+    print(options.out)

@@ -1,0 +1,40 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jspec.cli.parsing import parse
+from jspec.evaluation.recordings import clear_recordings, list_recordings, recordings_folder
+from jspec.evaluation.tables import Table
+from jspec.files import readable_size
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """List or clear the recordings that replay uses."""
+
+    recordings: Path | None = None
+    """Their folder. The default is in the user's cache."""
+    clear: bool = False
+    """Delete them."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Recordings, "recordings", arguments)
+    folder = recordings_folder(options.recordings)
+    if options.clear:
+        print(f"Deleted {clear_recordings(folder)} recordings from {folder}.")
+        return
+    rows = [
+        [
+            r["folder"].name,
+            r["target"],
+            str(r["taps"]),
+            r["temperature"],
+            f"{r['recorded']}/{r['turns']}",
+            readable_size(r["bytes"]),
+        ]
+        for r in list_recordings(folder)
+    ]
+    Table(
+        f"{len(rows)} recordings in {folder}", ["name", "target", "taps", "temperature", "turns", "size"], rows
+    ).print()

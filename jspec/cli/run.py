@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from jspec.cli.parsing import parse
+from jspec.console import say
+from jspec.evaluation.report.contents import headline, labelled
+from jspec.workflows.experiment import run_experiment
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run an experiment file. Run again, it runs only new or changed cells."""
+
+    experiment: tyro.conf.Positional[Path]
+    out: Path
+    """The folder for corpora, heads and results."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Run, "run", arguments)
+    headline(labelled(run_experiment(options.experiment, options.out))).print()
+    say(f"The results are in {options.out}. For a page of them: jspec report {options.out}")

@@ -1,0 +1,192 @@
+"""Prefill and the speculative round, as pure functions of a decoder and a state."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.cache import StateSpec, causal_mask
+from jspec.protocols import Commit, Drafter, Target, TargetProbs, Verifier, taps_of
+from jspec.pytrees import Notes, Record, pick, static
+from jspec.sampling import distribution, draft_key, draw, only_if, penalise
+from jspec.sequences import NO_TOKEN, Emitted, Sequences, check_prompt, length_limit
+from jspec.settings import Settings
+from jspec.tree import MAX_NODES, Tree, TreeShape
+from pallas_kernels.dispatch import Kernel
+
+
+class Decoder(Record):
+    """A method of decoding, with its weights. Pass it to `jit` as an argument; do not close over it."""
+
+    target: Target
+    drafter: Drafter
+    verifier: Verifier
+    shape: TreeShape = static()
+    kernel: Kernel = static()
+    notes: Notes = static()  # How it was built, for the manifest.
+
+    def spec(self, batch: int, max_length: int) -> StateSpec:
+        return StateSpec(batch, max_length + MAX_NODES, self.kernel)
+
+
+class State(Record):
+    """All that changes while decoding. Every array is batch-first."""
+
+    sequences: Sequences
+    cache: Any
+    drafter: Any
+
+
+class Round(Record):
+    """What one round did."""
+
+    tree: Tree
+    path: Int[Array, "B P"]  # The accepted nodes from the root down; the first `emitted.count` are real.
+    emitted: Emitted
+
+
+def step(decoder: Decoder, state: State) -> tuple[State, Round]:
+    """One round: propose, run the target under the tree mask, verify, gather the path, observe."""
+    tree, drafter_state = propose(decoder, state)
+    logits, features, cache = run_target(decoder, state.cache, tree)
+    path, sequences, emitted = verify(decoder, state.sequences, tree, logits)
+    cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
+    drafter_state = decoder.drafter.observe(drafter_state, commit)
+    return State(sequences, cache, drafter_state), Round(tree.replace(draft_probs=None), path, emitted)
+
+
+def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
+    sequences, shape = state.sequences, decoder.shape
+    keys = jax.vmap(draft_key)(sequences.key, state.cache.length)
+    tree, drafter_state = decoder.drafter.propose(keys, state.drafter, shape, sequences.sampling)
+    return tree.repaired(sequences.newest, decoder.target.vocab_size, shape.levels), drafter_state
+
+
+def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"], Any]:
+    positions = cache.length[:, None] + tree.depths()
+    hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, taps_of(decoder.drafter))
+    return decoder.target.logits(hidden), features, cache
+
+
+def verify(
+    decoder: Decoder, sequences: Sequences, tree: Tree, logits: Float[Array, "B N V"]
+) -> tuple[Int[Array, "B P"], Sequences, Emitted]:
+    """Judge each row's tree, and emit the accepted tokens and the target's own."""
+
+    @jax.vmap
+    def judge(row: Sequences, tree: Tree, logits: Array) -> tuple[Array, Array]:
+        return decoder.verifier.verify(row.key, row.length - 1, tree, target_probs_of(row, tree, logits))
+
+    node, token = judge(sequences, tree, logits)
+    path = tree.path_to(node, decoder.shape.levels + 1)
+    accepted = pick(tree.depths(), node)
+    below_root = jnp.roll(pick(tree.tokens, path), -1, axis=1)
+    tokens = jnp.where(jnp.arange(path.shape[1]) < accepted[:, None], below_root, token[:, None])
+    return path, *_emit(sequences, tokens, accepted + 1, logits, path)
+
+
+def gather(cache: Any, tree: Tree, features: Array, path: Array, count: Array, newest: Array) -> tuple[Any, Commit]:
+    """Keep the accepted path: in the target's cache, and as a commit for the drafter."""
+    return cache.gather(path).advance(count), Commit(pick(tree.tokens, path), pick(features, path), newest, count)
+
+
+def target_probs_of(row: Sequences, tree: Tree, logits: Float[Array, "N V"]) -> TargetProbs:
+    """One row's distribution after a node, computed only when a verifier asks for it."""
+    ancestors = tree.ancestors()
+
+    def target_probs(node: Array) -> Array:
+        context = jnp.concatenate([row.tokens, jnp.where(ancestors[node], tree.tokens, NO_TOKEN)])
+        return distribution(penalise(logits[node], context, row.sampling), row.sampling)
+
+    return target_probs
+
+
+def _emit(sequences: Sequences, tokens: Array, count: Array, logits: Array, path: Array) -> tuple[Sequences, Emitted]:
+    @jax.vmap
+    def score(wanted: Array, tokens: Array, logits: Array, path: Array) -> Array:
+        return only_if(wanted, lambda _: pick(jax.nn.log_softmax(logits[path]), tokens), jnp.zeros(tokens.shape))
+
+    logprobs = score(sequences.wants_logprobs, tokens, logits, path)
+    sequences, count = sequences.append(tokens, count)
+    return sequences, Emitted(tokens, count, logprobs)
+
+
+def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emitted]:
+    """Run the next `size` tokens of each prompt. A row that reaches its prompt's end emits a token."""
+    sequences, start = state.sequences, state.cache.length
+    count = jnp.clip(sequences.prompt_length - start, 0, size)
+    ends = (count > 0) & (start + count == sequences.prompt_length)
+    positions = start[:, None] + jnp.arange(size)
+    tokens = jnp.maximum(pick(sequences.tokens, positions), 0)
+    mask = causal_mask(len(start), size)
+    hidden, features, cache = decoder.target(tokens, positions, mask, state.cache, taps_of(decoder.drafter))
+
+    logits = lax.cond(
+        ends.any(),
+        decoder.target.logits,
+        lambda last: jnp.zeros((*last.shape[:2], decoder.target.vocab_size)),
+        pick(hidden, count[:, None] - 1),
+    )
+
+    @jax.vmap
+    def first_token(row: Sequences, logits: Array) -> Array:
+        return draw(row.key, row.length, distribution(penalise(logits[0], row.tokens, row.sampling), row.sampling))
+
+    token = first_token(sequences, logits)[:, None]
+    sequences, emitted = _emit(sequences, token, ends.astype(jnp.int32), logits, jnp.zeros_like(token))
+    commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
+    return State(sequences, cache.advance(count), decoder.drafter.observe(state.drafter, commit)), emitted
+
+
+@partial(jax.jit, static_argnames="chunk", donate_argnames="state")
+def prefill(decoder: Decoder, state: State, chunk: int = 64) -> State:
+    """Run every prompt, a chunk at a time, and emit each row's first token."""
+    return lax.while_loop(
+        lambda state: (state.cache.length < state.sequences.prompt_length).any(),
+        lambda state: prefill_chunk(decoder, state, chunk)[0],
+        state,
+    )
+
+
+@partial(jax.jit, static_argnames="capacity", donate_argnames="state")
+def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: int) -> tuple[State, Round]:
+    """Up to `rounds` rounds on the device, stacked in a log of `capacity`. Unused entries emit 0."""
+    nodes = jnp.zeros((capacity, len(state.sequences.length), decoder.shape.nodes), jnp.int32)
+    steps = jnp.zeros((*nodes.shape[:2], decoder.shape.levels + 1), jnp.int32)
+    tree = Tree(nodes, nodes, nodes.astype(bool), nodes.astype(jnp.float32))
+    log = Round(tree, steps, Emitted(steps, steps[..., 0], steps.astype(jnp.float32)))
+
+    def unfinished(carry: tuple[Array, State, Round]) -> Array:
+        return (carry[0] < jnp.minimum(rounds, capacity)) & carry[1].sequences.active.any()
+
+    def one_more(carry: tuple[Array, State, Round]) -> tuple[Array, State, Round]:
+        index, state, log = carry
+        state, round = step(decoder, state)
+        return index + 1, state, jax.tree.map(lambda entries, entry: entries.at[index].set(entry), log, round)
+
+    return lax.while_loop(unfinished, one_more, (jnp.int32(0), state, log))[1:]
+
+
+@jax.jit
+def allocate(decoder: Decoder, sequences: Sequences) -> State:
+    spec = decoder.spec(*sequences.tokens.shape)
+    return State(sequences, decoder.target.init_cache(spec), decoder.drafter.init(spec))
+
+
+def start(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings, max_length: int | None = None
+) -> State:
+    """A state for `prefill`, with one row per prompt. Row i has the sample id i."""
+    target = decoder.target
+    max_length = length_limit(target.max_positions, max_length, max(map(len, prompts)) + settings.max_new_tokens)
+    settings = settings.ending_with(target.end_tokens)
+    rows = []
+    for index, prompt in enumerate(prompts):
+        check_prompt(prompt, settings, target.vocab_size, max_length, f"Prompt {index}")
+        rows.append(Sequences.of(prompt, settings, max_length, index, turn=0))
+    return allocate(decoder, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows))

@@ -1,0 +1,93 @@
+"""Drafting with an EAGLE head, or any other `Head`."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
+from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.errors import JspecError
+from jspec.models.head import Head
+from jspec.models.head_files import load_head
+from jspec.models.model import Model
+from jspec.protocols import Commit, Drafter
+from jspec.pytrees import Record, pick
+from jspec.sampling import Sampling
+from jspec.tree import Tree, TreeShape
+
+
+class NeuralState(Record):
+    cache: KVCache
+    hidden: Float[Array, "B H"]  # The state that predicts the root's children.
+    root: Int[Array, "B"]
+
+    @classmethod
+    def empty(cls, cache: KVCache, hidden_size: int) -> "NeuralState":
+        return cls(
+            cache, jnp.zeros((len(cache.length), hidden_size), cache.keys[0].dtype), jnp.zeros_like(cache.length)
+        )
+
+    def after(self, commit: Commit, cache: KVCache, hidden: Float[Array, "B H"]) -> "NeuralState":
+        return NeuralState(cache, jnp.where(commit.count[:, None] > 0, hidden, self.hidden), commit.next_token)
+
+
+class EagleDrafter(Drafter):
+    """Row i of the head's cache holds the target's features at position i with token i + 1."""
+
+    def __init__(self, head: Head):
+        self.head = head
+        self.taps = tuple(head.taps)
+
+    def check(self, target: Model) -> None:
+        self.head.check_fits(target)
+
+    def training_prompts(self) -> set[str]:
+        return set(self.head.notes.get("training_prompts", "").split())
+
+    def init(self, spec: StateSpec) -> NeuralState:
+        head, config = self.head, self.head.layer_config
+        cache = KVCache.empty(spec, head.cache_layers, config.kv_heads, config.head_size, head.dtype)
+        return NeuralState.empty(cache, config.hidden_size)
+
+    def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
+        batch, length = commit.tokens.shape
+        attend = CachedAttention(state.cache, causal_mask(batch, length))
+        positions = state.cache.length[:, None] + jnp.arange(length)
+        hidden = self.head(commit.following(), self.head.fuse(commit.features), positions, attend)
+        return state.after(commit, attend.cache.advance(commit.count), pick(hidden, commit.count - 1))
+
+    def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
+        head = self.head
+
+        def choices(hidden: Array) -> Choices:
+            return Choices(jax.nn.log_softmax(head.logits(hidden)), head.token_ids())
+
+        def expand(carry: tuple[KVCache, Array], frontier: Frontier) -> tuple[Choices, tuple[KVCache, Array]]:
+            cache, hidden = carry
+            attend = CachedAttention(cache, frontier.mask, frontier.offset)
+            positions = jnp.broadcast_to(cache.length[:, None] + frontier.depth - 1, frontier.tokens.shape)
+            hidden = head(frontier.tokens, pick(hidden, frontier.parents), positions, attend)
+            return choices(hidden), (attend.cache, hidden)
+
+        hidden = state.hidden[:, None]
+        carry = state.cache, jnp.repeat(hidden, shape.width, axis=1)
+        tree, (cache, _) = grow(
+            key, shape, sampling, state.root, choices(hidden), expand, carry, vocab_size=head.target_sizes[1]
+        )
+        return tree, state.replace(cache=cache)
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    draft: str | None = None
+    """The head: a folder or a Hugging Face name."""
+    arch: str | None = None
+    """The architecture of a user's own head, as module:attr."""
+
+
+def load_eagle(config: EagleConfig, target: Model) -> EagleDrafter:
+    if config.draft is None:
+        raise JspecError(f"No head ships for {target.origin.name}. Name one with --draft, or train one: jspec train.")
+    return EagleDrafter(load_head(config.draft, target, arch=config.arch))

@@ -1,0 +1,174 @@
+"""Tree growth, shared by all drafters: expand the best frontier level by level, then keep the best nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.pytrees import Record, pick
+from jspec.sampling import Sampling, distribution, only_if
+from jspec.tree import Tree, TreeShape
+
+
+class Choices(Record):
+    """The possible children of each frontier node."""
+
+    log_probs: Float[Array, "B W C"]  # Minus infinity rules a choice out.
+    tokens: Int[Array, "C"] | Int[Array, "B W C"]  # Sampled growth needs the first, shared form.
+
+
+class Frontier(Record):
+    """The nodes to expand next."""
+
+    tokens: Int[Array, "B W"]
+    parents: Int[Array, "B W"]  # Their places in the frontier before; the root's is 0.
+    columns: Int[Array, "B W"]  # Which of their parents' choices they were.
+    depth: Int[Array, ""]
+    offset: Int[Array, ""]  # For a cache: this level takes W scratch slots from here,
+    mask: Bool[Array, "B W scratch"]  # and each node sees these.
+
+
+Expand = Callable[[Any, Frontier], tuple[Choices, Any]]
+
+
+class _Level(Record):
+    """The W x W children of one frontier, parent by parent."""
+
+    tokens: Int[Array, "B WW"]
+    columns: Int[Array, "B WW"]
+    scores: Float[Array, "B WW"]
+    expanded: Int[Array, "B W"]  # The candidate that each frontier node is; 0 is the root.
+    draft_probs: Float[Array, "B W C"] | None
+
+
+def grow(
+    key: Array,
+    shape: TreeShape,
+    sampling: Sampling,
+    root: Int[Array, "B"],
+    first: Choices,
+    expand: Expand,
+    carry: Any,
+    *,
+    vocab_size: int = 0,
+    min_confidence: float = 0.0,
+) -> tuple[Tree, Any]:
+    """Grow a tree from the root's choices, `first`, and a function from a frontier to its choices.
+
+    `carry` is threaded through `expand`. Sampled growth needs the target's `vocab_size`. A node less
+    likely than `min_confidence` is not expanded, and growth ends when no row has one to expand.
+    """
+    batch, width, depth = len(root), shape.width, shape.levels
+    budgets = jnp.array(level_budgets(shape))
+
+    def children(index: Array, choices: Choices, scores: Array, expanded: Array) -> _Level:
+        log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
+        if shape.sampled:
+            keys = jax.vmap(lambda row: jax.random.fold_in(row, index))(key)
+            draw = jax.vmap(lambda *row: _draw_children(*row, budgets[index], width))
+            scores, columns, draft_probs = draw(keys, log_probs, scores, sampling)
+        else:
+            best, columns = _top(log_probs, width)
+            scores, draft_probs = scores[..., None] + jnp.minimum(best, 0), None
+        tokens = jnp.take_along_axis(jnp.broadcast_to(choices.tokens, log_probs.shape), columns, axis=-1)
+        flat = [array.reshape(batch, -1) for array in (tokens, columns, scores)]
+        return _Level(flat[0], flat[1], flat[2], expanded, draft_probs)
+
+    def best_of(level: _Level) -> tuple[Array, Array]:
+        scores, places = lax.top_k(level.scores, width)
+        return jnp.where(scores >= jnp.log(min_confidence), scores, -jnp.inf), places
+
+    def descend(loop: tuple[Array, _Level, Array, Any]) -> tuple[Array, _Level, Array, Any]:
+        index, levels, mask, carry = loop
+        above = jax.tree.map(lambda array: array[index - 1], levels)
+        scores, places = best_of(above)
+        parents, offset = places // width, (index - 1) * width
+        mask = pick(mask, parents) | (jnp.arange(mask.shape[-1]) == offset + jnp.arange(width)[:, None])
+        frontier = Frontier(pick(above.tokens, places), parents, pick(above.columns, places), index, offset, mask)
+        choices, carry = expand(carry, frontier)
+        level = children(index, choices, scores, 1 + (index - 1) * width**2 + places)
+        return index + 1, jax.tree.map(lambda stack, new: stack.at[index].set(new), levels, level), mask, carry
+
+    def worth_descending(loop: tuple[Array, _Level, Array, Any]) -> Array:
+        index, levels = loop[:2]
+        return (index < depth) & (best_of(jax.tree.map(lambda array: array[index - 1], levels))[0] > -jnp.inf).any()
+
+    # The root stands first in a frontier of its own, so that every level has one shape.
+    top = children(jnp.int32(0), first, jnp.zeros((batch, 1)), jnp.zeros((batch, 1), jnp.int32))
+    levels = jax.tree.map(lambda array: _in_first_place(array, depth, width), top)
+    if depth > 1:
+        mask = jnp.zeros((batch, width, (depth - 1) * width), bool)
+        _, levels, _, carry = lax.while_loop(worth_descending, descend, (jnp.int32(1), levels, mask, carry))
+    return _keep_best(root, levels, shape, first.tokens, vocab_size), carry
+
+
+def _top(values: Array, count: int) -> tuple[Array, Array]:
+    """`lax.top_k`, padded with minus infinity if there are fewer than `count` values."""
+    missing = max(0, count - values.shape[-1])
+    padded = jnp.pad(values.reshape(-1, values.shape[-1]), ((0, 0), (0, missing)), constant_values=-jnp.inf)
+    best, places = lax.optimization_barrier(lax.top_k(padded, count))
+    shape = (*values.shape[:-1], count)
+    return best.reshape(shape), jnp.minimum(places, values.shape[-1] - 1).reshape(shape)
+
+
+def _in_first_place(array: Array, depth: int, width: int) -> Array:
+    """Room for `depth` levels of `width` parents, empty but for the root's entry."""
+    empty = -jnp.inf if array.ndim == 2 and array.dtype == jnp.float32 else 0
+    room = jnp.full((depth, len(array), array.shape[1] * width, *array.shape[2:]), empty, array.dtype)
+    return room.at[0, :, : array.shape[1]].set(array)
+
+
+def level_budgets(shape: TreeShape) -> list[int]:
+    """The nodes that each level of a sampled tree may hold: as even as fits, upper levels first."""
+    budgets = [0] * shape.levels
+    while sum(budgets) < shape.nodes - 1:
+        for level in range(shape.levels):
+            parents = min(budgets[level - 1], shape.width) if level else 1
+            if sum(budgets) < shape.nodes - 1 and budgets[level] < parents * shape.width:
+                budgets[level] += 1
+    return budgets
+
+
+def _draw_children(
+    key: Array, log_probs: Float[Array, "W C"], scores: Float[Array, "W"], sampling: Sampling, budget: Array, width: int
+) -> tuple[Array, Array, Array]:
+    """One row's children for one level, drawn without replacement.
+
+    Slots go to the parents whose ranked probabilities promise most, and only then are tokens drawn.
+    Dropping a child because of what was drawn would bias the output.
+    """
+    # A greedy row takes its best tokens instead, which any rule judges exactly against a point mass.
+    sampled = sampling.temperature > 0
+    probs = only_if(sampled, lambda _: jax.vmap(lambda row: distribution(row, sampling))(log_probs), jnp.exp(log_probs))
+    log_probs = jnp.log(jnp.nan_to_num(probs))
+    promise = (scores[:, None] + _top(log_probs, width)[0]).ravel()
+    allotted = (jnp.argsort(jnp.argsort(-promise)) < budget) & (promise > -jnp.inf)
+    noisy = only_if(sampled, lambda values: values + jax.random.gumbel(key, values.shape), log_probs)
+    columns = _top(noisy, width)[1]
+    drawn = scores[:, None] + jnp.take_along_axis(log_probs, columns, axis=-1)
+    return jnp.where(allotted.reshape(drawn.shape), drawn, -jnp.inf), columns, probs
+
+
+def _keep_best(root: Array, levels: _Level, shape: TreeShape, token_ids: Array, vocab_size: int) -> Tree:
+    """The best `shape.nodes` candidates, in their order. A sampled tree has no more than that."""
+    batch = len(root)
+    pool = jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:]), levels)
+
+    def with_root(value: Array | float, rest: Array) -> Array:
+        return jnp.concatenate([jnp.full(batch, value, rest.dtype)[:, None], rest], axis=1)
+
+    scores = with_root(0.0, pool.scores)
+    # A child never outscores its parent, and a tie goes to the earlier candidate, so no orphan is kept.
+    kept = jnp.sort(jnp.argsort(-scores, axis=1, stable=True)[:, : shape.nodes], axis=1)
+    scores = pick(scores, kept)
+    valid = scores > -jnp.inf
+    parents = pick(with_root(0, jnp.repeat(pool.expanded, shape.width, axis=1)), kept)
+    parents = jnp.where(valid, jnp.argmax(parents[..., None] == kept[:, None], axis=-1), 0).at[:, 0].set(-1)
+    draft_probs = None
+    if pool.draft_probs is not None:
+        probs = pick(pool.draft_probs, jnp.argmax(kept[..., None] == pool.expanded[:, None], axis=-1))
+        draft_probs = jnp.zeros((batch, shape.nodes, vocab_size)).at[..., token_ids].set(probs, unique_indices=True)
+    return Tree(pick(with_root(root, pool.tokens), kept), parents, valid, scores, draft_probs)

@@ -1,0 +1,86 @@
+"""Any two drafters as one: their trees are joined, and the likeliest nodes fill one budget."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jspec.cache import StateSpec
+from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.models.model import Model
+from jspec.protocols import Commit, Drafter, Taps, select_taps, taps_of
+from jspec.pytrees import as_pytree, pick
+from jspec.sampling import Sampling
+from jspec.sequences import NO_TOKEN
+from jspec.tree import Tree, TreeShape
+
+
+class MergedDrafter(Drafter):
+    """Both parts must score nodes by their chance of acceptance, so that the scores compare."""
+
+    def __init__(self, first: Drafter, second: Drafter):
+        self.first, self.second = as_pytree(first), as_pytree(second)
+        self.taps: Taps = tuple(dict.fromkeys(taps_of(first) + taps_of(second)))
+
+    @property
+    def parts(self) -> tuple[Drafter, Drafter]:
+        return self.first, self.second
+
+    def check(self, target: Model) -> None:
+        for part in self.parts:
+            getattr(part, "check", lambda _: None)(target)
+
+    def training_prompts(self) -> set[str]:
+        return set().union(*(getattr(part, "training_prompts", set)() for part in self.parts))
+
+    def init(self, spec: StateSpec) -> tuple[Any, ...]:
+        return tuple(part.init(spec) for part in self.parts)
+
+    def observe(self, state: tuple[Any, ...], commit: Commit) -> tuple[Any, ...]:
+        return tuple(
+            part.observe(own, commit.replace(features=select_taps(commit.features, self.taps, taps_of(part))))
+            for part, own in zip(self.parts, state, strict=True)
+        )
+
+    def propose(self, key: Array, state: tuple[Any, ...], shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
+        # The merge drops nodes by their scores, which sampled children would not allow.
+        shape = replace(shape, sampled=False)
+        keys = jax.vmap(jax.random.split, out_axes=1)(key)
+        first, first_state = self.first.propose(keys[0], state[0], shape, sampling)
+        second, second_state = self.second.propose(keys[1], state[1], shape, sampling)
+        joined = jax.vmap(lambda a, b: join(a, b, shape.levels))(first, second)
+
+        def choices(nodes: Array) -> Choices:
+            is_child = joined.valid[:, None] & (joined.parents[:, None] == nodes[..., None])
+            log_probs = jnp.where(is_child, joined.scores[:, None] - pick(joined.scores, nodes)[..., None], -jnp.inf)
+            return Choices(log_probs, jnp.broadcast_to(joined.tokens[:, None], log_probs.shape))
+
+        def expand(carry: None, frontier: Frontier) -> tuple[Choices, None]:
+            return choices(frontier.columns), None
+
+        root = joined.tokens[:, 0]
+        tree, _ = grow(key, shape, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None)
+        return tree, (first_state, second_state)
+
+
+def join(first: Tree, second: Tree, depth: int) -> Tree:
+    """One row's two trees as one. A path that both propose appears once, with both chances combined."""
+
+    def paths(tree: Tree) -> Array:
+        nodes = jax.vmap(lambda node: tree.path_to(node, depth + 1))(jnp.arange(tree.size))
+        return jnp.where(jnp.arange(depth + 1) <= tree.depths()[:, None], tree.tokens[nodes], NO_TOKEN)[:, 1:]
+
+    twins = (paths(second)[:, None] == paths(first)).all(axis=-1) & second.valid[:, None] & first.valid
+    has_twin = twins.any(axis=1)
+    new_index = jnp.where(has_twin, twins.argmax(axis=1), first.size + jnp.arange(second.size))
+    # The chance that either is right, as if they erred independently.
+    chance, other = jnp.exp(first.scores), jnp.where(twins, jnp.exp(second.scores)[:, None], 0).max(axis=0)
+    combined = jnp.where(other > 0, jnp.log(chance + other - chance * other), first.scores)
+    return Tree(
+        tokens=jnp.concatenate([first.tokens, second.tokens]),
+        parents=jnp.concatenate([first.parents, new_index[jnp.maximum(second.parents, 0)]]),
+        valid=jnp.concatenate([first.valid, second.valid & ~has_twin]),
+        scores=jnp.concatenate([combined, second.scores]),
+    )

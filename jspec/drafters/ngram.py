@@ -1,0 +1,114 @@
+"""Drafting with no model: find where the text's ending has occurred before, and propose what followed."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.cache import StateSpec
+from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
+from jspec.errors import require
+from jspec.models.corpus import Corpus
+from jspec.models.head import check_provenance
+from jspec.models.model import Model
+from jspec.protocols import Commit, Drafter
+from jspec.pytrees import Notes, Record, pick
+from jspec.sampling import Sampling
+from jspec.sequences import NO_TOKEN
+from jspec.tree import Tree, TreeShape
+
+# A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
+# One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
+_DOUBT = 6.0
+_CORPUS_VOTE = 0.25  # Another text's habits say less than this text's own.
+
+
+@dataclass(frozen=True)
+class NgramConfig:
+    min_match: int = 1
+    """The shortest ending that counts as a match."""
+    max_match: int = 12
+    """Longer matches count as this long."""
+    breadth: int = 16
+    """How many matches, longest first, are merged into the tree. A corpus adds as many again."""
+    corpus: str | None = None
+    """A folder from `jspec corpus` to search as well."""
+
+    def __post_init__(self) -> None:
+        require(1 <= self.min_match <= self.max_match <= 64, "It must hold that 1 <= min_match <= max_match <= 64.")
+        require(1 <= self.breadth <= 128, f"breadth must be from 1 to 128, not {self.breadth}.")
+
+
+class History(Record):
+    tokens: Int[Array, "B S"]  # Everything so far, the root included.
+    root: Int[Array, "B"]  # The root's position.
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Corpus | None = None):
+        self.config = config = config or NgramConfig()
+        corpus = Corpus.load(config.corpus) if config.corpus else corpus
+        if corpus is not None and target is not None:
+            check_provenance(corpus.target, target, "The n-gram corpus")
+        self.index = None if corpus is None else CorpusIndex.of(corpus, config.max_match)
+        self.notes = Notes(prompts={sample.prompt for sample in corpus.samples} if corpus else set())
+
+    def training_prompts(self) -> set[str]:
+        return self.notes["prompts"]
+
+    def init(self, spec: StateSpec) -> History:
+        return History(jnp.full((spec.batch, spec.slots), NO_TOKEN, jnp.int32), jnp.zeros(spec.batch, jnp.int32))
+
+    def observe(self, state: History, commit: Commit) -> History:
+        @jax.vmap
+        def extend(history: History, commit: Commit) -> History:
+            steps, root = jnp.arange(len(commit.tokens)), history.root + commit.count
+            slots = jnp.where(steps < commit.count, history.root + steps, len(history.tokens))
+            return History(
+                history.tokens.at[slots].set(commit.tokens, mode="drop").at[root].set(commit.next_token), root
+            )
+
+        return extend(state, commit)
+
+    def propose(self, key: Array, state: History, shape: TreeShape, sampling: Sampling) -> tuple[Tree, History]:
+        lengths, trust, following = jax.vmap(lambda history: self._matches(history, shape.levels))(state)
+
+        def choices(agreeing: Array, depth: Array) -> Choices:
+            """Each match that agrees with a node's path votes for its own next token."""
+            tokens = following[:, None, :, depth]
+            votes = jnp.where(agreeing & (tokens != NO_TOKEN), (trust * (lengths + depth) ** 2)[:, None], 0)
+            same = (tokens[..., None] == tokens[..., None, :]) & (votes > 0)[..., None, :]
+            speaks_first = (votes > 0) & ~jnp.tril(same, k=-1).any(axis=-1)
+            share = (same * votes[..., None, :]).sum(axis=-1) / (votes.sum(axis=-1, keepdims=True) + _DOUBT)
+            return Choices(jnp.log(jnp.where(speaks_first, share, 0)), jnp.broadcast_to(tokens, share.shape))
+
+        def expand(agreeing: Array, frontier: Frontier) -> tuple[Choices, Array]:
+            predicted = following[:, None, :, frontier.depth - 1]
+            agreeing = pick(agreeing, frontier.parents) & (predicted == frontier.tokens[..., None])
+            return choices(agreeing, frontier.depth), agreeing
+
+        found = (lengths >= self.config.min_match)[:, None]
+        root, first = pick(state.tokens, state.root), choices(found, jnp.int32(0))
+        unsampled = replace(shape, sampled=False)
+        return grow(key, unsampled, sampling, root, first, expand, jnp.repeat(found, shape.width, axis=1))[0], state
+
+    def _matches(self, history: History, depth: int) -> tuple[Int[Array, "C"], Float[Array, "C"], Int[Array, "C P"]]:
+        """One row's best matches: their lengths, their weights, and the tokens that followed each."""
+        tokens, root, config = history.tokens, history.root, self.config
+        back = root - jnp.arange(config.max_match)
+        ending = jnp.where(back >= 0, tokens[back], NO_TOKEN)
+        places = jnp.arange(len(tokens))
+        lengths = jnp.where(places < root, match_lengths(tokens, places, ending), 0)
+        # The latest wins among equals.
+        ends = lax.top_k(lengths + places / len(tokens), config.breadth)[1]
+        # A continuation that reaches the root goes round again, as text that repeats would.
+        ahead = ends[:, None] + 1 + jnp.arange(depth) % jnp.maximum(root - ends, 1)[:, None]
+        found = lengths[ends], jnp.ones(config.breadth), tokens[ahead]
+        if self.index is None:
+            return found
+        ends, lengths = self.index.best_matches(ending, config.breadth)
+        more = lengths, jnp.full(len(ends), _CORPUS_VOTE), read_after(self.index.tokens, ends, depth)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), found, more)

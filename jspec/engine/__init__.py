@@ -1,0 +1,1 @@
+"""The host side: requests, slots, streaming, and the choice of tree."""

@@ -1,0 +1,159 @@
+"""The engine's device memory: a batch of rows that decode, and one row that prefills."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jaxtyping import Array
+
+from jspec import decode
+from jspec.decode import Decoder, Round, State
+from jspec.engine.backlog import BACKLOG, Backlogged
+from jspec.engine.config import MAX_ROUNDS_PER_CALL
+from jspec.engine.methods import model_of
+from jspec.errors import require
+from jspec.files import readable_size
+from jspec.protocols import taps_of
+from jspec.pytrees import Record, static, take_rows
+from jspec.sequences import Emitted, Sequences
+from jspec.settings import Settings
+from jspec.tree import PLAIN, TreeShape
+
+
+class _Flat(Record):
+    """A decoder flattened once. Walking a model's modules on every call would cost milliseconds."""
+
+    leaves: list[Array]
+    structure: Any = static()
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "_Flat":
+        leaves, structure = jax.tree.flatten(decoder)
+        return cls([jnp.asarray(leaf) for leaf in leaves], structure)
+
+    @property
+    def decoder(self) -> Decoder:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+@partial(jax.jit, donate_argnames="cache")
+def _begin(flat: _Flat, cache: Any, sequences: Sequences) -> State:
+    decoder = flat.decoder
+    return State(sequences, cache.advance(-cache.length), decoder.drafter.init(decoder.spec(*sequences.tokens.shape)))
+
+
+@partial(jax.jit, static_argnames="size", donate_argnames="state")
+def _prefill(flat: _Flat, state: State, size: int) -> tuple[State, Emitted]:
+    return decode.prefill_chunk(flat.decoder, state, size)
+
+
+@partial(jax.jit, donate_argnames="state")
+def _insert(state: State, row: State, slot: Array) -> State:
+    return jax.tree.map(lambda rows, new: jax.lax.dynamic_update_slice_in_dim(rows, new, slot, 0), state, row)
+
+
+@partial(jax.jit, static_argnames="shape", donate_argnames="state")
+def _rounds(flat: _Flat, state: State, occupied: Array, rounds: Array, shape: TreeShape) -> tuple[State, Round]:
+    decoder = flat.decoder.replace(shape=shape)
+    if isinstance(decoder.drafter, Backlogged):
+        decoder = decoder.replace(drafter=decoder.drafter.replace(deferring=shape == PLAIN))
+    sequences = state.sequences.replace(limit=jnp.where(occupied, state.sequences.limit, 0))
+    return decode.run_rounds(decoder, state.replace(sequences=sequences), rounds, MAX_ROUNDS_PER_CALL)
+
+
+@partial(jax.jit, donate_argnames="drafter_state")
+def _catch_up(flat: _Flat, drafter_state: Any) -> Any:
+    return flat.decoder.drafter.catch_up(drafter_state)  # type: ignore[attr-defined]
+
+
+_take_rows = jax.jit(take_rows)
+
+
+class Batch:
+    """Every method only queues work on the device."""
+
+    def __init__(self, decoder: Decoder, max_length: int, sizes: list[int], chunk: int, backlog: bool):
+        self._max_length, self._sizes, self._backlog = max_length, sizes, backlog
+        self.chunk = min(chunk, max_length)
+        self._owed = 0  # Plain rounds that the drafter has not observed.
+        self.use(decoder)
+        self._check_memory()
+        self.state: State = self._empty(sizes[0])
+        self.staging: State = self._empty(1)
+
+    def use(self, decoder: Decoder) -> None:
+        if self._backlog:
+            target = model_of(decoder)
+            features = len(taps_of(decoder.drafter)) * target.hidden_size
+            decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
+        self._decoder, self._flat = decoder, _Flat.of(decoder)
+
+    def _blank(self, size: int) -> Sequences:
+        return take_rows(Sequences.of([], Settings(), self._max_length, 0, 0), np.zeros(size, int))
+
+    def _empty(self, size: int) -> State:
+        return decode.allocate(self._decoder, self._blank(size))
+
+    def _check_memory(self) -> None:
+        row = decode.allocate.eval_shape(self._decoder, self._blank(1))
+        # Changing size holds two batches for a moment.
+        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)) * (sum(self._sizes[-2:]) + 1)
+        stats = jax.local_devices()[0].memory_stats()
+        free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
+        require(
+            needed <= free,
+            f"The caches for batch_size {self._sizes[-1]} and max_length {self._max_length} need "
+            f"{readable_size(needed)}, but {readable_size(free)} is free. Lower one of them.",
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.state.sequences.length)
+
+    def begin(self, sequences: Sequences) -> None:
+        self.staging = _begin(self._flat, self.staging.cache, sequences)
+
+    def prefill(self) -> Emitted:
+        self.staging, emitted = _prefill(self._flat, self.staging, self.chunk)
+        return emitted
+
+    def insert(self, slot: int) -> None:
+        self.state = _insert(self.state, self.staging, np.int32(slot))
+
+    def fit(self, rows: list[int], wanted: int) -> bool:
+        """Change to the smallest compiled size with room for `wanted`. If it changed, `rows` now come first."""
+        start = self._sizes.index(self.size)
+        end = next(index for index, size in enumerate(self._sizes) if size >= wanted)
+        direction = 1 if end > start else -1
+        for index in range(start, end, direction):  # By neighbours, so that few programs are needed.
+            order = np.array(rows + [0] * (self._sizes[index + direction] - len(rows)), np.int32)
+            self.state, rows = _take_rows(self.state, order), list(range(len(rows)))
+        return start != end
+
+    def run(self, occupied: list[bool], rounds: int, shape: TreeShape) -> Round:
+        deferred = rounds if self._backlog and shape == PLAIN else 0
+        if self._owed and (not deferred or self._owed + deferred > BACKLOG):
+            self._catch_up()
+        self._owed += deferred
+        self.state, log = _rounds(self._flat, self.state, np.array(occupied), np.int32(rounds), shape)
+        return log
+
+    def _catch_up(self) -> None:
+        self.state, self._owed = self.state.replace(drafter=_catch_up(self._flat, self.state.drafter)), 0
+
+    def compile(self, shapes: tuple[TreeShape, ...]) -> None:
+        """Run every program once on empty rows."""
+        self.begin(self._blank(1))
+        self.prefill()
+        for size in self._sizes:
+            self.fit([], size)
+            self.insert(0)
+            for shape in shapes:
+                self.run([False] * size, 0, shape)
+            if self._backlog:
+                self._catch_up()
+        self.fit([], 1)
+        jax.block_until_ready(self.state)

@@ -1,0 +1,51 @@
+"""How an engine batches."""
+
+from dataclasses import dataclass
+
+import jax
+
+from jspec.errors import require
+
+MAX_ROUNDS_PER_CALL = 16
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    batch_size: int | None = None
+    """The most requests that run at once. The default is 1, or 16 for a recording and its replay."""
+    max_length: int | None = None
+    """The longest prompt plus output. The default fits the prompts, within the model's limit."""
+    prefill_chunk: int | None = None
+    """Prompt tokens per pass. The default is 64 on a CPU and 512 on a GPU."""
+    rounds_per_call: int = 4
+    """Rounds that the device runs before the host looks."""
+    overlap: bool = True
+    """Let the device run the next rounds while the host handles the last."""
+    speculate_up_to: int | None = None
+    """Decode plainly while more requests than this are running."""
+    adaptive: bool = False
+    """Choose among a few trees, and plain decoding, by their measured speed."""
+    max_queue: int = 65_536
+    """The most requests that may wait."""
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "prefill_chunk", "speculate_up_to", "max_queue"):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
+        require(
+            1 <= self.rounds_per_call <= MAX_ROUNDS_PER_CALL,
+            f"rounds_per_call must be from 1 to {MAX_ROUNDS_PER_CALL}, not {self.rounds_per_call}.",
+        )
+        require(not (self.adaptive and self.speculate_up_to), "Choose adaptive or speculate_up_to, not both.")
+
+    @property
+    def chunk(self) -> int:
+        return self.prefill_chunk or (64 if jax.default_backend() == "cpu" else 512)
+
+    @property
+    def compiled_sizes(self) -> list[int]:
+        """The batch sizes that are compiled, smallest first. Each is about a quarter of the next."""
+        sizes = [self.batch_size or 1]
+        while sizes[0] > 1:
+            sizes.insert(0, max(1, sizes[0] // 4))
+        return sizes

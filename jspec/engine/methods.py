@@ -1,0 +1,132 @@
+"""Put a decoder together from names or objects, and refuse what cannot work before anything compiles."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jspec import plugins
+from jspec.console import warn
+from jspec.decode import Decoder
+from jspec.drafters import DRAFTERS
+from jspec.drafters.plain import NoDrafter
+from jspec.errors import require, unknown
+from jspec.models.model import Model
+from jspec.models.weights import weights_digest
+from jspec.protocols import Drafter, Verifier, taps_of, trait
+from jspec.pytrees import Notes, as_pytree
+from jspec.tree import PLAIN, TreeShape
+from jspec.verifiers import VERIFIERS
+from pallas_kernels.dispatch import Kernel
+from pallas_kernels.tree_attention import triton
+
+KernelName = Literal["auto", "xla", "pallas"]
+DEFAULT_DEPTH = DEFAULT_WIDTH = 4
+
+find_drafter = partial(plugins.find, "drafter", built_in=DRAFTERS)
+find_verifier = partial(plugins.find, "verifier", built_in=VERIFIERS)
+
+
+def build_decoder(
+    target: Model,
+    drafter: str | Drafter = "none",
+    verifier: str | Verifier = "match",
+    *,
+    depth: int | None = None,
+    width: int | None = None,
+    nodes: int | None = None,
+    kernel: KernelName = "auto",
+    drafter_options: Mapping[str, Any] | None = None,
+    verifier_options: Mapping[str, Any] | None = None,
+) -> Decoder:
+    """A drafter or verifier is an object, or a name with its options. Depth and width default to 4."""
+    built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target, ("verify",))
+    shape = tree_shape(built_verifier, depth, width, nodes) if drafter != "none" else PLAIN
+    built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
+    if isinstance(built_drafter, NoDrafter):
+        shape = PLAIN
+        if (depth, width, nodes) != (None, None, None):
+            warn("depth, width and nodes have no effect with the drafter 'none'.")
+    target.check_taps(taps_of(built_drafter))
+    getattr(built_drafter, "check", lambda _: None)(target)
+    notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
+    return Decoder(target, built_drafter, built_verifier, shape, resolve_kernel(kernel, target), notes)
+
+
+def tree_shape(verifier: Verifier, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
+    depth, width = DEFAULT_DEPTH if depth is None else depth, DEFAULT_WIDTH if width is None else width
+    require(
+        width == 1 or not trait(verifier, "chains_only"), f"This verifier takes chains only: set width 1, not {width}."
+    )
+    return TreeShape.checked(depth, width, nodes, trait(verifier, "samples_children"))
+
+
+def _build(
+    kind: str, method: Any, options: Mapping[str, Any] | None, target: Model, needs: tuple[str, ...]
+) -> tuple[Any, dict[str, Any]]:
+    if isinstance(method, str):
+        factory = (find_drafter if kind == "drafter" else find_verifier)(method)
+        name, config, method = factory.name, factory.config(options), factory(options, target=target)
+        sources = [factory.build, type(method)]
+    else:
+        require(not options, f"{kind}_options go with a {kind}'s name. An object carries its own.")
+        require(not isinstance(method, type), f"The {kind} must be an instance, not the class {method!r}.")
+        name, config, sources = type(method).__name__, getattr(method, "config", None), [type(method)]
+    for needed in needs:
+        require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
+    return as_pytree(method), {
+        "name": name,
+        "options": dataclasses.asdict(config) if config and dataclasses.is_dataclass(type(config)) else {},
+        "source": sorted({found for source in sources if (found := plugins.source_digest(source))}),
+    }
+
+
+def resolve_kernel(kernel: str, target: Model) -> Kernel:
+    if kernel not in ("auto", "xla", "pallas"):
+        raise unknown("kernel", kernel, ("auto", "xla", "pallas"))
+    size = target.layer_config.head_size
+    if kernel == "auto":
+        # Triton needs Ampere or newer. Commands state the kernel that was chosen.
+        capability = str(getattr(jax.devices()[0], "compute_capability", "0"))
+        return (
+            "pallas"
+            if capability.replace(".", "").isdigit() and float(capability) >= 8 and triton.supports(size)
+            else "xla"
+        )
+    require(
+        kernel == "xla" or triton.supports(size),
+        f"The kernel 'pallas' needs a head size that is a power of two from 16, not {size}. Use the kernel 'xla'.",
+    )
+    return "xla" if kernel == "xla" else "pallas"
+
+
+def plain(decoder: Decoder) -> Decoder:
+    """Plain decoding with the same target and kernel."""
+    return build_decoder(model_of(decoder), kernel=decoder.kernel)
+
+
+def model_of(decoder: Decoder) -> Model:
+    return decoder.target  # type: ignore[return-value]
+
+
+def describe(decoder: Decoder) -> dict[str, Any]:
+    """Everything about a decoder that can change a result."""
+    shape = decoder.shape
+    return {
+        "target": model_of(decoder).identity(),
+        "drafter": decoder.notes["drafter"] | {"weights": weights_digest(decoder.drafter)},
+        "verifier": decoder.notes["verifier"] | {"lossless": trait(decoder.verifier, "lossless")},
+        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
+        "dtype": model_of(decoder).dtype.name,
+        "kernel": decoder.kernel,
+        "device": jax.devices()[0].device_kind,
+    }
+
+
+def platform_line(dtype: Any, kernel: Kernel) -> str:
+    interpreted = kernel == "pallas" and jax.default_backend() == "cpu"
+    note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
+    return f"device {jax.devices()[0].device_kind}, dtype {jnp.dtype(dtype).name}, kernel {kernel}{note}"

@@ -1,0 +1,110 @@
+"""Which tree to use for the next rounds."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Protocol
+
+from jspec.tree import PLAIN, TreeShape
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of rounds on the device, as the engine logs it."""
+
+    at: float  # Seconds since the engine was made.
+    running: int
+    shape: TreeShape
+    rounds: int
+    row_rounds: int  # Rounds summed over the rows that took part.
+    tokens: int
+    seconds: float
+
+
+class Policy(Protocol):
+    shapes: tuple[TreeShape, ...]  # Everything `choose` may return, so that it can be compiled ahead.
+
+    def choose(self, running: int) -> TreeShape: ...
+
+    def record(self, call: Call) -> None: ...
+
+
+class Fixed:
+    """One tree, or plain decoding while more than `up_to` requests run."""
+
+    def __init__(self, shape: TreeShape, up_to: int | None = None):
+        self.shapes: tuple[TreeShape, ...] = (shape,) if up_to is None else (shape, PLAIN)
+        self.up_to = up_to
+
+    def choose(self, running: int) -> TreeShape:
+        return self.shapes[0] if self.up_to is None or running <= self.up_to else PLAIN
+
+    def record(self, call: Call) -> None:
+        pass
+
+
+class Bandit:
+    """The tree with the best measured tokens per second at this load, with a little exploration.
+
+    A round's time depends on the load but its acceptance does not, so the two are averaged apart
+    and every load shares what is known about acceptance.
+    """
+
+    def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.015):
+        """`exploration` is the share of time that may be lost to trees that seem slower."""
+        self.shapes, self.exploration = shapes, exploration
+        self._seconds: dict[tuple[int, TreeShape], _Mean] = defaultdict(lambda: _Mean(memory=24))
+        self._tokens: dict[TreeShape, _Mean] = defaultdict(lambda: _Mean(memory=400))
+        self._tried: dict[int, list[TreeShape]] = defaultdict(list)  # Per load, the latest choice last.
+        self._allowance = 0.0  # Seconds that exploring may still lose.
+
+    @classmethod
+    def below(cls, largest: TreeShape) -> "Bandit":
+        """Plain decoding, `largest`, and trees with each power of two of nodes from four up to it."""
+        smaller = [
+            TreeShape(min(largest.depth, nodes - 1), min(largest.width, nodes // 2), nodes)
+            for nodes in (4, 8, 16, 32, 64)
+            if nodes < largest.nodes
+        ]
+        return cls((PLAIN, *smaller, largest))
+
+    def _rates(self, load: int) -> dict[TreeShape, float]:
+        """Tokens per second and row, for the trees that have been timed at this load."""
+        timed = (shape for shape in self.shapes if self._seconds[load, shape].weight)
+        return {shape: self._tokens[shape].value / self._seconds[load, shape].value for shape in timed}
+
+    def choose(self, running: int) -> TreeShape:
+        rates, tried = self._rates(_load(running)), self._tried[_load(running)]
+        untried = [shape for shape in self.shapes if shape not in tried]
+        # Trees grow dearer in order, so one that already loses badly rules out a first try of the rest.
+        losing = len(rates) > 1 and list(rates.values())[-1] < 0.8 * max(rates.values())
+        if untried and (not losing or self._allowance > 0):
+            choice = untried[0]
+        elif self._allowance > 0 or not rates:
+            choice = tried[0]
+        else:
+            choice = max(rates, key=rates.__getitem__)
+        tried[:] = [*(shape for shape in tried if shape != choice), choice]
+        return choice
+
+    def record(self, call: Call) -> None:
+        load = _load(call.running)
+        self._seconds[load, call.shape].add(call.seconds, call.rounds)
+        self._tokens[call.shape].add(call.tokens, call.row_rounds)
+        rates = self._rates(load)
+        lost = 1 - rates[call.shape] / max(rates.values())
+        self._allowance += call.seconds * (self.exploration - lost)
+
+
+def _load(running: int) -> int:
+    return (running - 1).bit_length()
+
+
+class _Mean:
+    """A weighted mean that forgets all but about the last `memory` of weight."""
+
+    def __init__(self, memory: float):
+        self.memory, self.weight, self.value = memory, 0.0, 0.0
+
+    def add(self, total: float, weight: float) -> None:
+        kept = min(self.weight, self.memory)
+        self.value, self.weight = (self.value * kept + total) / (kept + weight), kept + weight

@@ -1,0 +1,149 @@
+"""A request's life on the host, and the sample that it ends as."""
+
+import itertools
+import time
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from jspec.models.tokenizer import Tokenizer
+from jspec.settings import Settings
+
+FinishReason = Literal["stop", "length", "error", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One turn's result: a row of samples.jsonl."""
+
+    id: int | str
+    turn: int
+    category: str | None
+    prompt_ids: list[int]
+    token_ids: list[int]  # The new tokens, with the end token if there was one.
+    text: str | None  # None if the target has no tokenizer.
+    finish_reason: FinishReason
+    rounds: list[int]  # Tokens emitted by each round. The first token comes from prefill.
+    text_ends: list[int] | None = None  # How much of `text` stood after prefill and after each round.
+    logprobs: list[float] | None = None
+    error: str | None = None
+    same_as_plain: bool | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.finish_reason in ("stop", "length")
+
+    def pieces(self) -> list[str]:
+        """What prefill and each round added: text, or ids if there is no tokenizer."""
+        if self.text is not None and self.text_ends is not None:
+            return [self.text[start:end] for start, end in itertools.pairwise([0, *self.text_ends])]
+        ends = itertools.accumulate([0, 1, *self.rounds])
+        return ["".join(f"{token} " for token in self.token_ids[start:end]) for start, end in itertools.pairwise(ends)]
+
+    def to_json(self) -> dict[str, Any]:
+        optional = {item.name for item in fields(self) if item.default is None}
+        return {key: value for key, value in vars(self).items() if value is not None or key not in optional}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> "Sample":
+        return cls(**{item.name: row[item.name] for item in fields(cls) if item.name in row})
+
+
+@dataclass(frozen=True)
+class RequestStats:
+    """Seconds, measured on the host. None where the request did not get that far."""
+
+    queue_seconds: float | None
+    first_token_seconds: float | None
+    seconds_per_token: float | None
+    acceptance_length: float | None
+
+
+@dataclass(eq=False)
+class Request:
+    """What `Engine.submit` returns. Its lists grow as the engine steps."""
+
+    id: int | str
+    turn: int
+    prompt_ids: list[int]
+    settings: Settings
+    limit: int  # The most new tokens that the settings and the cache allow.
+    tokenizer: Tokenizer | None = field(repr=False)
+    trace: list[dict[str, Any]] | None = field(default=None, repr=False)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    times: dict[str, float] = field(default_factory=lambda: {"submitted": time.perf_counter()}, repr=False)
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
+
+    def extend(self, tokens: list[int], logprobs: list[float]) -> None:
+        """Take the tokens of one pass, up to the one that completes a stop string."""
+        before, stopped = len(self.token_ids), False
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.token_ids.append(token)
+            self.logprobs.append(logprob)
+            if stopped := bool(self.settings.stop) and self._stop_at(self._decoded()) is not None:
+                break
+        if before:
+            self.rounds.append(len(self.token_ids) - before)
+        self.mark("first_token")
+        if stopped or self.token_ids[-1] in (self.settings.end_tokens or ()):
+            self.finish("stop")
+        elif len(self.token_ids) >= self.limit:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        self.finish_reason, self.error = reason, error
+        self.mark("finished")
+
+    def mark(self, event: str) -> None:
+        self.times.setdefault(event, time.perf_counter())
+
+    def _decoded(self) -> str:
+        return "" if self.tokenizer is None else self.tokenizer.decode(self.token_ids)
+
+    def _stop_at(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
+
+    @property
+    def text(self) -> str:
+        """The text that is certain so far: it only ever grows."""
+        text = self._decoded()
+        if self.done:
+            return text[: self._stop_at(text)]
+        text = text.rstrip("\ufffd")  # A character whose other bytes are still to come.
+        begun = (size for stop in self.settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return text[: len(text) - max(begun, default=0)]
+
+    def sample(self, category: str | None = None) -> Sample:
+        if self.finish_reason is None:
+            raise RuntimeError("The request is still running. Step the engine until it is done.")
+        text = None if self.tokenizer is None else self.text
+        logprobs = self.logprobs if self.settings.logprobs else None
+        return Sample(
+            self.id, self.turn, category, self.prompt_ids, self.token_ids, text, self.finish_reason, self.rounds,
+            None if text is None else self._text_ends(text), logprobs, self.error,
+        )  # fmt: skip
+
+    def _text_ends(self, text: str) -> list[int]:
+        if self.tokenizer is None or not self.token_ids:
+            return []
+        counts = list(itertools.accumulate([1, *self.rounds]))[:-1]
+        ends = (len(self.tokenizer.decode(self.token_ids[:count]).rstrip("\ufffd")) for count in counts)
+        return [*(min(end, len(text)) for end in itertools.accumulate(ends, max)), len(text)]
+
+    def stats(self) -> RequestStats:
+        def between(start: str, end: str) -> float | None:
+            return self.times[end] - self.times[start] if start in self.times and end in self.times else None
+
+        decoding = between("first_token", "finished")
+        return RequestStats(
+            between("submitted", "started"),
+            between("submitted", "first_token"),
+            decoding / sum(self.rounds) if decoding is not None and self.rounds else None,
+            sum(self.rounds) / len(self.rounds) if self.rounds else None,
+        )

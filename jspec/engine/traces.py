@@ -1,0 +1,65 @@
+"""Rounds as plain data, and as text for a person."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec import decode
+from jspec.decode import Decoder, Round, State
+from jspec.engine.methods import model_of
+from jspec.pytrees import take_rows
+
+
+def trace_entry(round: Round, emitted: int) -> dict[str, Any]:
+    """One row's round on the host, with only its valid nodes."""
+    tree = round.tree
+    valid = np.asarray(tree.valid)
+    renumbered = np.cumsum(valid) - 1
+    return {
+        "tokens": tree.tokens[valid].tolist(),
+        "parents": [-1, *renumbered[tree.parents[valid][1:]].tolist()],
+        "scores": [round_off(score) for score in tree.scores[valid].tolist()],
+        "path": renumbered[round.path[:emitted]].tolist(),
+        "emitted": round.emitted.tokens[:emitted].tolist(),
+    }
+
+
+def round_off(score: float) -> float | None:
+    return round(score, 4) if math.isfinite(score) else None
+
+
+def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, str]:
+    """Run one round without `jit`, and draw a row's tree with the accepted path starred.
+
+    `draft` is the drafter's probability of a token given its parent. `target` is the target's under
+    the request's settings, or its plain softmax if they are greedy.
+    """
+    trees, _ = decode.propose(decoder, state)
+    logits = decode.run_target(decoder, state.cache, trees)[0][row]
+    sequence = take_rows(state.sequences, row)
+    greedy = sequence.sampling.temperature == 0
+    probs_after = decode.target_probs_of(sequence, take_rows(trees, row), logits)
+    state, info = decode.step(decoder, state)
+    info = jax.device_get(take_rows(info, row))
+    tree, count, tokenizer = info.tree, int(info.emitted.count), model_of(decoder).origin.tokenizer
+
+    def show(tokens: Any) -> str:
+        return " ".join(
+            repr(tokenizer.decode([int(token)], special=True)) if tokenizer else str(token) for token in tokens
+        )
+
+    def lines_below(parent: int, indent: str) -> Iterator[str]:
+        children = np.flatnonzero(tree.children(parent))
+        for child in children:
+            last = child == children[-1]
+            target = (jax.nn.softmax(logits[parent]) if greedy else probs_after(parent))[tree.tokens[child]]
+            label = f"{indent}{'└─' if last else '├─'}{'*' if child in info.path[:count] else ' '}{show([tree.tokens[child]])}"
+            yield f"{label:<40} draft {np.exp(tree.scores[child] - tree.scores[parent]):.3f}  target {target:.3f}"
+            yield from lines_below(child, indent + ("   " if last else "│  "))
+
+    return state, "\n".join(
+        [show(tree.tokens[:1]), *lines_below(0, ""), f"emitted: {show(info.emitted.tokens[:count])}"]
+    )

@@ -1,0 +1,1 @@
+"""Prompts, metrics, replay, the audit and the report."""

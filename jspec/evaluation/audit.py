@@ -1,0 +1,303 @@
+"""Check a drafter and a verifier on a toy target, where the right answer can be enumerated."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jspec import decode, plugins
+from jspec.decode import Decoder, Round, State
+from jspec.drafters import MergedDrafter, NgramDrafter
+from jspec.drafters.eagle import EagleDrafter
+from jspec.drafters.model import ModelDrafter
+from jspec.engine.methods import build_decoder, find_drafter, find_verifier, model_of, plain
+from jspec.errors import JspecError, require
+from jspec.evaluation.toy import exact_law, greedy_outputs, toy_model
+from jspec.models.eagle import ARCHITECTURES
+from jspec.models.model import Model
+from jspec.protocols import Commit, taps_of, trait
+from jspec.pytrees import take_rows
+from jspec.settings import Settings
+from jspec.tree import Tree, TreeShape
+
+ROWS, MAX_LENGTH, CHUNK = 128, 32, 8
+SAMPLES = 8192  # For each law.
+FALSE_ALARM = 1e-6  # For each comparison of counts.
+LAW_PROMPT = (0, 1, 2, 0, 1, 3, 4, 2, 1, 0, 4, 4, 1)  # With repeats, so that matching drafters propose.
+LAWS = (
+    Settings(temperature=1.0, max_new_tokens=4),
+    Settings(temperature=1.4, top_k=4, top_p=0.9, repetition_penalty=1.3, max_new_tokens=4),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    failure: str | None  # Why it failed, or None.
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    checks: tuple[Check, ...]
+
+    @property
+    def failed(self) -> list[str]:
+        return [check.name for check in self.checks if check.failure]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(f"FAIL  {c.name}: {c.failure}" if c.failure else f"ok    {c.name}" for c in self.checks)
+
+
+def audit(
+    drafter: Any = "model",
+    verifier: Any = "match",
+    *,
+    drafter_options: Mapping[str, Any] | None = None,
+    verifier_options: Mapping[str, Any] | None = None,
+) -> AuditReport:
+    """Each method is a name, an object, or a class or function that builds one from `target`.
+
+    Built-in drafters get random weights. The report is true if every check passed.
+    """
+    target = toy_model()
+    verifier = _build(verifier, find_verifier, verifier_options, target)
+    drafter = _stand_in(drafter, drafter_options, target) or _build(drafter, find_drafter, drafter_options, target)
+    chain = trait(verifier, "chains_only")
+    decoder = build_decoder(
+        target, drafter, verifier, depth=3, width=1 if chain else 3, nodes=4 if chain else 8, kernel="xla"
+    )
+    checks: dict[str, Callable[[_Runs], None]] = {
+        "stable state": _stable_state,
+        "well-formed trees": _well_formed_trees,
+        "independent rows": _independent_rows,
+        "greedy output": _greedy_output,
+        "sampled law": _sampled_law,
+        **({"same text as plain decoding": _same_text} if trait(verifier, "same_text") else {}),
+        "one compilation": _one_compilation,
+    }
+    runs, results = _Runs(decoder), []
+    for name, check in checks.items():
+        try:
+            check(runs)
+            results.append(Check(name, None))
+        except JspecError as error:
+            results.append(Check(name, str(error)))
+        except Exception as error:  # Whatever a user's code raises is a finding.
+            frames = [
+                frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename
+            ]
+            where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+            results.append(Check(name, f"{type(error).__name__}{where}: {str(error).partition(chr(10))[0]}"))
+    return AuditReport(tuple(results))
+
+
+def _build(method: Any, find: Callable[[str], plugins.Factory], options: Any, target: Model) -> Any:
+    if isinstance(method, str):
+        return find(method)(options, target=target)
+    is_factory = isinstance(method, type) or not (hasattr(method, "propose") or hasattr(method, "verify"))
+    return plugins.Factory(repr(method), method)(options, target=target) if is_factory else method
+
+
+def _stand_in(name: Any, options: Any, target: Model) -> Any:
+    """A built-in drafter that needs weights, with random ones that fit the toy target."""
+    if name not in ("model", "eagle", "eagle+ngram"):
+        return None
+    config = find_drafter(name).config(options)
+    require(config.draft is None, "The audit runs on a toy target with random weights, so it takes no draft.")
+    if name == "model":
+        return ModelDrafter(toy_model(layers=1, seed=1), target, config.min_confidence)
+    factory = plugins.find("architecture", config.arch or "eagle3", ARCHITECTURES)
+    taps = {"taps": (0, 1, 2)} if factory.name == "eagle3" else {}
+    eagle = EagleDrafter(factory(taps, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0)))
+    return eagle if name == "eagle" else MergedDrafter(eagle, NgramDrafter(config, target))
+
+
+class _Runs:
+    """Decodes batches of one size, and counts how often the round is traced."""
+
+    def __init__(self, decoder: Decoder):
+        self.decoder, self.traces = decoder, 0
+        rng = np.random.default_rng(0)
+        self.prompts = [rng.integers(0, decoder.target.vocab_size, rng.integers(1, 20)).tolist() for _ in range(ROWS)]
+
+        @jax.jit
+        def step(decoder: Decoder, state: State) -> tuple[State, Round]:
+            self.traces += 1
+            return decode.step(decoder, state)
+
+        self.step = step
+
+    def start(self, prompts: Sequence[Sequence[int]], settings: Settings) -> State:
+        return decode.prefill(self.decoder, decode.start(self.decoder, prompts, settings, MAX_LENGTH), CHUNK)
+
+    def finish(self, state: State) -> tuple[list[list[int]], np.ndarray]:
+        """Each row's output, and the tokens that it emitted in each round."""
+        counts = []
+        for _ in range(MAX_LENGTH):
+            if not state.sequences.active.any():
+                break
+            state, round = self.step(self.decoder, state)
+            reached = np.take_along_axis(np.asarray(round.tree.valid), np.asarray(round.path), axis=1)
+            require(reached.all(), "The verifier accepted a node that is not valid.")
+            counts.append(np.asarray(round.emitted.count))
+        return state.sequences.outputs(), np.pad(np.array(counts).T, ((0, 0), (0, MAX_LENGTH - len(counts))))
+
+
+def _stable_state(runs: _Runs) -> None:
+    decoder, state = runs.decoder, decode.start(runs.decoder, runs.prompts, LAWS[0], MAX_LENGTH)
+    drafter = decoder.drafter
+
+    def layout(tree: Any) -> dict[str, str]:
+        return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in jax.tree.leaves_with_path(tree)}
+
+    for path, array in jax.tree.leaves_with_path(state.drafter):
+        require(
+            array.shape[:1] == (ROWS,),
+            f"state{jax.tree_util.keystr(path)} has shape {array.shape}: it is not batch-first.",
+        )
+    tokens = np.zeros((ROWS, 3), np.int32)
+    features = np.zeros((ROWS, 3, len(taps_of(drafter)) * model_of(decoder).hidden_size), np.float32)
+    commit, keys = Commit(tokens, features, tokens[:, 0], tokens[:, 0]), state.sequences.key  # type: ignore[arg-type]
+    after = {
+        "observe": jax.eval_shape(drafter.observe, state.drafter, commit),
+        "propose": jax.eval_shape(
+            lambda own: drafter.propose(keys, own, decoder.shape, state.sequences.sampling)[1], state.drafter
+        ),
+    }
+    for method, result in after.items():
+        require(
+            layout(result) == layout(state.drafter),
+            f"{method} turns the state from {layout(state.drafter)} into {layout(result)}.",
+        )
+
+    state = runs.start(runs.prompts, LAWS[0])
+    tree, proposed = _raw_tree(decoder, state)
+    idle = jax.jit(type(drafter).observe)(drafter, state.drafter, commit.replace(next_token=state.sequences.newest))
+    for cause, own in (("Proposing", proposed), ("Observing a commit whose count is 0", idle)):
+        again = _raw_tree(decoder, state.replace(drafter=own))[0]
+        require((again.tokens * again.valid == tree.tokens * tree.valid).all(), f"{cause} changes the next proposal.")
+
+
+@jax.jit
+def _raw_tree(decoder: Decoder, state: State) -> tuple[Tree, Any]:
+    return decoder.drafter.propose(state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling)
+
+
+def _well_formed_trees(runs: _Runs) -> None:
+    decoder = runs.decoder
+    for settings in (Settings(max_new_tokens=10), replace(LAWS[1], max_new_tokens=10)):
+        state = runs.start(runs.prompts, settings)
+        for _ in range(3):
+            trees = jax.device_get(_raw_tree(decoder, state)[0])
+            for name in ("tokens", "parents", "valid", "scores"):
+                shape, wanted = getattr(trees, name).shape, (ROWS, decoder.shape.nodes)
+                require(shape == wanted, f"{name} has shape {shape}, not (batch, shape.nodes) = {wanted}.")
+            for row, root in enumerate(np.asarray(state.sequences.newest)):
+                check_tree(take_rows(trees, row), root, decoder.shape, decoder.target.vocab_size)
+            state = runs.step(decoder, state)[0]
+
+
+def check_tree(tree: Tree, root: int, shape: TreeShape, vocab_size: int) -> None:
+    """Raise a JspecError that names the first fault of one row's tree."""
+    require(
+        tree.tokens[0] == root and tree.parents[0] == -1 and tree.valid[0],
+        "Node 0 must be the newest token, valid, with parent -1.",
+    )
+    depths, children = {0: 0}, dict[int, list[int]]()
+    for node in np.flatnonzero(tree.valid)[1:].tolist():
+        parent, token = int(tree.parents[node]), int(tree.tokens[node])
+        require(parent in depths, f"Node {node} has the parent {parent}, which is not an earlier, valid node.")
+        require(0 <= token < vocab_size, f"Node {node} has the token {token}, outside the vocabulary.")
+        require(token not in children.setdefault(parent, []), f"Node {parent} has the token {token} as a child twice.")
+        depths[node] = depths[parent] + 1
+        children[parent].append(token)
+        require(depths[node] <= shape.depth, f"Node {node} is deeper than shape.depth, {shape.depth}.")
+        require(
+            len(children[parent]) <= shape.width, f"Node {parent} has more children than shape.width, {shape.width}."
+        )
+        require(
+            tree.scores[node] <= tree.scores[parent] + 1e-6,
+            f"Node {node} has the score {tree.scores[node]}, which is not at most its parent's.",
+        )
+        if tree.draft_probs is not None:
+            probs = tree.draft_probs[parent]
+            require(
+                abs(probs.sum() - 1) < 1e-3 and probs[token] > 0,
+                f"draft_probs of node {parent} is not a distribution that could give its children.",
+            )
+
+
+def _independent_rows(runs: _Runs) -> None:
+    for settings in (Settings(max_new_tokens=10), replace(LAWS[0], max_new_tokens=10)):
+        outputs, rounds = runs.finish(runs.start(runs.prompts, settings))
+        # Half of the rows again, from their prompts on, in other places and each beside a copy of itself.
+        order = np.repeat(np.arange(ROWS // 2)[::-1], 2)
+        moved = take_rows(decode.start(runs.decoder, runs.prompts, settings, MAX_LENGTH), order)
+        moved_outputs, moved_rounds = runs.finish(decode.prefill(runs.decoder, moved, CHUNK))
+        same = moved_outputs == [outputs[row] for row in order] and (moved_rounds == rounds[order]).all()
+        require(same, "A row's tokens or rounds change with its place in the batch, or with its neighbours.")
+
+
+def _greedy_output(runs: _Runs) -> None:
+    for settings in (Settings(max_new_tokens=10), Settings(max_new_tokens=10, repetition_penalty=1.5)):
+        expected = greedy_outputs(model_of(runs.decoder), runs.prompts, settings)
+        _require_same(runs.prompts, runs.finish(runs.start(runs.prompts, settings))[0], expected)
+
+
+def _same_text(runs: _Runs) -> None:
+    settings, reference = replace(LAWS[1], max_new_tokens=10), _Runs(plain(runs.decoder))
+    _require_same(runs.prompts, *(each.finish(each.start(runs.prompts, settings))[0] for each in (runs, reference)))
+
+
+def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+    for prompt, ours, theirs in zip(prompts, outputs, expected, strict=True):
+        require(ours == theirs, f"After {prompt} the output is {ours}, but plain decoding gives {theirs}.")
+
+
+def _sampled_law(runs: _Runs) -> None:
+    lossy = "" if trait(runs.decoder.verifier, "lossless") else " This verifier declares itself lossy."
+    for settings in LAWS:
+        law = exact_law(model_of(runs.decoder), LAW_PROMPT, settings)
+        counts = np.zeros(law.shape)
+        for seed in range(SAMPLES // ROWS):
+            outputs, _ = runs.finish(runs.start([LAW_PROMPT] * ROWS, replace(settings, seed=seed)))
+            np.add.at(counts, tuple(np.array(outputs).T), 1)
+        if bias := find_bias(counts, law):
+            used = f"temperature {settings.temperature}, top_k {settings.top_k}, top_p {settings.top_p}"
+            raise JspecError(f"With {used} and repetition_penalty {settings.repetition_penalty}, {bias}{lossy}")
+
+
+def find_bias(counts: np.ndarray, law: np.ndarray) -> str | None:
+    """Chi-square tests on each start of the output, since a bias is plainest in the shortest that has it."""
+    from scipy import stats
+
+    for length in range(1, law.ndim + 1):
+        later = tuple(range(length, law.ndim))
+        seen, expected = counts.sum(axis=later), law.sum(axis=later) * counts.sum()
+        common = expected >= 8
+        observed, wanted = (np.append(x[common], x[~common].sum()) for x in (seen, expected))
+        chance = stats.chi2.sf(((observed - wanted) ** 2 / np.maximum(wanted, 8)).sum(), common.sum())
+        if chance < FALSE_ALARM or seen[expected == 0].any():
+            worst = np.unravel_index(np.argmax((seen - expected) ** 2 / np.maximum(expected, 1e-9)), seen.shape)
+            tokens = [int(token) for token in worst]
+            return f"the output began with {tokens} in {seen[worst]:.0f} of {counts.sum():.0f} samples, where {expected[worst]:.0f} are expected."
+    return None
+
+
+def _one_compilation(runs: _Runs) -> None:
+    runs.finish(runs.start(runs.prompts, LAWS[1]))
+    require(
+        runs.traces == 1,
+        f"The round was compiled {runs.traces} times. Keep the state's dtypes fixed, and change no attribute while decoding.",
+    )

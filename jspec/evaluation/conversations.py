@@ -1,0 +1,70 @@
+"""Run multi-turn prompts through an engine."""
+
+from collections import deque
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from jspec.engine.engine import Engine, PromptLike, check_request, encode
+from jspec.engine.requests import Request, Sample
+from jspec.evaluation.prompt_files import Prompt
+from jspec.models.model import Model
+from jspec.sequences import length_limit
+from jspec.settings import Settings
+
+SampleKey = tuple[str, int]  # The id as a string, and the turn.
+
+
+def key_of(sample: Sample | Request) -> SampleKey:
+    return str(sample.id), sample.turn
+
+
+def turn_prompt(prompt: Prompt, replies: Sequence[str]) -> PromptLike:
+    return prompt.prompt_ids if prompt.prompt_ids and not replies else prompt.messages(replies)
+
+
+def longest_turns(target: Model, prompt: Prompt, settings: Settings) -> list[int]:
+    """For each turn, about the most tokens that its prompt and output can reach."""
+    bare = (len(encode(target, turn_prompt(prompt, [""] * turn))) for turn in range(prompt.turn_count))
+    return [length + (turn + 1) * settings.max_new_tokens for turn, length in enumerate(bare)]
+
+
+def check_prompts(target: Model, prompts: Sequence[Prompt], settings: Settings, max_length: int | None) -> int:
+    """Refuse a first turn that cannot run, and return the `max_length` to use."""
+    # A reply can grow when its text is tokenised again, so later turns get room to spare.
+    spare = 2 * settings.max_new_tokens
+    needed = max(longest_turns(target, prompt, settings)[-1] + spare * (prompt.turn_count - 1) for prompt in prompts)
+    max_length = length_limit(target.max_positions, max_length, needed)
+    for prompt in prompts:
+        check_request(target, encode(target, turn_prompt(prompt, [])), settings, max_length, f"Prompt {prompt.id!r}")
+    return max_length
+
+
+def converse(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    settings: Settings,
+    done: Mapping[SampleKey, Sample],
+    traced: Container[SampleKey] = (),
+) -> Iterator[tuple[Sample, Request]]:
+    """Yield each turn that is not in `done` as it finishes. A turn after a failed one fails too."""
+    ready: deque[tuple[Prompt, list[Sample]]] = deque((prompt, []) for prompt in prompts)
+    running: dict[Request, tuple[Prompt, list[Sample]]] = {}
+    while ready or running:
+        # Only as many as can run, so that a request's delays are its own and not the queue's.
+        while ready and len(running) < (engine.config.batch_size or 1):
+            prompt, earlier = ready.popleft()
+            while (str(prompt.id), len(earlier)) in done:
+                earlier.append(done[str(prompt.id), len(earlier)])
+            if (turn := len(earlier)) == prompt.turn_count:
+                continue
+            text = turn_prompt(prompt, [sample.text or "" for sample in earlier])
+            request = engine.submit(text, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)
+            if earlier and not earlier[-1].ok:
+                engine.cancel(request)
+                request.finish("error", "An earlier turn failed.")
+            running[request] = prompt, earlier
+        engine.step()
+        for request in [request for request in running if request.done]:
+            prompt, earlier = running.pop(request)
+            sample = request.sample(prompt.category)
+            ready.appendleft((prompt, [*earlier, sample]))
+            yield sample, request

@@ -1,0 +1,200 @@
+"""Measure a decoder on a set of prompts, live or by replay."""
+
+import contextlib
+import platform
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jspec import decode
+from jspec.console import progress, say, warn
+from jspec.decode import Decoder
+from jspec.engine.config import EngineConfig
+from jspec.engine.engine import Engine
+from jspec.engine.methods import describe, model_of, plain
+from jspec.engine.requests import Sample
+from jspec.errors import require
+from jspec.evaluation import timing
+from jspec.evaluation.conversations import check_prompts, converse, key_of
+from jspec.evaluation.prompt_files import Prompt
+from jspec.evaluation.prompts import PromptSource, load_prompts
+from jspec.evaluation.recordings import open_recording
+from jspec.evaluation.replay import ReplayEngine, check_replayable
+from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.files import PathLike, append_line, claim, digest, locked, resume_lines
+from jspec.models.corpus import prompt_digest
+from jspec.settings import Settings
+from jspec.tree import PLAIN
+
+RUN_FILE, PROGRESS_FILE = "run.json", "progress.jsonl"
+REPLAY_BATCH = 16
+_PACKAGES = ("jspec", "jax", "jaxlib", "flax", "transformers", "tokenizers")
+
+
+def evaluate(
+    decoder: Decoder,
+    prompts: PromptSource,
+    settings: Settings | None = None,
+    config: EngineConfig | None = None,
+    *,
+    replay: bool = False,
+    recordings: PathLike | None = None,
+    baseline: bool | Results = False,
+    trace: int = 0,
+    out: PathLike | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Results:
+    """Decode every turn of every prompt.
+
+    `replay` computes the rounds from a recording kept under `recordings`, and gives no speed.
+    `baseline` also runs plain decoding, or takes its results, for the speed-up and the share of
+    identical outputs. `trace` keeps the trees of that many samples. With `out` the results are
+    saved, and a run that was cut short goes on. `options` are noted in the manifest.
+    """
+    loaded, settings, config = load_prompts(prompts), settings or Settings(), config or EngineConfig()
+    require(trace >= 0, f"trace must be 0 or more, not {trace}.")
+    require(replay or recordings is None, "recordings is only used with replay.")
+    require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
+    if replay:
+        check_replayable(decoder, settings, config)
+    max_length = check_prompts(model_of(decoder), loaded, settings, config.max_length)
+    batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(loaded))
+    config = replace(config, batch_size=batch_size, max_length=max_length)
+    run = describe_run(decoder, loaded, settings, config) | {"replay": replay, "trace": trace}
+    versions = {name: metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
+    manifest = run | {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
+
+    with contextlib.ExitStack() as stack:
+        folder = None if out is None else Path(out)
+        if folder is not None:
+            stack.enter_context(locked(folder))
+            claim(folder / RUN_FILE, FORMAT_VERSION, run | {"baseline": bool(baseline)})
+            if (folder / SUMMARY_FILE).exists():
+                say(f"{folder} is already finished.")
+                return Results.load(folder)
+        if replay:
+            recording = stack.enter_context(open_recording(decoder, loaded, settings, config, recordings))
+            engine: Engine = ReplayEngine(decoder, config, recording.lookup)
+        else:
+            engine = Engine(decoder, config)
+            engine.warm_up()
+        results = _run(engine, loaded, settings, trace, folder and folder / PROGRESS_FILE, manifest)
+        engine.release_memory()
+        if replay:
+            results = replace(results, speed={})
+        elif baseline:
+            if baseline is True:
+                baseline = (
+                    results
+                    if decoder.shape == PLAIN
+                    else evaluate(plain(decoder), loaded, settings, plain_config(config))
+                )
+            results = _beside_plain(results, baseline, decoder, settings, config)
+        if folder is not None:
+            results.save(folder)
+            (folder / PROGRESS_FILE).unlink(missing_ok=True)
+    return results
+
+
+def describe_run(
+    decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig
+) -> dict[str, Any]:
+    return describe(decoder) | {
+        "prompts": describe_prompts(prompts),
+        "settings": asdict(settings),
+        "engine": asdict(config),
+    }
+
+
+def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
+    return {"count": len(prompts), "digest": digest([asdict(prompt) for prompt in prompts])}
+
+
+def plain_config(config: EngineConfig) -> EngineConfig:
+    return replace(config, adaptive=False, speculate_up_to=None)
+
+
+def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
+    seen = getattr(decoder.drafter, "training_prompts", set)()
+    ids = [
+        prompt.id
+        for prompt in prompts
+        if prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ()) in seen
+    ]
+    if ids:
+        warn(f"The drafter's corpus holds {len(ids)} of these prompts, such as {ids[0]!r}. That flatters acceptance.")
+    return ids
+
+
+def _run(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    settings: Settings,
+    trace: int,
+    journal: Path | None,
+    manifest: dict[str, Any],
+) -> Results:
+    order = [(str(prompt.id), turn) for prompt in prompts for turn in range(prompt.turn_count)]
+    rows = resume_lines(journal) if journal else []
+    done = {key_of(sample): sample for sample in map(Sample.from_json, rows)}
+    traces = {key: row["trace"] for key, row in zip(done, rows, strict=True) if row.get("trace")}
+    traced = {order[index * len(order) // trace] for index in range(trace)} if trace else set()
+    tokenizer = model_of(engine.decoder).origin.tokenizer
+    fresh, started = [], time.perf_counter()
+    with progress("Decoding", len(order), len(done)) as update:
+        for sample, request in converse(engine, prompts, settings, done, traced):
+            done[key_of(sample)] = sample
+            fresh.append(sample)
+            if request.trace is not None:
+                tokens = sorted({token for entry in request.trace for token in entry["tokens"] + entry["emitted"]})
+                pieces = {str(token): tokenizer.decode([token], special=True) for token in tokens} if tokenizer else {}
+                traces[key_of(sample)] = {
+                    "id": sample.id,
+                    "turn": sample.turn,
+                    "rounds": request.trace,
+                    "pieces": pieces,
+                }
+            if sample.error:
+                warn(f"Turn {sample.turn} of prompt {sample.id!r} failed and stays out of the metrics. {sample.error}")
+            if journal:
+                append_line(journal, sample.to_json() | {"trace": traces.get(key_of(sample))})
+            update(len(done))
+    speed = _speed(engine, [sample for sample in fresh if sample.ok], time.perf_counter() - started)
+    choices = [asdict(call) for call in engine.stats.calls] if len(engine.policy.shapes) > 1 else []
+    return Results(
+        [done[key] for key in order], manifest, speed, [traces[key] for key in order if key in traces], choices
+    )
+
+
+def _speed(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
+    tokens, stats = sum(len(sample.token_ids) for sample in samples), engine.stats
+    decoded = tokens - len(samples)
+    return {
+        "tokens_per_second": tokens / seconds if tokens else None,
+        "decode_tokens_per_second": decoded / (seconds - stats.prefill_seconds) if decoded else None,
+        "compile_seconds": stats.compile_seconds,
+        "timed_samples": len(samples),
+        "latency": stats.latency(),
+    }
+
+
+def _beside_plain(
+    results: Results, baseline: Results, decoder: Decoder, settings: Settings, config: EngineConfig
+) -> Results:
+    for part in ("prompts", "settings", "target"):
+        require(digest(baseline.manifest[part]) == digest(results.manifest[part]), f"The baseline has other {part}.")
+    pairs = zip(results.samples, baseline.samples, strict=True)
+    samples = [replace(ours, same_as_plain=ours.token_ids == theirs.token_ids) for ours, theirs in pairs]
+    speed = dict(results.speed)
+    for ratio, rate in (("speedup", "tokens_per_second"), ("decode_speedup", "decode_tokens_per_second")):
+        # Rates from a resumed run cover other samples than the baseline's, and do not compare.
+        if speed.get(rate) and baseline.speed.get(rate) and speed["timed_samples"] == baseline.speed["timed_samples"]:
+            speed[ratio] = speed[rate] / baseline.speed[rate]
+    if decoder.shape != PLAIN:
+        first = [sample.prompt_ids for sample in samples if sample.turn == 0][: config.batch_size]
+        state = decode.start(decoder, first, replace(settings, end_tokens=()), config.max_length)
+        speed["round_seconds"] = timing.round_seconds(decoder, decode.prefill(decoder, state, config.chunk))
+    return replace(results, samples=samples, speed=speed)

@@ -1,0 +1,73 @@
+"""One table, written for a terminal, Markdown, CSV or LaTeX. In each, users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
+
+from jspec.console import printable
+
+Cell = str | int | float | None
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"} | {c: "\\" + c for c in "&%$#_{}"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column names the rows."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [index for index in range(len(self.header)) if any(row[index] is not None for row in self.rows)]
+        return Table(self.title, [self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+
+    def text_rows(self) -> list[list[str]]:
+        """The header and the rows, as one line of text per cell."""
+
+        def text(cell: Cell) -> str:
+            if isinstance(cell, float):
+                return f"{cell:.3f}" if abs(cell) < 10 else f"{cell:.1f}"
+            return "" if cell is None else printable(re.sub(r"\s", " ", str(cell)))
+
+        return [[text(cell) for cell in row] for row in (self.header, *self.rows)]
+
+    def print(self) -> None:
+        header, *rows = self.text_rows()
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, title=Text(self.title), title_justify="left", pad_edge=False)
+        for index, name in enumerate(header):
+            table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        console = rich.console.Console()
+        (console if console.is_terminal else rich.console.Console(width=200)).print(table)
+
+    def markdown(self) -> str:
+        header, *rows = ([re.sub(r"([\\`*_\[\]<>|$&~!#])", r"\\\1", cell) for cell in row] for row in self.text_rows())
+        rule = ["---", *["---:"] * (len(header) - 1)]
+        return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+    def csv(self) -> str:
+        def safe(cell: Cell) -> Cell:
+            # A spreadsheet would run such a cell as a formula.
+            return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+        buffer = io.StringIO()
+        csv.writer(buffer, lineterminator="\n").writerows(map(safe, row) for row in (self.header, *self.rows))
+        return buffer.getvalue()
+
+    def latex(self) -> str:
+        header, *rows = (
+            " & ".join("".join(_LATEX.get(char, char) for char in cell) for cell in row) + r" \\"
+            for row in self.text_rows()
+        )
+        opening = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
+        return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])

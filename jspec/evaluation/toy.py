@@ -1,0 +1,74 @@
+"""Tiny random models, and a slow, cache-free account of what they should generate."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jspec.cache import StateSpec, causal_mask
+from jspec.models.llama import Llama
+from jspec.models.model import Model, Origin
+from jspec.models.weights import named_variables
+from jspec.settings import Settings
+
+
+def toy_model(vocab_size: int = 5, layers: int = 3, seed: int = 0, max_positions: int = 64) -> Model:
+    """A random Llama whose next token depends strongly on the context."""
+    config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config |= {"vocab_size": vocab_size, "num_hidden_layers": layers, "max_position_embeddings": max_positions}
+    model, rng = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), np.random.default_rng(seed)
+    for variable in named_variables(model).values():
+        shape = variable.shape
+        values = np.ones(shape) if len(shape) == 1 else rng.normal(size=shape) * 1.2 / np.sqrt(shape[1])
+        variable.set_value(jax.numpy.asarray(values, np.float32))
+    model.origin = Origin("the toy model")
+    return model
+
+
+@jax.jit
+def _all_logits(model: Model, tokens: jax.Array) -> jax.Array:
+    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
+    return model.logits(
+        model(tokens, positions, causal_mask(*tokens.shape), model.init_cache(StateSpec(*tokens.shape)))[0]
+    )
+
+
+def next_logits(model: Model, contexts: Sequence[Sequence[int]]) -> np.ndarray:
+    """The logits after each context, computed from nothing."""
+    tokens = np.array([[*context, *[0] * (model.max_positions - len(context))] for context in contexts], np.int32)
+    return np.asarray(_all_logits(model, tokens))[np.arange(len(contexts)), [len(context) - 1 for context in contexts]]
+
+
+def exact_probs(logits: np.ndarray, context: Sequence[int], settings: Settings) -> np.ndarray:
+    """The textbook sampling rules in NumPy, which share no code with the decoder's."""
+    logits, seen, penalty = logits.astype(np.float64), np.unique(context), settings.repetition_penalty
+    logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if settings.temperature == 0:
+        return np.eye(len(logits))[logits.argmax()]
+    probs = np.exp((logits - logits.max()) / settings.temperature)
+    order = np.argsort(-probs)
+    probs[order[settings.top_k or len(probs) :]] = 0
+    probs /= probs.sum()
+    probs[order[np.cumsum(probs[order]) - probs[order] >= settings.top_p]] = 0
+    return probs / probs.sum()
+
+
+def exact_law(model: Model, prompt: Sequence[int], settings: Settings) -> np.ndarray:
+    """The probability of every output, with one axis per new token."""
+    vocabulary, law = range(model.vocab_size), np.ones(())
+    paths = [path for length in range(settings.max_new_tokens) for path in itertools.product(vocabulary, repeat=length)]
+    logits = dict(zip(paths, next_logits(model, [[*prompt, *path] for path in paths]), strict=True))
+    for length in range(settings.max_new_tokens):
+        steps = [exact_probs(logits[path], [*prompt, *path], settings) for path in paths if len(path) == length]
+        law = law[..., None] * np.reshape(steps, (*law.shape, -1))
+    return law
+
+
+def greedy_outputs(model: Model, prompts: Sequence[Sequence[int]], settings: Settings) -> list[list[int]]:
+    texts = [list(prompt) for prompt in prompts]
+    for _ in range(settings.max_new_tokens):
+        for text, logits in zip(texts, next_logits(model, texts), strict=True):
+            text.append(int(exact_probs(logits, text, settings).argmax()))
+    return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]

@@ -1,0 +1,1 @@
+"""Decoder layers, targets and draft heads, and their checkpoints."""

@@ -1,0 +1,176 @@
+"""The one decoder layer that targets and heads share. Attributes are named as checkpoints name them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jspec.errors import JspecError, require
+from jspec.models.rope import Rope
+from jspec.protocols import Attend
+from pallas_kernels.dispatch import precision_for
+
+_FEW_ROWS = 128
+
+
+def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[Array, "*B out"]:
+    """`x @ weight.T`, in the form that is fastest on this platform."""
+    x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
+    if jax.default_backend() == "cpu" and 1 < rows <= _FEW_ROWS:
+        # With the weights on the left a CPU passes 8 tokens in 1.5 times the time of one, not 3
+        # times, which is what makes a tree pay. The barriers stop XLA from turning it back round.
+        columns = lax.optimization_barrier(x.reshape(rows, -1).T)
+        product = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
+        return product.T.reshape(*x.shape[:-1], -1)
+    return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope = Rope()
+    norm_eps: float = 1e-6
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> "LayerConfig":
+        """Read a Llama-style Hugging Face config."""
+        activation = config.get("hidden_act", "silu")
+        require(activation == "silu", f"The activation {activation!r} is not supported, only 'silu'.")
+        try:
+            hidden_size, heads = config["hidden_size"], config["num_attention_heads"]
+            return cls(
+                hidden_size,
+                config["intermediate_size"],
+                heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_size=config.get("head_dim") or hidden_size // heads,
+                rope=Rope.from_json(config),
+                norm_eps=config.get("rms_norm_eps", cls.norm_eps),
+                qkv_bias=bool(config.get("attention_bias")),
+                output_bias=bool(config.get("attention_bias")),
+                mlp_bias=bool(config.get("mlp_bias")),
+            )
+        except KeyError as error:
+            raise JspecError(f"config.json has no {error}.") from None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.mlp_size,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "rms_norm_eps": self.norm_eps,
+            "attention_bias": self.qkv_bias,
+            "mlp_bias": self.mlp_bias,
+            **self.rope.to_json(),
+        }
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False):
+        bound = inputs**-0.5
+        self.weight = nnx.Param(jax.random.uniform(rngs.params(), (outputs, inputs), minval=-bound, maxval=bound))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        y = project(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Embedding(nnx.Module):
+    """A table with one row per token, read by index or, as an output head, by product."""
+
+    def __init__(self, weight: nnx.Variable):
+        self.weight = weight
+
+    @classmethod
+    def random(cls, tokens: int, size: int, rngs: nnx.Rngs) -> "Embedding":
+        return cls(nnx.Param(jax.random.normal(rngs.params(), (tokens, size)) * size**-0.5))
+
+    def __call__(self, tokens: Int[Array, "*B"]) -> Float[Array, "*B H"]:
+        # Two models may pad one vocabulary differently, so an id can lie past the last row.
+        return jnp.take(self.weight[...], tokens, axis=0, mode="clip")
+
+    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
+        return project(hidden, self.weight[...]).astype(jnp.float32)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float):
+        self.weight = nnx.Param(jnp.ones(size))
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        wide, weight = x.astype(jnp.float32), self.weight[...]
+        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return weight * normed.astype(weight.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: LayerConfig, rngs: nnx.Rngs):
+        self.gate_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
+        self.up_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
+        self.down_proj = Linear(config.mlp_size, config.hidden_size, rngs, config.mlp_bias)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: LayerConfig, index: int, inputs: int, rngs: nnx.Rngs):
+        self.config, self.index = config, index
+        size = config.head_size
+        self.q_proj = Linear(inputs, config.heads * size, rngs, config.qkv_bias)
+        self.k_proj = Linear(inputs, config.kv_heads * size, rngs, config.qkv_bias)
+        self.v_proj = Linear(inputs, config.kv_heads * size, rngs, config.qkv_bias)
+        self.o_proj = Linear(config.heads * size, config.hidden_size, rngs, config.output_bias)
+        self.q_norm = RMSNorm(size, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(size, config.norm_eps) if config.qk_norm else None
+
+    def __call__(self, x: Array, positions: Array, attend: Attend) -> Array:
+        split = (*x.shape[:2], -1, self.config.head_size)
+        queries, keys, values = (linear(x).reshape(split) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        rope = self.config.rope
+        mixed = attend(self.index, rope.rotate(queries, positions), rope.rotate(keys, positions), values)
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1))
+
+
+class DecoderLayer(nnx.Module):
+    """A Llama layer. `index` is its place in the cache, and `inputs` the size its attention reads."""
+
+    def __init__(
+        self, config: LayerConfig, index: int, rngs: nnx.Rngs, inputs: int | None = None, input_norm: bool = True
+    ):
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps) if input_norm else None
+        self.self_attn = Attention(config, index, inputs or config.hidden_size, rngs)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = MLP(config, rngs)
+
+    def __call__(self, x: Float[Array, "B T H"], positions: Int[Array, "B T"], attend: Attend) -> Array:
+        return self.update(x, self.norm_input(x), positions, attend)
+
+    def norm_input(self, x: Array) -> Array:
+        return x if self.input_layernorm is None else self.input_layernorm(x)
+
+    def update(self, residual: Array, attention_input: Array, positions: Array, attend: Attend) -> Array:
+        x = residual + self.self_attn(attention_input, positions, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,0 +1,119 @@
+"""What all model families share: the target's interface, on top of a stack of layers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.cache import CachedAttention, KVCache, StateSpec
+from jspec.errors import JspecError, require
+from jspec.models.layers import Embedding, LayerConfig
+from jspec.models.tokenizer import Tokenizer
+from jspec.models.weights import Stored, weights_digest
+from jspec.protocols import FINAL_TAP, Attend, Taps
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from. All origins compare equal, so other weights compile nothing."""
+
+    name: str = field(default="(in memory)", compare=False)
+    revision: str | None = field(default=None, compare=False)
+    tokenizer: Tokenizer | None = field(default=None, compare=False)
+    end_tokens: tuple[int, ...] = field(default=(), compare=False)
+    architectures: tuple[str, ...] = field(default=(), compare=False)
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise JspecError(f"{self.name} has no tokenizer, which {purpose} needs. Give token ids instead.")
+        return self.tokenizer
+
+
+class Model(nnx.Module):
+    """A causal language model. A family sets these attributes from a config and a random seed."""
+
+    layer_config: LayerConfig
+    max_positions: int
+    embed_tokens: Embedding
+    layers: Sequence[Callable[[Array, Array, Attend], Array]]
+    norm: Any
+    lm_head: Embedding | None  # None if it is tied to the embedding.
+    origin: Origin = Origin()
+
+    def __init__(self, config: Mapping[str, Any], rngs: nnx.Rngs):
+        raise NotImplementedError
+
+    def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
+        """A checkpoint's tensor under its attribute path here, or None if it carries nothing."""
+        raise NotImplementedError
+
+    def embed(self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]) -> Float[Array, "B T H"]:
+        return self.embed_tokens(tokens)
+
+    @property
+    def output_head(self) -> Embedding:
+        return self.embed_tokens if self.lm_head is None else self.lm_head
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embed_tokens.weight.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.layer_config.hidden_size
+
+    @property
+    def dtype(self) -> Any:
+        return self.embed_tokens.weight.dtype
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return self.origin.end_tokens
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.origin.require_tokenizer("text")
+
+    def identity(self) -> dict[str, Any]:
+        """What corpora, heads, recordings and results record about their target."""
+        tokenizer = self.origin.tokenizer
+        return {
+            "name": self.origin.name,
+            "revision": self.origin.revision,
+            "weights": weights_digest(self),
+            "tokenizer": tokenizer and tokenizer.digest,
+            "chat_template": tokenizer and tokenizer.template,
+            "system": tokenizer and tokenizer.system,
+            "thinking": tokenizer and tokenizer.thinking,
+        }
+
+    def check_taps(self, taps: Taps) -> None:
+        require(
+            all(tap == FINAL_TAP or 0 <= tap <= len(self.layers) for tap in taps),
+            f"The drafter taps layers {list(taps)}, but {self.origin.name} has {len(self.layers)} layers.",
+        )
+
+    def init_cache(self, spec: StateSpec) -> KVCache:
+        config = self.layer_config
+        return KVCache.empty(spec, len(self.layers), config.kv_heads, config.head_size, self.dtype)
+
+    def forward(
+        self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"], attend: Attend, taps: Taps = ()
+    ) -> tuple[Float[Array, "B T H"], Float[Array, "B T F"]]:
+        stream = [self.embed(tokens, positions)]
+        for layer in self.layers:
+            stream.append(layer(stream[-1], positions, attend))
+        stream.append(self.norm(stream[-1]))
+        return stream[-1], jnp.concatenate([stream[tap] for tap in taps] or [stream[0][..., :0]], axis=-1)
+
+    def __call__(
+        self, tokens: Array, positions: Array, mask: Bool[Array, "B T N"], cache: KVCache, taps: Taps = ()
+    ) -> tuple[Array, Array, KVCache]:
+        attend = CachedAttention(cache, mask)
+        return *self.forward(tokens, positions, attend, taps), attend.cache
+
+    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
+        return self.output_head.logits(hidden)

@@ -1,0 +1,80 @@
+"""Rotary position embeddings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jspec.errors import require
+
+_REQUIRED_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+_OPTIONAL_KEYS = {"yarn": ("attention_factor", "beta_fast", "beta_slow", "truncate")}
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float = 10_000.0
+    kind: str = "default"
+    scaling: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> "Rope":
+        """Read transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`."""
+        given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        given = {key: value for key, value in given.items() if value is not None}
+        theta = given.pop("rope_theta", None) or config.get("rope_theta") or cls.theta
+        kind = given.pop("rope_type", given.pop("type", "default"))
+        require(kind in _REQUIRED_KEYS, f"RoPE scaling {kind!r} is not supported, only {', '.join(_REQUIRED_KEYS)}.")
+        if kind == "yarn":
+            given.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+        fraction = given.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1
+        require(fraction == 1, "partial_rotary_factor is not supported.")
+        for key in _REQUIRED_KEYS[kind]:
+            require(key in given, f"RoPE scaling {kind!r} needs {key!r} in the config.")
+        for key in given:
+            require(
+                key in _REQUIRED_KEYS[kind] + _OPTIONAL_KEYS.get(kind, ()), f"RoPE option {key!r} is not supported."
+            )
+        return cls(float(theta), kind, tuple(sorted(given.items())))
+
+    def to_json(self) -> dict[str, Any]:
+        scaling = None if self.kind == "default" else {"rope_type": self.kind, **dict(self.scaling)}
+        return {"rope_theta": self.theta, "rope_scaling": scaling}
+
+    def _frequencies(self, size: int) -> tuple[np.ndarray, float]:
+        """Radians per position for each pair of channels, and the gain on the rotated vector."""
+        base = 1 / np.float32(self.theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+        options = dict(self.scaling)
+        factor, gain = options.get("factor", 1.0), 1.0
+        original = options.get("original_max_position_embeddings", 0)
+        kept: Any = 0.0  # The share of each frequency that is left unstretched.
+        if self.kind == "llama3":
+            low, high = options["low_freq_factor"], options["high_freq_factor"]
+            kept = np.clip((original * base / (2 * math.pi) - low) / (high - low), 0, 1)
+        elif self.kind == "yarn":
+            first, last = (
+                size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(self.theta))
+                for turns in (options.get("beta_fast", 32), options.get("beta_slow", 1))
+            )
+            if options.get("truncate", True):
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, size - 1)
+            kept = 1 - np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1)
+            gain = options.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        return (base * kept + base / factor * (1 - kept)).astype(np.float32), gain
+
+    def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
+        frequencies, gain = self._frequencies(heads.shape[-1])
+        angles = positions[..., None, None].astype(jnp.float32) * frequencies
+        cos, sin = jnp.cos(angles) * gain, jnp.sin(angles) * gain
+        first, second = jnp.split(heads, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)

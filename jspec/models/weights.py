@@ -1,0 +1,125 @@
+"""Tensors by name: reading them from disk, putting them in a module, and hashing them."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from jspec.errors import JspecError, require
+from jspec.files import atomic, digest, read_json
+
+WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
+_QUANTISED = ("I8", "U8", "F8_E4M3", "F8_E5M2")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is read only when wanted, so that a model is never on the host twice."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def open_tensors(folder: Path) -> dict[str, Stored]:
+    """The tensors of a checkpoint, sharded or not."""
+    index = folder / f"{WEIGHTS_FILE}.index.json"
+    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS_FILE}
+    tensors = {}
+    for name in sorted(names):
+        require(Path(name).name == name and (folder / name).is_file(), f"{folder} has no {name}.")
+        tensors.update(open_safetensors(folder / name))
+    return tensors
+
+
+def open_safetensors(path: Path) -> dict[str, Stored]:
+    def read(name: str) -> np.ndarray:
+        # Opened anew each time, so that pages already read leave this process's memory.
+        with safetensors.safe_open(path, "np") as file:
+            return file.get_tensor(name)
+
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            for name, tensor in slices.items():
+                require(tensor.get_dtype() not in _QUANTISED, f"{name} in {path} is quantised, which is not supported.")
+            return {name: Stored(tuple(tensor.get_shape()), partial(read, name)) for name, tensor in slices.items()}
+    except safetensors.SafetensorError as error:
+        raise JspecError(f"{path} is truncated or damaged ({error}). Download or write it again.") from None
+
+
+def open_torch_file(path: Path) -> dict[str, Stored]:
+    """The tensors of a PyTorch pickle, by weights-only loading, which runs none of its code."""
+    require(path.is_file(), f"{path.parent} has neither {WEIGHTS_FILE} nor {path.name}.")
+    try:
+        import torch
+    except ImportError:
+        raise JspecError(f"Reading {path} needs PyTorch. Install jspec's `torch` extra.") from None
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        raise JspecError(
+            f"{path} is damaged, or holds more than tensors. jspec runs no code from a checkpoint."
+        ) from None
+    require(
+        isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values())), f"{path} is not a plain state dict."
+    )
+
+    def read(tensor: Any) -> np.ndarray:
+        return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+
+    return {name: Stored(tuple(tensor.shape), partial(read, tensor)) for name, tensor in tensors.items()}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
+    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    with atomic(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+
+
+def named_variables(module: nnx.Module, kind: Any = nnx.Variable) -> dict[str, nnx.Variable]:
+    """The module's own variables by dotted path. Setting one changes the module."""
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, kind)}
+
+
+def fill(variables: Mapping[str, nnx.Variable], tensors: Mapping[str, Stored], dtype: DTypeLike, source: Any) -> None:
+    """Set every variable from the tensor of its name. Nothing may be missing, spare or misshapen."""
+    for problem, names in (("lacks", variables.keys() - tensors), ("has unknown", tensors.keys() - variables)):
+        listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        require(not names, f"{source} {problem} tensors: {listed}. Check that config.json belongs to these weights.")
+    for name, variable in variables.items():
+        require(
+            tensors[name].shape == variable.shape,
+            f"{name} in {source} has shape {tensors[name].shape}, but its config calls for {variable.shape}.",
+        )
+    for name, variable in variables.items():
+        variable.set_value(jnp.asarray(tensors[name].read().astype(dtype, copy=False)))
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """A copy of a module with its floating-point arrays in `dtype`."""
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+def weights_digest(tree: Any) -> str:
+    """A hash of every value in a pytree, summed where the arrays lie. It tells runs apart; it is no signature."""
+    return digest([(leaf.shape, int(_checksum(leaf))) for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")])
+
+
+@jax.jit
+def _checksum(array: jax.Array) -> jax.Array:
+    widened = array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
+    bits = lax.bitcast_convert_type(widened, jnp.uint32)
+    place = jnp.arange(array.size, dtype=jnp.uint32).reshape(array.shape)
+    mixed = (bits ^ (bits >> 16) ^ place * jnp.uint32(0x9E3779B1)) * jnp.uint32(0x85EBCA6B)
+    return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)

@@ -1,0 +1,1 @@
+"""Corpora, losses, the training loop and its checkpoints."""

@@ -1,0 +1,75 @@
+"""How a head is trained."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import optax
+
+from jspec.errors import require
+
+_LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    arch: str = "eagle3"
+    """eagle3, eagle1, or module:attr. Its own options are --arch.NAME."""
+    arch_options: dict[str, Any] = field(default_factory=dict)
+    init: str | None = None
+    """Start from this head, and keep its architecture and vocabulary."""
+    steps: int = 1000
+    batch_tokens: int = 2048
+    """Tokens per step, prompts included, rounded to whole packed rows."""
+    accumulate: int = 1
+    """Split each step's rows into this many passes, to save memory."""
+    row_length: int | None = None
+    """Tokens per packed row; longer samples are cut. The default fits the longest, up to 2048."""
+    unroll: int = 3
+    """Steps of training-time test. 1 turns it off."""
+    unroll_decay: float = 0.8
+    """Unroll step s has the weight decay ** s."""
+    draft_vocab: int = 8192
+    """The head drafts only this many of the corpus's most frequent tokens."""
+    loss: str | None = None
+    """cross_entropy, eagle1, regression, acceptance, or module:attr. The default is the architecture's."""
+    input_noise: float | None = None
+    """Add uniform noise of up to this size to the features. The default is the architecture's."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float | None = None
+    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon."""
+    weight_decay: float = 0.0
+    features: Literal["auto", "compute", "cache"] = "auto"
+    """Run the target in every step, or once into a cache on disk. auto caches on a CPU, if rows recur."""
+    remat: bool | None = None
+    """Recompute activations in the backward pass, to save memory. The default is on, except on a CPU."""
+    validation_samples: int = 0
+    """Hold out this many samples, and measure acceptance on them with the real decoder."""
+    validate_every: int = 200
+    checkpoint_every: int = 200
+    tensorboard: bool = False
+    """Also write metrics for TensorBoard, which needs the tensorboard extra."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
+        for name in ("steps", "validation_samples", "weight_decay", "input_noise", "unroll_decay", "seed"):
+            require((getattr(self, name) or 0) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
+        require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
+        require(self.row_length is None or self.row_length > self.unroll + 1, "row_length must exceed unroll + 1.")
+        require(self.optimizer in _LEARNING_RATES, f"optimizer must be adamw or muon, not {self.optimizer!r}.")
+        require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
+
+    def schedule(self) -> Callable[[Any], Any]:
+        """A warm-up over the first twentieth of the steps, then a cosine down to a twentieth of the peak."""
+        peak = self.learning_rate or _LEARNING_RATES[self.optimizer]
+        warm_up = max(1, self.steps // 20)
+        return optax.warmup_cosine_decay_schedule(peak / 20, peak, warm_up, max(self.steps, warm_up + 1), peak / 20)
+
+    def build_optimizer(self) -> optax.GradientTransformation:
+        if self.optimizer == "muon":
+            update = optax.contrib.muon(self.schedule(), weight_decay=self.weight_decay)
+        else:
+            update = optax.adamw(self.schedule(), b2=0.95, weight_decay=self.weight_decay)
+        return optax.chain(optax.clip_by_global_norm(1.0), update)

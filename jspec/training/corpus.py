@@ -1,0 +1,231 @@
+"""Have the target write its own training text."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jspec.console import progress, say, warn
+from jspec.engine.config import EngineConfig
+from jspec.engine.engine import Engine, PromptLike, encode
+from jspec.engine.methods import KernelName, build_decoder
+from jspec.engine.requests import Request
+from jspec.errors import require
+from jspec.evaluation.conversations import turn_prompt
+from jspec.evaluation.metrics import is_looping
+from jspec.evaluation.prompt_files import Prompt
+from jspec.evaluation.prompts import PromptSource, load_prompts
+from jspec.files import PathLike, append_line, claim, digest, locked, resume_lines
+from jspec.models.corpus import FORMAT_VERSION, HEADER_FILE, SAMPLES_FILE, Corpus, CorpusSample, prompt_digest
+from jspec.models.model import Model
+from jspec.models.tokenizer import user
+from jspec.settings import Settings
+
+_MAX_USER_TOKENS = 96
+_PATIENCE = 256  # Unusable samples in a row before giving up.
+
+# Writes one sample: it yields what it wants generated, and is sent the finished request.
+Writer = Generator[tuple[PromptLike, Settings, int], Request, CorpusSample | None]
+
+
+@dataclass(frozen=True)
+class CorpusConfig:
+    max_new_tokens: int = 192
+    """The longest reply."""
+    max_length: int = 1024
+    """The longest sample. A conversation is cut before the turn that does not fit."""
+    temperature: float = 0.0
+    """For the replies. User turns are always sampled at 1."""
+    own_prompts: float = 0.0
+    """With a prompt file, the share of samples whose user turn the target writes."""
+    keep_replies: bool = False
+    """Use the answers in the prompt file where there are some, in place of the target's."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.own_prompts < 1, f"own_prompts must be at least 0 and below 1, not {self.own_prompts}.")
+        Settings(temperature=self.temperature, max_new_tokens=self.max_new_tokens)
+
+
+def build_corpus(
+    target: Model,
+    tokens: int,
+    prompts: PromptSource | None = None,
+    config: CorpusConfig | None = None,
+    *,
+    out: PathLike | None = None,
+    batch_size: int | None = None,
+    kernel: KernelName = "auto",
+) -> Corpus:
+    """A corpus of at least `tokens` supervised tokens. With no `prompts` the target writes the user turns too.
+
+    With `out`, samples are saved as they come. The same call then resumes, and more `tokens` extends it.
+    """
+    config = config or CorpusConfig()
+    require(tokens >= 1, f"tokens must be at least 1, not {tokens}.")
+    require(
+        prompts is not None or not (config.own_prompts or config.keep_replies),
+        "own_prompts and keep_replies need prompts.",
+    )
+    loaded = None if prompts is None else load_prompts(prompts)
+    require(
+        not config.keep_replies or any(p.replies for p in loaded or ()),
+        "keep_replies is set, but no prompt has replies.",
+    )
+    opening = _user_turn_opening(target) if loaded is None or config.own_prompts else []
+    engine_config = EngineConfig(
+        batch_size=(32 if jax.default_backend() == "cpu" else 64) if batch_size is None else batch_size,
+        max_length=min(config.max_length, target.max_positions),
+        prefill_chunk=32 if jax.default_backend() == "cpu" else None,  # These prompts are short.
+    )
+    decoder, identity = build_decoder(target, kernel=kernel), target.identity()
+
+    with contextlib.ExitStack() as stack:
+        rows = []
+        if out is not None:
+            stack.enter_context(locked(Path(out)))
+            made_with = {key: value for key, value in identity.items() if key not in ("name", "revision")}
+            settings = asdict(config) | {"target": made_with, "prompts": loaded and digest([asdict(p) for p in loaded])}
+            claim(Path(out) / HEADER_FILE, FORMAT_VERSION, settings, target=identity)
+            rows = resume_lines(Path(out) / SAMPLES_FILE)
+        corpus = Corpus([CorpusSample.from_json(row) for row in rows], identity)
+        written, first = corpus.tokens, rows[-1]["index"] + 1 if rows else 0
+        if written >= tokens:
+            return corpus
+        engine = Engine(decoder, engine_config)
+        writers = (
+            (index, _write_sample(target, index, prompt, opening, config, engine.max_length))
+            for index, prompt in itertools.islice(enumerate(_sources(loaded, config)), first, None)
+        )
+        update, dropped, last_kept = stack.enter_context(progress("Writing the corpus", tokens, written)), 0, first
+        for index, sample in _in_order(engine, writers, tokens - written, config.max_new_tokens):
+            if sample is None:
+                dropped += 1
+                require(
+                    index - last_kept < _PATIENCE,
+                    f"{_PATIENCE} samples in a row were empty, too long or looping. Check the prompts, the chat template and max_length.",
+                )
+                continue
+            corpus.samples.append(sample)
+            if out is not None:
+                append_line(Path(out) / SAMPLES_FILE, {"index": index} | sample.to_json())
+            written, last_kept = written + int(sample.supervised.sum()), index
+            update(written)
+            if written >= tokens:
+                break
+    require(corpus.samples, "Every sample was empty, too long or looping. Check the prompts and max_length.")
+    if written < tokens:
+        warn(f"The prompts ran out at {written} of {tokens} tokens. Give more, or set own_prompts.")
+    say(
+        f"The corpus has {written} supervised tokens in {len(corpus.samples)} samples. {dropped} were empty, too long or looping, and left out."
+    )
+    return corpus
+
+
+def _user_turn_opening(target: Model) -> list[int]:
+    """The ids after which a user's message begins."""
+    tokenizer, marker = target.origin.require_tokenizer("writing its own prompts"), "MESSAGE-GOES-HERE"
+    require(tokenizer.template, f"{target.origin.name} has no chat template to write prompts with. Give prompts.")
+    return tokenizer.encode(tokenizer.format([user(marker)]).partition(marker)[0])
+
+
+def _sources(prompts: Sequence[Prompt] | None, config: CorpusConfig) -> Iterator[Prompt | None]:
+    """Each sample's prompt, shuffled so that any start of a corpus is a fair mix. None is the target's own."""
+    if prompts is not None:
+        rng = np.random.default_rng(config.seed)
+        for index in rng.permutation(len(prompts)):
+            while rng.random() < config.own_prompts:
+                yield None
+            yield prompts[index]
+    while prompts is None or config.own_prompts:
+        yield None
+
+
+def _write_sample(
+    target: Model, index: int, prompt: Prompt | None, opening: list[int], config: CorpusConfig, max_length: int
+) -> Writer:
+    if prompt is None:
+        asked = yield opening, Settings(temperature=1.0, seed=config.seed, max_new_tokens=_MAX_USER_TOKENS), -1
+        if asked.finish_reason != "stop" or not asked.text.strip():
+            return None
+        prompt = Prompt(index, (asked.text.strip(),))
+    settings = Settings(temperature=config.temperature, seed=config.seed, max_new_tokens=config.max_new_tokens)
+    ids: list[int] = []
+    spans, replies = [], list[str]()
+    for turn in range(prompt.turn_count):
+        context = _next_context(target, prompt, replies, ids)
+        if len(context) >= max_length:
+            break
+        if config.keep_replies and turn < len(prompt.replies):
+            text = prompt.replies[turn]
+            reply = (target.tokenizer.backend.encode(text, add_special_tokens=False) + _turn_end(target))[
+                : max_length - len(context)
+            ]
+        else:
+            request = yield context, settings, turn
+            text, reply = request.text, request.token_ids
+        if not reply or is_looping(reply):
+            break
+        ids, replies = context + reply, [*replies, text]
+        spans.append((len(context), len(ids)))
+    name = prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ())
+    return CorpusSample(np.array(ids, np.int32), tuple(spans), name) if spans else None
+
+
+def _next_context(target: Model, prompt: Prompt, replies: list[str], ids: list[int]) -> list[int]:
+    """`ids` with the next user turn added. What the target wrote is never tokenised again."""
+    if not replies:
+        return encode(target, turn_prompt(prompt, []))
+    tokenizer, marker = target.tokenizer, "REPLY-GOES-HERE"
+    after_reply = tokenizer.format(prompt.messages([*replies[:-1], marker])).rpartition(marker)[2]
+    rest = tokenizer.backend.encode(after_reply, add_special_tokens=False)
+    already_ended = ids[-1] in target.end_tokens and rest[:1] == ids[-1:]
+    return ids + rest[already_ended:]
+
+
+def _turn_end(target: Model) -> list[int]:
+    """The end token with which the template closes a reply."""
+    closing = _next_context(target, Prompt(0, ("a", "b")), ["c"], [-1])
+    return [token for token in closing if token in target.end_tokens][:1] or list(target.end_tokens[:1])
+
+
+def _in_order(
+    engine: Engine, writers: Iterator[tuple[int, Writer]], wanted: int, longest: int
+) -> Iterator[tuple[int, CorpusSample | None]]:
+    """Run many writers at once, and yield their samples by index, so that batching changes nothing."""
+    running: dict[Request, tuple[int, Writer]] = {}
+    started: list[int] = []
+    finished: dict[int, CorpusSample | None] = {}
+    samples, tokens = 1, longest // 2  # A first guess at the tokens per sample.
+
+    def advance(index: int, writer: Writer, request: Request | None) -> None:
+        nonlocal samples, tokens, wanted
+        try:
+            prompt, settings, turn = writer.send(request)  # type: ignore[arg-type]
+            running[engine.submit(prompt, settings, id=index, turn=turn)] = index, writer
+        except StopIteration as stop:
+            finished[index] = stop.value
+            size = 0 if stop.value is None else int(stop.value.supervised.sum())
+            samples, tokens, wanted = samples + 1, tokens + size, wanted - size
+
+    while True:
+        # Start no more than seem needed: what is still running at the end is thrown away.
+        while len(running) < (engine.config.batch_size or 1) and len(running) * tokens / samples < wanted:
+            index, writer = next(writers, (-1, None))
+            if writer is None:
+                break
+            started.append(index)
+            advance(index, writer, None)
+            if not running:
+                break
+        if not started:
+            return
+        engine.step()
+        for request in [request for request in running if request.done]:
+            advance(*running.pop(request), request)
+        while started and started[0] in finished:
+            yield started[0], finished.pop(started.pop(0))

@@ -1,0 +1,43 @@
+"""Losses: each takes the head's and the target's predictions for some tokens, and gives one value per token."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jspec.pytrees import Record
+
+
+class Prediction(Record):
+    logits: Float[Array, "T C"]  # Over the draft vocabulary.
+    hidden: Float[Array, "T H"]  # The head's output, or the target's last hidden state after its norm.
+
+
+Loss = Callable[[Prediction, Prediction], Float[Array, "T"]]
+
+
+def cross_entropy(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Against the target's whole distribution, not one token. This is EAGLE-3's loss."""
+    return optax.softmax_cross_entropy(draft.logits, jax.nn.softmax(target.logits))
+
+
+def regression(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Smooth L1 between the hidden states."""
+    return optax.huber_loss(draft.hidden.astype(jnp.float32), target.hidden.astype(jnp.float32)).mean(axis=-1)
+
+
+def eagle1(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    return regression(draft, target) + 0.1 * cross_entropy(draft, target)
+
+
+def acceptance(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Minus the log of the chance that a sampled token is accepted: the sum of min(target, draft).
+
+    Without the log, an untrained head would get almost no gradient.
+    """
+    return -jax.nn.logsumexp(jnp.minimum(jax.nn.log_softmax(draft.logits), jax.nn.log_softmax(target.logits)), axis=-1)
+
+
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, regression, eagle1, acceptance)}

@@ -1,0 +1,89 @@
+"""One optimiser step, as a pure function."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from jspec.models.head import Head
+from jspec.models.model import Model
+from jspec.models.weights import cast
+from jspec.pytrees import Record
+from jspec.training.features import compute_features
+from jspec.training.losses import Loss
+from jspec.training.packing import Rows
+from jspec.training.unroll import label_mask, step_losses, unroll
+
+
+class Learned(Record):
+    """What a checkpoint holds. The weights are float32 whatever the dtype of the computation."""
+
+    params: Any
+    optimizer: Any
+
+
+@dataclass(frozen=True)
+class Objective:
+    optimizer: optax.GradientTransformation
+    loss: Loss
+    unroll: int
+    unroll_decay: float = 0.8
+    input_noise: float = 0.0
+    accumulate: int = 1
+    remat: bool = False
+
+
+def trainable(head: Head) -> Any:
+    return cast(nnx.state(head, nnx.Param), jnp.float32)
+
+
+def with_params(head: Head, params: Any) -> Head:
+    graph, _, rest = nnx.split(head, nnx.Param, ...)
+    return nnx.merge(graph, params, rest, copy=True)
+
+
+@partial(jax.jit, static_argnames="objective")
+def train_step(
+    learned: Learned, head: Head, target: Model, rows: Rows, features: Array | None, key: Array, objective: Objective
+) -> tuple[Learned, dict[str, Array]]:
+    """`head` gives the structure and the frozen arrays. With no `features` the target computes them."""
+    dtype, target_rows = target.dtype, head.rows_of(target)
+    labels = jnp.maximum(label_mask(rows, objective.unroll).sum(axis=(1, 2)), 1)
+    weights = objective.unroll_decay ** jnp.arange(objective.unroll)
+
+    def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
+        current = with_params(head, cast(params, dtype))
+        taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
+        if objective.input_noise:
+            taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
+        outputs = unroll(current, rows, taps, objective.unroll, objective.remat)
+        mask = label_mask(rows, objective.unroll)
+        losses, right = step_losses(current, objective.loss, outputs, mask, hidden, target_rows)
+        return (losses / labels) @ weights / weights.sum(), right / labels
+
+    def one_pass(rows: Rows, features: Array | None, key: Array) -> Any:
+        features = compute_features(target, rows, head.taps) if features is None else features
+        return jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
+
+    if objective.accumulate == 1:
+        (loss, accuracy), gradients = one_pass(rows, features, key)
+    else:
+        # Strided, so that each pass takes rows from every device that shares the batch.
+        split = jax.tree.map(
+            lambda x: x.reshape(-1, objective.accumulate, *x.shape[1:]).swapaxes(0, 1), (rows, features)
+        )
+        zeros = (jnp.zeros(()), jnp.zeros(objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
+        ((loss, accuracy), gradients), _ = lax.scan(
+            lambda total, inputs: (jax.tree.map(jnp.add, total, one_pass(*inputs)), None),
+            zeros,
+            (*split, jax.random.split(key, objective.accumulate)),
+        )
+    updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
+    metrics = {"loss": loss, "accuracy": accuracy, "gradient_norm": optax.tree.norm(gradients)}
+    return Learned(optax.apply_updates(learned.params, updates), optimizer), metrics

@@ -1,0 +1,229 @@
+"""Train a head: set up, loop, checkpoint, save."""
+
+import contextlib
+import dataclasses
+import math
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jspec import plugins
+from jspec.console import progress, say, warn
+from jspec.errors import JspecError, require
+from jspec.files import PathLike, claim, locked
+from jspec.models.corpus import Corpus, CorpusSample
+from jspec.models.eagle import ARCHITECTURES
+from jspec.models.head import Head, check_provenance
+from jspec.models.head_files import load_head, save_head
+from jspec.models.model import Model
+from jspec.models.weights import cast, weights_digest
+from jspec.pytrees import Notes, take_rows
+from jspec.training.checkpoints import Checkpoints
+from jspec.training.config import TrainConfig
+from jspec.training.features import FeatureCache, cache_fits, cache_size, compute_features
+from jspec.training.log import MetricsLog
+from jspec.training.losses import LOSSES, Loss
+from jspec.training.packing import Rows, pack, rows_for_step
+from jspec.training.step import Learned, Objective, train_step, trainable, with_params
+from jspec.training.validation import Validation
+
+FORMAT_VERSION = 1
+RUN_FILE = "training.json"
+MAX_AUTO_LENGTH = 2048
+_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard")
+
+
+def train(
+    target: Model,
+    corpus: Corpus,
+    config: TrainConfig | None = None,
+    *,
+    out: PathLike | None = None,
+    init: Head | None = None,
+    loss: Loss | None = None,
+) -> Head:
+    """Train a head for a frozen target. `init` and `loss` are objects in place of the config's names.
+
+    With `out`, the head, its metrics and checkpoints are saved there, and the same call resumes.
+    """
+    config = config or TrainConfig()
+    require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
+    check_provenance(corpus.target, target, "The corpus")
+    samples, held_out = _split(corpus, config, target)
+    length = _row_length(samples, config, target)
+    rows = pack(samples, length)
+    require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
+    head = _first_head(target, Corpus(samples), config, init)
+    loss = loss or plugins.find("loss", config.loss or head.default_loss, LOSSES).build
+    objective = Objective(
+        config.build_optimizer(),
+        loss,
+        config.unroll,
+        config.unroll_decay,
+        head.default_input_noise if config.input_noise is None else config.input_noise,
+        config.accumulate,
+        jax.default_backend() != "cpu" if config.remat is None else config.remat,
+    )
+    settings = {key: value for key, value in dataclasses.asdict(config).items() if key not in _FREE_TO_CHANGE} | {
+        "corpus": corpus.digest(),
+        "first_weights": weights_digest(head),
+        "target_weights": weights_digest(target),
+        "dtype": target.dtype.name,
+        "source": [plugins.source_digest(type(head)), plugins.source_digest(loss)],
+    }
+    prompts = {sample.prompt for sample in samples} | set(head.notes.get("training_prompts", "").split())
+    notes = Notes(head.notes, target=target.identity(), training=settings, training_prompts=" ".join(sorted(prompts)))
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out)
+        stack.enter_context(locked(folder))
+        claim(folder / RUN_FILE, FORMAT_VERSION, settings)
+        if (folder / "config.json").exists():
+            say(f"{folder} is already trained.")
+            return load_head(folder, target, arch=head.notes.get("arch"))
+        validation = Validation(target, held_out, head.taps, length) if held_out else None
+        head = _fit(head, target, rows, config, objective, validation, folder, keep=out is not None)
+        head.notes = nnx.static(Notes(notes, trained=True))
+        if out is not None:
+            save_head(head, folder)
+            shutil.rmtree(folder / "features", ignore_errors=True)
+    return cast(head, target.dtype)
+
+
+def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[CorpusSample], list[CorpusSample]]:
+    count = config.validation_samples
+    require(
+        count < len(corpus.samples), f"validation_samples is {count}, but the corpus has only {len(corpus.samples)}."
+    )
+    largest = max(int(sample.token_ids.max()) for sample in corpus.samples)
+    require(largest < target.vocab_size, f"The corpus has the token id {largest}, which the target does not.")
+    held_out = corpus.samples[:count]  # The first, so that they stay the same when a corpus is extended.
+    asked = {sample.prompt for sample in held_out}
+    samples = [sample for sample in corpus.samples[count:] if sample.prompt not in asked]
+    require(samples, "Every sample shares its prompt with a held-out one. Lower validation_samples.")
+    return samples, held_out
+
+
+def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model) -> int:
+    longest = max(len(sample.token_ids) for sample in samples)
+    length = min(config.row_length or min(-(-longest // 32) * 32, MAX_AUTO_LENGTH), target.max_positions)
+    if cut := sum(len(sample.token_ids) > length for sample in samples):
+        warn(f"{cut} of {len(samples)} samples are cut to the row_length of {length}.")
+    return length
+
+
+def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head | None) -> Head:
+    require(init is None or config.init is None, "Give init as a head or in the config, not both.")
+    if config.init is not None:
+        init = load_head(config.init, target, arch=None if config.arch in ARCHITECTURES else config.arch)
+    if init is not None:
+        require(not config.arch_options, "A warm start keeps the head's own options, so arch options cannot be set.")
+        init.check_fits(target)
+        head = with_params(init, trainable(init))
+        head.notes = nnx.static(Notes(init.notes, trained=True))
+        return head
+    factory = plugins.find("architecture", config.arch, ARCHITECTURES)
+    vocabulary = corpus.draft_vocabulary(config.draft_vocab, target.vocab_size)
+    head = factory(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
+    require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
+    head.check_fits(target)
+    head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
+    return head
+
+
+def _feature_reader(
+    head: Head, target: Model, rows: Rows, config: TrainConfig, batches: list[np.ndarray], folder: Path
+) -> Callable[[np.ndarray], Any]:
+    recur = config.steps * len(batches[0]) > len(rows.tokens)
+    size = cache_size(target, rows, head.taps)
+    pays = jax.default_backend() == "cpu" and recur and ((folder / "features").exists() or cache_fits(folder, size))
+    if config.features == "cache" or (config.features == "auto" and pays):
+        return FeatureCache(folder / "features", target, rows, head.taps, np.unique(batches)).read
+    say("Features: computed by the target in every step.")
+    return lambda _: None
+
+
+def _fit(
+    head: Head, target: Model, rows: Rows, config: TrainConfig, objective: Objective, validation: Validation | None,
+    folder: Path, keep: bool,
+) -> Head:  # fmt: skip
+    """`keep` says that the folder outlives the call, so that checkpoints are worth writing."""
+    total, length = rows.tokens.shape
+    per_step = config.accumulate * max(1, round(config.batch_tokens / length / config.accumulate))
+    say(f"Training {config.steps} steps of {per_step} x {length} tokens: {config.steps * per_step / total:.1f} epochs.")
+    head.calibrate(
+        compute_features(target, take_rows(rows, [0]), head.taps)[0, rows.samples[0] >= 0, : -target.hidden_size]
+    )
+    params = trainable(head)
+    learned = Learned(params, objective.optimizer.init(params))
+    checkpoints = Checkpoints(folder / "checkpoints") if keep else None
+    first, learned = checkpoints.restore(learned) if checkpoints else (0, learned)
+    if first:
+        say(f"Resuming from step {first}.")
+    batches = [rows_for_step(step, per_step, total, config.seed) for step in range(config.steps)]
+    features_of = _feature_reader(head, target, rows, config, batches[first:], folder) if first < config.steps else None
+    seen = np.cumsum([rows.supervised[batch].sum() for batch in batches])
+
+    with (
+        contextlib.closing(MetricsLog(folder, first, config.tensorboard)) as log,
+        progress("Training", config.steps, first) as update,
+        _deferred_signals() as signals,
+    ):
+        for step, batch in enumerate(batches[first:], start=first + 1):
+            key = jax.random.fold_in(jax.random.PRNGKey(config.seed), step)
+            features = features_of and features_of(batch)
+            learned, metrics = train_step(learned, head, target, take_rows(rows, batch), features, key, objective)
+            row = {"step": step, "tokens": int(seen[step - 1])} | {
+                name: value.tolist() for name, value in metrics.items()
+            }
+            if not math.isfinite(row["loss"] + row["gradient_norm"]):
+                kept = (
+                    f" The checkpoint of step {checkpoints.latest} is intact."
+                    if checkpoints and checkpoints.latest
+                    else ""
+                )
+                raise JspecError(
+                    f"The loss or its gradient is not finite at step {step}.{kept} Try a lower learning_rate."
+                )
+            if validation and (step % config.validate_every == 0 or step == config.steps):
+                row["acceptance_length"] = validation.acceptance_length(
+                    with_params(head, cast(learned.params, target.dtype))
+                )
+                say(f"Step {step}: held-out acceptance length {row['acceptance_length'] or math.nan:.3f}.")
+            log.add(row)
+            update(step, f"loss {row['loss']:.3f}, accuracy {row['accuracy'][0]:.0%}")
+            if checkpoints and (signals or step % config.checkpoint_every == 0 or step == config.steps):
+                checkpoints.save(step, learned)
+                log.plot()
+            if signals:
+                say(f"Stopped at step {step}." + (" Run the same command to go on." if checkpoints else ""))
+                raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+    head = with_params(head, learned.params)
+    head.finish()
+    return head
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, so that a step can finish and be saved. A second one acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def note(number: int, _: Any) -> None:
+        received.append(number)
+        signal.signal(number, previous[number])
+
+    previous: dict[int, Any] = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,44 @@
+"""Held-out acceptance from the real decoder, by replaying corpus samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jspec.drafters.eagle import EagleDrafter
+from jspec.engine.config import EngineConfig
+from jspec.engine.methods import build_decoder
+from jspec.evaluation.metrics import acceptance_length
+from jspec.evaluation.replay import ReplayEngine
+from jspec.models.corpus import CorpusSample
+from jspec.models.head import Head
+from jspec.models.model import Model
+from jspec.protocols import Taps
+from jspec.settings import Settings
+from jspec.training.features import compute_features
+from jspec.training.packing import pack
+
+
+class Validation:
+    """Each sample's first reply stands for a recording, as it is one if the target wrote it."""
+
+    def __init__(self, target: Model, samples: Sequence[CorpusSample], taps: Taps, length: int):
+        self._target, self._length = target, length
+        self._samples = [sample for sample in samples if sample.spans[0][0] < length]
+        self._features = [
+            np.asarray(compute_features(target, pack([sample], length), taps))[0, :, : -target.hidden_size]
+            for sample in self._samples
+        ]
+
+    def acceptance_length(self, head: Head) -> float | None:
+        """With the default tree: depth 4, width 4 and 16 nodes."""
+        ids = [sample.token_ids[: self._length].tolist() for sample in self._samples]
+        spans = [sample.spans[0] for sample in self._samples]
+        engine = ReplayEngine(
+            build_decoder(self._target, EagleDrafter(head)),
+            EngineConfig(batch_size=4, max_length=self._length),
+            lambda key: (ids[int(key[0])], self._features[int(key[0])]),
+        )
+        prompts = [tokens[:start] for tokens, (start, _) in zip(ids, spans, strict=True)]
+        return acceptance_length(
+            engine.generate(prompts, [Settings(max_new_tokens=end - start, end_tokens=()) for start, end in spans])
+        )

@@ -1,0 +1,113 @@
+"""The draft tree: its size is static and its shape is data.
+
+Axis names, used throughout jspec:
+
+    B  rows of a batch       T  tokens in one pass      S  cache slots     V  vocabulary
+    N  tree nodes            W  frontier nodes          P  path steps      C  choices of a child
+    H  hidden size           F  tapped features         D  head size       Hq, Hkv  attention heads
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.errors import require
+from jspec.pytrees import Record
+
+# Every cache has this many spare slots, so that no state depends on the size of the tree.
+MAX_NODES = 128
+DEFAULT_NODES = 16
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    """The static bounds of a tree. `sampled` asks for children drawn at random, not the best ones."""
+
+    depth: int
+    width: int
+    nodes: int
+    sampled: bool = False
+
+    @classmethod
+    def checked(cls, depth: int, width: int, nodes: int | None = None, sampled: bool = False) -> "TreeShape":
+        require(depth >= 1, f"depth must be at least 1, not {depth}. For plain decoding use the drafter 'none'.")
+        require(width >= 1, f"width must be at least 1, not {width}.")
+        most = 1 + width + (depth - 1) * width**2
+        nodes = min(most, DEFAULT_NODES) if nodes is None else nodes
+        require(2 <= nodes <= MAX_NODES, f"nodes must be from 2 to {MAX_NODES}, not {nodes}.")
+        require(
+            nodes <= most,
+            f"depth {depth} and width {width} can fill at most {most} nodes, not {nodes}. "
+            "Lower nodes, or raise depth or width.",
+        )
+        require(depth * width < MAX_NODES, f"depth x width must be below {MAX_NODES}, not {depth} x {width}.")
+        return cls(depth, width, nodes, sampled)
+
+    @property
+    def levels(self) -> int:
+        """The depth that a tree of this many nodes can really reach."""
+        return min(self.depth, self.nodes - 1)
+
+
+PLAIN = TreeShape(depth=0, width=1, nodes=1)
+
+
+class Tree(Record):
+    """Draft tokens, with or without a leading batch axis.
+
+    Node 0 is the root: the newest emitted token, not yet in the cache. Parents come before their
+    children, and sampled siblings are in the order they were drawn.
+    """
+
+    tokens: Int[Array, "*B N"]
+    parents: Int[Array, "*B N"]  # -1 at the root.
+    valid: Bool[Array, "*B N"]
+    scores: Float[Array, "*B N"]  # Log of the estimated chance that the node is accepted.
+    draft_probs: Float[Array, "*B N V"] | None = None  # What each node's children were drawn from.
+
+    @classmethod
+    def chain(cls, tokens: Int[Array, "*B N"], valid: Bool[Array, "*B N"] | bool = True) -> "Tree":
+        """One path, whose first token is the root."""
+        parents = jnp.broadcast_to(jnp.arange(tokens.shape[-1]) - 1, tokens.shape)
+        reachable = jnp.cumsum(~(jnp.asarray(valid) | (parents < 0)), axis=-1) == 0
+        return cls(tokens, parents, reachable, jnp.where(reachable, 0.0, -jnp.inf).astype(jnp.float32))
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[-1]
+
+    def ancestors(self) -> Bool[Array, "*B N N"]:
+        """`[i, j]` is true if j is i or lies above it. This is the attention mask."""
+        nodes = jnp.arange(self.size)
+        above = jnp.maximum(self.parents, 0)
+        mask = (nodes[:, None] == nodes) | (above[..., None] == nodes)
+        for _ in range((self.size - 1).bit_length()):  # Each pass doubles the reach.
+            mask |= jnp.take_along_axis(mask, above[..., None], axis=-2)
+            above = jnp.take_along_axis(above, above, axis=-1)
+        return mask
+
+    def depths(self) -> Int[Array, "*B N"]:
+        return self.ancestors().sum(axis=-1) - 1
+
+    def children(self, node: Int[Array, "*B"]) -> Bool[Array, "*B N"]:
+        return self.valid & (self.parents == jnp.asarray(node)[..., None])
+
+    def path_to(self, node: Int[Array, "*B"], steps: int) -> Int[Array, "*B P"]:
+        """The nodes from the root down to `node`, padded with the root."""
+        on_path = jnp.take_along_axis(self.ancestors(), node[..., None, None], axis=-2)
+        at_step = self.depths()[..., None, :] == jnp.arange(steps)[:, None]
+        return jnp.argmax(on_path & at_step, axis=-1)
+
+    def repaired(self, root: Int[Array, "*B"], vocab_size: int, depth: int) -> "Tree":
+        """Switch off every ill-formed node, so that a faulty drafter can only lower acceptance."""
+        nodes = jnp.arange(self.size)
+        placed = (self.parents >= 0) & (self.parents < nodes)
+        tree = self.replace(parents=jnp.where(placed, self.parents, 0).at[..., 0].set(-1))
+        sound = (self.valid & placed & (self.tokens >= 0) & (self.tokens < vocab_size)) | (nodes == 0)
+        valid = (sound[..., None, :] | ~tree.ancestors()).all(axis=-1) & (tree.depths() <= depth)
+        return tree.replace(
+            tokens=jnp.where(valid, self.tokens, 0).at[..., 0].set(root),
+            parents=jnp.where(valid, tree.parents, 0),
+            valid=valid,
+        )

@@ -1,0 +1,1 @@
+"""Whole jobs, from options to files: a benchmark, an experiment, the demo."""

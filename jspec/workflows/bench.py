@@ -1,0 +1,74 @@
+"""A benchmark from options, and its repeat from a manifest."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from jspec.decode import Decoder
+from jspec.engine.config import EngineConfig
+from jspec.engine.methods import describe, model_of
+from jspec.errors import require
+from jspec.evaluation.evaluate import describe_prompts, evaluate
+from jspec.evaluation.prompts import load_prompts
+from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.files import PathLike, differences, read_json
+from jspec.schema import from_mapping
+from jspec.settings import Settings
+from jspec.workflows.options import DecodingOptions, part
+
+
+@dataclass(frozen=True)
+class BenchOptions(DecodingOptions):
+    prompts: str = "builtin"
+    """A prompt file, 'spec-bench', or 'builtin' for 20 model-written prompts."""
+    limit: int | None = None
+    """Take this many prompts, spread evenly over the categories."""
+    replay: bool = False
+    """Record the target once, and compute the rounds from that. Gives no speed."""
+    recordings: str | None = None
+    """The folder for recordings. The default is in the user's cache."""
+    trace: int = 0
+    """Store every round's tree for this many samples."""
+    baseline: bool = True
+    """In a live run, also time plain decoding and the phases of a round."""
+
+
+def bench(
+    options: BenchOptions, out: PathLike, decoder: Decoder | None = None, baseline: Results | None = None
+) -> Results:
+    """`decoder` and `baseline` save loading or running again what the options describe."""
+    prompts = load_prompts(options.prompts, options.limit)
+    decoder = decoder or options.load()
+    origin = model_of(decoder).origin
+    pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.target
+    return evaluate(
+        decoder,
+        prompts,
+        part(options, Settings),
+        part(options, EngineConfig),
+        replay=options.replay,
+        recordings=options.recordings,
+        baseline=options.baseline and not options.replay and (baseline or True),
+        trace=options.trace,
+        out=out,
+        options=asdict(replace(part(options, BenchOptions), target=pinned, dtype=model_of(decoder).dtype.name)),
+    )
+
+
+def repeat(run: PathLike, out: PathLike) -> Results:
+    """Run again what a summary.json, or the folder that holds one, describes."""
+    path = Path(run) / SUMMARY_FILE if Path(run).is_dir() else Path(run)
+    manifest = read_json(path, FORMAT_VERSION).get("manifest", {})
+    require(
+        manifest.get("options"), f"{path} comes from objects in a Python script, so only that script can repeat it."
+    )
+    options = from_mapping(BenchOptions, manifest["options"], "option")
+    decoder = options.load()
+    now = describe(decoder) | {"prompts": describe_prompts(load_prompts(options.prompts, options.limit))}
+    now["target"] |= {"name": manifest["target"]["name"]}
+    changes = [
+        line
+        for key in ("target", "drafter", "verifier", "prompts")
+        for line in differences(manifest[key], now[key], key)
+    ]
+    require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
+    return bench(options, out, decoder)

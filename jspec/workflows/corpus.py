@@ -1,0 +1,27 @@
+"""The options of corpus building."""
+
+from dataclasses import dataclass
+
+from jspec.engine.methods import KernelName
+from jspec.files import PathLike
+from jspec.models.corpus import Corpus
+from jspec.models.model import Model
+from jspec.training.corpus import CorpusConfig, build_corpus
+from jspec.workflows.options import part
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusOptions(CorpusConfig):
+    tokens: int
+    """Supervised tokens to reach. A larger number extends an existing corpus."""
+    prompts: str | None = None
+    """A prompt file. With none, the target writes the user turns too."""
+    batch_size: int | None = None
+    """Samples written at once. The default is 32 on a CPU and 64 on a GPU."""
+    kernel: KernelName = "auto"
+
+    def build(self, target: Model, out: PathLike) -> Corpus:
+        config = part(self, CorpusConfig)
+        return build_corpus(
+            target, self.tokens, self.prompts, config, out=out, batch_size=self.batch_size, kernel=self.kernel
+        )

@@ -1,0 +1,138 @@
+"""Run an experiment file: a corpus, a grid of heads, and a grid of benchmarks."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from jspec import plugins
+from jspec.console import say
+from jspec.decode import Decoder
+from jspec.engine.config import EngineConfig
+from jspec.engine.engine import default_policy
+from jspec.engine.methods import find_drafter, find_verifier, plain, platform_line
+from jspec.errors import JspecError, require
+from jspec.evaluation.evaluate import describe_run, evaluate, plain_config
+from jspec.evaluation.prompts import load_prompts
+from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, SUMMARY_FILE, Results, load_all
+from jspec.files import PathLike, claim, digest, locked, write_json
+from jspec.models.eagle import ARCHITECTURES
+from jspec.models.model import Model
+from jspec.protocols import trait
+from jspec.settings import Settings
+from jspec.training.config import TrainConfig
+from jspec.training.train import train
+from jspec.workflows.bench import BenchOptions, bench
+from jspec.workflows.corpus import CorpusOptions
+from jspec.workflows.grid import Experiment, Point, distinguish, options_of, read_experiment
+from jspec.workflows.options import TargetOptions, part
+
+
+def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
+    """Run the cells that `out` does not hold yet, and return all the file's results by name."""
+    experiment, out = read_experiment(Path(file)), Path(out)
+    planned = list(_with_heads(experiment))
+    # A head's settings name its cells too.
+    shown = distinguish([cell | {f"head.{key}": value for key, value in (head or {}).items() if key not in cell} | {
+        f"head_{key}": value for key, value in (head or {}).items() if key in cell} for cell, head in planned])  # fmt: skip
+    cells = [
+        (_options(cell, _name(brief)), head and options_of(head, TrainConfig))
+        for (cell, head), brief in zip(planned, shown, strict=True)
+    ]
+    corpus = experiment.corpus and options_of(experiment.corpus, CorpusOptions)
+    with locked(out):
+        claim(out / INDEX_FILE, FORMAT_VERSION, {})
+        runner, index = _Runner(out, corpus), []
+        for number, ((options, head), brief) in enumerate(zip(cells, shown, strict=True), start=1):
+            say(f"Cell {number} of {len(cells)}: {_name(brief)}")
+            folder = runner.run(options, head)
+            index.append({"name": _name(brief), "settings": brief, "folder": folder.relative_to(out).as_posix()})
+        write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
+    return load_all(out)
+
+
+def _name(brief: Point) -> str:
+    rest = [f"{key} {value}" for key, value in brief.items() if key != "drafter"]
+    return ", ".join([str(brief.get("drafter", "none")), *rest])
+
+
+def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
+    """A cell whose drafter takes a head, and names none, runs once for each head that is trained."""
+    used = False
+    for cell in experiment.cells:
+        takes_head = {"draft", "arch"} <= set(find_drafter(cell.get("drafter", "none")).option_names)
+        if takes_head and experiment.heads and "draft" not in cell:
+            used = True
+            yield from ((cell, {"arch": "eagle3"} | head) for head in experiment.heads)
+        else:
+            yield cell, None
+    require(
+        used or not experiment.corpus,
+        "[corpus] and [train] need each other, and a drafter that takes the head, such as 'eagle'.",
+    )
+
+
+def _options(cell: Point, name: str) -> BenchOptions:
+    """A cell's options, checked now so that a mistake in the last cell does not wait for the first."""
+    try:
+        options = options_of(cell, BenchOptions)
+        options.check_method()
+        load_prompts(options.prompts, options.limit)
+    except JspecError as error:
+        raise JspecError(f"In the cell '{name}': {error}") from None
+    replayable = trait(find_verifier(options.verifier).build, "same_text")  # type: ignore[arg-type]
+    replayable &= not (options.adaptive or options.speculate_up_to or options.logprobs)
+    replay = cell.get("replay", replayable)
+    return replace(options, replay=replay, recordings=options.recordings if replay else None)
+
+
+class _Runner:
+    def __init__(self, out: Path, corpus: CorpusOptions | None):
+        self._out, self._corpus = out, corpus
+        self._baselines: dict[str, Results] = {}
+        # One target at a time, since two may not fit.
+        self._target = functools.lru_cache(maxsize=1)(TargetOptions.load_target)
+
+    def run(self, options: BenchOptions, head: TrainConfig | None) -> Path:
+        target = self._target(part(options, TargetOptions))
+        if head is not None and self._corpus is not None:
+            own_arch = {} if head.arch in ARCHITECTURES else {"arch": head.arch}
+            draft = self._train(target, self._corpus, head)
+            options = replace(options, draft=str(draft), drafter_options=options.drafter_options | own_arch)
+        decoder = options.build_decoder(target)
+        prompts, settings, config = (
+            load_prompts(options.prompts, options.limit),
+            part(options, Settings),
+            part(options, EngineConfig),
+        )
+        default_policy(decoder, config)
+        # The hash covers weights, prompts and users' source, so any change to them is a new cell.
+        identity = describe_run(decoder, prompts, settings, config), options.replay, options.trace, options.baseline
+        folder = self._out / "cells" / digest(identity)
+        if (folder / SUMMARY_FILE).exists():
+            say("Already finished.")
+            return folder
+        say(platform_line(target.dtype, decoder.kernel))
+        live = options.baseline and not options.replay and options.drafter != "none"
+        results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
+        if options.drafter == "none" and not options.replay:
+            self._baselines[digest(describe_run(decoder, prompts, settings, config))] = results
+        return folder
+
+    def _baseline(self, decoder: Decoder, prompts: Any, settings: Settings, config: EngineConfig) -> Results:
+        """Plain decoding, timed once in this process for all the cells that share it."""
+        run = plain(decoder), prompts, settings, plain_config(config)
+        key = digest(describe_run(*run))
+        if key not in self._baselines:
+            self._baselines[key] = evaluate(*run)
+        return self._baselines[key]
+
+    def _train(self, target: Model, corpus: CorpusOptions, config: TrainConfig) -> Path:
+        prompts = corpus.prompts and [asdict(prompt) for prompt in load_prompts(corpus.prompts)]
+        corpus_key = digest([target.identity(), target.dtype.name, asdict(corpus), prompts])
+        users = [name for name in (config.arch, config.loss) if name and ":" in name]
+        sources = [plugins.source_digest(plugins.find("method", name, {}).build) for name in users]
+        folder = self._out / "heads" / digest([corpus_key, asdict(config), sources])
+        train(target, corpus.build(target, self._out / "corpora" / corpus_key), config, out=folder)
+        return folder

@@ -1,0 +1,155 @@
+"""Read an experiment file, and expand its lists into cells."""
+
+import dataclasses
+import itertools
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jspec import plugins
+from jspec.engine.methods import find_drafter, find_verifier
+from jspec.errors import JspecError, require, unknown
+from jspec.models.eagle import ARCHITECTURES
+from jspec.schema import from_mapping
+from jspec.training.config import TrainConfig
+from jspec.workflows.bench import BenchOptions
+from jspec.workflows.corpus import CorpusOptions
+
+MAX_CELLS = 2000
+_STAGES = ("corpus", "train", "bench")
+# Each table of a method's own options, with the key that names the method and the way to find it.
+METHODS = {
+    "drafter_options": ("drafter", find_drafter),
+    "verifier_options": ("verifier", find_verifier),
+    "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
+}
+_PATH_KEYS = ("target", "draft", "prompts", "chat_template", "init", "drafter", "verifier", "arch", "loss", "corpus")
+
+Point = dict[str, Any]  # One value for each key. A method's own options have dotted keys.
+
+
+@dataclass(frozen=True)
+class Experiment:
+    corpus: Point | None
+    heads: list[Point]
+    cells: list[Point]
+
+
+def read_experiment(path: Path) -> Experiment:
+    require(path.is_file(), f"There is no experiment file {path}.")
+    try:
+        return _expand(tomllib.loads(path.read_bytes().decode("utf-8-sig")), path.parent)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise JspecError(f"{path} is not valid UTF-8 TOML: {error}.") from None
+    except JspecError as error:
+        raise JspecError(f"{path}: {error}") from None
+
+
+def _expand(document: dict[str, Any], base: Path) -> Experiment:
+    shared = {key: value for key, value in document.items() if key not in _STAGES}
+    _check_keys(shared, BenchOptions, "key", also=_STAGES)
+
+    def stage(name: str, cls: type, inherited: Mapping[str, Any]) -> list[Point]:
+        tables = document.get(name, [{}] if name == "bench" else [])
+        points = []
+        for table in tables if isinstance(tables, list) else [tables]:
+            require(isinstance(table, dict), f"{name} must be a table, written [{name}] or [[{name}]].")
+            _check_keys(table, cls, f"key in [{name}]")
+            points += _points(_flatten(inherited) | _flatten(table), cls, base)
+        return [point for index, point in enumerate(points) if point not in points[:index]]
+
+    corpora, heads, cells = (
+        stage("corpus", CorpusOptions, {}),
+        stage("train", TrainConfig, {}),
+        stage("bench", BenchOptions, shared),
+    )
+    require(len(corpora) <= 1, "An experiment has one corpus, so [corpus] takes no lists.")
+    require(corpora or not heads, "[train] needs a [corpus] to train on.")
+    return Experiment(corpora[0] if corpora else None, heads, cells)
+
+
+def _check_keys(table: Mapping[str, Any], cls: type, what: str, also: tuple[str, ...] = ()) -> None:
+    known = [*(field.name for field in dataclasses.fields(cls)), *also]
+    for key in table:
+        if key not in known:
+            raise unknown(what, key, known)
+        require(key not in METHODS or isinstance(table[key], dict), f"{key} must be a table: {key}.NAME = value.")
+
+
+def _flatten(table: Mapping[str, Any]) -> Point:
+    own = {f"{key}.{name}": value for key in METHODS for name, value in table.get(key, {}).items()}
+    return {key: value for key, value in table.items() if key not in METHODS} | own
+
+
+def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
+    """Every combination. An option is dropped for methods that lack it, but some method must have it."""
+
+    def choices(key: str, hint: Any) -> list[Any]:
+        value = table[key]
+        require(value != [], f"{key} is an empty list.")
+        takes_list = any(typing.get_origin(kind) in (tuple, list) for kind in (hint, *typing.get_args(hint)))
+        swept = isinstance(value, list) and (not takes_list or all(isinstance(item, list) for item in value))
+        return [
+            _beside(base, item) if key.split(".")[-1] in _PATH_KEYS else item for item in (value if swept else [value])
+        ]
+
+    def product(hints: Mapping[str, Any]) -> Iterator[Point]:
+        keys = [key for key in table if key in hints]
+        for count, values in enumerate(itertools.product(*(choices(key, hints[key]) for key in keys))):
+            require(count < MAX_CELLS, f"The grid has more than {MAX_CELLS} cells. Split it.")
+            yield dict(zip(keys, values, strict=True))
+
+    offered: set[str] = set()
+    for point in product(typing.get_type_hints(cls)):
+        hints = {}
+        for options, (kind, find) in METHODS.items():
+            if hasattr(cls, kind):
+                config = find(str(point.get(kind, getattr(cls, kind)))).config_type
+                hints |= {f"{options}.{name}": hint for name, hint in typing.get_type_hints(config).items()}
+        unused = [] if "drafter_options.draft" in hints else ["draft"]
+        if point.get("drafter", "none") == "none":
+            unused += ["depth", "width", "nodes", "adaptive", "speculate_up_to"]
+        kept = {key: value for key, value in point.items() if key not in unused}
+        offered |= {*hints, *kept}
+        yield from (kept | own for own in product(hints))
+    for key in table.keys() - offered:
+        require("." in key, f"{key} is set, but no drafter beside it takes it.")
+        raise unknown("option", key, (name for name in offered if "." in name))
+
+
+def _beside(base: Path, value: Any) -> Any:
+    """A path is taken from the experiment file's folder if it is there, else as it stands."""
+    if not isinstance(value, str) or value in ("none", "builtin", "spec-bench"):
+        return value
+    path = value.rpartition(":")[0] if ".py:" in value else value
+    is_name = (
+        value.replace("+", "").isidentifier()
+        and not (base / path / "config.json").exists()
+        and not (base / path).is_file()
+    )
+    return str(base / value) if not is_name and (base / path).exists() else value
+
+
+def options_of(point: Point, cls: type) -> Any:
+    nested: dict[str, Any] = {}
+    for key, value in point.items():
+        table, dot, name = key.partition(".")
+        nested[table] = nested.get(table, {}) | {name: value} if dot else value
+    return from_mapping(cls, nested, "key")
+
+
+def distinguish(points: list[Point]) -> list[Point]:
+    """Each point with only what sets it apart from those that have the same keys, and its drafter."""
+    varied = {
+        key for point in points for key in point if any(other.get(key, point[key]) != point[key] for other in points)
+    }
+    brief = [{key: value for key, value in point.items() if key in varied or key == "drafter"} for point in points]
+    if any(brief.count(point) > 1 for point in brief):  # They differ only in whether a key is set.
+        varied |= {key for point in points for key in point if any(key not in other for other in points)}
+    return [
+        {key.split(".")[-1]: value for key, value in point.items() if key in varied or key == "drafter"}
+        for point in points
+    ]

@@ -1,0 +1,103 @@
+"""The options of a run as one flat record, shared by flags, experiment files and manifests."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from jspec.console import say, warn
+from jspec.decode import Decoder
+from jspec.engine.config import EngineConfig
+from jspec.engine.methods import KernelName, build_decoder, find_drafter, find_verifier, platform_line, tree_shape
+from jspec.errors import require
+from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
+from jspec.models.model import Model
+from jspec.settings import Settings
+
+T = TypeVar("T")
+
+
+def part(options: Any, cls: type[T]) -> T:
+    """The fields of `options` that it inherits from the dataclass `cls`."""
+    return cls(**{item.name: getattr(options, item.name) for item in dataclasses.fields(cls)})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    target: str = DEFAULT_TARGET
+    """A folder, a Hugging Face name, or name@revision."""
+    dtype: DTypeName = "auto"
+    """auto is float32 on a CPU and bfloat16 elsewhere."""
+    system: str | None = None
+    """The system prompt, in place of the template's own."""
+    chat_template: str | None = None
+    """A Jinja file, or 'none' for plain text. The default is the model's own."""
+    thinking: bool | None = None
+    """The thinking switch of templates that have one, such as Qwen3's."""
+
+    def load_target(self) -> Model:
+        return load_target(
+            self.target, dtype=self.dtype, system=self.system, chat_template=self.chat_template, thinking=self.thinking
+        )
+
+
+@dataclass(frozen=True)
+class MethodOptions:
+    drafter: str = "none"
+    """none, eagle, model, ngram, eagle+ngram, or module:attr. Its own options are --drafter.NAME."""
+    draft: str | None = None
+    """The head or the small model: a folder or a Hugging Face name."""
+    depth: int | None = None
+    """Draft levels below the root. The default is 4."""
+    width: int | None = None
+    """Children per expanded node, and nodes expanded per level. 1 is a chain. The default is 4."""
+    nodes: int | None = None
+    """Tree size, root included. The default is 16, or all that depth and width can fill."""
+    verifier: str = "match"
+    """match, rejection, block, typical, or module:attr. Its own options are --verifier.NAME."""
+    kernel: KernelName = "auto"
+    """auto is pallas on a GPU and xla on a CPU."""
+    drafter_options: dict[str, Any] = field(default_factory=dict)
+    verifier_options: dict[str, Any] = field(default_factory=dict)
+
+    def all_drafter_options(self) -> dict[str, Any]:
+        if self.draft is None:
+            return self.drafter_options
+        require(
+            "draft" in find_drafter(self.drafter).option_names,
+            f"The drafter {self.drafter!r} takes no --draft. Use --drafter eagle for a head, or --drafter model for a small model.",
+        )
+        require(
+            self.drafter_options.get("draft") in (None, self.draft), "--draft and --drafter.draft differ. Give one."
+        )
+        return self.drafter_options | {"draft": self.draft}
+
+    def check_method(self) -> None:
+        """Refuse what can be refused without the target, which may take minutes to load."""
+        find_drafter(self.drafter).config(self.all_drafter_options())
+        verifier = find_verifier(self.verifier)
+        verifier.config(self.verifier_options)
+        if self.drafter != "none":
+            tree_shape(verifier.build, self.depth, self.width, self.nodes)  # type: ignore[arg-type]
+
+    def build_decoder(self, target: Model) -> Decoder:
+        return build_decoder(
+            target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes, kernel=self.kernel,
+            drafter_options=self.all_drafter_options(), verifier_options=self.verifier_options,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
+    def __post_init__(self) -> None:
+        Settings.__post_init__(self)
+        EngineConfig.__post_init__(self)
+
+    def load(self) -> Decoder:
+        """Check the options, load the models, and say where they will run."""
+        self.check_method()
+        if self.temperature == 0 and (self.top_k or self.top_p < 1):
+            warn("top_k and top_p have no effect at temperature 0.")
+        target = self.load_target()
+        decoder = self.build_decoder(target)
+        say(platform_line(target.dtype, decoder.kernel))
+        return decoder

@@ -1,0 +1,49 @@
+"""Tree attention for a CPU: each row reads only the blocks of its cache that are in use."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.tree_attention.layout import MASKED, pack_groups, unpack_groups, visible_slots
+
+BLOCK = 64
+
+
+def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:
+    batch, length, heads, size = queries.shape
+    _, kv_heads, slots, _ = keys.shape
+    block = min(BLOCK, slots)
+    packed = pack_groups(queries, kv_heads).astype(jnp.float32) * size**-0.5
+    # The same for every layer, so XLA computes these once per pass.
+    visible = jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)
+    used = visible.any(axis=1)
+    blocks = -(-jnp.minimum(prefix + mask.shape[-1], slots) // block)
+
+    def attend_row(row: Array) -> Array:
+        row_queries = packed[row]
+
+        def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, out = carry
+            # The last block is moved back to fit, and skips what the one before it covered.
+            start = jnp.minimum(index * block, slots - block)
+            fresh = start + jnp.arange(block) >= index * block
+
+            def read(cache: Array) -> Array:
+                return lax.dynamic_slice(cache, (row, 0, start, 0), (1, kv_heads, block, size))[0].astype(jnp.float32)
+
+            seen = lax.dynamic_slice(visible, (row, 0, start), (1, length, block))[0] & fresh
+            scores = jnp.einsum("hmd,hsd->hms", row_queries, read(keys))
+            scores = jnp.where(jnp.tile(seen, (heads // kv_heads, 1)), scores, MASKED)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            # A zero weight does not hide a NaN value.
+            safe_values = jnp.where(lax.dynamic_slice(used, (row, start), (1, block))[..., None], read(values), 0)
+            out = out * decay + jnp.einsum("hms,hsd->hmd", weights, safe_values)
+            return new_peak, total * decay + weights.sum(axis=-1, keepdims=True), out
+
+        zeros = jnp.zeros((*row_queries.shape[:2], 1))
+        _, total, out = lax.fori_loop(0, blocks[row], add_block, (zeros + MASKED, zeros, jnp.zeros_like(row_queries)))
+        return out / total
+
+    return unpack_groups(lax.map(attend_row, jnp.arange(batch)), length).astype(queries.dtype)

@@ -1,0 +1,22 @@
+"""Tree attention as dense XLA over the whole cache: the definition the others are tested against."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from pallas_kernels.dispatch import precision_for
+from pallas_kernels.tree_attention.layout import MASKED, pack_groups, unpack_groups, visible_slots
+
+
+def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:
+    _, length, heads, size = queries.shape
+    _, kv_heads, slots, _ = keys.shape
+    precision = precision_for(queries.dtype)
+    visible = jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)
+    # A zero weight does not hide a NaN value.
+    values = jnp.where(visible.any(axis=1)[:, None, :, None], values, 0)
+    packed = pack_groups(queries, kv_heads)
+    scores = jnp.einsum("bhmd,bhsd->bhms", packed, keys, precision=precision, preferred_element_type=jnp.float32)
+    scores = jnp.where(jnp.tile(visible, (1, heads // kv_heads, 1))[:, None], scores * size**-0.5, MASKED)
+    weights = jax.nn.softmax(scores).astype(values.dtype)
+    return unpack_groups(jnp.einsum("bhms,bhsd->bhmd", weights, values, precision=precision), length)
