@@ -1,12 +1,18 @@
 """The key-value cache, addressed by position so that a rejected node needs no undoing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.pytrees import Record, static
+from jspec.sharding import DATA, MODEL, constrain, split
 from pallas_kernels.dispatch import Kernel
 from pallas_kernels.gather_path import gather_path
 from pallas_kernels.tree_attention import tree_attention
@@ -19,6 +25,7 @@ class StateSpec:
     batch: int
     slots: int  # The longest sequence, plus scratch for the largest tree.
     kernel: Kernel = "xla"
+    mesh: Mesh | None = None
 
 
 class KVCache(Record):
@@ -31,13 +38,14 @@ class KVCache(Record):
     values: tuple[Float[Array, "B Hkv S D"], ...]
     length: Int[Array, "B"]
     kernel: Kernel = static()
+    mesh: Mesh | None = static(None)
 
     @classmethod
     def empty(cls, spec: StateSpec, layers: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> "KVCache":
         def arrays() -> tuple[Array, ...]:
             return tuple(jnp.zeros((spec.batch, kv_heads, spec.slots, head_size), dtype) for _ in range(layers))
 
-        return cls(arrays(), arrays(), jnp.zeros(spec.batch, jnp.int32), spec.kernel)
+        return cls(arrays(), arrays(), jnp.zeros(spec.batch, jnp.int32), spec.kernel, spec.mesh)
 
     def advance(self, count: Int[Array, "B"]) -> "KVCache":
         """Commit the first `count` scratch slots of each row."""
@@ -47,11 +55,24 @@ class KVCache(Record):
         """Move the scratch slots on `path` to the front of the scratch."""
         if path.shape[1] == 1:  # Only the root, which is already in place.
             return self
-        moved = [
-            gather_path(*layer, self.length, path, self.kernel) for layer in zip(self.keys, self.values, strict=True)
-        ]
+        move = self.per_shard(partial(gather_path, kernel=self.kernel), (1, 1, None, None), (1, 1))
+        moved = [move(*layer, self.length, path) for layer in zip(self.keys, self.values, strict=True)]
         keys, values = zip(*moved, strict=True)
         return self.replace(keys=keys, values=values)
+
+    def per_shard(
+        self, function: Callable[..., Any], inputs: tuple[int | None, ...], outputs: tuple[int, ...]
+    ) -> Callable[..., Any]:
+        """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
+
+        Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads.
+        """
+        if self.mesh is None:
+            return function
+        rows, heads = split(self.mesh, self.keys[0].shape, DATA, MODEL)
+        specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
+        in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 @dataclass
@@ -63,17 +84,38 @@ class CachedAttention:
     offset: Array | int = 0  # The scratch slot of the first new token.
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
-        batch, length, kv_heads, _ = keys.shape
         cache = self.cache
-        slots = cache.length[:, None] + self.offset + jnp.arange(length)
-        index = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads), slots[..., None]
+        attend = cache.per_shard(partial(_write_and_attend, cache.kernel), (1, 1, 2, 2, 2, None, None, None), (1, 1, 2))
+        keys, values, mixed = attend(
+            cache.keys[layer], cache.values[layer], queries, keys, values,
+            cache.length, cache.length + self.offset, self.mask,
+        )  # fmt: skip
+        self.cache = cache.replace(
+            keys=(*cache.keys[:layer], keys, *cache.keys[layer + 1 :]),
+            values=(*cache.values[:layer], values, *cache.values[layer + 1 :]),
+        )
+        return mixed
 
-        def write(layers: tuple[Array, ...], new: Array) -> tuple[Array, ...]:
-            # Only the padding of a prompt chunk can fall off the end.
-            return *layers[:layer], layers[layer].at[index].set(new, mode="drop"), *layers[layer + 1 :]
 
-        self.cache = cache = cache.replace(keys=write(cache.keys, keys), values=write(cache.values, values))
-        return tree_attention(queries, cache.keys[layer], cache.values[layer], cache.length, self.mask, cache.kernel)
+def _write_and_attend(
+    kernel: Kernel, all_keys: Array, all_values: Array, queries: Array, keys: Array, values: Array,
+    prefix: Array, first_slot: Array, mask: Array,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    batch, length, kv_heads, _ = keys.shape
+    slots = first_slot[:, None] + jnp.arange(length)
+    index = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads), slots[..., None]
+    # Only the padding of a prompt chunk can fall off the end.
+    all_keys, all_values = all_keys.at[index].set(keys, mode="drop"), all_values.at[index].set(values, mode="drop")
+    return all_keys, all_values, tree_attention(queries, all_keys, all_values, prefix, mask, kernel)
+
+
+def lay_out(state: Any, mesh: Mesh | None) -> Any:
+    """Split batch-first arrays by row and caches by head too, so that every program agrees on where they are."""
+
+    def one(part: Any) -> Any:
+        return constrain(part, mesh, DATA, MODEL if isinstance(part, KVCache) else None)
+
+    return jax.tree.map(one, state, is_leaf=lambda part: isinstance(part, KVCache))
 
 
 def causal_mask(batch: int, length: int) -> Bool[Array, "B T T"]:

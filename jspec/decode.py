@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jspec.cache import StateSpec, causal_mask
+from jspec.cache import StateSpec, causal_mask, lay_out
 from jspec.protocols import Commit, Drafter, Target, TargetProbs, Verifier, taps_of
 from jspec.pytrees import Notes, Record, pick, static
 from jspec.sampling import distribution, draft_key, draw, only_if, penalise
@@ -29,9 +30,10 @@ class Decoder(Record):
     shape: TreeShape = static()
     kernel: Kernel = static()
     notes: Notes = static()  # How it was built, for the manifest.
+    mesh: Mesh | None = static(None)
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
-        return StateSpec(batch, max_length + MAX_NODES, self.kernel)
+        return StateSpec(batch, max_length + MAX_NODES, self.kernel, self.mesh)
 
 
 class State(Record):
@@ -57,7 +59,8 @@ def step(decoder: Decoder, state: State) -> tuple[State, Round]:
     path, sequences, emitted = verify(decoder, state.sequences, tree, logits)
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
     drafter_state = decoder.drafter.observe(drafter_state, commit)
-    return State(sequences, cache, drafter_state), Round(tree.replace(draft_probs=None), path, emitted)
+    state = lay_out(State(sequences, cache, drafter_state), decoder.mesh)
+    return state, Round(tree.replace(draft_probs=None), path, emitted)
 
 
 def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
@@ -140,7 +143,8 @@ def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emi
     token = first_token(sequences, logits)[:, None]
     sequences, emitted = _emit(sequences, token, ends.astype(jnp.int32), logits, jnp.zeros_like(token))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
-    return State(sequences, cache.advance(count), decoder.drafter.observe(state.drafter, commit)), emitted
+    state = State(sequences, cache.advance(count), decoder.drafter.observe(state.drafter, commit))
+    return lay_out(state, decoder.mesh), emitted
 
 
 @partial(jax.jit, static_argnames="chunk", donate_argnames="state")
@@ -169,13 +173,14 @@ def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: in
         state, round = step(decoder, state)
         return index + 1, state, jax.tree.map(lambda entries, entry: entries.at[index].set(entry), log, round)
 
-    return lax.while_loop(unfinished, one_more, (jnp.int32(0), state, log))[1:]
+    _, state, log = lax.while_loop(unfinished, one_more, (jnp.int32(0), state, log))
+    return lay_out(state, decoder.mesh), log
 
 
 @jax.jit
 def allocate(decoder: Decoder, sequences: Sequences) -> State:
     spec = decoder.spec(*sequences.tokens.shape)
-    return State(sequences, decoder.target.init_cache(spec), decoder.drafter.init(spec))
+    return lay_out(State(sequences, decoder.target.init_cache(spec), decoder.drafter.init(spec)), decoder.mesh)
 
 
 def start(

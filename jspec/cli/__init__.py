@@ -55,5 +55,5 @@ def _configure() -> None:
 
     from jspec.files import cache_home
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))

@@ -20,6 +20,6 @@ class Corpus(CorpusOptions, TargetOptions):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Corpus, "corpus", arguments)
     target = options.load_target()
-    say(platform_line(target.dtype, resolve_kernel(options.kernel, target)))
+    say(platform_line(target, resolve_kernel(options.kernel, target)))
     corpus = options.build(target, options.out)
     print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")

@@ -6,7 +6,7 @@ import tyro
 
 from jspec.cli.parsing import parse
 from jspec.console import printable
-from jspec.evaluation.tables import Table
+from jspec.evaluation.tables import Cell, Table
 from jspec.models.corpus import Corpus
 from jspec.training.inspection import marked_sample, vocabulary_coverage
 
@@ -27,5 +27,5 @@ def main(arguments: Sequence[str]) -> None:
     corpus = Corpus.load(options.corpus)
     print(printable(marked_sample(corpus, options.sample, options.target)), end="\n\n")
     print(f"{corpus.tokens} supervised tokens in {len(corpus.samples)} samples. Supervised spans are in ⟦ ⟧.")
-    rows = [[size, f"{share:.1%}"] for size, share in vocabulary_coverage(corpus).items()]
+    rows: list[list[Cell]] = [[size, f"{share:.1%}"] for size, share in vocabulary_coverage(corpus).items()]
     Table("", ["draft vocabulary", "held-out tokens covered"], rows).print()

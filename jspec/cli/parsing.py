@@ -27,18 +27,15 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
 
     fields: list[Any] = []
     for table, (kind, find) in tables.items():
-        hint: Any = Annotated[find(names[kind]).config_type, tyro.conf.arg(name=kind)] if names[kind] else None
-        fields.append(
-            (
-                table,
-                hint or tyro.conf.Suppress[Any],
-                dataclasses.field(kw_only=True, **({} if hint else {"default": None})),
-            )
-        )
+        if names[kind]:
+            config = find(names[kind]).config_type
+            fields.append((table, Annotated[config, tyro.conf.arg(name=kind)], dataclasses.field(kw_only=True)))
+        else:
+            fields.append((table, Annotated[Any, tyro.conf.Suppress], None))
     if hasattr(cls, "stop"):  # One string per flag, so that a prompt may follow.
         flag = tyro.conf.arg(metavar="TEXT", help="End when the text contains this. May be repeated.")
         fields.append(("stop", Annotated[tuple[str, ...], tyro.conf.UseAppendAction, flag], ()))
     flags = dataclasses.make_dataclass(cls.__name__, fields, bases=(cls,), frozen=True)
-    parsed = tyro.cli(flags, args=list(arguments), prog=f"jspec {command}", description=cls.__doc__)
+    parsed: Any = tyro.cli(flags, args=list(arguments), prog=f"jspec {command}", description=cls.__doc__)
     values = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(flags)}
     return cls(**values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in tables})

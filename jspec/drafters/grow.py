@@ -1,6 +1,7 @@
 """Tree growth, shared by all drafters: expand the best frontier level by level, then keep the best nodes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ def grow(
         log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
         if shape.sampled:
             keys = jax.vmap(lambda row: jax.random.fold_in(row, index))(key)
-            draw = jax.vmap(lambda *row: _draw_children(*row, budgets[index], width))
+            draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=width))
             scores, columns, draft_probs = draw(keys, log_probs, scores, sampling)
         else:
             best, columns = _top(log_probs, width)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jspec import decode
+from jspec.cache import lay_out
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import BACKLOG, Backlogged
 from jspec.engine.config import MAX_ROUNDS_PER_CALL
@@ -20,6 +22,7 @@ from jspec.protocols import taps_of
 from jspec.pytrees import Record, static, take_rows
 from jspec.sequences import Emitted, Sequences
 from jspec.settings import Settings
+from jspec.sharding import place
 from jspec.tree import PLAIN, TreeShape
 
 
@@ -32,7 +35,7 @@ class _Flat(Record):
     @classmethod
     def of(cls, decoder: Decoder) -> "_Flat":
         leaves, structure = jax.tree.flatten(decoder)
-        return cls([jnp.asarray(leaf) for leaf in leaves], structure)
+        return cls(place(leaves, decoder.mesh), structure)
 
     @property
     def decoder(self) -> Decoder:
@@ -42,7 +45,8 @@ class _Flat(Record):
 @partial(jax.jit, donate_argnames="cache")
 def _begin(flat: _Flat, cache: Any, sequences: Sequences) -> State:
     decoder = flat.decoder
-    return State(sequences, cache.advance(-cache.length), decoder.drafter.init(decoder.spec(*sequences.tokens.shape)))
+    drafter_state = decoder.drafter.init(decoder.spec(*sequences.tokens.shape))
+    return lay_out(State(sequences, cache.advance(-cache.length), drafter_state), decoder.mesh)
 
 
 @partial(jax.jit, static_argnames="size", donate_argnames="state")
@@ -50,9 +54,11 @@ def _prefill(flat: _Flat, state: State, size: int) -> tuple[State, Emitted]:
     return decode.prefill_chunk(flat.decoder, state, size)
 
 
-@partial(jax.jit, donate_argnames="state")
-def _insert(state: State, row: State, slot: Array) -> State:
-    return jax.tree.map(lambda rows, new: jax.lax.dynamic_update_slice_in_dim(rows, new, slot, 0), state, row)
+@partial(jax.jit, static_argnames="mesh", donate_argnames="state")
+def _insert(state: State, row: State, slot: Array, mesh: Mesh | None) -> State:
+    return lay_out(
+        jax.tree.map(lambda rows, new: jax.lax.dynamic_update_slice_in_dim(rows, new, slot, 0), state, row), mesh
+    )
 
 
 @partial(jax.jit, static_argnames="shape", donate_argnames="state")
@@ -66,10 +72,13 @@ def _rounds(flat: _Flat, state: State, occupied: Array, rounds: Array, shape: Tr
 
 @partial(jax.jit, donate_argnames="drafter_state")
 def _catch_up(flat: _Flat, drafter_state: Any) -> Any:
-    return flat.decoder.drafter.catch_up(drafter_state)  # type: ignore[attr-defined]
+    decoder = flat.decoder
+    return lay_out(decoder.drafter.catch_up(drafter_state), decoder.mesh)  # type: ignore[attr-defined]
 
 
-_take_rows = jax.jit(take_rows)
+@partial(jax.jit, static_argnames="mesh")
+def _take_rows(state: State, rows: Array, mesh: Mesh | None) -> State:
+    return lay_out(take_rows(state, rows), mesh)
 
 
 class Batch:
@@ -102,7 +111,8 @@ class Batch:
         # Changing size holds two batches for a moment.
         needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)) * (sum(self._sizes[-2:]) + 1)
         stats = jax.local_devices()[0].memory_stats()
-        free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available
+        devices = self._decoder.mesh.size if self._decoder.mesh else 1
+        free = (stats["bytes_limit"] - stats["bytes_in_use"]) * devices if stats else psutil.virtual_memory().available
         require(
             needed <= free,
             f"The caches for batch_size {self._sizes[-1]} and max_length {self._max_length} need "
@@ -121,7 +131,7 @@ class Batch:
         return emitted
 
     def insert(self, slot: int) -> None:
-        self.state = _insert(self.state, self.staging, np.int32(slot))
+        self.state = _insert(self.state, self.staging, np.int32(slot), self._decoder.mesh)
 
     def fit(self, rows: list[int], wanted: int) -> bool:
         """Change to the smallest compiled size with room for `wanted`. If it changed, `rows` now come first."""
@@ -130,7 +140,7 @@ class Batch:
         direction = 1 if end > start else -1
         for index in range(start, end, direction):  # By neighbours, so that few programs are needed.
             order = np.array(rows + [0] * (self._sizes[index + direction] - len(rows)), np.int32)
-            self.state, rows = _take_rows(self.state, order), list(range(len(rows)))
+            self.state, rows = _take_rows(self.state, order, self._decoder.mesh), list(range(len(rows)))
         return start != end
 
     def run(self, occupied: list[bool], rounds: int, shape: TreeShape) -> Round:

@@ -46,6 +46,10 @@ class Engine:
 
     def __init__(self, decoder: Decoder, config: EngineConfig | None = None, policy: Policy | None = None):
         self.decoder, self.config = decoder, config or EngineConfig()
+        require(
+            decoder.mesh is None or not decoder.mesh.is_multi_process,
+            "Only training runs on several hosts. Decode on one host's devices.",
+        )
         self.policy = policy or default_policy(decoder, self.config)
         require(
             len(self.policy.shapes) == 1 or trait(decoder.verifier, "same_text"),
@@ -234,7 +238,7 @@ class Engine:
             work = self._in_flight.popleft()
             result = jax.device_get(work.result)
             self._account(work, result)
-            passes = [result] if isinstance(result, Emitted) else _rounds_in(result)
+            passes: Sequence[Emitted | Round] = [result] if isinstance(result, Emitted) else _rounds_in(result)
             for one, (row, request) in itertools.product(passes, enumerate(work.rows)):
                 emitted = one if isinstance(one, Emitted) else one.emitted
                 if request is None or request.done or not (count := emitted.count[row]):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from jspec import plugins
 from jspec.console import warn
@@ -53,7 +52,7 @@ def build_decoder(
     target.check_taps(taps_of(built_drafter))
     getattr(built_drafter, "check", lambda _: None)(target)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
-    return Decoder(target, built_drafter, built_verifier, shape, resolve_kernel(kernel, target), notes)
+    return Decoder(target, built_drafter, built_verifier, shape, resolve_kernel(kernel, target), notes, target.mesh)
 
 
 def tree_shape(verifier: Verifier, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
@@ -123,10 +122,12 @@ def describe(decoder: Decoder) -> dict[str, Any]:
         "dtype": model_of(decoder).dtype.name,
         "kernel": decoder.kernel,
         "device": jax.devices()[0].device_kind,
+        "mesh": decoder.mesh and dict(decoder.mesh.shape),
     }
 
 
-def platform_line(dtype: Any, kernel: Kernel) -> str:
+def platform_line(target: Model, kernel: Kernel) -> str:
     interpreted = kernel == "pallas" and jax.default_backend() == "cpu"
     note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
-    return f"device {jax.devices()[0].device_kind}, dtype {jnp.dtype(dtype).name}, kernel {kernel}{note}"
+    mesh = "".join(f" x {size} {axis}" for axis, size in target.mesh.shape.items()) if target.mesh else ""
+    return f"device {jax.devices()[0].device_kind}{mesh}, dtype {target.dtype.name}, kernel {kernel}{note}"

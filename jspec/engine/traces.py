@@ -51,12 +51,13 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
             repr(tokenizer.decode([int(token)], special=True)) if tokenizer else str(token) for token in tokens
         )
 
-    def lines_below(parent: int, indent: str) -> Iterator[str]:
+    def lines_below(parent: Any, indent: str) -> Iterator[str]:
         children = np.flatnonzero(tree.children(parent))
         for child in children:
             last = child == children[-1]
             target = (jax.nn.softmax(logits[parent]) if greedy else probs_after(parent))[tree.tokens[child]]
-            label = f"{indent}{'└─' if last else '├─'}{'*' if child in info.path[:count] else ' '}{show([tree.tokens[child]])}"
+            star = "*" if child in info.path[:count] else " "
+            label = f"{indent}{'└─' if last else '├─'}{star}{show([tree.tokens[child]])}"
             yield f"{label:<40} draft {np.exp(tree.scores[child] - tree.scores[parent]):.3f}  target {target:.3f}"
             yield from lines_below(child, indent + ("   " if last else "│  "))
 

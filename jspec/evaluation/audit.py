@@ -291,7 +291,8 @@ def find_bias(counts: np.ndarray, law: np.ndarray) -> str | None:
         if chance < FALSE_ALARM or seen[expected == 0].any():
             worst = np.unravel_index(np.argmax((seen - expected) ** 2 / np.maximum(expected, 1e-9)), seen.shape)
             tokens = [int(token) for token in worst]
-            return f"the output began with {tokens} in {seen[worst]:.0f} of {counts.sum():.0f} samples, where {expected[worst]:.0f} are expected."
+            found = f"{seen[worst]:.0f} of {counts.sum():.0f} samples"
+            return f"the output began with {tokens} in {found}, where {expected[worst]:.0f} are expected."
     return None
 
 
@@ -299,5 +300,6 @@ def _one_compilation(runs: _Runs) -> None:
     runs.finish(runs.start(runs.prompts, LAWS[1]))
     require(
         runs.traces == 1,
-        f"The round was compiled {runs.traces} times. Keep the state's dtypes fixed, and change no attribute while decoding.",
+        f"The round was compiled {runs.traces} times. "
+        "Keep the state's dtypes fixed, and change no attribute while decoding.",
     )

@@ -118,7 +118,7 @@ def plain_config(config: EngineConfig) -> EngineConfig:
 
 
 def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
-    seen = getattr(decoder.drafter, "training_prompts", set)()
+    seen: set[str] = getattr(decoder.drafter, "training_prompts", set)()
     ids = [
         prompt.id
         for prompt in prompts

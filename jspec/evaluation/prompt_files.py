@@ -124,7 +124,7 @@ def _prompt(row: Any, index: int) -> Prompt:
     id = int(id) if isinstance(id, float) and id.is_integer() else id
     require(type(id) in (int, str), f"the id must be a whole number or a string, not {id!r:.40}")
     category = None if "category" not in fields else str(fields["category"])
-    ids = fields.get("prompt_ids")
+    ids: Any = fields.get("prompt_ids")
     if ids is not None:
         require(isinstance(ids, list) and ids and all(type(i) is int for i in ids), "prompt_ids must list token ids")
     found = [_conversation(key, fields) for key in _TEXT_KEYS if key in fields]

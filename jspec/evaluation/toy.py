@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -22,17 +23,16 @@ def toy_model(vocab_size: int = 5, layers: int = 3, seed: int = 0, max_positions
     for variable in named_variables(model).values():
         shape = variable.shape
         values = np.ones(shape) if len(shape) == 1 else rng.normal(size=shape) * 1.2 / np.sqrt(shape[1])
-        variable.set_value(jax.numpy.asarray(values, np.float32))
+        variable.set_value(jnp.asarray(values, np.float32))
     model.origin = Origin("the toy model")
     return model
 
 
 @jax.jit
 def _all_logits(model: Model, tokens: jax.Array) -> jax.Array:
-    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-    return model.logits(
-        model(tokens, positions, causal_mask(*tokens.shape), model.init_cache(StateSpec(*tokens.shape)))[0]
-    )
+    batch, length = tokens.shape
+    positions, cache = jnp.tile(jnp.arange(length), (batch, 1)), model.init_cache(StateSpec(batch, length))
+    return model.logits(model(tokens, positions, causal_mask(batch, length), cache)[0])
 
 
 def next_logits(model: Model, contexts: Sequence[Sequence[int]]) -> np.ndarray:

@@ -41,6 +41,16 @@ class Corpus:
     target: dict[str, Any] | None = None  # The identity of the model that it was made with.
 
     @classmethod
+    def of(cls, rollouts: Iterable[Any]) -> "Corpus":
+        """From an engine's finished samples, with their new tokens supervised."""
+        samples = []
+        for rollout in rollouts:
+            if rollout.ok:
+                ids, start = np.array(rollout.prompt_ids + rollout.token_ids, np.int32), len(rollout.prompt_ids)
+                samples.append(CorpusSample(ids, ((start, len(ids)),), prompt_digest(rollout.prompt_ids)))
+        return cls(samples)
+
+    @classmethod
     def load(cls, folder: PathLike) -> "Corpus":
         folder = Path(folder)
         require((folder / HEADER_FILE).exists(), f"{folder} is not a corpus. Make one with `jspec corpus`.")

@@ -73,8 +73,11 @@ class Eagle3(Head):
         self.midlayer = Eagle3Layer(self.layer_config, rngs)
         self.norm = RMSNorm(size, eps)
         self.feature_scale: Fixed | None = nnx.data(None)
-        if size == tap_size:  # Start from the target's own way of turning a state into logits.
-            self.norm.weight[...] = target.norm.weight[...].astype(jnp.float32)
+        if size == tap_size:
+            # Start near the target: its last tap passes through, into a timid copy of its final norm.
+            # Short runs learn much faster from here than from random weights.
+            self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, features, features - size)
+            self.norm.weight[...] = 0.3 * target.norm.weight[...].astype(jnp.float32)
         if config.own_lm_head:
             rows = self.lm_head.weight[...]
             same_size = size == tap_size

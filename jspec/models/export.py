@@ -57,6 +57,7 @@ def _obstacles(head: Head, target: Model, format: str) -> list[str]:
     checks = {
         "head size": format == "safeailab" and layer.head_size * layer.heads != layer.hidden_size,
         "RoPE scaling": format == "safeailab" and layer.rope.kind != "default",
+        "q/k norm": format != "speculators" and layer.qk_norm,
         "own embedding": format == "specforge" and not isinstance(head.embed_tokens.weight, Borrowed),
     }
     if type(head) is Eagle1:
@@ -65,6 +66,7 @@ def _obstacles(head: Head, target: Model, format: str) -> list[str]:
     elif type(head) is Eagle3:
         allowed = {"safeailab": (), "specforge": ("fc_norm",), "speculators": SPECULATORS_FLAGS}[format]
         checks |= {flag: getattr(head.config, flag) and flag not in allowed for flag in SPECULATORS_FLAGS}
+        checks["two norms before fc"] = head.config.fc_norm and head.config.norm_before_fc
         checks["norm_logits=False"] = not head.config.norm_logits and format != "specforge"
         layers = len(target.layers)
         in_range = len(head.taps) == 3 and all((format == "specforge") <= tap < layers for tap in head.taps)

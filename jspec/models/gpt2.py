@@ -24,7 +24,8 @@ class LayerNorm(nnx.Module):
         self.weight, self.bias, self.eps = nnx.Param(jnp.ones(size)), nnx.Param(jnp.zeros(size)), eps
 
     def __call__(self, x: Array) -> Array:
-        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.eps, algorithm="stable")
+        wide = x.astype(jnp.float32)
+        normed = jax.nn.standardize(wide, variance=wide.var(axis=-1, keepdims=True), epsilon=self.eps)
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
@@ -43,6 +44,8 @@ class Block(nnx.Module):
 
 
 class GPT2(Model):
+    split_outputs, split_inputs = ("mlp_fc",), ("attn_proj", "mlp_proj")
+
     def __init__(self, config: Mapping[str, Any], rngs: nnx.Rngs):
         for key, value in _REQUIRED.items():
             require(config.get(key, value) == value, f"GPT-2 with {key} = {config.get(key)!r} is not supported.")

@@ -75,7 +75,8 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
 def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
     """Write a head that `load_head` reads. `compact` uses bfloat16 and leaves out the target's output rows."""
     arch = head.notes.get("arch") or next((key for key, cls in ARCHITECTURES.items() if type(head) is cls), None)
-    options = dataclasses.asdict(head.config) if dataclasses.is_dataclass(getattr(head, "config", None)) else None
+    config: Any = getattr(head, "config", None)
+    options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
     notes = {key: value for key, value in head.notes.items() if key != "trained"}
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
     tensors = head_tensors(head, with_output_rows=not compact and arch == "eagle3")

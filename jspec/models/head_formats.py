@@ -1,7 +1,7 @@
 """What the config.json of each head format means."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,12 @@ def describe_head(
     """Recognise the format, and translate its options."""
     layer_json = dict(config.get("transformer_layer_config") or config)
     layer = LayerConfig.from_json(layer_json)
+    if layer_json.get("model_type") == "qwen3" and any(".q_norm." in name for name in tensors):
+        layer = replace(layer, qk_norm=True)  # Only speculators builds a Qwen3 layer.
+    require(
+        "sliding_attention" not in (layer_json.get("layer_types") or ()),
+        f"{folder} uses sliding-window attention, which is not supported.",
+    )
     sizes = config.get("target_hidden_size") or layer.hidden_size, layer_json.get("vocab_size", target.vocab_size)
 
     if "jspec" in config:

@@ -69,7 +69,7 @@ class LayerConfig:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "model_type": "llama",
+            "model_type": "qwen3" if self.qk_norm else "llama",
             "hidden_act": "silu",
             "hidden_size": self.hidden_size,
             "intermediate_size": self.mlp_size,

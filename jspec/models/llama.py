@@ -14,6 +14,9 @@ _VARIANTS: dict[str, dict[str, Any]] = {"qwen2": {"qkv_bias": True, "output_bias
 
 
 class Llama(Model):
+    split_outputs = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head")
+    split_inputs = ("o_proj", "down_proj")
+
     def __init__(self, config: Mapping[str, Any], rngs: nnx.Rngs):
         layer = replace(LayerConfig.from_json(config), **_VARIANTS.get(config.get("model_type", "llama"), {}))
         self.layer_config = layer

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jspec.console import warn
 from jspec.errors import JspecError, require, unknown
@@ -16,6 +17,7 @@ from jspec.models.llama import Llama
 from jspec.models.model import Model, Origin
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import fill, named_variables, open_tensors
+from jspec.sharding import MODEL, checked_mesh, place
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES: dict[str, type[Model]] = {"llama": Llama, "mistral": Llama, "qwen2": Llama, "qwen3": Llama, "gpt2": GPT2}
@@ -37,22 +39,32 @@ def load_target(
     system: str | None = None,
     chat_template: str | None = None,
     thinking: bool | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """Load a model with its tokenizer and end tokens. `name` is a folder, a Hub name, or `name@revision`.
 
     `system` replaces the template's system prompt. `chat_template` is a Jinja file, or "none" for
-    plain text. `thinking` sets the switch of templates that have one.
+    plain text. `thinking` sets the switch of templates that have one. `mesh` splits the weights
+    along its axis "model", and batches along its axis "data".
     """
     resolved = resolve_dtype(dtype)
     # The small files come first, so that an unsupported model costs no large download.
     folder, revision = hub.fetch(name, hub.SMALL_FILES)
     config = _read_config(folder, str(name))
     model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, nnx.Rngs(0)))
+    if mesh is not None:
+        model.mesh = mesh = checked_mesh(mesh)
+        layer, parts = model.layer_config, mesh.shape[MODEL]
+        require(
+            layer.kv_heads % parts == 0,
+            f"Tensor parallelism over {parts} devices does not divide the {layer.heads} heads and {layer.kv_heads} "
+            f"key-value heads of {name}. Use a divisor of {layer.kv_heads}.",
+        )
     tokenizer = Tokenizer.load(folder, system, chat_template, thinking)
 
     hub.fetch(name, hub.SAFETENSORS, revision, quiet=any(folder.glob("*.safetensors")))
     tensors = dict(adopted for stored in open_tensors(folder).items() if (adopted := model.adopt(*stored)))
-    fill(named_variables(model), tensors, resolved, name)
+    fill(named_variables(model), tensors, resolved, name, lambda key, array: place(array, mesh, *model.mesh_axes(key)))
     end_tokens, architectures = _end_tokens(folder, config, tokenizer), tuple(config.get("architectures") or ())
     model.origin = Origin(str(name), revision, tokenizer, end_tokens, architectures)
     return model

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.cache import CachedAttention, KVCache, StateSpec
@@ -14,6 +15,7 @@ from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import Stored, weights_digest
 from jspec.protocols import FINAL_TAP, Attend, Taps
+from jspec.sharding import MODEL
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Model(nnx.Module):
     norm: Any
     lm_head: Embedding | None  # None if it is tied to the embedding.
     origin: Origin = Origin()
+    mesh: Mesh | None = None
+    # For tensor parallelism: the layers whose outputs are split over devices, and those whose inputs are.
+    split_outputs: tuple[str, ...] = ()
+    split_inputs: tuple[str, ...] = ()
 
     def __init__(self, config: Mapping[str, Any], rngs: nnx.Rngs):
         raise NotImplementedError
@@ -49,6 +55,11 @@ class Model(nnx.Module):
     def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
         """A checkpoint's tensor under its attribute path here, or None if it carries nothing."""
         raise NotImplementedError
+
+    def mesh_axes(self, name: str) -> tuple[str | None, ...]:
+        """The mesh axis for each dimension of the tensor with this attribute path."""
+        layer = name.split(".")[-2]
+        return (MODEL,) if layer in self.split_outputs else (None, MODEL) if layer in self.split_inputs else ()
 
     def embed(self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]) -> Float[Array, "B T H"]:
         return self.embed_tokens(tokens)

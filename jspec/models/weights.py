@@ -92,7 +92,13 @@ def named_variables(module: nnx.Module, kind: Any = nnx.Variable) -> dict[str, n
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, kind)}
 
 
-def fill(variables: Mapping[str, nnx.Variable], tensors: Mapping[str, Stored], dtype: DTypeLike, source: Any) -> None:
+def fill(
+    variables: Mapping[str, nnx.Variable],
+    tensors: Mapping[str, Stored],
+    dtype: DTypeLike,
+    source: Any,
+    to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jnp.asarray(array),
+) -> None:
     """Set every variable from the tensor of its name. Nothing may be missing, spare or misshapen."""
     for problem, names in (("lacks", variables.keys() - tensors), ("has unknown", tensors.keys() - variables)):
         listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
@@ -103,7 +109,8 @@ def fill(variables: Mapping[str, nnx.Variable], tensors: Mapping[str, Stored], d
             f"{name} in {source} has shape {tensors[name].shape}, but its config calls for {variable.shape}.",
         )
     for name, variable in variables.items():
-        variable.set_value(jnp.asarray(tensors[name].read().astype(dtype, copy=False)))
+        # Waiting keeps the host from reading ahead of the copies.
+        variable.set_value(to_device(name, tensors[name].read().astype(dtype, copy=False)).block_until_ready())
 
 
 def cast(tree: Any, dtype: DTypeLike) -> Any:

@@ -24,7 +24,7 @@ class TrainConfig:
     accumulate: int = 1
     """Split each step's rows into this many passes, to save memory."""
     row_length: int | None = None
-    """Tokens per packed row; longer samples are cut. The default fits the longest, up to 2048."""
+    """Tokens per packed row; longer samples are cut. The default fits the longest sample, up to 2048."""
     unroll: int = 3
     """Steps of training-time test. 1 turns it off."""
     unroll_decay: float = 0.8
@@ -41,6 +41,8 @@ class TrainConfig:
     weight_decay: float = 0.0
     features: Literal["auto", "compute", "cache"] = "auto"
     """Run the target in every step, or once into a cache on disk. auto caches on a CPU, if rows recur."""
+    feature_folder: str | None = None
+    """Keep cached features here, for other runs to share. By default they are deleted when training ends."""
     remat: bool | None = None
     """Recompute activations in the backward pass, to save memory. The default is on, except on a CPU."""
     validation_samples: int = 0

@@ -107,7 +107,8 @@ def build_corpus(
                 dropped += 1
                 require(
                     index - last_kept < _PATIENCE,
-                    f"{_PATIENCE} samples in a row were empty, too long or looping. Check the prompts, the chat template and max_length.",
+                    f"{_PATIENCE} samples in a row were empty, too long or looping. "
+                    "Check the prompts, the chat template and max_length.",
                 )
                 continue
             corpus.samples.append(sample)
@@ -121,7 +122,8 @@ def build_corpus(
     if written < tokens:
         warn(f"The prompts ran out at {written} of {tokens} tokens. Give more, or set own_prompts.")
     say(
-        f"The corpus has {written} supervised tokens in {len(corpus.samples)} samples. {dropped} were empty, too long or looping, and left out."
+        f"The corpus has {written} supervised tokens in {len(corpus.samples)} samples. "
+        f"{dropped} were empty, too long or looping, and left out."
     )
     return corpus
 

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jspec.console import progress, say
-from jspec.files import atomic, readable_size, require_space
+from jspec.files import atomic, digest, readable_size, require_space
 from jspec.models.model import Model
+from jspec.models.weights import weights_digest
 from jspec.protocols import FINAL_TAP, Taps
 from jspec.pytrees import take_rows
 from jspec.training.packing import Rows
@@ -29,18 +30,21 @@ def cache_size(target: Model, rows: Rows, taps: Taps) -> int:
 
 
 def cache_fits(folder: Path, size: int) -> bool:
-    return size < shutil.disk_usage(folder).free / 2
+    return (
+        size < shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / 2
+    )
 
 
 class FeatureCache:
     """One bfloat16 file per row, so that an interrupted fill goes on where it stopped."""
 
     def __init__(self, folder: Path, target: Model, rows: Rows, taps: Taps, needed: np.ndarray):
-        self._folder = folder
+        key = [weights_digest((target, rows)), repr(target.layer_config), target.dtype.name, taps]
+        self._folder = folder = folder / digest(key)
         folder.mkdir(parents=True, exist_ok=True)
         missing = [row for row in needed if not self._path(row).exists()]
         size = cache_size(target, take_rows(rows, missing), taps)
-        say(f"Features: cached in {folder}, which takes {readable_size(size)} more until training ends.")
+        say(f"Features: cached in {folder}, which takes {readable_size(size)} more.")
         require_space(folder, size, "The feature cache", "Set features to 'compute'.")
         with progress("Caching features", len(missing)) as update:
             for done, row in enumerate(missing, start=1):

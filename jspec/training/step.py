@@ -15,6 +15,7 @@ from jspec.models.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import cast
 from jspec.pytrees import Record
+from jspec.sharding import constrain
 from jspec.training.features import compute_features
 from jspec.training.losses import Loss
 from jspec.training.packing import Rows
@@ -44,8 +45,7 @@ def trainable(head: Head) -> Any:
 
 
 def with_params(head: Head, params: Any) -> Head:
-    graph, _, rest = nnx.split(head, nnx.Param, ...)
-    return nnx.merge(graph, params, rest, copy=True)
+    return nnx.merge(nnx.graphdef(head), params, nnx.state(head, nnx.Not(nnx.Param)), copy=True)
 
 
 @partial(jax.jit, static_argnames="objective")
@@ -71,19 +71,22 @@ def train_step(
         features = compute_features(target, rows, head.taps) if features is None else features
         return jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
 
+    def add_pass(total: Any, inputs: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, one_pass(*inputs)), None
+
     if objective.accumulate == 1:
         (loss, accuracy), gradients = one_pass(rows, features, key)
     else:
         # Strided, so that each pass takes rows from every device that shares the batch.
-        split = jax.tree.map(
+        parts: Any = jax.tree.map(
             lambda x: x.reshape(-1, objective.accumulate, *x.shape[1:]).swapaxes(0, 1), (rows, features)
         )
         zeros = (jnp.zeros(()), jnp.zeros(objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
         ((loss, accuracy), gradients), _ = lax.scan(
-            lambda total, inputs: (jax.tree.map(jnp.add, total, one_pass(*inputs)), None),
+            add_pass,
             zeros,
-            (*split, jax.random.split(key, objective.accumulate)),
+            (*parts, jax.random.split(key, objective.accumulate)),
         )
     updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
     metrics = {"loss": loss, "accuracy": accuracy, "gradient_norm": optax.tree.norm(gradients)}
-    return Learned(optax.apply_updates(learned.params, updates), optimizer), metrics
+    return constrain((Learned(optax.apply_updates(learned.params, updates), optimizer), metrics), target.mesh)

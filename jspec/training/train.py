@@ -18,7 +18,7 @@ from flax import nnx
 from jspec import plugins
 from jspec.console import progress, say, warn
 from jspec.errors import JspecError, require
-from jspec.files import PathLike, claim, locked
+from jspec.files import PathLike
 from jspec.models.corpus import Corpus, CorpusSample
 from jspec.models.eagle import ARCHITECTURES
 from jspec.models.head import Head, check_provenance
@@ -26,9 +26,11 @@ from jspec.models.head_files import load_head, save_head
 from jspec.models.model import Model
 from jspec.models.weights import cast, weights_digest
 from jspec.pytrees import Notes, take_rows
+from jspec.sharding import DATA, on_any_host, place, to_host
 from jspec.training.checkpoints import Checkpoints
 from jspec.training.config import TrainConfig
 from jspec.training.features import FeatureCache, cache_fits, cache_size, compute_features
+from jspec.training.hosts import claimed, is_first_host
 from jspec.training.log import MetricsLog
 from jspec.training.losses import LOSSES, Loss
 from jspec.training.packing import Rows, pack, rows_for_step
@@ -38,7 +40,7 @@ from jspec.training.validation import Validation
 FORMAT_VERSION = 1
 RUN_FILE = "training.json"
 MAX_AUTO_LENGTH = 2048
-_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard")
+_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "feature_folder")
 
 
 def train(
@@ -56,6 +58,7 @@ def train(
     """
     config = config or TrainConfig()
     require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
+    require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
     check_provenance(corpus.target, target, "The corpus")
     samples, held_out = _split(corpus, config, target)
     length = _row_length(samples, config, target)
@@ -84,8 +87,7 @@ def train(
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out)
-        stack.enter_context(locked(folder))
-        claim(folder / RUN_FILE, FORMAT_VERSION, settings)
+        stack.enter_context(claimed(folder / RUN_FILE, FORMAT_VERSION, settings))
         if (folder / "config.json").exists():
             say(f"{folder} is already trained.")
             return load_head(folder, target, arch=head.notes.get("arch"))
@@ -93,8 +95,11 @@ def train(
         head = _fit(head, target, rows, config, objective, validation, folder, keep=out is not None)
         head.notes = nnx.static(Notes(notes, trained=True))
         if out is not None:
-            save_head(head, folder)
-            shutil.rmtree(folder / "features", ignore_errors=True)
+            whole = to_host(head)
+            if is_first_host():
+                save_head(whole, folder)
+                shutil.rmtree(folder / "features", ignore_errors=True)
+            on_any_host(0)
     return cast(head, target.dtype)
 
 
@@ -114,7 +119,8 @@ def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[Cor
 
 def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model) -> int:
     longest = max(len(sample.token_ids) for sample in samples)
-    length = min(config.row_length or min(-(-longest // 32) * 32, MAX_AUTO_LENGTH), target.max_positions)
+    roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
+    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), target.max_positions)
     if cut := sum(len(sample.token_ids) > length for sample in samples):
         warn(f"{cut} of {len(samples)} samples are cut to the row_length of {length}.")
     return length
@@ -143,10 +149,12 @@ def _feature_reader(
     head: Head, target: Model, rows: Rows, config: TrainConfig, batches: list[np.ndarray], folder: Path
 ) -> Callable[[np.ndarray], Any]:
     recur = config.steps * len(batches[0]) > len(rows.tokens)
-    size = cache_size(target, rows, head.taps)
-    pays = jax.default_backend() == "cpu" and recur and ((folder / "features").exists() or cache_fits(folder, size))
-    if config.features == "cache" or (config.features == "auto" and pays):
-        return FeatureCache(folder / "features", target, rows, head.taps, np.unique(batches)).read
+    cache = Path(config.feature_folder or folder / "features")
+    fits = cache.exists() or cache_fits(cache, cache_size(target, rows, head.taps))
+    pays = jax.default_backend() == "cpu" and (recur or config.feature_folder) and fits
+    require(config.features != "cache" or jax.process_count() == 1, "On several hosts, features must be 'compute'.")
+    if config.features == "cache" or (config.features == "auto" and pays and jax.process_count() == 1):
+        return FeatureCache(cache, target, rows, head.taps, np.unique(batches)).read
     say("Features: computed by the target in every step.")
     return lambda _: None
 
@@ -159,11 +167,18 @@ def _fit(
     total, length = rows.tokens.shape
     per_step = config.accumulate * max(1, round(config.batch_tokens / length / config.accumulate))
     say(f"Training {config.steps} steps of {per_step} x {length} tokens: {config.steps * per_step / total:.1f} epochs.")
-    head.calibrate(
-        compute_features(target, take_rows(rows, [0]), head.taps)[0, rows.samples[0] >= 0, : -target.hidden_size]
-    )
+    mesh = target.mesh
+    if mesh is not None and per_step // config.accumulate % mesh.shape[DATA]:
+        whole = config.accumulate * mesh.shape[DATA] * length
+        raise JspecError(
+            f"{per_step // config.accumulate} rows a pass do not divide over data_parallel {mesh.shape[DATA]}. "
+            f"Make batch_tokens a multiple of {whole}."
+        )
+    first_row = to_host(compute_features(target, take_rows(rows, [0]), head.taps))[0]
+    head.calibrate(first_row[rows.samples[0] >= 0, : -target.hidden_size])
+    head = place(head, mesh)
     params = trainable(head)
-    learned = Learned(params, objective.optimizer.init(params))
+    learned = place(Learned(params, objective.optimizer.init(params)), mesh)
     checkpoints = Checkpoints(folder / "checkpoints") if keep else None
     first, learned = checkpoints.restore(learned) if checkpoints else (0, learned)
     if first:
@@ -179,9 +194,9 @@ def _fit(
     ):
         for step, batch in enumerate(batches[first:], start=first + 1):
             key = jax.random.fold_in(jax.random.PRNGKey(config.seed), step)
-            features = features_of and features_of(batch)
-            learned, metrics = train_step(learned, head, target, take_rows(rows, batch), features, key, objective)
-            row = {"step": step, "tokens": int(seen[step - 1])} | {
+            inputs = place((take_rows(rows, batch), features_of and features_of(batch)), mesh, DATA)
+            learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective)
+            row: dict[str, Any] = {"step": step, "tokens": int(seen[step - 1])} | {
                 name: value.tolist() for name, value in metrics.items()
             }
             if not math.isfinite(row["loss"] + row["gradient_norm"]):
@@ -200,12 +215,13 @@ def _fit(
                 say(f"Step {step}: held-out acceptance length {row['acceptance_length'] or math.nan:.3f}.")
             log.add(row)
             update(step, f"loss {row['loss']:.3f}, accuracy {row['accuracy'][0]:.0%}")
-            if checkpoints and (signals or step % config.checkpoint_every == 0 or step == config.steps):
+            stop = on_any_host(signals[0] if signals else 0)
+            if checkpoints and (stop or step % config.checkpoint_every == 0 or step == config.steps):
                 checkpoints.save(step, learned)
                 log.plot()
-            if signals:
+            if stop:
                 say(f"Stopped at step {step}." + (" Run the same command to go on." if checkpoints else ""))
-                raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+                raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
     head = with_params(head, learned.params)
     head.finish()
     return head

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.config import EngineConfig
 from jspec.engine.methods import build_decoder
@@ -14,6 +12,7 @@ from jspec.models.head import Head
 from jspec.models.model import Model
 from jspec.protocols import Taps
 from jspec.settings import Settings
+from jspec.sharding import to_host
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
 
@@ -25,7 +24,7 @@ class Validation:
         self._target, self._length = target, length
         self._samples = [sample for sample in samples if sample.spans[0][0] < length]
         self._features = [
-            np.asarray(compute_features(target, pack([sample], length), taps))[0, :, : -target.hidden_size]
+            to_host(compute_features(target, pack([sample], length), taps))[0, :, : -target.hidden_size]
             for sample in self._samples
         ]
 
@@ -34,7 +33,7 @@ class Validation:
         ids = [sample.token_ids[: self._length].tolist() for sample in self._samples]
         spans = [sample.spans[0] for sample in self._samples]
         engine = ReplayEngine(
-            build_decoder(self._target, EagleDrafter(head)),
+            build_decoder(self._target, EagleDrafter(to_host(head))).replace(mesh=None),  # Each host on its own.
             EngineConfig(batch_size=4, max_length=self._length),
             lambda key: (ids[int(key[0])], self._features[int(key[0])]),
         )

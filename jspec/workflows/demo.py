@@ -22,9 +22,9 @@ class DemoOptions:
     out: Path = Path("runs/demo")
     """Finished stages in this folder are reused."""
     target: str = DEFAULT_TARGET
-    tokens: int = 24_000
+    tokens: int = 14_000
     """Supervised tokens in the corpus."""
-    steps: int = 150
+    steps: int = 160
     """Training steps."""
 
 
@@ -34,23 +34,23 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         settings = {"target": options.target, "tokens": options.tokens, "steps": options.steps}
         target = load_target(options.target)
         claim(out / INDEX_FILE, FORMAT_VERSION, settings)
-        say(platform_line(target.dtype, resolve_kernel("auto", target)))
+        say(platform_line(target, resolve_kernel("auto", target)))
 
         say("1/3  The target writes its own training text.")
         corpus = build_corpus(
-            target, options.tokens, config=CorpusConfig(max_new_tokens=160, max_length=320), out=out / "corpus"
+            target, options.tokens, config=CorpusConfig(max_new_tokens=160, max_length=256), out=out / "corpus"
         )
 
         say("2/3  An EAGLE-3 head learns to predict it.")
         train(
             target,
             corpus,
-            TrainConfig(steps=options.steps, batch_tokens=1024, unroll=2, draft_vocab=4096),
+            TrainConfig(steps=options.steps, batch_tokens=512, unroll=2, draft_vocab=2048),
             out=out / "head",
         )
 
         say("3/3  Plain decoding, a chain and a tree answer prompts that the head has not seen.")
-        plain = BenchOptions(target=options.target, limit=10, max_new_tokens=64)
+        plain = BenchOptions(target=options.target, limit=8, max_new_tokens=48)
         eagle = replace(plain, drafter="eagle", draft=str(out / "head"), trace=3)
         methods = {"plain": plain, "chain": replace(eagle, depth=3, width=1), "tree": replace(eagle, nodes=16)}
         results: dict[str, Results] = {}

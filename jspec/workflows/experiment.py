@@ -1,6 +1,7 @@
 """Run an experiment file: a corpus, a grid of heads, and a grid of benchmarks."""
 
 import functools
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -33,14 +34,12 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     """Run the cells that `out` does not hold yet, and return all the file's results by name."""
     experiment, out = read_experiment(Path(file)), Path(out)
     planned = list(_with_heads(experiment))
-    # A head's settings name its cells too.
-    shown = distinguish([cell | {f"head.{key}": value for key, value in (head or {}).items() if key not in cell} | {
-        f"head_{key}": value for key, value in (head or {}).items() if key in cell} for cell, head in planned])  # fmt: skip
+    shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
     cells = [
-        (_options(cell, _name(brief)), head and options_of(head, TrainConfig))
+        (_options(cell, _name(brief)), options_of(head, TrainConfig) if head else None)
         for (cell, head), brief in zip(planned, shown, strict=True)
     ]
-    corpus = experiment.corpus and options_of(experiment.corpus, CorpusOptions)
+    corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT_VERSION, {})
         runner, index = _Runner(out, corpus), []
@@ -49,7 +48,13 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
             folder = runner.run(options, head)
             index.append({"name": _name(brief), "settings": brief, "folder": folder.relative_to(out).as_posix()})
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
+        shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
     return load_all(out)
+
+
+def _head_labels(head: Point, cell: Point) -> Point:
+    """A head's settings name its cells too. One that the cell also has, such as `seed`, gets a prefix."""
+    return {f"head_{key}" if key in cell else key: value for key, value in head.items()}
 
 
 def _name(brief: Point) -> str:
@@ -113,7 +118,7 @@ class _Runner:
         if (folder / SUMMARY_FILE).exists():
             say("Already finished.")
             return folder
-        say(platform_line(target.dtype, decoder.kernel))
+        say(platform_line(target, decoder.kernel))
         live = options.baseline and not options.replay and options.drafter != "none"
         results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
         if options.drafter == "none" and not options.replay:
@@ -134,5 +139,6 @@ class _Runner:
         users = [name for name in (config.arch, config.loss) if name and ":" in name]
         sources = [plugins.source_digest(plugins.find("method", name, {}).build) for name in users]
         folder = self._out / "heads" / digest([corpus_key, asdict(config), sources])
+        config = replace(config, feature_folder=config.feature_folder or str(self._out / "features"))
         train(target, corpus.build(target, self._out / "corpora" / corpus_key), config, out=folder)
         return folder

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import tomllib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from jspec.workflows.corpus import CorpusOptions
 MAX_CELLS = 2000
 _STAGES = ("corpus", "train", "bench")
 # Each table of a method's own options, with the key that names the method and the way to find it.
-METHODS = {
+METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
     "drafter_options": ("drafter", find_drafter),
     "verifier_options": ("verifier", find_verifier),
     "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
@@ -54,7 +54,7 @@ def _expand(document: dict[str, Any], base: Path) -> Experiment:
 
     def stage(name: str, cls: type, inherited: Mapping[str, Any]) -> list[Point]:
         tables = document.get(name, [{}] if name == "bench" else [])
-        points = []
+        points: list[Point] = []
         for table in tables if isinstance(tables, list) else [tables]:
             require(isinstance(table, dict), f"{name} must be a table, written [{name}] or [[{name}]].")
             _check_keys(table, cls, f"key in [{name}]")
@@ -104,7 +104,7 @@ def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
 
     offered: set[str] = set()
     for point in product(typing.get_type_hints(cls)):
-        hints = {}
+        hints: dict[str, Any] = {}
         for options, (kind, find) in METHODS.items():
             if hasattr(cls, kind):
                 config = find(str(point.get(kind, getattr(cls, kind)))).config_type

@@ -12,6 +12,7 @@ from jspec.errors import require
 from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
 from jspec.models.model import Model
 from jspec.settings import Settings
+from jspec.sharding import make_mesh
 
 T = TypeVar("T")
 
@@ -22,11 +23,23 @@ def part(options: Any, cls: type[T]) -> T:
 
 
 @dataclass(frozen=True)
-class TargetOptions:
+class ModelOptions:
     target: str = DEFAULT_TARGET
     """A folder, a Hugging Face name, or name@revision."""
     dtype: DTypeName = "auto"
     """auto is float32 on a CPU and bfloat16 elsewhere."""
+    data_parallel: int = 1
+    """Split each batch over this many devices, or groups of devices."""
+    tensor_parallel: int = 1
+    """Split the target and its cache over this many devices."""
+
+    def load_target(self, **chat: Any) -> Model:
+        mesh = make_mesh(self.data_parallel, self.tensor_parallel)
+        return load_target(self.target, dtype=self.dtype, mesh=mesh, **chat)
+
+
+@dataclass(frozen=True)
+class TargetOptions(ModelOptions):
     system: str | None = None
     """The system prompt, in place of the template's own."""
     chat_template: str | None = None
@@ -34,10 +47,8 @@ class TargetOptions:
     thinking: bool | None = None
     """The thinking switch of templates that have one, such as Qwen3's."""
 
-    def load_target(self) -> Model:
-        return load_target(
-            self.target, dtype=self.dtype, system=self.system, chat_template=self.chat_template, thinking=self.thinking
-        )
+    def load_target(self, **_: Any) -> Model:
+        return super().load_target(system=self.system, chat_template=self.chat_template, thinking=self.thinking)
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,8 @@ class MethodOptions:
             return self.drafter_options
         require(
             "draft" in find_drafter(self.drafter).option_names,
-            f"The drafter {self.drafter!r} takes no --draft. Use --drafter eagle for a head, or --drafter model for a small model.",
+            f"The drafter {self.drafter!r} takes no --draft. "
+            "Use --drafter eagle for a head, or --drafter model for a small model.",
         )
         require(
             self.drafter_options.get("draft") in (None, self.draft), "--draft and --drafter.draft differ. Give one."
@@ -81,8 +93,8 @@ class MethodOptions:
 
     def build_decoder(self, target: Model) -> Decoder:
         return build_decoder(
-            target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes, kernel=self.kernel,
-            drafter_options=self.all_drafter_options(), verifier_options=self.verifier_options,
+            target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes,
+            kernel=self.kernel, drafter_options=self.all_drafter_options(), verifier_options=self.verifier_options,
         )  # fmt: skip
 
 
@@ -99,5 +111,5 @@ class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
             warn("top_k and top_p have no effect at temperature 0.")
         target = self.load_target()
         decoder = self.build_decoder(target)
-        say(platform_line(target.dtype, decoder.kernel))
+        say(platform_line(target, decoder.kernel))
         return decoder

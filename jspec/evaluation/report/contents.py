@@ -120,7 +120,7 @@ def _sweeps(runs: Runs) -> dict[str, Any]:
                 series[rest + ("" if run.lossless else " (lossy)")].append((cell[key], run.acceptance_length))
         curves = {name: tuple(zip(*sorted(points), strict=True)) for name, points in series.items() if len(points) > 1}
         if curves:
-            figures[f"against_{key}"] = plots.lines(curves, key, "acceptance length")  # type: ignore[arg-type]
+            figures[f"against_{key}"] = plots.lines(curves, key, "acceptance length")
     return figures
 
 

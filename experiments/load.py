@@ -1,0 +1,120 @@
+"""Throughput and latency under load, for plain, fixed-tree and adaptive decoding.
+
+Each concurrency is held by submitting a request whenever one ends. The rollout batch arrives all at once and has a
+long tail. The contenders take turns, so that a noisy machine slows all of them alike.
+"""
+
+import itertools
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tyro
+
+import jspec
+from jspec.evaluation import plots
+from jspec.evaluation.tables import Table
+from jspec.files import write_text
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    draft: str = "runs/demo/head"
+    concurrency: tuple[int, ...] = (1, 4, 16, 32)
+    seconds: float = 20
+    """How long each method is measured at each concurrency."""
+    rollouts: int = 48
+    out: Path = Path("runs/load")
+
+
+def methods(target, draft):
+    def eagle(**tree):
+        return jspec.build_decoder(target, "eagle", drafter_options={"draft": draft}, **tree)
+
+    return {
+        "plain": (jspec.build_decoder(target), {}),
+        "4 nodes": (eagle(depth=3, width=2, nodes=4), {}),
+        "8 nodes": (eagle(nodes=8), {}),
+        "adaptive": (eagle(nodes=8), {"adaptive": True}),
+    }
+
+
+def warm_engine(decoder, batch_size, **config):
+    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=512, **config))
+    engine.warm_up()
+    return engine
+
+
+def hold(engines, concurrency, prompts, seconds):
+    """Each engine's decoding tokens per second, and its median seconds per token of a request."""
+    supply = {name: itertools.cycle(prompts) for name in engines}
+    running, spent = {name: [] for name in engines}, dict.fromkeys(engines, 0.0)
+    while (name := min(spent, key=spent.get)) and spent[name] < seconds:
+        engine, requests = engines[name], running[name]
+        requests[:] = [request for request in requests if not request.done]
+        requests += [engine.submit(next(supply[name])) for _ in range(concurrency - len(requests))]
+        engine.step()
+        spent[name] = engine.stats.decode_seconds
+    return {
+        name: (
+            sum(call.tokens for call in engine.stats.calls) / spent[name],
+            statistics.median(call.seconds * call.running / call.tokens for call in engine.stats.calls),
+        )
+        for name, engine in engines.items()
+    }
+
+
+def rollout(engine, prompts, lengths, group):
+    """Tokens per second, with prefill, when the prompts are submitted `group` at a time."""
+    settings = [jspec.Settings(max_new_tokens=length, end_tokens=()) for length in lengths]
+    started = time.perf_counter()
+    for start in range(0, len(prompts), group):
+        engine.generate(prompts[start : start + group], settings[start : start + group])
+    return sum(lengths) / (time.perf_counter() - started)
+
+
+def main(options):
+    contenders = methods(jspec.load_target(options.target), options.draft)
+    prompts, loads = [prompt.turns[0] for prompt in jspec.load_prompts("builtin")], options.concurrency
+    # Without overlap, no engine's work runs on into the next one's turn.
+    held = [
+        hold(
+            {name: warm_engine(decoder, load, overlap=False, **more) for name, (decoder, more) in contenders.items()},
+            load,
+            prompts,
+            options.seconds,
+        )
+        for load in loads
+    ]
+    rows = [[name, *(found[name][0] for found in held)] for name in contenders]
+    tables = [Table("Decoding tokens per second", ["method", *(f"concurrency {load}" for load in loads)], rows)]
+
+    lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, options.rollouts), 4, 256).astype(int).tolist()
+    batch = list(itertools.islice(itertools.cycle(prompts), options.rollouts))
+    rows = [["plain, fixed batches", rollout(warm_engine(contenders["plain"][0], 16), batch, lengths, 16)]]
+    for name, (decoder, more) in contenders.items():
+        rows.append([name, rollout(warm_engine(decoder, 16, **more), batch, lengths, len(batch))])
+    tables.append(Table("A rollout batch with a long tail, 16 at a time", ["method", "tokens/s"], rows))
+    write_text(options.out / "load.md", "\n".join(f"{table.title}\n\n{table.markdown()}" for table in tables))
+    for table in tables:
+        table.print()
+
+    fixed = [name for name in contenders if name.endswith("nodes")]
+    losing = [
+        load for load, found in zip(loads, held, strict=True) if max(found[name] for name in fixed) < found["plain"]
+    ]
+    with plots.panels(2) as (figure, all_axes):
+        for column, (axes, label) in enumerate(zip(all_axes, ("tokens per second", "seconds per token"), strict=True)):
+            series = {name: (loads, [found[name][column] for found in held]) for name in contenders}
+            plots.draw_lines(axes, series, "concurrency", label)
+            if losing:
+                axes.axvline(losing[0], color="grey", linestyle=":")
+                axes.set_title(f"Speculation stops paying at {losing[0]}", fontsize=9)
+    plots.save(figure, options.out / "load.png")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))

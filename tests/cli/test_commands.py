@@ -1,0 +1,134 @@
+import itertools
+import json
+import subprocess
+import sys
+
+import pytest
+
+import jspec
+from jspec.cli import COMMANDS, main
+from jspec.engine.batch import Batch
+from tests.support.decoding import greedy
+from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
+from tests.support.paths import read_rows, write_rows
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        capsys.readouterr()
+        try:
+            status = main([*line.replace("TINY", f"--target {checkpoint()}").split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(run, command):
+    status, out, _ = run(f"{command} --help")
+    assert status == 0 and f"jspec {command}" in out
+
+
+def test_generate_prints_the_text_and_says_where_it_ran(run, target):
+    status, out, err = run(
+        "generate TINY --drafter ngram --drafter.breadth 2 --max-new-tokens 9 --end-tokens", "--", "hi"
+    )
+    assert (status, out) == (0, target.tokenizer.decode(greedy(target.tokenizer.encode_chat("hi"), 9)) + "\n")
+    assert "device cpu, dtype float32, kernel xla" in err and "acceptance length" in err
+
+
+def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
+    status, _, err = run("generate hi TINY --kernel pallas --verifier typical --temperature 1 --max-new-tokens 2")
+    assert status == 0 and "interpreted" in err and "lossy" in err
+
+
+def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_path):
+    prompts = write_rows(tmp_path / "p.jsonl", [{"question_id": "a", "turns": ["hi", "ok"]}, {"prompt_ids": [6, 7]}])
+    line = "bench TINY --prompts p.jsonl --drafter ngram --drafter.min-match 2 --temperature 1 --seed 3 --system be"
+    assert run(f"{line} --stop ab --stop cd --max-new-tokens 8 --no-baseline --out first")[0] == 0
+    manifest = json.loads((tmp_path / "first/summary.json").read_text())["manifest"]
+    assert manifest["drafter"]["options"]["min_match"] == 2 and manifest["settings"]["stop"] == ["ab", "cd"]
+    assert run("bench --repeat first --out second")[0] == 0
+    assert read_rows(tmp_path / "second/samples.jsonl") == read_rows(tmp_path / "first/samples.jsonl")
+    prompts.write_text('{"prompt": "other"}')
+    status, _, err = run("bench --repeat first --out third")
+    assert status == 2 and "prompts.digest was" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("genrate", "Did you mean 'generate'"),
+        ("generate hi --target /no/such/model", "neither a folder nor a model"),
+        ("generate hi --target mamba", "architecture 'mamba'"),
+        ("generate hi TINY --drafter eagle --draft head", "is for a target of hidden size 32 and vocabulary 64"),
+        ("generate hi TINY --drafter eagle", "No head ships"),
+        ("generate hi TINY --drafter ngram --draft head", "takes no --draft"),
+        ("generate hi TINY --drafter ngram --depth 2 --width 2 --nodes 9", "at most 7 nodes"),
+        (f"generate {'a' * 70} TINY", "has 74 tokens"),
+        ("generate hi TINY --drafter engram", "Did you mean 'ngram'"),
+        ("generate hi TINY --drafter mine.py:Mine", "no file mine.py"),
+        ("generate hi TINY --tensor-parallel 64", "takes 64 devices"),
+        ("bench TINY --prompts none.jsonl --out out", "no prompt file"),
+        ("train TINY --corpus head --out out", "not a corpus"),
+        ("report head", "no finished results"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_the_model_compiles(run, tmp_path, line, message, compilations):
+    jspec.save_head(random_head(tiny_target(vocab_size=64, num_hidden_layers=1), taps=(0,)), tmp_path / "head")
+    (tmp_path / "mamba").mkdir()
+    (tmp_path / "mamba/config.json").write_text('{"model_type": "mamba"}')
+    compilations.clear()
+    status, out, err = run(line)
+    assert (status, out, err.count("Error:")) == (2, "", 1) and message in err
+    assert not compilations
+
+
+OPTIONS = {
+    "drafter": ["", "--drafter ngram", "--drafter eagle --draft head", "--drafter model --draft small"],
+    "verifier": ["", "--verifier rejection", "--verifier block", "--verifier typical"],
+    "width": ["", "--width 1"],
+    "policy": ["", "--adaptive", "--speculate-up-to 1"],
+    "replay": ["--no-baseline", "--replay"],
+}
+
+
+@pytest.mark.slow
+def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_path, target, monkeypatch):
+    jspec.save_head(random_head(target), tmp_path / "head")
+    (tmp_path / "small").symlink_to(checkpoint(num_hidden_layers=1, seed=1))
+    write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
+    allocate, allocated, ran = Batch.__init__, [], 0
+    monkeypatch.setattr(Batch, "__init__", lambda *args: allocated.append(None) or allocate(*args))
+    for index, flags in enumerate(itertools.product(*OPTIONS.values())):
+        allocated.clear()
+        line = (
+            f"bench TINY --prompts p.jsonl --depth 2 --max-new-tokens 4 --temperature 1 --out {index} {' '.join(flags)}"
+        )
+        status, _, err = run(line)
+        if status == 0:
+            assert read_rows(tmp_path / f"{index}/samples.jsonl")[0]["finish_reason"] in ("stop", "length")
+            ran += 1
+        else:
+            assert status == 2 and not allocated, line
+            assert any(name in err.split("Error:")[1] for name in ("width", "adaptive", "replay")), line
+    assert ran > 50
+
+
+@pytest.mark.slow
+def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
+    line = f"demo --target {deep_checkpoint()} --tokens 300 --steps 3 --out demo"
+    status, out, _ = run(line)
+    assert status == 0 and "tree of 16 nodes" in out and (tmp_path / "demo/plots/comparison.png").exists()
+    monkeypatch.setattr(Batch, "__init__", None)
+    assert run(line)[:2] == (0, out)
+
+
+def test_help_needs_no_jax():
+    script = "import sys, jspec.cli; jspec.cli.main([]); print('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.endswith("False\n")

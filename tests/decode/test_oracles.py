@@ -1,0 +1,49 @@
+"""Tokens, rounds and trees against the EAGLE authors' implementation."""
+
+import itertools
+
+import pytest
+
+import jspec
+from tests.support.decoding import engine_for, paths
+from tests.support.paths import ORACLES, needs_oracles, read_rows
+
+pytestmark = needs_oracles
+
+
+def check(target, oracle, kernel, batch_size, most=None):
+    drafter = jspec.EagleDrafter(jspec.load_head(ORACLES / oracle, target))
+    rows = read_rows(ORACLES / f"{oracle}.jsonl")
+    for (depth, width, nodes), group in itertools.groupby(
+        sorted(rows, key=lambda row: row["nodes"]), lambda row: (row["depth"], row["width"], row["nodes"])
+    ):
+        decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes, kernel=kernel)
+        engine = engine_for(decoder, batch_size=batch_size, max_length=min(160, target.max_positions), prefill_chunk=32)
+        requests = [
+            (row, engine.submit(row["turns"][0] if "turns" in row else row["prompt_ids"], settings, trace=True))
+            for row in list(group)[:most]
+            for settings in [jspec.Settings(max_new_tokens=row["max_new_tokens"])]
+        ]
+        while engine.busy:
+            engine.step()
+        for row, request in requests:
+            assert request.prompt_ids == row["prompt_ids"]
+            assert (request.token_ids, request.rounds) == (row["token_ids"], row["rounds"])
+            assert row["first_trees"]
+            for ours, theirs in zip(request.trace, row["first_trees"], strict=False):
+                assert paths(ours["tokens"], ours["parents"]) == paths(theirs["tokens"], theirs["parents"])
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("head", ["eagle3", "eagle1"])
+def test_tiny(head, kernel, batch_size):
+    check(jspec.load_target(ORACLES / "tiny/target", dtype="float32"), f"tiny/{head}", kernel, batch_size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "batch_size", "most"), [("xla", 1, None), ("xla", 4, None), ("pallas", 1, 1), ("pallas", 4, 4)]
+)
+def test_smollm2(kernel, batch_size, most):
+    check(jspec.load_target(dtype="float32"), "smollm2-135m/eagle3", kernel, batch_size, most)

@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import jspec
+from jspec.evaluation.toy import greedy_outputs, next_logits
+from tests.support.decoding import ENDLESS, decoder_for, engine_for, row_paths, step
+from tests.support.models import random_prompts, tiny_target, write_model, write_tokenizer
+
+
+def expand_and_rerank(model, context, shape):
+    """EAGLE-2's growth, slowly and with no cache."""
+    pool, frontier = [], [(0.0, ())]
+    for _ in range(shape.depth):
+        log_probs = jax.nn.log_softmax(next_logits(model, [[*context, *path] for _, path in frontier]))
+        level = [
+            (score + row[token], (*path, int(token)))
+            for (score, path), row in zip(frontier, np.asarray(log_probs), strict=True)
+            for token in np.argsort(-row)[: shape.width]
+        ]
+        pool, frontier = pool + level, sorted(level, reverse=True)[: shape.width]
+    return {(context[-1], *path) for _, path in [(0, ()), *sorted(pool, reverse=True)[: shape.nodes - 1]]}
+
+
+def test_trees_equal_a_slow_recomputation():
+    decoder, prompt = decoder_for("model"), [9, 8, 7, 20]
+    state = jspec.prefill(decoder, jspec.start(decoder, [prompt], ENDLESS, 64), 7)
+    for _ in range(8):
+        context = prompt + state.sequences.outputs()[0]
+        state, info = step(decoder, state)
+        assert row_paths(info.tree) == expand_and_rerank(decoder.drafter.model, context, decoder.shape)
+
+
+@pytest.mark.parametrize(("verifier", "temperature"), [("match", 0), ("rejection", 1), ("block", 1)])
+def test_the_target_drafting_for_itself_is_always_right(target, verifier, temperature):
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=3, width=1)
+    settings = replace(ENDLESS, max_new_tokens=25, temperature=temperature, top_k=10)
+    assert all(
+        sample.rounds == [4] * 6 for sample in engine_for(decoder, batch_size=1).generate(random_prompts(5), settings)
+    )
+
+
+@pytest.mark.parametrize("verifier", ["match", "rejection"])
+@pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])
+def test_vocabularies_may_be_padded_differently(sizes, verifier):
+    target, small = (tiny_target(vocab_size=size, num_hidden_layers=1) for size in sizes)
+    engine = engine_for(jspec.build_decoder(target, jspec.ModelDrafter(small, target), verifier), batch_size=1)
+    prompts = random_prompts(3)
+    assert [sample.token_ids for sample in engine.generate(prompts, ENDLESS)] == greedy_outputs(
+        target, prompts, ENDLESS
+    )
+
+
+def test_different_tokenizers_are_refused(target, tmp_path):
+    write_model(tmp_path)
+    write_tokenizer(tmp_path, "0123456789")
+    with pytest.raises(jspec.JspecError, match="different tokenizers"):
+        jspec.build_decoder(target, "model", drafter_options={"draft": str(tmp_path)})
+
+
+def test_low_confidence_ends_drafting_and_saves_the_passes(target):
+    small = tiny_target(num_hidden_layers=1, seed=1)
+
+    def levels_and_passes(min_confidence):
+        decoder = jspec.build_decoder(target, jspec.ModelDrafter(small, target, min_confidence), depth=4, width=1)
+        state = jspec.prefill(decoder, jspec.start(decoder, [[6, 7]], ENDLESS, 64), 1)
+        tree, drafted = decoder.drafter.propose(
+            state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling
+        )
+        return int(tree.valid.sum()) - 1, int(drafted.cache.keys[0][0, 0, 3:].any(axis=-1).sum())
+
+    assert levels_and_passes(0.0) == (4, 3)
+    assert levels_and_passes(0.99) == (1, 0)

@@ -1,0 +1,116 @@
+import itertools
+
+import jax.numpy as jnp
+import pytest
+
+import jspec
+from jspec.evaluation.toy import toy_model
+from jspec.verifiers import Match, Rejection
+
+QUICK = [("model", "rejection"), ("model", "block"), ("eagle+ngram", "match")]
+PAIRS = itertools.product(["none", "eagle", "model", "ngram", "eagle+ngram"], ["match", "rejection", "block"])
+
+
+@pytest.mark.parametrize(
+    ("drafter", "verifier"), [pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow) for pair in PAIRS]
+)
+def test_every_lossless_pair_passes(drafter, verifier):
+    assert jspec.audit(drafter, verifier)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("drafter", "options"), [("eagle", {"arch": "eagle1"}), ("model", {"min_confidence": 0.3})])
+def test_drafter_options_stay_lossless(drafter, options):
+    assert jspec.audit(drafter, "rejection", drafter_options=options)
+
+
+class PrunedByOwnScore(jspec.ModelDrafter):
+    def __init__(self, target):
+        super().__init__(toy_model(layers=1, seed=1), target)
+
+    def propose(self, key, state, shape, sampling):
+        tree, state = super().propose(key, state, shape, sampling)
+        return tree.replace(valid=tree.valid & (tree.scores > jnp.log(0.2))), state
+
+
+class RatioTestOnBestChildren(jspec.ModelDrafter):
+    """Claims that its likeliest tokens were drawn from a uniform distribution."""
+
+    def __init__(self, target):
+        super().__init__(toy_model(layers=1, seed=1), target)
+
+    def propose(self, key, state, shape, sampling):
+        tree, state = super().propose(key, state, jspec.TreeShape(shape.depth, shape.width, shape.nodes), sampling)
+        return tree.replace(draft_probs=jnp.full((*tree.tokens.shape, 5), 0.2)), state
+
+
+class NoResidual(Rejection):
+    def verify(self, key, position, tree, target_probs):
+        node, _ = super().verify(key, position, tree, target_probs)
+        return node, jspec.draw(key, position + tree.depths()[node] + 1, target_probs(node))
+
+
+class AlwaysFirstChild(Match):
+    def verify(self, key, position, tree, target_probs):
+        node = tree.children(0).argmax()
+        return node, jspec.draw(key, position + 2, target_probs(node))
+
+
+def test_pruning_sampled_children_by_their_own_score_fails():
+    report = jspec.audit(PrunedByOwnScore, "rejection")
+    assert report.failed == ["sampled law"] and "are expected" in repr(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "check"),
+    [
+        (RatioTestOnBestChildren, "rejection", "sampled law"),
+        ("model", NoResidual, "sampled law"),
+        ("model", "typical", "sampled law"),
+        ("ngram", AlwaysFirstChild, "greedy output"),
+    ],
+)
+def test_biased_rules_fail(drafter, verifier, check):
+    assert check in jspec.audit(drafter, verifier).failed
+
+
+class Repeat(jspec.Drafter):
+    def init(self, spec):
+        return jnp.zeros(spec.batch, jnp.int32)
+
+    def observe(self, state, commit):
+        return commit.next_token
+
+    def propose(self, key, state, shape, sampling):
+        tokens = jnp.tile(state[:, None], shape.nodes)
+        return jspec.Tree.chain(tokens, jnp.arange(shape.nodes) <= shape.depth), state
+
+
+class TooDeep(Repeat):
+    def propose(self, key, state, shape, sampling):
+        return jspec.Tree.chain(jnp.tile(state[:, None], shape.nodes)), state
+
+
+class CopiesRowZero(Repeat):
+    def propose(self, key, state, shape, sampling):
+        tree, _ = super().propose(key, state, shape, sampling)
+        return tree.replace(tokens=tree.tokens.at[:, 1:].set(state[0])), state
+
+
+class ChangesDtype(Repeat):
+    def observe(self, state, commit):
+        return commit.next_token.astype(jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "check", "why"),
+    [
+        (TooDeep, "well-formed trees", "deeper than shape.depth"),
+        pytest.param(CopiesRowZero, "independent rows", "its place in the batch", marks=pytest.mark.slow),
+        (ChangesDtype, "stable state", "observe turns the state"),
+    ],
+)
+def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why):
+    report = jspec.audit(drafter)
+    assert check in report.failed and why in repr(report)

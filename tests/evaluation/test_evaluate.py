@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import jspec
+from jspec.evaluation.metrics import summarise
+from jspec.models.corpus import prompt_digest
+from tests.support.decoding import ENDLESS, decoder_for
+from tests.support.faults import interrupted
+from tests.support.models import random_head, random_prompts
+from tests.support.paths import read_rows
+
+CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
+PROMPTS = random_prompts(9)
+
+
+def test_the_files_of_a_live_run(tmp_path):
+    results = jspec.evaluate(decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG, baseline=True, trace=2, out=tmp_path)
+    rows, summary = read_rows(tmp_path / "samples.jsonl"), json.loads((tmp_path / "summary.json").read_text())
+    assert [(row["id"], row["prompt_ids"]) for row in rows] == list(enumerate(PROMPTS))
+    assert rows[0].keys() >= {"turn", "category", "token_ids", "text", "finish_reason", "rounds"}
+    assert summary["acceptance_length"] == 9 * 23 / sum(len(row["rounds"]) for row in rows)
+    assert summary | json.loads(json.dumps(summarise(list(map(jspec.Sample.from_json, rows))))) == summary
+    assert summary["identical_share"] == 1 and summary["speedup"] > 0 and summary["format_version"] == 1
+    assert summary["decode_tokens_per_second"] > 0 and summary["round_seconds"].keys() == {"draft", "verify", "gather"}
+    assert jspec.Results.load(tmp_path).samples == results.samples
+    traces = read_rows(tmp_path / "traces.jsonl")
+    assert len(traces) == 2
+    for trace in traces:
+        assert [token for entry in trace["rounds"] for token in entry["emitted"]] == rows[trace["id"]]["token_ids"][1:]
+        for entry in trace["rounds"]:
+            assert [entry["tokens"][node] for node in entry["path"][1:]] == entry["emitted"][:-1]
+
+
+def test_a_later_turn_sees_the_reply_and_fails_alone_if_it_overflows(target):
+    prompts = [jspec.Prompt("a", ("hi", "go on")), jspec.Prompt("b", ("hi", "a" * 60, "ok"))]
+    results = jspec.evaluate(decoder_for("none"), prompts, replace(ENDLESS, max_new_tokens=8), CONFIG)
+    first, second, *rest = results.samples
+    expected = f"<s><user>hi<end><bot>{first.text}<end><user>go on<end><bot>"
+    assert target.tokenizer.decode(second.prompt_ids, special=True) == expected
+    assert [sample.finish_reason for sample in rest] == ["length", "error", "error"]
+    assert (results.summary["errors"], results.acceptance_length) == (2, 1)
+
+
+def test_an_over_long_first_turn_is_refused_before_compiling(compilations):
+    decoder = decoder_for("none")
+    compilations.clear()
+    with pytest.raises(jspec.JspecError, match="Prompt 1 has 70 tokens"):
+        jspec.evaluate(decoder, [[2], [2] * 70])
+    assert not compilations
+
+
+def test_a_run_with_no_rounds(tmp_path):
+    jspec.evaluate(decoder_for("ngram"), PROMPTS, replace(ENDLESS, max_new_tokens=1), CONFIG, out=tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["acceptance_length"] is summary["decode_tokens_per_second"] is None
+    assert "no rounds" in jspec.write_report(tmp_path).read_text()
+
+
+def test_ctrl_c_keeps_finished_samples_and_a_rerun_goes_on(tmp_path, monkeypatch):
+    def run(out):
+        return jspec.evaluate(decoder_for("ngram"), PROMPTS, replace(ENDLESS, temperature=1), CONFIG, trace=9, out=out)
+
+    interrupted(monkeypatch, jspec.Request, "sample", 5, lambda: run(tmp_path))
+    resumed, whole = run(tmp_path), run(None)
+    assert (resumed.samples, resumed.traces) == (whole.samples, whole.traces)
+    assert resumed.summary["timed_samples"] == 4
+
+
+def test_a_folder_made_with_other_settings_is_refused(tmp_path):
+    jspec.evaluate(decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG, out=tmp_path)
+    with pytest.raises(jspec.JspecError, match=r"settings\.seed was 0 and is now 1"):
+        jspec.evaluate(decoder_for("ngram"), PROMPTS, replace(ENDLESS, seed=1), CONFIG, out=tmp_path)
+
+
+def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
+    script = "import sys, pathlib, jspec.files\nwith jspec.files.locked(pathlib.Path(sys.argv[1])): input('held\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        with pytest.raises(jspec.JspecError, match="Another jspec process"):
+            jspec.evaluate(decoder_for("none"), PROMPTS, ENDLESS, CONFIG, out=tmp_path)
+        other.kill()
+    assert jspec.evaluate(decoder_for("none"), PROMPTS, ENDLESS, CONFIG, out=tmp_path).acceptance_length == 1
+
+
+def test_a_prompt_from_the_training_corpus_gets_a_warning(target, capsys):
+    head = random_head(target)
+    head.notes["training_prompts"] = prompt_digest("a  Bad cab")
+    decoder = decoder_for("eagle").replace(drafter=jspec.EagleDrafter(head))
+    results = jspec.evaluate(decoder, ["hi", "a bad cab", "a", "b"], ENDLESS, CONFIG)
+    assert results.manifest["in_training_corpus"] == [1] and "flatters" in capsys.readouterr().err

@@ -1,0 +1,71 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import jspec
+from jspec.evaluation.recordings import clear_recordings, list_recordings
+from jspec.models.model import Model
+from tests.support.decoding import decoder_for
+from tests.support.faults import interrupted
+from tests.support.models import DRAFTERS, tiny_target
+
+CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
+PROMPTS = [
+    jspec.Prompt(id, turns) for id, turns in enumerate([("hi", "ok"), ("a big cab",), ("lemon",), ("p",), ("dd",)])
+]
+GREEDY = jspec.Settings(max_new_tokens=16)
+SAMPLED = replace(GREEDY, temperature=0.9, top_p=0.9, repetition_penalty=1.2, stop=("ab",))
+
+
+def replay(decoder, settings=GREEDY, **options):
+    return jspec.evaluate(decoder, PROMPTS, settings, CONFIG, replay=True, **options)
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_replayed_rounds_equal_live_rounds(name):
+    for settings in (GREEDY, SAMPLED):
+        replayed = replay(decoder_for(name), settings)
+        assert replayed.samples == jspec.evaluate(decoder_for(name), PROMPTS, settings, CONFIG).samples
+        assert replayed.summary["tokens_per_second"] is None
+
+
+def test_a_recording_serves_any_tree_and_fewer_taps_with_no_target_pass(monkeypatch):
+    replay(decoder_for("eagle"))
+    monkeypatch.setattr(Model, "forward", None)
+    monkeypatch.setattr(jspec.evaluation.recordings, "_record", None)
+    assert replay(decoder_for("ngram").replace(shape=jspec.TreeShape(2, 1, 3))).acceptance_length >= 1
+    assert len(list_recordings()) == 1
+
+
+def test_whatever_changes_the_text_or_features_makes_a_new_recording(tmp_path):
+    replay(decoder_for("ngram"), recordings=tmp_path)
+    replay(decoder_for("eagle"), recordings=tmp_path)
+    replay(decoder_for("eagle"), replace(SAMPLED, seed=1), recordings=tmp_path)
+    replay(decoder_for("eagle"), replace(SAMPLED, seed=2), recordings=tmp_path)
+    replay(decoder_for("eagle").replace(target=tiny_target(seed=5)), recordings=tmp_path)
+    (tmp_path / "mine.txt").touch()
+    assert [row["recorded"] for row in list_recordings(tmp_path)] == [6] * 5
+    assert clear_recordings(tmp_path) == 5
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_an_interrupted_recording_goes_on(monkeypatch, tmp_path):
+    interrupted(monkeypatch, jspec.Request, "sample", 3, lambda: replay(decoder_for("eagle")))
+    assert list_recordings()[0]["recorded"] == 3
+    assert replay(decoder_for("eagle")).samples == replay(decoder_for("eagle"), recordings=tmp_path / "fresh").samples
+
+
+def test_a_recording_that_will_not_fit_is_refused(monkeypatch, capsys):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
+    with pytest.raises(jspec.JspecError, match=r"The recording needs .* free"):
+        replay(decoder_for("eagle"))
+    assert "takes up to" in capsys.readouterr().err
+
+
+def test_replay_needs_match_and_a_fixed_tree():
+    with pytest.raises(jspec.JspecError, match="'match'"):
+        replay(decoder_for("ngram", "rejection"))
+    with pytest.raises(jspec.JspecError, match="fixed tree"):
+        jspec.evaluate(decoder_for("ngram"), PROMPTS, GREEDY, replace(CONFIG, adaptive=True), replay=True)

@@ -1,0 +1,125 @@
+import shutil
+import subprocess
+import sys
+
+import httpx
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+from huggingface_hub import errors
+
+import jspec
+from tests.support.models import checkpoint
+from tests.support.paths import edit_json
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(checkpoint(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE scaling 'dynamic'"),
+        ({"num_hidden_layers": 4}, "lacks tensors: layers.3"),
+        ({"num_hidden_layers": 2}, "unknown tensors: layers.2"),
+        ({"intermediate_size": 64}, r"proj.weight .* has shape \(32, 48\), but its config calls for \(32, 64\)"),
+        ({"draft_vocab_size": 8}, "is a draft head"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused_by_name(folder, changes, message, compilations):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(jspec.JspecError, match=message):
+        jspec.load_target(folder)
+    assert not compilations
+
+
+def test_truncated_weights(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(jspec.JspecError, match=r"model\.safetensors is truncated"):
+        jspec.load_target(folder)
+
+
+def test_quantised_tensors(folder):
+    safetensors.numpy.save_file({"lm_head.weight": np.zeros((2, 2), np.int8)}, folder / "model.safetensors")
+    with pytest.raises(jspec.JspecError, match="quantised"):
+        jspec.load_target(folder)
+
+
+def test_a_context_beyond_the_sliding_window_is_refused(folder, capsys):
+    edit_json(folder / "config.json", model_type="mistral", sliding_window=16)
+    decoder = jspec.build_decoder(jspec.load_target(folder))
+    assert "sliding window" in capsys.readouterr().err
+    with pytest.raises(jspec.JspecError, match="limit of 16"):
+        jspec.Engine(decoder, jspec.EngineConfig(max_length=32))
+
+
+def test_end_tokens_come_from_the_generation_config(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[1, 3])
+    assert jspec.load_target(folder).end_tokens == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError, "gated. Accept its terms"),
+        (errors.RevisionNotFoundError, "no revision 'v2'"),
+        (errors.RepositoryNotFoundError, "neither a folder nor a model"),
+        (errors.LocalEntryNotFoundError, "HF_HUB_OFFLINE"),
+    ],
+)
+def test_hub_failures(monkeypatch, error, message):
+    def refuse(repo, **_):
+        if error is errors.LocalEntryNotFoundError:
+            raise error("refused")
+        raise error("refused", response=httpx.Response(404, request=httpx.Request("GET", "https://example.invalid")))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(jspec.JspecError, match=message):
+        jspec.load_target("someone/model@v2")
+
+
+def test_weights_come_from_the_commit_that_the_config_came_from(monkeypatch, folder):
+    asked = []
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda repo, revision, **_: asked.append(revision) or folder
+    )
+    assert jspec.load_target("someone/model@v2").origin.revision == folder.name
+    assert asked == ["v2", folder.name]
+
+
+def test_system_prompt_template_and_thinking(folder, tmp_path):
+    def text(**options):
+        tokenizer = jspec.load_target(folder, **options).tokenizer
+        return tokenizer.decode(tokenizer.encode_chat("hi"), special=True)
+
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ messages[0].content }} {{ 'a' if enable_thinking else 'b' }} {{ strftime_now('%b') | lower }}"
+    )
+    assert text() == "<s><user>hi<end><bot>"
+    assert text(system="be good") == "<s><system>be good<end><user>hi<end><bot>"
+    assert text(chat_template="none") == "<s>hi"
+    assert text(chat_template=str(template), thinking=True) == "hi a j<unk>l"  # The date is pinned to July.
+    assert text(chat_template=str(template), thinking=False).startswith("hi b")
+    with pytest.raises(jspec.JspecError, match="no thinking switch"):
+        text(thinking=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2)])
+def test_a_large_model_is_never_held_twice(dtype, width):
+    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    script = (
+        f"import sys; sys.modules['torch'] = None; import jspec; jspec.load_target({name!r}, dtype={dtype!r});"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    peak = 1024 * int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+    assert peak < 1.3 * 1.711e9 * width

@@ -1,0 +1,24 @@
+import jax
+import numpy as np
+
+from jspec.models.corpus import CorpusSample
+from jspec.training.packing import pack
+from jspec.training.unroll import unroll
+
+
+def head_inputs(head, length=12):
+    """Random tokens, and features for each."""
+    rng, (hidden_size, vocab_size) = np.random.default_rng(0), head.target_sizes
+    features = rng.normal(size=(1, length, len(head.taps) * hidden_size)).astype(np.float32)
+    return rng.integers(0, vocab_size, length), features
+
+
+@jax.jit
+def _logits(head, rows, features):
+    return head.logits(unroll(head, rows, features, 2))[:, 0]
+
+
+def draft_logits(head):
+    """Two unroll steps on `head_inputs`. Entry [s, i] predicts token i + 1, and is defined for i > s."""
+    tokens, features = head_inputs(head)
+    return np.asarray(_logits(head, pack([CorpusSample(tokens, (), "")], len(tokens)), features))

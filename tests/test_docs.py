@@ -1,0 +1,104 @@
+"""Every example in the docs runs, on tiny stand-ins for the models and with smaller budgets.
+
+A block whose first line is `# NAME.py` or `# NAME.toml` is saved under that name. One that follows
+`<!-- not run: REASON -->` is skipped.
+"""
+
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+
+import jspec
+from jspec.cli import main
+from jspec.models import hub
+from tests.support.models import deep_checkpoint
+from tests.support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
+BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+SMALLER = {
+    r"(--tokens |\btokens ?= ?|build_corpus\(target, )[\d_]+": r"\g<1>400",
+    r"(steps ?=? ?)\d+": r"\g<1>2",
+    r"(validation.samples ?=? ?)\d+": r"\g<1>1",
+    r"(limit ?=? ?)\d+": r"\g<1>2",
+    r"(?<=[ \"])spec-bench": "builtin",
+}
+
+
+def blocks(page):
+    return [
+        (kind, code)
+        for skipped, kind, code in BLOCK.findall(page.read_text())
+        if kind in ("python", "sh", "toml") and not skipped
+    ]
+
+
+def shrunk(code):
+    for pattern, replacement in SMALLER.items():
+        code = re.sub(pattern, replacement, code)
+    return code
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(tmp_path, monkeypatch):
+    fetch = hub.fetch
+    is_model = re.compile("HuggingFaceTB/|meta-llama/|Qwen/").match
+    monkeypatch.setattr(
+        hub,
+        "fetch",
+        lambda name, *rest, **more: fetch(deep_checkpoint() if is_model(str(name)) else name, *rest, **more),
+    )
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_examples(page, tmp_path):
+    namespace = {}
+    for kind, code in blocks(page):
+        if name := re.match(r"# (\w+\.(?:py|toml))\n", code):
+            assert code.count("\n") < 60
+            (tmp_path / name[1]).write_text(shrunk(code))
+        elif kind == "sh":
+            for line in shrunk(code).replace("\\\n", " ").splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                assert program == "jspec" and main(arguments) == 0, line
+        else:
+            exec(shrunk(code), namespace)
+
+
+def test_the_quickstart(monkeypatch, capsys):
+    script = ROOT / "experiments/quickstart.py"
+    monkeypatch.setattr(sys, "argv", [str(script), str(deep_checkpoint()), "200", "2"])
+    assert runpy.run_path(str(script))["results"].acceptance_length >= 1
+    assert "acceptance length" in capsys.readouterr().out and script.read_text().count("\n") < 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
+def test_the_reproductions_on_stand_ins(name, tmp_path):
+    from tests.support.models import TEMPLATE, random_head
+
+    target = jspec.load_target(deep_checkpoint())
+    jspec.export_head(random_head(target), target, "safeailab", tmp_path / "head")
+    (tmp_path / "thinking.jinja").write_text(TEMPLATE + "{{ enable_thinking }}")
+    text = shrunk((ROOT / f"experiments/{name}.toml").read_text())
+    text = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 8", re.sub(r'draft = ".*"', 'draft = "head"', text))
+    text = re.sub(r'prompts = ".*"', 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
+    (tmp_path / "run.toml").write_text(re.sub(r"\nlimit = \d+\n(?!chat)", "\n", text))
+    results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out")
+    assert results and all(run.summary["samples"] >= 2 and not run.summary["errors"] for run in results.values())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_api_page_names_everything_public():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in jspec.__all__ if not re.search(rf"`{name}\b", text)] == []

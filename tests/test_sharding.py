@@ -1,0 +1,115 @@
+"""Four virtual devices, and two real processes, against one device."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import jspec
+from tests.support.decoding import ENDLESS, engine_for
+from tests.support.models import checkpoint, make_drafter, random_prompts
+from tests.support.paths import read_rows
+from tests.support.training import CORPUS, config, tiny_corpus
+
+WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4}
+
+
+def load(shape=None, **changes):
+    mesh = shape and jax.make_mesh(shape, ("data", "model"))
+    return jspec.load_target(checkpoint(**changes or WIDE), dtype="float32", mesh=mesh)
+
+
+def losses(folder):
+    return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "drafter", "kernel"),
+    [
+        ((2, 2), "eagle+ngram", "xla"),
+        pytest.param((1, 4), "model", "xla", marks=pytest.mark.slow),
+        pytest.param((4, 1), "eagle", "xla", marks=pytest.mark.slow),
+        pytest.param((2, 2), "eagle", "pallas", marks=pytest.mark.slow),
+    ],
+)
+def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilations):
+    def engine(target, kernel):
+        return engine_for(jspec.build_decoder(target, make_drafter(drafter, target), kernel=kernel))
+
+    prompts, settings = random_prompts(6), [replace(ENDLESS, temperature=row % 2) for row in range(6)]
+    expected, sharded = engine(load(), "xla").generate(prompts, settings), engine(load(shape), kernel)
+    sharded.warm_up()
+    compilations.clear()
+    assert sharded.generate(prompts, settings) == expected
+    assert not compilations
+    weight = sharded.decoder.target.layers[0].mlp.down_proj.weight[...]
+    assert weight.addressable_shards[0].data.shape == (32, 48 // shape[1])
+    batch = sharded.regain_memory()
+    batch.fit([], 4)
+    assert batch.state.cache.keys[0].addressable_shards[0].data.shape[:2] == (4 // shape[0], 4 // shape[1])
+
+
+@pytest.mark.slow
+def test_a_corpus_and_a_replay_are_the_same_on_a_mesh():
+    def work(target):
+        corpus = jspec.build_corpus(target, 100, config=CORPUS, batch_size=4)
+        decoder = jspec.build_decoder(target, make_drafter("eagle", target))
+        return corpus.digest(), jspec.evaluate(decoder, random_prompts(4), ENDLESS, replay=True).samples
+
+    assert work(load((2, 2))) == work(load())
+
+
+def test_sharded_training_gives_the_same_losses(tmp_path):
+    for name, shape in (("one", None), ("four", (2, 2))):
+        jspec.train(load(shape), tiny_corpus(), config(), out=tmp_path / name)
+    np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
+
+
+def test_a_mesh_that_does_not_divide_the_heads():
+    with pytest.raises(jspec.JspecError, match="over 4 devices does not divide the 2 heads and 1 key-value heads"):
+        load((1, 4), seed=0)
+
+
+@pytest.mark.slow
+def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_path):
+    tiny_corpus().save(tmp_path / "corpus")
+    command = f"train --target {checkpoint()} --corpus {tmp_path}/corpus --arch.taps 0 1 2 --steps 300 --unroll 2"
+    command += (
+        " --batch-tokens 256 --features compute --checkpoint-every 100 --validation-samples 2 --validate-every 300"
+    )
+    environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
+    def start(out, count=2):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            hosts = f"--hosts.coordinator 127.0.0.1:{probe.getsockname()[1]} --hosts.count {count} --hosts.index"
+        lines = (f"{command} --out {tmp_path / out} --data-parallel {count} {hosts} {index}" for index in range(count))
+        return [subprocess.Popen([sys.executable, "-m", "jspec", *line.split()], env=environment) for line in lines]
+
+    def finish(processes):
+        try:
+            assert not any(process.wait(300) for process in processes)
+        finally:
+            for process in processes:
+                process.kill()
+
+    finish(start("whole"))
+    first, second = start("killed")
+    while not (tmp_path / "killed/checkpoints/100").exists() and first.poll() is None:
+        time.sleep(0.01)
+    for process in (second, first):
+        process.kill()
+        process.wait()
+    assert not (tmp_path / "killed/config.json").exists()
+    shutil.copytree(tmp_path / "killed", tmp_path / "alone")
+    finish(start("killed"))
+    assert (tmp_path / "killed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+    finish(start("alone", count=1))
+    assert losses(tmp_path / "alone")[:100] == losses(tmp_path / "whole")[:100]
+    np.testing.assert_allclose(losses(tmp_path / "alone"), losses(tmp_path / "whole"), rtol=1e-2)

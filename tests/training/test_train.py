@@ -1,0 +1,127 @@
+import os
+import shutil
+import signal
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jspec
+from jspec.models.weights import weights_digest
+from jspec.training.log import MetricsLog
+from tests.support.decoding import engine_for
+from tests.support.faults import interrupted
+from tests.support.heads import draft_logits
+from tests.support.models import checkpoint, random_head
+from tests.support.paths import read_rows
+from tests.support.training import config, tiny_corpus
+
+
+def losses(folder):
+    return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
+
+
+@pytest.fixture(scope="module")
+def whole(target, tmp_path_factory):
+    """A run that nothing interrupts."""
+    folder = tmp_path_factory.mktemp("whole")
+    jspec.train(target, tiny_corpus(), config(), out=folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "arch", [{}, {"arch": "eagle1", "arch_options": {}, "input_noise": 0.0, "loss": "cross_entropy"}]
+)
+def test_eight_samples_are_learned_saved_loaded_and_decoded_near_the_maximum(target, tmp_path, arch):
+    samples = [sample for sample in tiny_corpus().samples if sample.supervised.sum() == 12][:8]
+    recipe = config(steps=400, unroll=3, draft_vocab=24, learning_rate=1e-2, checkpoint_every=400, **arch)
+    jspec.train(target, jspec.Corpus(samples), recipe, out=tmp_path)
+    decoder = jspec.build_decoder(target, "eagle", depth=3, width=2, nodes=8, drafter_options={"draft": str(tmp_path)})
+    prompts = [sample.token_ids[: sample.spans[0][0]].tolist() for sample in samples]
+    decoded = engine_for(decoder, batch_size=1).generate(prompts, jspec.Settings(max_new_tokens=9))
+    assert len(decoded) == 8 and np.mean([count for sample in decoded for count in sample.rounds]) > 3.2
+
+
+def test_a_killed_run_resumes_bit_for_bit_past_a_half_written_checkpoint(target, whole, tmp_path, monkeypatch):
+    def run():
+        return jspec.train(target, tiny_corpus(), config(checkpoint_every=5), out=tmp_path)
+
+    interrupted(monkeypatch, MetricsLog, "add", 7, run)
+    (tmp_path / "checkpoints/10.orbax-checkpoint-tmp").mkdir()
+    run()
+    assert (tmp_path / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    assert losses(tmp_path) == losses(whole)
+
+
+@pytest.mark.parametrize(("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_a_checkpoint(target, tmp_path, monkeypatch, number, stop):
+    monkeypatch.setattr(MetricsLog, "add", lambda _, row: row["step"] == 3 and os.kill(os.getpid(), number))
+    with pytest.raises(stop):
+        jspec.train(target, tiny_corpus(), config(), out=tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]
+
+
+def test_a_full_disk_stops_with_the_last_checkpoint_intact(target, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: usage._replace(free=0 if (tmp_path / "checkpoints/4").exists() else 10**9)
+    )
+    with pytest.raises(jspec.JspecError, match=r"last good checkpoint \(step 4\) is intact"):
+        jspec.train(target, tiny_corpus(), config(checkpoint_every=4), out=tmp_path)
+
+
+def test_a_loss_that_is_not_finite_stops_training(target):
+    with pytest.raises(jspec.JspecError, match="not finite at step 1"):
+        jspec.train(target, tiny_corpus(), config(), loss=lambda draft, _: jnp.log(-(draft.logits[:, 0] ** 2)))
+
+
+def test_other_settings_are_refused(target, whole):
+    with pytest.raises(jspec.JspecError, match="seed was 0 and is now 1"):
+        jspec.train(target, tiny_corpus(), config(seed=1), out=whole)
+
+
+def test_a_warm_start_of_no_steps_changes_nothing(target, tmp_path):
+    head = random_head(target, own_lm_head=True)
+    jspec.save_head(head, tmp_path)
+    again = jspec.train(target, tiny_corpus(), config(steps=0, arch_options={}, init=str(tmp_path), draft_vocab=5))
+    assert weights_digest(again) == weights_digest(head)
+    np.testing.assert_array_equal(draft_logits(again), draft_logits(head))
+
+
+@pytest.mark.parametrize(
+    ("changes", "tolerance"), [({"accumulate": 2, "remat": True}, 1e-4), ({"features": "cache"}, 2e-2)]
+)
+def test_ways_to_save_memory_or_time_give_the_same_losses(target, whole, tmp_path, changes, tolerance):
+    jspec.train(target, tiny_corpus(), config(**changes), out=tmp_path)
+    np.testing.assert_allclose(losses(tmp_path), losses(whole), rtol=tolerance)
+    assert not (tmp_path / "features").exists()
+
+
+def test_a_feature_cache_states_its_size_and_is_refused_if_it_will_not_fit(target, monkeypatch, capsys):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(jspec.JspecError, match=r"The feature cache needs [\d.]+ MB"):
+        jspec.train(target, tiny_corpus(), config(features="cache"))
+    assert "Features: cached" in capsys.readouterr().err
+
+
+def test_bfloat16_with_muon_learns_in_float32_weights(tmp_path):
+    import safetensors.numpy
+
+    target = jspec.load_target(checkpoint(), dtype="bfloat16")
+    head = jspec.train(target, tiny_corpus(), config(steps=40, optimizer="muon", loss="acceptance"), out=tmp_path)
+    assert head.fc.weight.dtype == jnp.bfloat16 and np.mean(losses(tmp_path)[-5:]) < 0.8 * losses(tmp_path)[0]
+    assert safetensors.numpy.load_file(tmp_path / "model.safetensors")["fc.weight"].dtype == np.float32
+
+
+def test_held_out_acceptance_is_the_live_decoders(target, tmp_path):
+    corpus = tiny_corpus()
+    head = jspec.train(target, corpus, config(validation_samples=4, validate_every=5, tensorboard=True), out=tmp_path)
+    logged = {row["step"]: row["acceptance_length"] for row in read_rows(tmp_path / "metrics.jsonl") if len(row) > 5}
+    prompts = [sample.token_ids[: sample.spans[0][0]] for sample in corpus.samples[:4]]
+    live = jspec.evaluate(
+        jspec.build_decoder(target, jspec.EagleDrafter(head)), prompts, replace(jspec.Settings(), max_new_tokens=12)
+    )
+    assert logged.keys() == {5, 10} and logged[10] == live.acceptance_length
+    assert (tmp_path / "learning_curve.png").exists() and any((tmp_path / "tensorboard").iterdir())

@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jspec
+from jspec.drafters import eagle
+from jspec.models.corpus import CorpusSample
+from jspec.training import losses
+from jspec.training.features import compute_features
+from jspec.training.packing import pack
+from jspec.training.unroll import label_mask, step_losses, unroll
+from tests.support.heads import head_inputs
+from tests.support.models import random_head, tiny_target
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"arch": "eagle1"}, {"norm_before_residual": True, "norm_output": True, "fc_norm": True}]
+)
+def test_training_logits_at_step_k_are_the_drafters_at_depth_k(target, options, monkeypatch):
+    head, seen = random_head(target, **options), 6
+    tokens, features = head_inputs(head)
+
+    def follow_the_text(key, shape, sampling, root, first, expand, carry, **_):
+        found = [first.log_probs]
+        for depth in (1, 2, 3):
+            mask, zero = (np.arange(3) < depth)[None, None], np.zeros((1, 1), int)
+            choices, carry = expand(
+                carry, jspec.Frontier(tokens[None, [seen + depth]], zero, zero, depth, depth - 1, mask)
+            )
+            found.append(choices.log_probs)
+        return jnp.concatenate(found)[:, 0], carry
+
+    @jax.jit
+    def both(head):
+        drafter = jspec.EagleDrafter(head)
+        commit = jspec.Commit(tokens[None, :seen], features[:, :seen], tokens[[seen]], np.array([seen]))
+        state = drafter.observe(drafter.init(jspec.StateSpec(1, 16)), commit)
+        outputs = unroll(head, pack([CorpusSample(tokens, (), "")], 12), features, 4)
+        trained = head.logits(outputs[np.arange(4), 0, seen + np.arange(4)])
+        return drafter.propose(None, state, jspec.TreeShape(4, 1, 5), None)[0], jax.nn.log_softmax(trained)
+
+    monkeypatch.setattr(eagle, "grow", follow_the_text)
+    np.testing.assert_allclose(*both(head), atol=1e-4)
+
+
+def test_feature_token_label_and_mask_line_up_on_a_two_turn_chat():
+    class Echo:
+        """Its state is the position of the feature it began with, and the token it last read."""
+
+        def fuse(self, features):
+            return features
+
+        def __call__(self, tokens, hidden, positions, attend):
+            return jnp.stack([hidden[..., 0], tokens, positions], axis=-1)
+
+    chat = CorpusSample(np.arange(100, 114), ((3, 6), (10, 14)), "")
+    rows = pack([chat, CorpusSample(np.arange(100, 104), ((2, 4),), "")], 20)
+    outputs, masks = np.asarray(unroll(Echo(), rows, rows.positions[..., None], 3)), np.asarray(label_mask(rows, 3))
+    for step, (output, mask) in enumerate(zip(outputs, masks, strict=True)):
+        label = rows.positions[mask]  # The label is the target's distribution here, over the next token.
+        predicted = [place for place in (3, 4, 5, 10, 11, 12, 13, 2, 3) if place >= step + 2]
+        assert (label + 1).tolist() == predicted
+        np.testing.assert_array_equal(output[mask].T, [label - 1 - step, 100 + label, label - 1])
+
+
+def test_packed_samples_do_not_see_each_other(target):
+    first, second = CorpusSample(np.arange(2, 12), (), ""), CorpusSample(np.arange(15, 21), (), "")
+    head = random_head(target)
+
+    @jax.jit
+    def outputs(target, head, rows):
+        return unroll(head, rows, compute_features(target, rows, head.taps)[..., :96], 2)[:, 0]
+
+    packed, alone = (outputs(target, head, pack(samples, 16)) for samples in ([first, second], [second]))
+    np.testing.assert_allclose(packed[:, 12:16], alone[:, 2:6], atol=1e-4)
+
+
+def test_the_chunked_loss_is_the_dense_one_in_far_less_memory():
+    target = tiny_target(vocab_size=2048, num_hidden_layers=1)
+    head, rng = random_head(target, vocabulary=False, taps=(0,)), np.random.default_rng(0)
+    outputs, hidden = rng.normal(size=(2, 4, 250, 32)).astype("f4"), rng.normal(size=(4, 250, 32)).astype("f4")
+    mask, found = rng.random((2, 4, 250)) < 0.7, {}
+    for chunk in (32, 1000):
+
+        def loss(outputs, head, chunk=chunk):
+            return step_losses(head, losses.cross_entropy, outputs, mask, hidden, head.lm_head.weight[...], chunk)[
+                0
+            ].sum()
+
+        compiled = jax.jit(jax.value_and_grad(loss)).lower(outputs, head).compile()
+        found[chunk] = *compiled(outputs, head), compiled.memory_analysis().temp_size_in_bytes
+    np.testing.assert_allclose(found[32][0], found[1000][0], rtol=1e-5)
+    np.testing.assert_allclose(found[32][1], found[1000][1], atol=1e-5)
+    assert found[32][2] < 4 * 250 * 2048 * 4 < found[1000][2]
+
+
+def test_losses_by_hand():
+    draft = jspec.Prediction(jnp.log(jnp.array([[0.9, 0.1]])), jnp.array([[0.5, 3.0]]))
+    target = jspec.Prediction(jnp.zeros((1, 2)), jnp.zeros((1, 2)))
+    entropy, smooth = -np.log(0.9 * 0.1) / 2, (0.125 + 2.5) / 2
+    expected = {
+        "cross_entropy": entropy,
+        "regression": smooth,
+        "eagle1": smooth + entropy / 10,
+        "acceptance": -np.log(0.6),
+    }
+    assert {name: float(loss(draft, target)[0]) for name, loss in losses.LOSSES.items()} == pytest.approx(expected)

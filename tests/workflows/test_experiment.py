@@ -1,0 +1,103 @@
+import pytest
+
+import jspec
+from jspec.workflows import experiment
+from jspec.workflows.grid import read_experiment
+from tests.support.faults import interrupted
+from tests.support.models import checkpoint
+from tests.support.paths import ROOT
+
+DRAFTER = """
+import dataclasses, jax.numpy as jnp, jspec
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    token: int = 6
+
+class Same(jspec.Drafter):
+    def __init__(self, config: Config): self.config = config
+    def init(self, spec): return jnp.zeros(spec.batch, jnp.int32)
+    def observe(self, state, commit): return commit.next_token
+    def propose(self, key, state, shape, sampling):
+        return jspec.Tree.chain(jnp.full((len(state), shape.nodes), self.config.token)), state
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a big cab\nab ab ab\nlemon\n")
+
+    def write(text):
+        shared = f'target = "{checkpoint()}"\nprompts = "prompts.txt"\nmax_new_tokens = 12\nbatch_size = 1\n'
+        (tmp_path / "x.toml").write_text(shared + text)
+        return tmp_path / "x.toml"
+
+    return write
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The options of each cell that really runs."""
+    cells, bench = [], experiment.bench
+    monkeypatch.setattr(experiment, "bench", lambda options, *rest: cells.append(options) or bench(options, *rest))
+    return cells
+
+
+def test_only_new_or_changed_cells_run_and_a_users_source_counts(write, ran, tmp_path):
+    def run(tokens):
+        ran.clear()
+        return jspec.run_experiment(
+            write(f'drafter = "mine.py:Same"\ndrafter_options.token = {tokens}'), tmp_path / "out"
+        )
+
+    (tmp_path / "mine.py").write_text(DRAFTER)
+    first = run([6, 7])
+    assert [cell.manifest["drafter"]["options"] for cell in first.values()] == [{"token": 6}, {"token": 7}]
+    assert all(options.replay for options in ran)
+    assert len(run([7, 6, 6])) == 2 and not ran
+    (tmp_path / "mine.py").write_text(DRAFTER + "# Changed.")
+    assert len(run([6])) == len(ran) == 1
+
+
+def test_twice_or_killed_and_resumed_gives_identical_samples(write, tmp_path, monkeypatch):
+    file = write(
+        'drafter = "ngram"\nverifier = ["match", "rejection"]\ntemperature = 1\nseed = [0, 1]\nbaseline = false'
+    )
+    interrupted(monkeypatch, jspec.Request, "sample", 14, lambda: jspec.run_experiment(file, tmp_path / "killed"))
+    resumed, whole = (jspec.run_experiment(file, tmp_path / out) for out in ("killed", "whole"))
+    assert {name: run.samples for name, run in resumed.items()} == {name: run.samples for name, run in whole.items()}
+    assert [run.manifest["replay"] for run in whole.values()] == [True, True, False, False]
+
+
+def test_a_corpus_and_a_grid_of_heads_come_first(write, tmp_path):
+    stages = "[corpus]\ntokens = 100\nmax_new_tokens = 12\nbatch_size = 4\n"
+    stages += "[train]\nsteps = [0, 2]\nunroll = 2\nbatch_tokens = 64\narch_options.taps = [0, 1, 2]\n"
+    results = jspec.run_experiment(write(stages + '[bench]\ndrafter = ["ngram", "eagle"]'), tmp_path / "out")
+    assert list(results) == ["ngram", "eagle, steps 0", "eagle, steps 2"]
+    assert len({run.manifest["drafter"]["weights"] for run in results.values()}) == 3
+    jspec.write_report(tmp_path / "out")
+    assert (tmp_path / "out/plots/against_steps.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature = 1", "Did you mean 'temperature'"),
+        ("[bench]\nnode = 8", r"key in \[bench\] 'node'. Did you mean 'nodes'"),
+        ('drafter = "ngram"\ndrafter_options.bredth = 2', "Did you mean 'drafter_options.breadth'"),
+        ('drafter = "ngram"\ndepth = "four"', "'depth' must be int"),
+        ('drafter = "ngram"\nwidth = [4, 1]\nnodes = 16', "cell 'ngram, width 1'.*at most 5 nodes"),
+        ("depth = 3", "no drafter beside it takes it"),
+        ("seed = []", "empty list"),
+        ("seed = ", "not valid UTF-8 TOML"),
+    ],
+)
+def test_mistakes_are_found_before_anything_runs(write, tmp_path, text, message):
+    with pytest.raises(jspec.JspecError, match=message):
+        jspec.run_experiment(write(text), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/*.toml")), ids=lambda file: file.name)
+def test_the_projects_experiment_files_are_valid(file):
+    assert read_experiment(file).cells
