@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.cache import StateSpec, causal_mask, lay_out
-from jspec.protocols import Commit, Drafter, Target, TargetProbs, Verifier, taps_of
+from jspec.protocols import Commit, Drafter, Target, Verifier, taps_of
 from jspec.pytrees import Notes, Record, pick, static
 from jspec.sampling import distribution, draft_key, draw, only_if, penalise
 from jspec.sequences import NO_TOKEN, Emitted, Sequences, check_prompt, length_limit
@@ -83,7 +83,7 @@ def verify(
 
     @jax.vmap
     def judge(row: Sequences, tree: Tree, logits: Array) -> tuple[Array, Array]:
-        return decoder.verifier.verify(row.key, row.length - 1, tree, target_probs_of(row, tree, logits))
+        return decoder.verifier.verify(row.key, row.length - 1, tree, NodeProbs(row, tree, logits))
 
     node, token = judge(sequences, tree, logits)
     path = tree.path_to(node, decoder.shape.levels + 1)
@@ -98,15 +98,17 @@ def gather(cache: Any, tree: Tree, features: Array, path: Array, count: Array, n
     return cache.gather(path).advance(count), Commit(pick(tree.tokens, path), pick(features, path), newest, count)
 
 
-def target_probs_of(row: Sequences, tree: Tree, logits: Float[Array, "N V"]) -> TargetProbs:
+class NodeProbs(Record):
     """One row's distribution after a node, computed only when a verifier asks for it."""
-    ancestors = tree.ancestors()
 
-    def target_probs(node: Array) -> Array:
-        context = jnp.concatenate([row.tokens, jnp.where(ancestors[node], tree.tokens, NO_TOKEN)])
-        return distribution(penalise(logits[node], context, row.sampling), row.sampling)
+    row: Sequences
+    tree: Tree
+    logits: Float[Array, "N V"]
 
-    return target_probs
+    def __call__(self, node: Array) -> Float[Array, "V"]:
+        row, tree = self.row, self.tree
+        context = jnp.concatenate([row.tokens, jnp.where(tree.ancestors()[node], tree.tokens, NO_TOKEN)])
+        return distribution(penalise(self.logits[node], context, row.sampling), row.sampling)
 
 
 def _emit(sequences: Sequences, tokens: Array, count: Array, logits: Array, path: Array) -> tuple[Sequences, Emitted]:
@@ -129,12 +131,10 @@ def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emi
     mask = causal_mask(len(start), size)
     hidden, features, cache = decoder.target(tokens, positions, mask, state.cache, taps_of(decoder.drafter))
 
-    logits = lax.cond(
-        ends.any(),
-        decoder.target.logits,
-        lambda last: jnp.zeros((*last.shape[:2], decoder.target.vocab_size)),
-        pick(hidden, count[:, None] - 1),
-    )
+    def no_logits(last: Array) -> Array:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(decoder.target.logits, last))
+
+    logits = lax.cond(ends.any(), decoder.target.logits, no_logits, pick(hidden, count[:, None] - 1))
 
     @jax.vmap
     def first_token(row: Sequences, logits: Array) -> Array:

@@ -50,7 +50,9 @@ def as_pytree(method: T) -> T:
 
     def flatten(instance: Any) -> tuple[list[Any], Any]:
         attributes = vars(instance)
-        inputs = [name for name, value in attributes.items() if any(map(_is_array, jax.tree.leaves(value)))]
+        leaves = {name: jax.tree.leaves(value) for name, value in attributes.items()}
+        # One with no leaves, such as a drafter with no weights, then compares by structure and not by identity.
+        inputs = [name for name, own in leaves.items() if not own or any(map(_is_array, own))]
         fixed = tuple((name, value) for name, value in attributes.items() if name not in inputs)
         return [attributes[name] for name in inputs], (tuple(inputs), fixed)
 

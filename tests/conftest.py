@@ -1,10 +1,16 @@
+import gc
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 # Set before JAX is imported, and inherited by subprocesses. Tests spend their time compiling, not running.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=4"
+FLAGS = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
+FLAGS += ["--xla_llvm_disable_expensive_passes=true", "--xla_cpu_parallel_codegen_split_count=1"]
+if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it no longer knows.
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -15,6 +21,17 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program holds hundreds of memory maps, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

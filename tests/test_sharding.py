@@ -84,7 +84,7 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
     command += (
         " --batch-tokens 256 --features compute --checkpoint-every 100 --validation-samples 2 --validate-every 300"
     )
-    environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", "count=1")}
 
     def start(out, count=2):
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -110,7 +110,8 @@ def _top(values: Array, count: int) -> tuple[Array, Array]:
     """`lax.top_k`, padded with minus infinity if there are fewer than `count` values."""
     missing = max(0, count - values.shape[-1])
     padded = jnp.pad(values.reshape(-1, values.shape[-1]), ((0, 0), (0, missing)), constant_values=-jnp.inf)
-    best, places = lax.optimization_barrier(lax.top_k(padded, count))
+    # The barriers keep XLA from turning this into a full sort. One barrier on the pair aborts it on a mesh.
+    best, places = map(lax.optimization_barrier, lax.top_k(padded, count))
     shape = (*values.shape[:-1], count)
     return best.reshape(shape), jnp.minimum(places, values.shape[-1] - 1).reshape(shape)
 

@@ -23,8 +23,9 @@ from jspec.errors import require
 from jspec.evaluation.conversations import SampleKey, key_of
 from jspec.models.model import Origin
 from jspec.protocols import Taps, taps_of, trait
-from jspec.pytrees import Record, pick, static
+from jspec.pytrees import Record, as_pytree, pick, static
 from jspec.settings import Settings
+from jspec.verifiers.match import Match
 
 # A sample's prompt and output, and the features at the drafter's taps for all but its last token.
 Lookup = Callable[[SampleKey], tuple[list[int], np.ndarray]]
@@ -40,6 +41,24 @@ class ReplayCache(Record):
 
     def advance(self, count: Array) -> "ReplayCache":
         return self.replace(length=self.length + count)
+
+
+class RecordedLogits(Record):
+    """Logits with all their mass on the recorded tokens. A row is built only if it is indexed."""
+
+    tokens: Int[Array, "*B N"]
+    vocab_size: int = static()
+
+    def __getitem__(self, nodes: Any) -> Float[Array, "*B V"]:
+        # A point mass stays one under any penalty, temperature, top-k and top-p.
+        return jnp.where(self.tokens[nodes][..., None] == jnp.arange(self.vocab_size), jnp.float32(0), -jnp.inf)
+
+
+class RecordedMatch(Match):
+    """Reads the token that `Match` would draw, which saves a pass over the vocabulary at each node."""
+
+    def token_after(self, node: Array, key: Array, position: Array, target_probs: Any) -> Array:
+        return target_probs.logits.tokens[node]
 
 
 class ReplayTarget(Record):
@@ -64,9 +83,8 @@ class ReplayTarget(Record):
         # The hidden state is just the token that came next.
         return pick(cache.tokens, positions + 1)[..., None], pick(cache.features, positions), cache
 
-    def logits(self, hidden: Array) -> Array:
-        # A point mass stays one under any penalty, temperature, top-k and top-p.
-        return jnp.where(hidden == jnp.arange(self.vocab_size), jnp.float32(0), -jnp.inf)
+    def logits(self, hidden: Array) -> Any:
+        return RecordedLogits(hidden[..., 0], self.vocab_size)
 
 
 def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig) -> None:
@@ -88,7 +106,8 @@ class ReplayEngine(Engine):
         stand_in = ReplayTarget(
             target.vocab_size, target.max_positions, target.end_tokens, features, target.dtype, target.origin
         )
-        super().__init__(decoder.replace(target=stand_in), config)
+        verifier = as_pytree(RecordedMatch()) if type(decoder.verifier) is Match else decoder.verifier
+        super().__init__(decoder.replace(target=stand_in, verifier=verifier), config)
         self._lookup = lookup
 
     def _begin(self, batch: Batch, request: Request) -> None:

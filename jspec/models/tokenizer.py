@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ Message = Mapping[str, str]  # {"role": ..., "content": ...}
 
 # Some templates print today's date, which would change every result from day to day.
 PINNED_DATE = datetime.datetime(2024, 7, 26)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -77,10 +79,9 @@ class Tokenizer:
         try:
             return self.backend.apply_chat_template(
                 list(messages),
-                chat_template=self.template,
+                chat_template=_CLOCK.sub(lambda call: repr(PINNED_DATE.strftime(call[2])), self.template),
                 add_generation_prompt=reply,
                 tokenize=False,
-                strftime_now=PINNED_DATE.strftime,
                 **switches,
             )
         except jinja2.TemplateError as error:

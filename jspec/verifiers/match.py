@@ -14,12 +14,15 @@ class Match(Verifier):
 
     same_text = True
 
+    def token_after(self, node: Array, key: Array, position: Array, target_probs: TargetProbs) -> Array:
+        return draw(key, position, target_probs(node))
+
     def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
         depths = tree.depths()
 
         def visit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             node = carry[0]
-            token = draw(key, position + depths[node] + 1, target_probs(node))
+            token = self.token_after(node, key, position + depths[node] + 1, target_probs)
             matches = tree.children(node) & (tree.tokens == token)
             return jnp.where(matches.any(), matches.argmax(), node), token, matches.any()
 

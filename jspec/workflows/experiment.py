@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jspec import plugins
 from jspec.console import say
 from jspec.decode import Decoder
@@ -29,6 +31,9 @@ from jspec.workflows.corpus import CorpusOptions
 from jspec.workflows.grid import Experiment, Point, distinguish, options_of, read_experiment
 from jspec.workflows.options import TargetOptions, part
 
+# Each compiled program holds memory maps, and a long grid would use up the system's allowance.
+CELLS_IN_MEMORY = 8
+
 
 def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     """Run the cells that `out` does not hold yet, and return all the file's results by name."""
@@ -46,6 +51,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
         for number, ((options, head), brief) in enumerate(zip(cells, shown, strict=True), start=1):
             say(f"Cell {number} of {len(cells)}: {_name(brief)}")
             folder = runner.run(options, head)
+            if number % CELLS_IN_MEMORY == 0:
+                jax.clear_caches()
             index.append({"name": _name(brief), "settings": brief, "folder": folder.relative_to(out).as_posix()})
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
         shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.

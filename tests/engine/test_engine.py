@@ -91,9 +91,9 @@ def test_a_long_prompt_does_not_stall_running_rows():
 
 
 def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(target):
-    whole = target.tokenizer.decode(greedy(PROMPTS[0]))
+    whole, prompt = max(((target.tokenizer.decode(greedy(p)), p) for p in PROMPTS), key=lambda pair: len(set(pair[0])))
     engine = engine_for("ngram", rounds_per_call=1)
-    pieces = list(engine.stream(engine.submit(PROMPTS[0], replace(ENDLESS, stop=(whole[8:14],)))))
+    pieces = list(engine.stream(engine.submit(prompt, replace(ENDLESS, stop=(whole[8:14],)))))
     assert len(pieces) > 1 and "".join(pieces) == whole.partition(whole[8:14])[0]
 
 

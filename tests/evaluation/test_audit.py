@@ -7,7 +7,7 @@ import jspec
 from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
 
-QUICK = [("model", "rejection"), ("model", "block"), ("eagle+ngram", "match")]
+QUICK = [("model", "rejection")]
 PAIRS = itertools.product(["none", "eagle", "model", "ngram", "eagle+ngram"], ["match", "rejection", "block"])
 
 
@@ -106,7 +106,7 @@ class ChangesDtype(Repeat):
 @pytest.mark.parametrize(
     ("drafter", "check", "why"),
     [
-        (TooDeep, "well-formed trees", "deeper than shape.depth"),
+        pytest.param(TooDeep, "well-formed trees", "deeper than shape.depth", marks=pytest.mark.slow),
         pytest.param(CopiesRowZero, "independent rows", "its place in the batch", marks=pytest.mark.slow),
         (ChangesDtype, "stable state", "observe turns the state"),
     ],

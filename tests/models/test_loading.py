@@ -1,8 +1,8 @@
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
-import httpx
 import huggingface_hub
 import numpy as np
 import pytest
@@ -78,7 +78,7 @@ def test_hub_failures(monkeypatch, error, message):
     def refuse(repo, **_):
         if error is errors.LocalEntryNotFoundError:
             raise error("refused")
-        raise error("refused", response=httpx.Response(404, request=httpx.Request("GET", "https://example.invalid")))
+        raise error("refused", response=mock.MagicMock())
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(jspec.JspecError, match=message):

@@ -16,8 +16,8 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 CASES = {"plain": {}, "qwen3": {}} | {flag: {flag: True} for flag in SPECULATORS_FLAGS}
-# What its models import. Its other requirements are for making data, and take gigabytes.
-NEEDS = "torch==2.13.0 transformers==5.19.0 pydantic-settings loguru httpx"
+# What its models import. Its other requirements are for images and sound, and take gigabytes.
+NEEDS = "torch==2.13.0 transformers==5.19.0 pydantic-settings loguru httpx openai datasets"
 
 
 @pytest.fixture(scope="module")

@@ -35,12 +35,12 @@ def whole(target, tmp_path_factory):
 )
 def test_eight_samples_are_learned_saved_loaded_and_decoded_near_the_maximum(target, tmp_path, arch):
     samples = [sample for sample in tiny_corpus().samples if sample.supervised.sum() == 12][:8]
-    recipe = config(steps=400, unroll=3, draft_vocab=24, learning_rate=1e-2, checkpoint_every=400, **arch)
+    recipe = config(steps=250, unroll=3, draft_vocab=24, learning_rate=1e-2, checkpoint_every=400, **arch)
     jspec.train(target, jspec.Corpus(samples), recipe, out=tmp_path)
-    decoder = jspec.build_decoder(target, "eagle", depth=3, width=2, nodes=8, drafter_options={"draft": str(tmp_path)})
+    decoder = jspec.build_decoder(target, "eagle", depth=3, width=1, drafter_options={"draft": str(tmp_path)})
     prompts = [sample.token_ids[: sample.spans[0][0]].tolist() for sample in samples]
     decoded = engine_for(decoder, batch_size=1).generate(prompts, jspec.Settings(max_new_tokens=9))
-    assert len(decoded) == 8 and np.mean([count for sample in decoded for count in sample.rounds]) > 3.2
+    assert len(decoded) == 8 and np.mean([count for sample in decoded for count in sample.rounds]) > 3.4
 
 
 def test_a_killed_run_resumes_bit_for_bit_past_a_half_written_checkpoint(target, whole, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.decode import target_probs_of
+from jspec.decode import NodeProbs
 from jspec.evaluation.toy import exact_probs
 from jspec.pytrees import take_rows
 from jspec.sequences import Sequences
@@ -51,5 +51,5 @@ def test_the_penalty_counts_a_nodes_ancestors_and_never_its_siblings():
     tree = jspec.Tree(jnp.array([0, 1, 2, 1, 3]), jnp.array([-1, 0, 0, 1, 2]), jnp.ones(5, bool), jnp.zeros(5))
     logits = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
     for node, context in enumerate([[5, 0], [5, 0, 1], [5, 0, 2], [5, 0, 1, 1], [5, 0, 2, 3]]):
-        probs = target_probs_of(row, tree, jnp.asarray(logits))(node)
+        probs = NodeProbs(row, tree, jnp.asarray(logits))(node)
         np.testing.assert_allclose(probs, exact_probs(logits[node], context, settings), atol=1e-6)
