@@ -35,6 +35,8 @@ for engine in engines.values():
     engine.warm_up()
 reference.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4, do_sample=False)
 
+# Every step reads all the weights, so no float32 decoder can be faster than a sum over as many numbers.
+weights = torch.ones(reference.num_parameters())
 seconds, tokens = Counter(), 0
 for prompt in jspec.load_prompts("builtin", limit=4):
     ids, clock = target.tokenizer.encode_chat(prompt.turns[0]), Clock()
@@ -43,6 +45,10 @@ for prompt in jspec.load_prompts("builtin", limit=4):
     )
     seconds["transformers"] += clock.times[-1] - clock.times[0]
     tokens += len(clock.times) - 1
+    started = time.perf_counter()
+    for _ in clock.times[1:]:
+        weights.sum()
+    seconds["only reading the weights"] += time.perf_counter() - started
     for name, engine in engines.items():
         request = engine.submit(ids, jspec.Settings(max_new_tokens=NEW_TOKENS))
         while engine.busy:

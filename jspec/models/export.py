@@ -47,6 +47,8 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
         elif format == "speculators":
             config = _speculators_config(head, target)
             tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+            # Under transformers 5, speculators can leave a missing embedding uninitialised.
+            tensors["embed_tokens.weight"] = np.asarray(head.embed_tokens.weight[...])
     write_tensors(out / WEIGHTS_FILE, tensors)
     write_text(out / "README.md", _model_card(head, target, format))
     write_json(out / "config.json", config | {"torch_dtype": tensors["fc.weight"].dtype.name})

@@ -59,12 +59,13 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
     head.notes = nnx.static(Notes(found.notes, arch=factory.name, options=found.options, trained=True))
 
-    rows = tensors.get("lm_head.weight")
-    if rows is not None and isinstance(head.lm_head.weight, Borrowed):
-        # Written out for other tools. If they are still the target's rows, they stay borrowed.
-        same = np.array_equal(rows.read().astype(target.dtype), head.lm_head.weight[...])
-        head.lm_head = head.lm_head if same else Embedding(nnx.Param(head.lm_head.weight[...]))
-        tensors = {key: tensor for key, tensor in tensors.items() if not (same and tensor is rows)}
+    for key, table in (("lm_head.weight", head.lm_head.weight), ("embed_tokens.weight", head.embed_tokens.weight)):
+        # Other tools need copies of the target's tables. One that is still the target's stays borrowed.
+        stored_copy = key in tensors and isinstance(table, Borrowed)
+        if stored_copy and np.array_equal(tensors[key].read().astype(target.dtype), table[...]):
+            del tensors[key]
+    if "lm_head.weight" in tensors and isinstance(head.lm_head.weight, Borrowed):
+        head.lm_head = Embedding(nnx.Param(head.lm_head.weight[...]))
     size = head.layer_config.hidden_size
     if "embed_tokens.weight" in tensors or size != target.hidden_size:
         head.embed_tokens = Embedding(Fixed(jnp.zeros((target.vocab_size, size), target.dtype)))

@@ -47,16 +47,22 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT_VERSION, {})
-        runner, index = _Runner(out, corpus), []
-        for number, ((options, head), brief) in enumerate(zip(cells, shown, strict=True), start=1):
-            say(f"Cell {number} of {len(cells)}: {_name(brief)}")
-            folder = runner.run(options, head)
+        runner, index = _Runner(out, corpus), [{"name": _name(brief), "settings": brief} for brief in shown]
+        for number, place in enumerate(_running_order(cells), start=1):
+            say(f"Cell {number} of {len(cells)}: {index[place]['name']}")
+            index[place]["folder"] = runner.run(*cells[place]).relative_to(out).as_posix()
             if number % CELLS_IN_MEMORY == 0:
                 jax.clear_caches()
-            index.append({"name": _name(brief), "settings": brief, "folder": folder.relative_to(out).as_posix()})
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
         shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
     return load_all(out)
+
+
+def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:
+    """Target by target, with replayed heads first, since their recording also serves drafters that tap nothing."""
+    targets = [part(options, TargetOptions) for options, _ in cells]
+    taps_first = [not (options.replay and (head or options.draft)) for options, head in cells]
+    return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), taps_first[place]))
 
 
 def _head_labels(head: Point, cell: Point) -> Point:

@@ -1,10 +1,11 @@
 import pytest
 
 import jspec
+from jspec.evaluation.recordings import list_recordings
 from jspec.workflows import experiment
 from jspec.workflows.grid import read_experiment
 from tests.support.faults import interrupted
-from tests.support.models import checkpoint
+from tests.support.models import checkpoint, random_head
 from tests.support.paths import ROOT
 
 DRAFTER = """
@@ -41,6 +42,14 @@ def ran(monkeypatch):
     cells, bench = [], experiment.bench
     monkeypatch.setattr(experiment, "bench", lambda options, *rest: cells.append(options) or bench(options, *rest))
     return cells
+
+
+def test_a_head_runs_first_so_that_one_recording_serves_all_cells(write, target, tmp_path):
+    jspec.save_head(random_head(target), tmp_path / "head")
+    file = write('[[bench]]\ndrafter = "ngram"\n[[bench]]\ndrafter = "eagle"\ndraft = "head"')
+    results = jspec.run_experiment(file, tmp_path / "out")
+    assert [run.manifest["drafter"]["name"] for run in results.values()] == ["ngram", "eagle"]
+    assert len(list_recordings()) == 1
 
 
 def test_only_new_or_changed_cells_run_and_a_users_source_counts(write, ran, tmp_path):
