@@ -1,6 +1,7 @@
 """The `jspec` command. Each subcommand is a module with a `main`, imported only when it is used."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _configure() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # transformers warns that PyTorch is missing, which jspec does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import jax

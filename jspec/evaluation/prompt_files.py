@@ -1,6 +1,5 @@
 """Read prompt files in the forms that people have them."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -59,19 +58,14 @@ def read_prompt_file(path: Path) -> list[Prompt]:
 
 def _decode(path: Path) -> str:
     content = path.read_bytes()
-    encoding = "utf-8-sig"
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:256]:  # UTF-16 with no mark: the high bytes of ASCII are zero.
-        encoding = "utf-16-le" if content[1:256:2].count(0) > content[:256:2].count(0) else "utf-16-be"
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise JspecError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
-    require("\0" not in text, f"{path} is not a text file.")
+    if "\0" in text:
+        line = text.partition("\0")[0].count("\n") + 1
+        raise JspecError(f"{path}, line {line}: there is a NUL character. Is this a text file?")
     return re.sub(r"\r\n?", "\n", text).removesuffix("\x1a")
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -117,7 +118,8 @@ def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_
         else:
             assert status == 2 and not allocated, line
             assert any(name in err.split("Error:")[1] for name in ("width", "adaptive", "replay")), line
-    assert ran > 50
+    # A drafter runs 8 ways under match and 5 under the rest. With none there is no policy, and block takes any width.
+    assert ran == 3 * (8 + 5) + 4 + 6
 
 
 @pytest.mark.slow
@@ -127,6 +129,13 @@ def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
     assert status == 0 and "tree of 16 nodes" in out and (tmp_path / "demo/plots/comparison.png").exists()
     monkeypatch.setattr(Batch, "__init__", None)
     assert run(line)[:2] == (0, out)
+
+
+def test_text_survives_an_ascii_terminal(run, tmp_path):
+    write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
+    assert run("corpus TINY --prompts p.jsonl --tokens 1 --max-new-tokens 4 --out corpus")[0] == 0
+    command, ascii_only = [sys.executable, "-m", "jspec", "inspect", "corpus"], {"PYTHONIOENCODING": "ascii"}
+    assert rb"\u27e6" in subprocess.run(command, env=os.environ | ascii_only, capture_output=True).stdout
 
 
 def test_help_needs_no_jax():

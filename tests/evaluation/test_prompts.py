@@ -48,6 +48,7 @@ def test_a_row_with_no_id_gets_its_place(tmp_path):
     ("content", "message"),
     [
         ("\n\n", "holds no prompts"),
+        ("first\nsecond\0\n", "line 2: there is a NUL"),
         ('{"id": 1, "prompt": "a"}\n\n{"id": "1", "prompt": "b"}', "line 3: the id '1' is already used on line 1"),
         ('{"prompt": "a"}\n{"prompt": "b"', "line 2: this row is not valid JSON"),
         ('[{"prompt": "a"},\n{"answer": "b"}]', "line 2: there is no prompt"),
