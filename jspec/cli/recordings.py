@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Recordings, "recordings", arguments)
     folder = recordings_folder(options.recordings)
     if options.clear:
-        print(f"Deleted {clear_recordings(folder)} recordings from {folder}.")
+        print(f"Recordings deleted from {folder}: {clear_recordings(folder)}")
         return
     rows = [
         [
@@ -36,5 +36,5 @@ def main(arguments: Sequence[str]) -> None:
         for r in list_recordings(folder)
     ]
     Table(
-        f"{len(rows)} recordings in {folder}", ["name", "target", "taps", "temperature", "turns", "size"], rows
+        f"Recordings in {folder}: {len(rows)}", ["name", "target", "taps", "temperature", "turns", "size"], rows
     ).print()

@@ -58,9 +58,11 @@ def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: st
         axes.legend(handles, list(series), fontsize=8, **place)
 
 
-def lines(series: Series, x_label: str, y_label: str) -> "Figure":
+def lines(series: Series, x_label: str, y_label: str, floor: float = 1) -> "Figure":
+    """The y axis includes `floor`, plain decoding's value, so that a trifling difference looks like one."""
     with panels(1, height=max(3.8, 0.19 * len(series) + 0.6), width=8.5) as (figure, (axes,)):
         draw_lines(axes, series, x_label, y_label, outside=True)
+        axes.update_datalim([(0, floor)], updatex=False)
     return figure
 
 

@@ -132,7 +132,7 @@ def figures(runs: Runs) -> dict[str, Any]:
         places = {
             name: (list(map(int, s["by_position"])), list(s["by_position"].values())) for name, s in drafted.items()
         }
-        found["by_depth"] = plots.lines(depths, "depth", "share of rounds that accept a node this deep")
+        found["by_depth"] = plots.lines(depths, "depth", "share of rounds that accept a node this deep", floor=0)
         found["by_position"] = plots.lines(places, "position in the output", "acceptance length")
     chosen = {
         name: ([c["at"] for c in run.choices], [c["shape"]["nodes"] for c in run.choices])
