@@ -11,4 +11,6 @@ for name in "$@"; do
     mkdir -p "experiments/results/$name"
     find "$out/tables" "$out/plots" \( -name '*.md' ! -name 'categories.md' -o -name 'against_*.png' \) \
         -exec cp {} "experiments/results/$name" \;
+    # These files ask about acceptance, so a live run's speeds are left out.
+    cut -d '|' -f 1-4 "$out/tables/results.md" | sed 's/$/|/' >"experiments/results/$name/results.md"
 done

@@ -23,22 +23,24 @@ from jspec.tree import Tree, TreeShape
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
 # One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
 _DOUBT = 6.0
+_EMPTY_VOTE = 0.1  # A match of no tokens says only that a token is common in this text.
 _CORPUS_VOTE = 0.25  # Another text's habits say less than this text's own.
 
 
 @dataclass(frozen=True)
 class NgramConfig:
-    min_match: int = 1
-    """The shortest ending that counts as a match."""
+    min_match: int = 0
+    """The shortest ending that counts as a match. With 0, spare nodes go to tokens that were common lately."""
     max_match: int = 12
     """Longer matches count as this long."""
-    breadth: int = 16
+    breadth: int = 64
     """How many matches, longest first, are merged into the tree. A corpus adds as many again."""
     corpus: str | None = None
     """A folder from `jspec corpus` to search as well."""
 
     def __post_init__(self) -> None:
-        require(1 <= self.min_match <= self.max_match <= 64, "It must hold that 1 <= min_match <= max_match <= 64.")
+        require(1 <= self.max_match <= 64, f"max_match must be from 1 to 64, not {self.max_match}.")
+        require(0 <= self.min_match <= self.max_match, f"min_match must be from 0 to max_match, not {self.min_match}.")
         require(1 <= self.breadth <= 128, f"breadth must be from 1 to 128, not {self.breadth}.")
 
 
@@ -79,7 +81,8 @@ class NgramDrafter(Drafter):
         def choices(agreeing: Array, depth: Array) -> Choices:
             """Each match that agrees with a node's path votes for its own next token."""
             tokens = following[:, None, :, depth]
-            votes = jnp.where(agreeing & (tokens != NO_TOKEN), (trust * (lengths + depth) ** 2)[:, None], 0)
+            weights = trust * jnp.maximum((lengths + depth) ** 2, _EMPTY_VOTE)
+            votes = jnp.where(agreeing & (tokens != NO_TOKEN), weights[:, None], 0)
             same = (tokens[..., None] == tokens[..., None, :]) & (votes > 0)[..., None, :]
             speaks_first = (votes > 0) & ~jnp.tril(same, k=-1).any(axis=-1)
             share = (same * votes[..., None, :]).sum(axis=-1) / (votes.sum(axis=-1, keepdims=True) + _DOUBT)
@@ -101,7 +104,7 @@ class NgramDrafter(Drafter):
         back = root - jnp.arange(config.max_match)
         ending = jnp.where(back >= 0, tokens[back], NO_TOKEN)
         places = jnp.arange(len(tokens))
-        lengths = jnp.where(places < root, match_lengths(tokens, places, ending), 0)
+        lengths = jnp.where(places < root, match_lengths(tokens, places, ending), -1)
         # The latest wins among equals.
         ends = lax.top_k(lengths + places / len(tokens), config.breadth)[1]
         # A continuation that reaches the root goes round again, as text that repeats would.
@@ -110,5 +113,5 @@ class NgramDrafter(Drafter):
         if self.index is None:
             return found
         ends, lengths = self.index.best_matches(ending, config.breadth)
-        more = lengths, jnp.full(len(ends), _CORPUS_VOTE), read_after(self.index.tokens, ends, depth)
+        more = lengths, jnp.where(lengths > 0, _CORPUS_VOTE, 0), read_after(self.index.tokens, ends, depth)
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), found, more)

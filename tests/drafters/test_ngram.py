@@ -14,7 +14,7 @@ def corpus_of(*texts):
 
 
 def proposal(text, shape=(3, 3, 10), corpus=None, **options):
-    drafter = as_pytree(jspec.NgramDrafter(jspec.NgramConfig(**options), corpus=corpus))
+    drafter = as_pytree(jspec.NgramDrafter(jspec.NgramConfig(**{"min_match": 1} | options), corpus=corpus))
     tokens = np.array([text[:-1]], np.int32)
     commit = jspec.Commit(tokens, np.zeros((*tokens.shape, 0)), np.array(text[-1:]), np.array([len(text) - 1]))
 
@@ -44,6 +44,12 @@ def test_among_matches_cut_to_one_length_the_latest_wins():
 
 def test_no_match_proposes_nothing():
     assert proposal([1, 2, 3, 4]) == set()
+
+
+def test_empty_matches_fill_spare_nodes_with_common_tokens():
+    assert proposal([1, 5, 2, 5, 3, 5, 4], shape=(1, 1, 2), min_match=0) == {(5,)}
+    assert proposal([4, 7, 5, 5, 5, 4], shape=(1, 1, 2), min_match=0) == {(7,)}
+    assert proposal([4, 7, 5, 5, 5, 4], shape=(1, 2, 3), min_match=0) == {(7,), (5,)}
 
 
 def test_a_short_cycle_is_continued_past_the_end_of_the_text():
