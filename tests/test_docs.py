@@ -14,7 +14,7 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.models import hub
-from tests.support.models import deep_checkpoint
+from tests.support.models import TEMPLATE, deep_checkpoint, random_head
 from tests.support.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
@@ -77,13 +77,34 @@ def test_the_quickstart(monkeypatch, capsys):
     assert "acceptance length" in capsys.readouterr().out and script.read_text().count("\n") < 30
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
-def test_the_reproductions_on_stand_ins(name, tmp_path):
-    from tests.support.models import TEMPLATE, random_head
-
+@pytest.fixture
+def head(tmp_path):
     target = jspec.load_target(deep_checkpoint())
     jspec.export_head(random_head(target), target, "safeailab", tmp_path / "head")
+    return tmp_path / "head"
+
+
+def run_script(monkeypatch, name, arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    runpy.run_path(str(ROOT / "experiments" / name), run_name="__main__")
+
+
+@pytest.mark.slow
+def test_the_rollouts_example(head, monkeypatch, capsys):
+    run_script(monkeypatch, "rollouts.py", f"{deep_checkpoint()} {head} 400 2")
+    assert capsys.readouterr().out.count("acceptance length") == 3
+
+
+@pytest.mark.slow
+def test_the_load_benchmark(head, monkeypatch, tmp_path):
+    run_script(monkeypatch, "load.py", f"--draft {head} --concurrency 1 4 --seconds 0.1 --rollouts 4 --out load")
+    assert "adaptive" in (tmp_path / "load/load.md").read_text() and (tmp_path / "load/load.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("head")
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
+def test_the_reproductions_on_stand_ins(name, tmp_path):
     (tmp_path / "thinking.jinja").write_text(TEMPLATE + "{{ enable_thinking }}")
     text = shrunk((ROOT / f"experiments/{name}.toml").read_text())
     text = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 8", re.sub(r'draft = ".*"', 'draft = "head"', text))
