@@ -30,9 +30,8 @@ def cache_size(target: Model, rows: Rows, taps: Taps) -> int:
 
 
 def cache_fits(folder: Path, size: int) -> bool:
-    return (
-        size < shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / 2
-    )
+    nearest_existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    return size < shutil.disk_usage(nearest_existing).free / 2
 
 
 class FeatureCache:

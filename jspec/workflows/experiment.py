@@ -61,8 +61,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
 def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:
     """Target by target, with replayed heads first, since their recording also serves drafters that tap nothing."""
     targets = [part(options, TargetOptions) for options, _ in cells]
-    taps_first = [not (options.replay and (head or options.draft)) for options, head in cells]
-    return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), taps_first[place]))
+    runs_later = [not (options.replay and (head or options.draft)) for options, head in cells]
+    return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), runs_later[place]))
 
 
 def _head_labels(head: Point, cell: Point) -> Point:
