@@ -1,10 +1,11 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN := .venv/bin
 # JAX's CUDA build is several gigabytes, so it is taken only where there is a driver for it.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo lint test test-all test-slow
+.PHONY: install demo lint test test-all test-slow test-cuda test-newest
 
 install: .venv/installed
 
@@ -27,9 +28,27 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test: .venv/installed-dev
-	$(PYTEST) -m 'not slow'
+	$(BIN)/python $(PYTEST) -m 'not slow'
 
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow
 
-test-all: test test-slow
+# The kernels as machine code, and Mosaic GPU in its interpreter. This needs no GPU, but a newer JAX than 3.11 gets.
+test-cuda: .cuda_cache/installed
+	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) tests/cuda tests/kernels
+
+.cuda_cache/installed: pyproject.toml
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . jax==0.11.2 pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc nvidia-nvvm
+	touch $@
+
+test-newest: .newest_cache/installed
+	.newest_cache/bin/python $(PYTEST) -m 'not slow'
+
+.newest_cache/installed: pyproject.toml
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[dev]' 'jax>=0.12'
+	touch $@
+
+test-all: test test-slow test-cuda test-newest

@@ -20,6 +20,7 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131_072,
+    "rope_theta": 500_000,
 }
 
 

@@ -1,21 +1,21 @@
 """The key-value cache, addressed by position so that a rejected node needs no undoing."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.pytrees import Record, static
-from jspec.sharding import DATA, MODEL, constrain, split
+from jspec.sharding import DATA, MODEL, constrain, per_shard
 from pallas_kernels.dispatch import Kernel
 from pallas_kernels.gather_path import gather_path
 from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention.blocks import MOSAIC_BLOCK
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class KVCache(Record):
 
     @classmethod
     def empty(cls, spec: StateSpec, layers: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> "KVCache":
+        slots = -(-spec.slots // MOSAIC_BLOCK) * MOSAIC_BLOCK  # That kernel copies a cache that ends in mid-block.
+
         def arrays() -> tuple[Array, ...]:
-            return tuple(jnp.zeros((spec.batch, kv_heads, spec.slots, head_size), dtype) for _ in range(layers))
+            return tuple(jnp.zeros((spec.batch, kv_heads, slots, head_size), dtype) for _ in range(layers))
 
         return cls(arrays(), arrays(), jnp.zeros(spec.batch, jnp.int32), spec.kernel, spec.mesh)
 
@@ -55,24 +57,10 @@ class KVCache(Record):
         """Move the scratch slots on `path` to the front of the scratch."""
         if path.shape[1] == 1:  # Only the root, which is already in place.
             return self
-        move = self.per_shard(partial(gather_path, kernel=self.kernel), (1, 1, None, None), (1, 1))
+        move = per_shard(partial(gather_path, kernel=self.kernel), self.mesh, (1, 1, None, None), (1, 1))
         moved = [move(*layer, self.length, path) for layer in zip(self.keys, self.values, strict=True)]
         keys, values = zip(*moved, strict=True)
         return self.replace(keys=keys, values=values)
-
-    def per_shard(
-        self, function: Callable[..., Any], inputs: tuple[int | None, ...], outputs: tuple[int, ...]
-    ) -> Callable[..., Any]:
-        """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
-
-        Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads.
-        """
-        if self.mesh is None:
-            return function
-        rows, heads = split(self.mesh, self.keys[0].shape, DATA, MODEL)
-        specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
-        in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
-        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 @dataclass
@@ -85,7 +73,8 @@ class CachedAttention:
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
         cache = self.cache
-        attend = cache.per_shard(partial(_write_and_attend, cache.kernel), (1, 1, 2, 2, 2, None, None, None), (1, 1, 2))
+        head_axes = (1, 1, 2, 2, 2, None, None, None), (1, 1, 2)
+        attend = per_shard(partial(_write_and_attend, cache.kernel), cache.mesh, *head_axes)
         keys, values, mixed = attend(
             cache.keys[layer], cache.values[layer], queries, keys, values,
             cache.length, cache.length + self.offset, self.mask,

@@ -66,9 +66,10 @@ def test_a_corpus_and_a_replay_are_the_same_on_a_mesh():
     assert work(load((2, 2))) == work(load())
 
 
-def test_sharded_training_gives_the_same_losses(tmp_path):
-    for name, shape in (("one", None), ("four", (2, 2))):
-        jspec.train(load(shape), tiny_corpus(), config(), out=tmp_path / name)
+@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
+def test_sharded_training_gives_the_same_losses(tmp_path, kernel):
+    jspec.train(load(), tiny_corpus(), config(), out=tmp_path / "one")
+    jspec.train(load((2, 2)), tiny_corpus(), config(kernel=kernel), out=tmp_path / "four")
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
 
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "run an experiment file",
     "report": "turn results into a page, tables and plots",
     "audit": "check that a drafter or verifier is lossless",
+    "tune": "check the GPU kernels on this card, and refine their block sizes",
     "recordings": "list or clear the recordings that replay uses",
 }
 USAGE = "usage: jspec COMMAND [options]    (jspec COMMAND --help lists them)\n\n" + "".join(

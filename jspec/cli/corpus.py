@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jspec.cli.parsing import parse
 from jspec.console import say
-from jspec.engine.methods import platform_line, resolve_kernel
+from jspec.engine.kernels import platform_line, resolve_kernel
 from jspec.workflows.corpus import CorpusOptions
 from jspec.workflows.options import TargetOptions
 

@@ -8,7 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from jspec.models.loading import DEFAULT_TARGET
 from jspec.workflows.grid import METHODS
+from jspec.workflows.options import drafter_for
 
 T = TypeVar("T")
 
@@ -23,7 +25,10 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
     first_pass = argparse.ArgumentParser(f"jspec {command}", add_help=False, allow_abbrev=False)
     for kind, _ in tables.values():
         first_pass.add_argument(f"--{kind}", default=getattr(cls, kind))
+    first_pass.add_argument("--target", nargs="?", default=DEFAULT_TARGET)
     names = vars(first_pass.parse_known_args(arguments)[0])
+    if "drafter" in names:
+        names["drafter"] = drafter_for(names["drafter"], names["target"] or "")
 
     fields: list[Any] = []
     for table, (kind, find) in tables.items():

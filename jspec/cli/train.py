@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jspec.cli.parsing import parse
 from jspec.console import say
-from jspec.engine.methods import platform_line
+from jspec.engine.kernels import platform_line
 from jspec.models.corpus import Corpus
 from jspec.training.config import TrainConfig
 from jspec.training.hosts import Hosts
@@ -28,6 +28,6 @@ def main(arguments: Sequence[str]) -> None:
     options.hosts.connect()
     corpus = Corpus.load(options.corpus)
     target = options.load_target()
-    say(platform_line(target, "xla"))
+    say(platform_line(target, options.kernel_for(target)))
     train(target, corpus, part(options, TrainConfig), out=options.out)
     print(f"The head is in {options.out}. Use it with: --drafter eagle --draft {options.out}")

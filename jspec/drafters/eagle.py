@@ -12,6 +12,7 @@ from jspec.errors import JspecError
 from jspec.models.head import Head
 from jspec.models.head_files import load_head
 from jspec.models.model import Model
+from jspec.models.shipped import head_for
 from jspec.protocols import Commit, Drafter
 from jspec.pytrees import Record, pick
 from jspec.sampling import Sampling
@@ -82,12 +83,13 @@ class EagleDrafter(Drafter):
 @dataclass(frozen=True)
 class EagleConfig:
     draft: str | None = None
-    """The head: a folder or a Hugging Face name."""
+    """The head: a folder or a Hugging Face name. The default is the one that ships for the target."""
     arch: str | None = None
     """The architecture of a user's own head, as module:attr."""
 
 
 def load_eagle(config: EagleConfig, target: Model) -> EagleDrafter:
-    if config.draft is None:
+    draft = head_for(target) if config.draft is None else config.draft
+    if draft is None:
         raise JspecError(f"No head ships for {target.origin.name}. Name one with --draft, or train one: jspec train.")
-    return EagleDrafter(load_head(config.draft, target, arch=config.arch))
+    return EagleDrafter(load_head(draft, target, arch=config.arch))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
@@ -12,17 +12,15 @@ from jspec.console import warn
 from jspec.decode import Decoder
 from jspec.drafters import DRAFTERS
 from jspec.drafters.plain import NoDrafter
-from jspec.errors import require, unknown
+from jspec.engine.kernels import KernelName, resolve_kernel, tuned_blocks
+from jspec.errors import require
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
 from jspec.protocols import Drafter, Verifier, taps_of, trait
 from jspec.pytrees import Notes, as_pytree
 from jspec.tree import PLAIN, TreeShape
 from jspec.verifiers import VERIFIERS
-from pallas_kernels.dispatch import Kernel
-from pallas_kernels.tree_attention import triton
 
-KernelName = Literal["auto", "xla", "pallas"]
 DEFAULT_DEPTH = DEFAULT_WIDTH = 4
 
 find_drafter = partial(plugins.find, "drafter", built_in=DRAFTERS)
@@ -83,25 +81,6 @@ def _build(
     }
 
 
-def resolve_kernel(kernel: str, target: Model) -> Kernel:
-    if kernel not in ("auto", "xla", "pallas"):
-        raise unknown("kernel", kernel, ("auto", "xla", "pallas"))
-    size = target.layer_config.head_size
-    if kernel == "auto":
-        # Triton needs Ampere or newer. Commands state the kernel that was chosen.
-        capability = str(getattr(jax.devices()[0], "compute_capability", "0"))
-        return (
-            "pallas"
-            if capability.replace(".", "").isdigit() and float(capability) >= 8 and triton.supports(size)
-            else "xla"
-        )
-    require(
-        kernel == "xla" or triton.supports(size),
-        f"The kernel 'pallas' needs a head size that is a power of two from 16, not {size}. Use the kernel 'xla'.",
-    )
-    return "xla" if kernel == "xla" else "pallas"
-
-
 def plain(decoder: Decoder) -> Decoder:
     """Plain decoding with the same target and kernel."""
     return build_decoder(model_of(decoder), kernel=decoder.kernel)
@@ -121,13 +100,7 @@ def describe(decoder: Decoder) -> dict[str, Any]:
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
         "dtype": model_of(decoder).dtype.name,
         "kernel": decoder.kernel,
+        "tuning": tuned_blocks(decoder.kernel),
         "device": jax.devices()[0].device_kind,
         "mesh": decoder.mesh and dict(decoder.mesh.shape),
     }
-
-
-def platform_line(target: Model, kernel: Kernel) -> str:
-    interpreted = kernel == "pallas" and jax.default_backend() == "cpu"
-    note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
-    mesh = "".join(f" x {size} {axis}" for axis, size in target.mesh.shape.items()) if target.mesh else ""
-    return f"device {jax.devices()[0].device_kind}{mesh}, dtype {target.dtype.name}, kernel {kernel}{note}"

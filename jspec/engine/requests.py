@@ -69,6 +69,7 @@ class Request:
     limit: int  # The most new tokens that the settings and the cache allow.
     tokenizer: Tokenizer | None = field(repr=False)
     trace: list[dict[str, Any]] | None = field(default=None, repr=False)
+    features: Any = field(default=None, repr=False)  # Set by a FeatureEngine.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)

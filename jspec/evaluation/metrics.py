@@ -27,8 +27,18 @@ def acceptance_length(samples: Iterable[Sample]) -> float | None:
 
 def is_looping(token_ids: Sequence[int]) -> bool:
     """Whether some run of 16 tokens occurs three times or more."""
-    runs = Counter(tuple(token_ids[start : start + LOOP_TOKENS]) for start in range(len(token_ids) - LOOP_TOKENS + 1))
-    return max(runs.values(), default=0) >= LOOP_REPEATS
+    return length_before_loop(token_ids) < len(token_ids)
+
+
+def length_before_loop(token_ids: Sequence[int]) -> int:
+    """The length of the text before the first run of 16 tokens that occurs for a third time."""
+    runs = Counter[tuple[int, ...]]()
+    for start in range(len(token_ids) - LOOP_TOKENS + 1):
+        run = tuple(token_ids[start : start + LOOP_TOKENS])
+        runs[run] += 1
+        if runs[run] == LOOP_REPEATS:
+            return start
+    return len(token_ids)
 
 
 def _grouped(samples: Iterable[Sample], key: Callable[[Sample], str | None]) -> dict[str, list[Sample]]:

@@ -7,18 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from jspec.cache import StateSpec
 from jspec.console import progress, say
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine
-from jspec.engine.methods import describe, model_of, plain
-from jspec.engine.requests import Request, Sample
+from jspec.engine.features import FeatureEngine
+from jspec.engine.methods import describe, model_of
+from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import SampleKey, converse, key_of, longest_turns
 from jspec.evaluation.prompt_files import Prompt
 from jspec.files import (
@@ -34,43 +30,11 @@ from jspec.files import (
     resume_lines,
 )  # fmt: skip
 from jspec.models.weights import open_safetensors, write_tensors
-from jspec.protocols import Commit, Taps, select_taps, taps_of
-from jspec.pytrees import Record, static
-from jspec.sampling import Sampling
+from jspec.protocols import Taps, select_taps, taps_of
 from jspec.settings import Settings
-from jspec.tree import Tree, TreeShape
 
 FORMAT_VERSION = 1
 HEADER_FILE, SAMPLES_FILE = "recording.json", "samples.jsonl"
-
-
-class _Recorder(Record):
-    """A drafter that proposes nothing, and keeps every feature that it observes."""
-
-    taps: Taps = static()
-    features: int = static()
-    dtype: Any = static()
-
-    def init(self, spec: StateSpec) -> tuple[Array, Array]:
-        return jnp.zeros((spec.batch, spec.slots, self.features), self.dtype), jnp.zeros(spec.batch, jnp.int32)
-
-    def observe(self, state: tuple[Array, Array], commit: Commit) -> tuple[Array, Array]:
-        write = jax.vmap(lambda rows, start, new: rows.at[start + jnp.arange(len(new))].set(new, mode="drop"))
-        return write(*state, commit.features), state[1] + commit.count
-
-    def propose(self, key: Array, state: tuple[Array, Array], shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
-        return Tree.chain(jnp.zeros_like(state[1])[:, None]), state
-
-
-class _RecordingEngine(Engine):
-    folder: Path
-
-    def _retire(self, request: Request) -> None:
-        if request in self._slots and taps_of(self.decoder.drafter):
-            features = np.asarray(self.regain_memory().state.drafter[0][self._slots.index(request)])
-            length = len(request.prompt_ids) + len(request.token_ids) - 1
-            write_tensors(_features_file(self.folder, key_of(request)), {"features": features[:length]})
-        super()._retire(request)
 
 
 def _features_file(folder: Path, key: SampleKey) -> Path:
@@ -139,20 +103,20 @@ def _record(
     samples: dict[SampleKey, Sample],
 ) -> None:  # fmt: skip
     target = model_of(decoder)
-    recorder = _Recorder(taps, len(taps) * target.hidden_size, target.dtype)
     tokens = sum(
         length
         for prompt in prompts
         for turn, length in enumerate(longest_turns(target, prompt, settings))
         if (str(prompt.id), turn) not in samples
     )
-    size = tokens * (recorder.features * target.dtype.itemsize + 16)
+    size = tokens * (len(taps) * target.hidden_size * target.dtype.itemsize + 16)
     say(f"Recording the target in {folder}, which takes up to {readable_size(size)}.")
     require_space(folder, size, "The recording", "Choose another folder with --recordings, or use fewer prompts.")
-    engine = _RecordingEngine(plain(decoder).replace(drafter=recorder), config)
-    engine.folder = folder
+    engine = FeatureEngine(decoder, config, taps)
     with progress("Recording", sum(prompt.turn_count for prompt in prompts), len(samples)) as update:
-        for sample, _ in converse(engine, prompts, settings, samples):
+        for sample, request in converse(engine, prompts, settings, samples):
+            if taps and request.features is not None:
+                write_tensors(_features_file(folder, key_of(sample)), {"features": request.features})
             append_line(folder / SAMPLES_FILE, sample.to_json())
             samples[key_of(sample)] = sample
             update(len(samples))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jspec.errors import JspecError, require
 from jspec.models.rope import Rope
 from jspec.protocols import Attend
-from pallas_kernels.dispatch import precision_for
+from pallas_kernels.dispatch import on_cpu, precision_for
 
 _FEW_ROWS = 128
 
@@ -22,7 +22,7 @@ _FEW_ROWS = 128
 def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[Array, "*B out"]:
     """`x @ weight.T`, in the form that is fastest on this platform."""
     x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
-    if jax.default_backend() == "cpu" and 1 < rows <= _FEW_ROWS:
+    if on_cpu() and 1 < rows <= _FEW_ROWS:
         # With the weights on the left a CPU passes 8 tokens in 1.5 times the time of one, not 3
         # times, which is what makes a tree pay. The barriers stop XLA from turning it back round.
         columns = lax.optimization_barrier(x.reshape(rows, -1).T)

@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 import optax
 
+from jspec.engine.kernels import resolve_kernel
 from jspec.errors import require
+from jspec.models.model import Model
+from pallas_kernels.dispatch import Kernel
 
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
 
@@ -31,8 +34,10 @@ class TrainConfig:
     """Unroll step s has the weight decay ** s."""
     draft_vocab: int = 8192
     """The head drafts only this many of the corpus's most frequent tokens."""
+    sampled_vocab: int | None = None
+    """Compute each step's loss over only this many draft tokens: the batch's own, and others by their frequency."""
     loss: str | None = None
-    """cross_entropy, eagle1, regression, acceptance, or module:attr. The default is the architecture's."""
+    """cross_entropy, sharpened, eagle1, regression, acceptance, or module:attr. The default is the architecture's."""
     input_noise: float | None = None
     """Add uniform noise of up to this size to the features. The default is the architecture's."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -45,6 +50,8 @@ class TrainConfig:
     """Keep cached features here, for other runs to share. By default they are deleted when training ends."""
     remat: bool | None = None
     """Recompute activations in the backward pass, to save memory. The default is on, except on a CPU."""
+    kernel: Literal["auto", "xla", "pallas"] = "auto"
+    """auto is pallas, which is fused attention, on a GPU and xla on a CPU."""
     validation_samples: int = 0
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
     validate_every: int = 200
@@ -58,10 +65,15 @@ class TrainConfig:
             require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
         for name in ("steps", "validation_samples", "weight_decay", "input_noise", "unroll_decay", "seed"):
             require((getattr(self, name) or 0) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
+        require(self.sampled_vocab is None or self.sampled_vocab >= 2, "sampled_vocab must be at least 2.")
         require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
         require(self.row_length is None or self.row_length > self.unroll + 1, "row_length must exceed unroll + 1.")
         require(self.optimizer in _LEARNING_RATES, f"optimizer must be adamw or muon, not {self.optimizer!r}.")
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
+
+    def kernel_for(self, target: Model) -> Kernel:
+        """Fused attention has only a Triton back end."""
+        return "xla" if resolve_kernel(self.kernel, target) == "xla" else "pallas"
 
     def schedule(self) -> Callable[[Any], Any]:
         """A warm-up over the first twentieth of the steps, then a cosine down to a twentieth of the peak."""

@@ -12,18 +12,23 @@ import numpy as np
 from jspec.console import progress, say, warn
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine, PromptLike, encode
-from jspec.engine.methods import KernelName, build_decoder
+from jspec.engine.features import FeatureEngine
+from jspec.engine.kernels import KernelName
+from jspec.engine.methods import build_decoder
 from jspec.engine.requests import Request
 from jspec.errors import require
 from jspec.evaluation.conversations import turn_prompt
-from jspec.evaluation.metrics import is_looping
+from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.evaluation.prompt_files import Prompt
 from jspec.evaluation.prompts import PromptSource, load_prompts
 from jspec.files import PathLike, append_line, claim, digest, locked, resume_lines
 from jspec.models.corpus import FORMAT_VERSION, HEADER_FILE, SAMPLES_FILE, Corpus, CorpusSample, prompt_digest
+from jspec.models.eagle import default_taps
 from jspec.models.model import Model
 from jspec.models.tokenizer import user
+from jspec.protocols import Taps
 from jspec.settings import Settings
+from jspec.training.features import FeatureCache
 
 _MAX_USER_TOKENS = 96
 _PATIENCE = 256  # Unusable samples in a row before giving up.
@@ -60,10 +65,13 @@ def build_corpus(
     out: PathLike | None = None,
     batch_size: int | None = None,
     kernel: KernelName = "auto",
+    feature_folder: PathLike | None = None,
+    feature_taps: Taps | None = None,
 ) -> Corpus:
     """A corpus of at least `tokens` supervised tokens. With no `prompts` the target writes the user turns too.
 
     With `out`, samples are saved as they come. The same call then resumes, and more `tokens` extends it.
+    Training with the same `feature_folder` need not run the target again. The taps default to EAGLE-3's.
     """
     config = config or CorpusConfig()
     require(tokens >= 1, f"tokens must be at least 1, not {tokens}.")
@@ -82,6 +90,13 @@ def build_corpus(
         max_length=min(config.max_length, target.max_positions),
         prefill_chunk=32 if jax.default_backend() == "cpu" else None,  # These prompts are short.
     )
+    features = None
+    require(feature_folder is not None or feature_taps is None, "feature_taps need a feature_folder.")
+    if feature_folder is not None:
+        layers = len(target.layers)
+        taps = feature_taps or tuple(tap for tap in default_taps(layers) if 0 <= tap <= layers)
+        target.check_taps(taps)
+        features = FeatureCache(feature_folder, target, taps)
     decoder, identity = build_decoder(target, kernel=kernel), target.identity()
 
     with contextlib.ExitStack() as stack:
@@ -96,9 +111,11 @@ def build_corpus(
         written, first = corpus.tokens, rows[-1]["index"] + 1 if rows else 0
         if written >= tokens:
             return corpus
-        engine = Engine(decoder, engine_config)
+        if features:
+            features.reserve(tokens - written)
+        engine = FeatureEngine(decoder, engine_config, features.taps if features else ())
         writers = (
-            (index, _write_sample(target, index, prompt, opening, config, engine.max_length))
+            (index, _write_sample(target, index, prompt, opening, config, engine.max_length, features))
             for index, prompt in itertools.islice(enumerate(_sources(loaded, config)), first, None)
         )
         update, dropped, last_kept = stack.enter_context(progress("Writing the corpus", tokens, written)), 0, first
@@ -148,8 +165,9 @@ def _sources(prompts: Sequence[Prompt] | None, config: CorpusConfig) -> Iterator
 
 
 def _write_sample(
-    target: Model, index: int, prompt: Prompt | None, opening: list[int], config: CorpusConfig, max_length: int
-) -> Writer:
+    target: Model, index: int, prompt: Prompt | None, opening: list[int], config: CorpusConfig, max_length: int,
+    cache: FeatureCache | None,
+) -> Writer:  # fmt: skip
     if prompt is None:
         asked = yield opening, Settings(temperature=1.0, seed=config.seed, max_new_tokens=_MAX_USER_TOKENS), -1
         if asked.finish_reason != "stop" or not asked.text.strip():
@@ -157,23 +175,28 @@ def _write_sample(
         prompt = Prompt(index, (asked.text.strip(),))
     settings = Settings(temperature=config.temperature, seed=config.seed, max_new_tokens=config.max_new_tokens)
     ids: list[int] = []
-    spans, replies = [], list[str]()
+    spans, replies, features = [], list[str](), None
     for turn in range(prompt.turn_count):
         context = _next_context(target, prompt, replies, ids)
         if len(context) >= max_length:
             break
         if config.keep_replies and turn < len(prompt.replies):
-            text = prompt.replies[turn]
+            text, computed = prompt.replies[turn], None
             reply = (target.tokenizer.backend.encode(text, add_special_tokens=False) + _turn_end(target))[
                 : max_length - len(context)
             ]
         else:
             request = yield context, settings, turn
-            text, reply = request.text, request.token_ids
-        if not reply or is_looping(reply):
+            text, reply, computed = request.text, request.token_ids, request.features
+        # What comes before a loop is sound text, which took as long to write as any other.
+        sound = length_before_loop(reply)
+        if sound == len(reply) > 0 or sound >= LOOP_TOKENS:
+            ids, replies, features = context + reply[:sound], [*replies, text], computed
+            spans.append((len(context), len(ids)))
+        if not reply or sound < len(reply):
             break
-        ids, replies = context + reply, [*replies, text]
-        spans.append((len(context), len(ids)))
+    if cache is not None and features is not None:
+        cache.add(np.array(ids), features)
     name = prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ())
     return CorpusSample(np.array(ids, np.int32), tuple(spans), name) if spans else None
 

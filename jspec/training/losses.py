@@ -23,6 +23,11 @@ def cross_entropy(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     return optax.softmax_cross_entropy(draft.logits, jax.nn.softmax(target.logits))
 
 
+def sharpened(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Against the target at temperature 0.5, which is nearer to what greedy decoding accepts."""
+    return cross_entropy(draft, target.replace(logits=2 * target.logits))
+
+
 def regression(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     """Smooth L1 between the hidden states."""
     return optax.huber_loss(draft.hidden.astype(jnp.float32), target.hidden.astype(jnp.float32)).mean(axis=-1)
@@ -40,4 +45,4 @@ def acceptance(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     return -jax.nn.logsumexp(jnp.minimum(jax.nn.log_softmax(draft.logits), jax.nn.log_softmax(target.logits)), axis=-1)
 
 
-LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, regression, eagle1, acceptance)}
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, sharpened, regression, eagle1, acceptance)}

@@ -1,7 +1,7 @@
-"""Pack samples into rows of one length, and choose the rows of each step."""
+"""Pack samples into rows of one length, and choose the rows and draft tokens of each step."""
 
-import bisect
 import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +11,8 @@ from jspec.models.corpus import CorpusSample
 from jspec.pytrees import Record
 
 PADDING = -1
+_KEY_COST = 0.1  # The work of a token that gives only a key and a value, against one that is unrolled.
+_PACKED_TOGETHER = 2048  # Samples. Packing takes time by the square of this.
 
 
 class Rows(Record):
@@ -20,18 +22,28 @@ class Rows(Record):
     supervised: Bool[Array, "*B T"]
 
 
-def pack(samples: Sequence[CorpusSample], length: int) -> Rows:
-    """Longest first, each sample into the fullest row with room for it. The arrays are NumPy's."""
-    contents: list[list[CorpusSample]] = []
-    room: list[tuple[int, int]] = []  # Free tokens and row, sorted.
-    for sample in sorted(samples, key=lambda sample: -len(sample.token_ids)):
-        size = min(len(sample.token_ids), length)
-        place = bisect.bisect_left(room, (size, 0))
-        free, row = room.pop(place) if place < len(room) else (length, len(contents))
-        if row == len(contents):
-            contents.append([])
-        contents[row].append(sample)
-        bisect.insort(room, (free - size, row))
+def needed(supervised: Bool[Array, "*B T"], unroll: int) -> Bool[Array, "*B T"]:
+    """The tokens that the head must be unrolled on: those supervised, and the few before that draft them."""
+    roll = supervised.__array_namespace__().roll
+    return functools.reduce(operator.or_, (roll(supervised, -shift, axis=-1) for shift in range(unroll + 2)))
+
+
+def pack(samples: Sequence[CorpusSample], length: int, unroll: int = 1) -> Rows:
+    """Rows of NumPy arrays, each with about as many `needed` tokens, since a step pays for the row with most."""
+    sizes = np.array([min(len(sample.token_ids), length) for sample in samples])
+    costs = np.array([needed(sample.supervised[:length], unroll).sum() for sample in samples])
+    groups = np.split(np.arange(len(samples)), range(_PACKED_TOGETHER, len(samples), _PACKED_TOGETHER))
+
+    def work(budget: int) -> float:
+        return len(_bins(sizes[groups[0]], costs[groups[0]], length, budget)) * (budget + _KEY_COST * length)
+
+    fair_share = length * costs.sum() / sizes.sum()
+    budget = min(np.clip(fair_share * np.linspace(0.7, 1.2, 11), costs.max(), length).astype(int), key=work)
+    contents = [
+        [samples[index] for index in group[row]]
+        for group in groups
+        for row in _bins(sizes[group], costs[group], length, budget)
+    ]
 
     tokens, positions, owners = (np.full((len(contents), length), fill, np.int32) for fill in (0, 0, PADDING))
     supervised = np.zeros(tokens.shape, bool)
@@ -46,10 +58,27 @@ def pack(samples: Sequence[CorpusSample], length: int) -> Rows:
     return Rows(tokens, positions, owners, supervised)  # type: ignore[arg-type]
 
 
+def _bins(sizes: np.ndarray, costs: np.ndarray, length: int, budget: int) -> list[list[int]]:
+    """Longest first, each into the row with the least budget left that has room for it."""
+    rows: list[list[int]] = [[] for _ in sizes]
+    room, left = np.full(len(sizes), length), np.full(len(sizes), budget)
+    for index in np.argsort(-sizes, kind="stable"):
+        row = np.argmin(np.where((room >= sizes[index]) & (left >= costs[index]), left, budget + 1))
+        rows[row].append(index)
+        room[row], left[row] = room[row] - sizes[index], left[row] - costs[index]
+    return [row for row in rows if row]
+
+
 def rows_for_step(step: int, per_step: int, total: int, seed: int) -> np.ndarray:
     """Each epoch is a fresh shuffle. This depends on nothing but its arguments, so a resume is exact."""
     places = range(step * per_step, (step + 1) * per_step)
     return np.array([_shuffle(total, seed, place // total)[place % total] for place in places])
+
+
+def columns_for_step(step: int, count: int, frequency: np.ndarray, in_batch: np.ndarray, seed: int) -> np.ndarray:
+    """`count` columns of the draft vocabulary: those `in_batch` first, then a draw by frequency."""
+    noisy = np.log(frequency + 1) + np.random.default_rng([seed, step]).gumbel(size=len(frequency))
+    return np.sort(np.lexsort((noisy, in_batch))[-count:]).astype(np.int32)
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jspec.models.head import Head
+from jspec.models.head import Borrowed, Head
+from jspec.models.layers import Embedding
 from jspec.models.model import Model
 from jspec.models.weights import cast
-from jspec.pytrees import Record
+from jspec.pytrees import Record, pick
 from jspec.sharding import constrain
 from jspec.training.features import compute_features
 from jspec.training.losses import Loss
-from jspec.training.packing import Rows
-from jspec.training.unroll import label_mask, step_losses, unroll
+from jspec.training.packing import Rows, needed
+from jspec.training.unroll import label_mask, span_attention_on, step_losses, unroll
+from pallas_kernels.dispatch import Kernel
 
 
 class Learned(Record):
@@ -38,6 +40,8 @@ class Objective:
     input_noise: float = 0.0
     accumulate: int = 1
     remat: bool = False
+    queries: int | None = None  # The most tokens in a row that `needed` marks. The default is the whole row.
+    kernel: Kernel = "xla"
 
 
 def trainable(head: Head) -> Any:
@@ -50,25 +54,33 @@ def with_params(head: Head, params: Any) -> Head:
 
 @partial(jax.jit, static_argnames="objective")
 def train_step(
-    learned: Learned, head: Head, target: Model, rows: Rows, features: Array | None, key: Array, objective: Objective
-) -> tuple[Learned, dict[str, Array]]:
-    """`head` gives the structure and the frozen arrays. With no `features` the target computes them."""
-    dtype, target_rows = target.dtype, head.rows_of(target)
+    learned: Learned, head: Head, target: Model, rows: Rows, features: Array | None, key: Array, objective: Objective,
+    columns: Int[Array, "C"] | None = None,
+) -> tuple[Learned, dict[str, Array]]:  # fmt: skip
+    """`head` gives the structure and the frozen arrays. With no `features` the target computes them.
+
+    `columns` narrows the draft vocabulary for this step.
+    """
+    narrowed: Any = slice(None) if columns is None else columns
+    dtype, target_rows = target.dtype, target.output_head.weight[...][head.token_ids()[narrowed]]
     labels = jnp.maximum(label_mask(rows, objective.unroll).sum(axis=(1, 2)), 1)
     weights = objective.unroll_decay ** jnp.arange(objective.unroll)
+    spans = span_attention_on(target.mesh, objective.kernel)
 
     def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
         current = with_params(head, cast(params, dtype))
+        current.lm_head = Embedding(Borrowed(current.lm_head.weight[...][narrowed]))
         taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
         if objective.input_noise:
             taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
-        outputs = unroll(current, rows, taps, objective.unroll, objective.remat)
-        mask = label_mask(rows, objective.unroll)
-        losses, right = step_losses(current, objective.loss, outputs, mask, hidden, target_rows)
+        places = jnp.argsort(~needed(rows.supervised, objective.unroll), axis=1, stable=True)[:, : objective.queries]
+        outputs = unroll(current, rows, taps, objective.unroll, places, spans, objective.remat)
+        mask = pick(label_mask(rows, objective.unroll).transpose(1, 2, 0), places).transpose(2, 0, 1)
+        losses, right = step_losses(current, objective.loss, outputs, mask, pick(hidden, places), target_rows)
         return (losses / labels) @ weights / weights.sum(), right / labels
 
     def one_pass(rows: Rows, features: Array | None, key: Array) -> Any:
-        features = compute_features(target, rows, head.taps) if features is None else features
+        features = compute_features(target, rows, head.taps, objective.kernel) if features is None else features
         return jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
 
     def add_pass(total: Any, inputs: Any) -> tuple[Any, None]:

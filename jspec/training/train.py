@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,11 @@ from jspec.pytrees import Notes, take_rows
 from jspec.sharding import DATA, on_any_host, place, to_host
 from jspec.training.checkpoints import Checkpoints
 from jspec.training.config import TrainConfig
-from jspec.training.features import FeatureCache, cache_fits, cache_size, compute_features
+from jspec.training.features import choose_cache, compute_features
 from jspec.training.hosts import claimed, is_first_host
 from jspec.training.log import MetricsLog
 from jspec.training.losses import LOSSES, Loss
-from jspec.training.packing import Rows, pack, rows_for_step
+from jspec.training.packing import Rows, columns_for_step, needed, pack, rows_for_step
 from jspec.training.step import Learned, Objective, train_step, trainable, with_params
 from jspec.training.validation import Validation
 
@@ -62,7 +62,7 @@ def train(
     check_provenance(corpus.target, target, "The corpus")
     samples, held_out = _split(corpus, config, target)
     length = _row_length(samples, config, target)
-    rows = pack(samples, length)
+    rows = pack(samples, length, config.unroll)
     require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
     head = _first_head(target, Corpus(samples), config, init)
     loss = loss or plugins.find("loss", config.loss or head.default_loss, LOSSES).build
@@ -74,6 +74,8 @@ def train(
         head.default_input_noise if config.input_noise is None else config.input_noise,
         config.accumulate,
         jax.default_backend() != "cpu" if config.remat is None else config.remat,
+        int(needed(rows.supervised, config.unroll).sum(axis=1).max()),
+        config.kernel_for(target),
     )
     settings = {key: value for key, value in dataclasses.asdict(config).items() if key not in _FREE_TO_CHANGE} | {
         "corpus": corpus.digest(),
@@ -91,8 +93,7 @@ def train(
         if (folder / "config.json").exists():
             say(f"{folder} is already trained.")
             return load_head(folder, target, arch=head.notes.get("arch"))
-        validation = Validation(target, held_out, head.taps, length) if held_out else None
-        head = _fit(head, target, rows, config, objective, validation, folder, keep=out is not None)
+        head = _fit(head, target, rows, config, objective, held_out, folder, keep=out is not None)
         head.notes = nnx.static(Notes(notes, trained=True))
         if out is not None:
             whole = to_host(head)
@@ -145,22 +146,8 @@ def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head |
     return head
 
 
-def _feature_reader(
-    head: Head, target: Model, rows: Rows, config: TrainConfig, batches: list[np.ndarray], folder: Path
-) -> Callable[[np.ndarray], Any]:
-    recur = config.steps * len(batches[0]) > len(rows.tokens)
-    cache = Path(config.feature_folder or folder / "features")
-    fits = cache.exists() or cache_fits(cache, cache_size(target, rows, head.taps))
-    pays = jax.default_backend() == "cpu" and (recur or config.feature_folder) and fits
-    require(config.features != "cache" or jax.process_count() == 1, "On several hosts, features must be 'compute'.")
-    if config.features == "cache" or (config.features == "auto" and pays and jax.process_count() == 1):
-        return FeatureCache(cache, target, rows, head.taps, np.unique(batches)).read
-    say("Features: computed by the target in every step.")
-    return lambda _: None
-
-
 def _fit(
-    head: Head, target: Model, rows: Rows, config: TrainConfig, objective: Objective, validation: Validation | None,
+    head: Head, target: Model, rows: Rows, config: TrainConfig, objective: Objective, held_out: list[CorpusSample],
     folder: Path, keep: bool,
 ) -> Head:  # fmt: skip
     """`keep` says that the folder outlives the call, so that checkpoints are worth writing."""
@@ -174,8 +161,18 @@ def _fit(
             f"{per_step // config.accumulate} rows a pass do not divide over data_parallel {mesh.shape[DATA]}. "
             f"Make batch_tokens a multiple of {whole}."
         )
-    first_row = to_host(compute_features(target, take_rows(rows, [0]), head.taps))[0]
-    head.calibrate(first_row[rows.samples[0] >= 0, : -target.hidden_size])
+    cache = choose_cache(target, head.taps, config, folder, rows.tokens.size, recur=config.steps * per_step > total)
+
+    def taps_in(row: Rows) -> np.ndarray:
+        if cache:
+            cache.fill(row, quiet=True)
+        features = cache.read(row) if cache else to_host(compute_features(target, row, head.taps, objective.kernel))
+        return features[0, :, : -target.hidden_size].astype(target.dtype)
+
+    validation = Validation(target, held_out, taps_in, length) if held_out else None
+    head.calibrate(taps_in(take_rows(rows, [0]))[rows.samples[0] >= 0])
+    ids = to_host(head.token_ids())
+    frequency = np.bincount(rows.tokens[rows.supervised], minlength=target.vocab_size)[ids]
     head = place(head, mesh)
     params = trainable(head)
     learned = place(Learned(params, objective.optimizer.init(params)), mesh)
@@ -184,7 +181,8 @@ def _fit(
     if first:
         say(f"Resuming from step {first}.")
     batches = [rows_for_step(step, per_step, total, config.seed) for step in range(config.steps)]
-    features_of = _feature_reader(head, target, rows, config, batches[first:], folder) if first < config.steps else None
+    if cache and first < config.steps:
+        cache.fill(take_rows(rows, np.unique(batches[first:])))
     seen = np.cumsum([rows.supervised[batch].sum() for batch in batches])
 
     with (
@@ -194,8 +192,12 @@ def _fit(
     ):
         for step, batch in enumerate(batches[first:], start=first + 1):
             key = jax.random.fold_in(jax.random.PRNGKey(config.seed), step)
-            inputs = place((take_rows(rows, batch), features_of and features_of(batch)), mesh, DATA)
-            learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective)
+            chosen, columns = take_rows(rows, batch), None
+            if config.sampled_vocab:
+                in_batch = np.isin(ids, chosen.tokens[chosen.supervised])
+                columns = columns_for_step(step, config.sampled_vocab, frequency, in_batch, config.seed)
+            inputs = place((chosen, cache and cache.read(chosen)), mesh, DATA)
+            learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective, columns)
             row: dict[str, Any] = {"step": step, "tokens": int(seen[step - 1])} | {
                 name: value.tolist() for name, value in metrics.items()
             }

@@ -4,68 +4,88 @@ At unroll step s, row i reads its previous output and token i + 1 + s, at positi
 the target's distribution at position i + 1 + s, which is over token i + 2 + s.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.models.head import Head
 from jspec.models.layers import project
+from jspec.pytrees import pick
+from jspec.sharding import per_shard
 from jspec.training.losses import Loss, Prediction
 from jspec.training.packing import Rows
-from pallas_kernels.dispatch import precision_for
+from pallas_kernels.dispatch import Kernel
+from pallas_kernels.span_attention import span_attention
 
 LOGITS_PER_CHUNK = 1 << 25
 
 History = dict[int, list[tuple[Array, Array]]]  # Each layer's keys and values from each unroll step.
+SpanAttention = Callable[..., tuple[Array, Array]]
+
+
+def span_attention_on(mesh: Mesh | None, kernel: Kernel) -> SpanAttention:
+    return per_shard(lambda *operands: span_attention(*operands, kernel), mesh, (1, 1, 1, None, None), (1, 1))
 
 
 @dataclass
 class UnrolledAttention:
-    """Causal attention to the keys of step 0 and, under the same softmax, to a row's own later keys.
+    """Causal attention to its sample's keys from step 0 and, under the same softmax, to a query's own later keys.
 
     With no history it is plain causal attention within each packed sample.
     """
 
     rows: Rows
-    history: History
+    attend: SpanAttention
+    places: Int[Array, "B Q"] | None = None  # Where the queries lie in `rows`. The default is everywhere.
+    history: History = field(default_factory=dict)
+    adds_keys: bool = True  # False if `history` holds this pass's keys already.
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
-        self.history = {**self.history, layer: [*self.history.get(layer, []), (keys, values)]}
+        if self.adds_keys:
+            self.history = {**self.history, layer: [*self.history.get(layer, []), (keys, values)]}
         (first_keys, first_values), *later = self.history[layer]
         batch, length, kv_heads, size = keys.shape
-        grouped = queries.reshape(batch, length, kv_heads, -1, size).transpose(0, 2, 3, 1, 4) * size**-0.5
-        precision, samples = precision_for(keys.dtype), self.rows.samples
-        visible = jnp.tri(length, dtype=bool) & (samples[:, :, None] == samples[:, None, :])
-
-        scores = jnp.einsum(
-            "bhgtd,bshd->bhgts", grouped, first_keys, precision=precision, preferred_element_type=jnp.float32
-        )
-        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-        own = [(grouped * _heads_first(keys)).sum(axis=-1, keepdims=True, dtype=jnp.float32) for keys, _ in later]
-        peak = lax.stop_gradient(jnp.max(jnp.stack([scores.max(axis=-1, keepdims=True), *own]), axis=0))
-        weights, own_weights = jnp.exp(scores - peak), [jnp.exp(score - peak) for score in own]
-        mixed = jnp.einsum("bhgts,bshd->bhgtd", weights.astype(values.dtype), first_values, precision=precision)
-        mixed += sum(weight * _heads_first(values) for weight, (_, values) in zip(own_weights, later, strict=True))
-        mixed /= weights.sum(axis=-1, keepdims=True) + sum(own_weights)
-        return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+        last = jnp.broadcast_to(jnp.arange(length), (batch, length)) if self.places is None else self.places
+        first = last - pick(self.rows.positions, last)
+        grouped = queries.reshape(batch, length, kv_heads, -1, size).swapaxes(1, 2) * size**-0.5
+        mixed, lse = self.attend(
+            grouped.reshape(batch, kv_heads, -1, size), first_keys.swapaxes(1, 2), first_values.swapaxes(1, 2),
+            *(jnp.repeat(bound, grouped.shape[3], axis=1) for bound in (first, last)),
+        )  # fmt: skip
+        own = [(grouped * _heads_first(keys)).sum(axis=-1, dtype=jnp.float32) for keys, _ in later]
+        weights = jax.nn.softmax(jnp.stack([lse.reshape(grouped.shape[:-1]), *own]), axis=0)[..., None]
+        parts = [mixed.reshape(grouped.shape), *(_heads_first(values) for _, values in later)]
+        mixed = jnp.asarray(sum(weight * part for weight, part in zip(weights, parts, strict=True)))
+        return mixed.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
 
 
-def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv 1 T D"]:
-    return array.swapaxes(1, 2)[:, :, None]
+def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv T 1 D"]:
+    return array.swapaxes(1, 2)[:, :, :, None]
 
 
-def unroll(head: Head, rows: Rows, features: Array, steps: int, remat: bool = False) -> Float[Array, "steps B T H"]:
-    """The head's outputs, each moved to the position of its label."""
+def unroll(
+    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], spans: SpanAttention,
+    remat: bool = False,
+) -> Float[Array, "steps B Q H"]:  # fmt: skip
+    """The head's outputs for the tokens at `places`, each moved to the position of its label.
+
+    The other tokens give only keys and values, and XLA drops the rest of their pass.
+    """
+    hidden, context = head.fuse(features), UnrolledAttention(rows, spans)
+    head(jnp.roll(rows.tokens, -1, axis=1), hidden, rows.positions, context)
 
     def one_step(head: Head, hidden: Array, history: History, step: int) -> tuple[Array, History]:
-        attend = UnrolledAttention(rows, history)
-        return head(jnp.roll(rows.tokens, -1 - step, axis=1), hidden, rows.positions + step, attend), attend.history
+        attend = UnrolledAttention(rows, spans, places, history, adds_keys=step > 0)
+        tokens = pick(jnp.roll(rows.tokens, -1 - step, axis=1), places)
+        return head(tokens, hidden, pick(rows.positions, places) + step, attend), attend.history
 
     run = jax.checkpoint(one_step, static_argnums=3) if remat else one_step
-    hidden, history, outputs = head.fuse(features), History(), []
+    hidden, history, outputs = pick(hidden, places), context.history, []
     for step in range(steps):
         hidden, history = run(head, hidden, history, step)
         outputs.append(jnp.roll(hidden, 1 + step, axis=1))

@@ -1,6 +1,8 @@
 """Held-out acceptance from the real decoder, by replaying corpus samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.config import EngineConfig
@@ -10,23 +12,20 @@ from jspec.evaluation.replay import ReplayEngine
 from jspec.models.corpus import CorpusSample
 from jspec.models.head import Head
 from jspec.models.model import Model
-from jspec.protocols import Taps
 from jspec.settings import Settings
 from jspec.sharding import to_host
-from jspec.training.features import compute_features
-from jspec.training.packing import pack
+from jspec.training.packing import Rows, pack
 
 
 class Validation:
     """Each sample's first reply stands for a recording, as it is one if the target wrote it."""
 
-    def __init__(self, target: Model, samples: Sequence[CorpusSample], taps: Taps, length: int):
+    def __init__(
+        self, target: Model, samples: Sequence[CorpusSample], taps_in: Callable[[Rows], np.ndarray], length: int
+    ):
         self._target, self._length = target, length
         self._samples = [sample for sample in samples if sample.spans[0][0] < length]
-        self._features = [
-            to_host(compute_features(target, pack([sample], length), taps))[0, :, : -target.hidden_size]
-            for sample in self._samples
-        ]
+        self._features = [taps_in(pack([sample], length)) for sample in self._samples]
 
     def acceptance_length(self, head: Head) -> float | None:
         """With the default tree: depth 4, width 4 and 16 nodes."""
@@ -34,7 +33,7 @@ class Validation:
         spans = [sample.spans[0] for sample in self._samples]
         engine = ReplayEngine(
             build_decoder(self._target, EagleDrafter(to_host(head))).replace(mesh=None),  # Each host on its own.
-            EngineConfig(batch_size=4, max_length=self._length),
+            EngineConfig(batch_size=min(16, len(ids)), max_length=self._length),
             lambda key: (ids[int(key[0])], self._features[int(key[0])]),
         )
         prompts = [tokens[:start] for tokens, (start, _) in zip(ids, spans, strict=True)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jspec.engine.methods import KernelName
+from jspec.engine.kernels import KernelName
 from jspec.files import PathLike
 from jspec.models.corpus import Corpus
 from jspec.models.model import Model
@@ -19,9 +19,14 @@ class CorpusOptions(CorpusConfig):
     batch_size: int | None = None
     """Samples written at once. The default is 32 on a CPU and 64 on a GPU."""
     kernel: KernelName = "auto"
+    feature_folder: str | None = None
+    """Also store the target's features here. Training with the same folder then need not run the target."""
+    feature_taps: tuple[int, ...] | None = None
+    """The layers to store. The default is EAGLE-3's."""
 
     def build(self, target: Model, out: PathLike) -> Corpus:
         config = part(self, CorpusConfig)
         return build_corpus(
-            target, self.tokens, self.prompts, config, out=out, batch_size=self.batch_size, kernel=self.kernel
-        )
+            target, self.tokens, self.prompts, config, out=out, batch_size=self.batch_size, kernel=self.kernel,
+            feature_folder=self.feature_folder, feature_taps=self.feature_taps,
+        )  # fmt: skip

@@ -1,23 +1,40 @@
 """The whole of jspec in a few minutes: write a corpus, train a head, and measure it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import jax
+
 from jspec.console import say
-from jspec.engine.methods import platform_line, resolve_kernel
+from jspec.engine.config import EngineConfig
+from jspec.engine.engine import Engine
+from jspec.engine.kernels import platform_line, resolve_kernel
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
 from jspec.files import claim, locked, write_json
 from jspec.models.loading import DEFAULT_TARGET, load_target
+from jspec.models.model import Model
+from jspec.models.shipped import head_for
+from jspec.settings import Settings
 from jspec.training.config import TrainConfig
 from jspec.training.corpus import CorpusConfig, build_corpus
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
+from jspec.workflows.options import part
+
+_QUESTION = "How do I make a cup of tea?"
+_NAMES = {
+    "plain": "plain decoding",
+    "chain": "new head, chain of 4 nodes",
+    "tree": "new head, tree of 16 nodes",
+    "shipped": "shipped head, tree of 16 nodes",
+}
 
 
 @dataclass(frozen=True)
 class DemoOptions:
-    """Write a corpus, train a head, and compare plain decoding, a chain and a tree."""
+    """Show the shipped head, write a corpus, train a new head, and compare them with plain decoding."""
 
     out: Path = Path("runs/demo")
     """Finished stages in this folder are reused."""
@@ -36,29 +53,37 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         claim(out / INDEX_FILE, FORMAT_VERSION, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
 
-        say("1/3  The target writes its own training text.")
-        corpus = build_corpus(
-            target, options.tokens, config=CorpusConfig(max_new_tokens=160, max_length=256), out=out / "corpus"
-        )
-
-        say("2/3  An EAGLE-3 head learns to predict it.")
-        train(
-            target,
-            corpus,
-            TrainConfig(steps=options.steps, batch_tokens=512, unroll=2, draft_vocab=2048),
-            out=out / "head",
-        )
-
-        say("3/3  Plain decoding, a chain and a tree answer prompts that the head has not seen.")
-        plain = BenchOptions(target=options.target, limit=8, max_new_tokens=48)
+        plain = BenchOptions(target=options.target, drafter="none", limit=8, max_new_tokens=48, max_length=192)
         eagle = replace(plain, drafter="eagle", draft=str(out / "head"), trace=3)
         methods = {"plain": plain, "chain": replace(eagle, depth=3, width=1), "tree": replace(eagle, nodes=16)}
+        if head_for(target):
+            methods["shipped"] = replace(methods["tree"], draft=None)
+            say("First, the head that ships with jspec drafts an answer. A bar closes each pass of the target.")
+            _show_rounds(methods["shipped"], target)
+
+        say("1/3  The target writes its own training text.")
+        features = str(out / "head-features") if jax.default_backend() == "cpu" else None
+        writing = CorpusConfig(max_new_tokens=160, max_length=256)
+        corpus = build_corpus(target, options.tokens, config=writing, out=out / "corpus", feature_folder=features)
+
+        say("2/3  A new EAGLE-3 head learns to predict it.")
+        config = TrainConfig(steps=options.steps, batch_tokens=512, unroll=2, draft_vocab=2048, feature_folder=features)
+        train(target, corpus, config, out=out / "head")
+        shutil.rmtree(out / "head-features", ignore_errors=True)
+
+        say("3/3  Each method answers prompts that no head has seen.")
         results: dict[str, Results] = {}
         for name, method in methods.items():
             results[name] = bench(method, out / name, method.build_decoder(target), results.get("plain"))
 
-        names = {"plain": "plain decoding", "chain": "chain of 4 nodes", "tree": "tree of 16 nodes"}
-        cells = [{"name": name, "settings": {}, "folder": folder} for folder, name in names.items()]
+        cells = [{"name": _NAMES[folder], "settings": {}, "folder": folder} for folder in methods]
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": settings, "cells": cells})
         write_report(out)
-    return {names[folder]: result for folder, result in results.items()}
+    return {_NAMES[folder]: result for folder, result in results.items()}
+
+
+def _show_rounds(method: BenchOptions, target: Model) -> None:
+    engine = Engine(method.build_decoder(target), part(method, EngineConfig))
+    sample = engine.generate([_QUESTION], part(method, Settings))[0]
+    say(f"\n  {_QUESTION}\n  {'|'.join(sample.pieces())}\n")
+    say(f"That was {len(sample.token_ids)} tokens in {1 + len(sample.rounds)} passes.")

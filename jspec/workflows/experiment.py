@@ -14,7 +14,8 @@ from jspec.console import say
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
-from jspec.engine.methods import find_drafter, find_verifier, plain, platform_line
+from jspec.engine.kernels import platform_line
+from jspec.engine.methods import find_drafter, find_verifier, plain
 from jspec.errors import JspecError, require
 from jspec.evaluation.evaluate import describe_run, evaluate, plain_config
 from jspec.evaluation.prompts import load_prompts
@@ -72,14 +73,14 @@ def _head_labels(head: Point, cell: Point) -> Point:
 
 def _name(brief: Point) -> str:
     rest = [f"{key} {value}" for key, value in brief.items() if key != "drafter"]
-    return ", ".join([str(brief.get("drafter", "none")), *rest])
+    return ", ".join([str(brief["drafter"]), *rest])
 
 
 def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
     """A cell whose drafter takes a head, and names none, runs once for each head that is trained."""
     used = False
     for cell in experiment.cells:
-        takes_head = {"draft", "arch"} <= set(find_drafter(cell.get("drafter", "none")).option_names)
+        takes_head = {"draft", "arch"} <= set(find_drafter(cell["drafter"]).option_names)
         if takes_head and experiment.heads and "draft" not in cell:
             used = True
             yield from ((cell, {"arch": "eagle3"} | head) for head in experiment.heads)
@@ -152,6 +153,7 @@ class _Runner:
         users = [name for name in (config.arch, config.loss) if name and ":" in name]
         sources = [plugins.source_digest(plugins.find("method", name, {}).build) for name in users]
         folder = self._out / "heads" / digest([corpus_key, asdict(config), sources])
-        config = replace(config, feature_folder=config.feature_folder or str(self._out / "features"))
+        features = config.feature_folder or corpus.feature_folder or str(self._out / "features")
+        config = replace(config, feature_folder=features)
         train(target, corpus.build(target, self._out / "corpora" / corpus_key), config, out=folder)
         return folder

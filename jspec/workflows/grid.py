@@ -13,10 +13,12 @@ from jspec import plugins
 from jspec.engine.methods import find_drafter, find_verifier
 from jspec.errors import JspecError, require, unknown
 from jspec.models.eagle import ARCHITECTURES
+from jspec.models.loading import DEFAULT_TARGET
 from jspec.schema import from_mapping
 from jspec.training.config import TrainConfig
 from jspec.workflows.bench import BenchOptions
 from jspec.workflows.corpus import CorpusOptions
+from jspec.workflows.options import drafter_for
 
 MAX_CELLS = 2000
 _STAGES = ("corpus", "train", "bench")
@@ -105,12 +107,14 @@ def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
     offered: set[str] = set()
     for point in product(typing.get_type_hints(cls)):
         hints: dict[str, Any] = {}
+        if cls is BenchOptions:
+            point["drafter"] = drafter_for(point.get("drafter", "auto"), str(point.get("target", DEFAULT_TARGET)))
         for options, (kind, find) in METHODS.items():
             if hasattr(cls, kind):
                 config = find(str(point.get(kind, getattr(cls, kind)))).config_type
                 hints |= {f"{options}.{name}": hint for name, hint in typing.get_type_hints(config).items()}
         unused = [] if "drafter_options.draft" in hints else ["draft"]
-        if point.get("drafter", "none") == "none":
+        if point.get("drafter") == "none":
             unused += ["depth", "width", "nodes", "adaptive", "speculate_up_to"]
         kept = {key: value for key, value in point.items() if key not in unused}
         offered |= {*hints, *kept}

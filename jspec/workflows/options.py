@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 from jspec.console import say, warn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.methods import KernelName, build_decoder, find_drafter, find_verifier, platform_line, tree_shape
+from jspec.engine.kernels import KernelName, platform_line
+from jspec.engine.methods import build_decoder, find_drafter, find_verifier, tree_shape
 from jspec.errors import require
 from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
 from jspec.models.model import Model
+from jspec.models.shipped import head_named_for
 from jspec.settings import Settings
 from jspec.sharding import make_mesh
 
@@ -20,6 +22,11 @@ T = TypeVar("T")
 def part(options: Any, cls: type[T]) -> T:
     """The fields of `options` that it inherits from the dataclass `cls`."""
     return cls(**{item.name: getattr(options, item.name) for item in dataclasses.fields(cls)})  # type: ignore[arg-type]
+
+
+def drafter_for(drafter: str, target: str) -> str:
+    """The drafter's name, with "auto" settled."""
+    return drafter if drafter != "auto" else "eagle" if head_named_for(target) else "none"
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,9 @@ class TargetOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class MethodOptions:
-    drafter: str = "none"
-    """none, eagle, model, ngram, eagle+ngram, or module:attr. Its own options are --drafter.NAME."""
+    drafter: str = "auto"
+    """none, eagle, model, ngram, eagle+ngram, or module:attr. Its own options are --drafter.NAME.
+    auto is eagle if a head ships for the target, and none otherwise."""
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name."""
     depth: int | None = None
@@ -66,7 +74,7 @@ class MethodOptions:
     verifier: str = "match"
     """match, rejection, block, typical, or module:attr. Its own options are --verifier.NAME."""
     kernel: KernelName = "auto"
-    """auto is pallas on a GPU and xla on a CPU."""
+    """auto is xla on a CPU. On a GPU it is pallas, or mosaic once `jspec tune` has found that better."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
 
@@ -101,6 +109,7 @@ class MethodOptions:
 @dataclass(frozen=True)
 class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
     def __post_init__(self) -> None:
+        object.__setattr__(self, "drafter", drafter_for(self.drafter, self.target))
         Settings.__post_init__(self)
         EngineConfig.__post_init__(self)
 

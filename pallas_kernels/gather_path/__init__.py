@@ -5,8 +5,8 @@ from functools import partial
 import jax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.dispatch import Kernel, run_pallas
-from pallas_kernels.gather_path import reference, triton
+from pallas_kernels.dispatch import Kernel, on_cpu
+from pallas_kernels.gather_path import mosaic, reference, triton
 
 
 @partial(jax.jit, static_argnames="kernel")
@@ -21,6 +21,6 @@ def gather_path(
 
     Every slot named must exist. Donate the cache to the enclosing `jit`, or XLA copies it.
     """
-    if kernel == "pallas":
-        return run_pallas(triton.gather, keys, values, prefix, path)
-    return reference.gather(keys, values, prefix, path)
+    if kernel == "xla":
+        return reference.gather(keys, values, prefix, path)
+    return {"pallas": triton, "mosaic": mosaic}[kernel].gather(keys, values, prefix, path, interpret=on_cpu())

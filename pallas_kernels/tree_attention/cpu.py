@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.tree_attention.layout import MASKED, pack_groups, unpack_groups, visible_slots
+from pallas_kernels.dispatch import MASKED
+from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
 
 BLOCK = 64
 

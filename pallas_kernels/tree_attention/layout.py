@@ -3,9 +3,6 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# A finite stand-in for minus infinity, so that a range with no visible key gives no NaN.
-MASKED = -1e30
-
 
 def pack_groups(queries: Float[Array, "B T Hq D"], kv_heads: int) -> Float[Array, "B Hkv M D"]:
     """Fold the query heads that share a KV head into rows, so that each key is read once."""

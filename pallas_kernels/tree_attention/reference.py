@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import precision_for
-from pallas_kernels.tree_attention.layout import MASKED, pack_groups, unpack_groups, visible_slots
+from pallas_kernels.dispatch import MASKED, precision_for
+from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
 
 
 def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:

@@ -1,15 +1,23 @@
 """Lowering for CUDA needs no GPU, and refuses much that the interpreter accepts."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jspec
+from jspec.models.eagle import Eagle3, Eagle3Config
+from jspec.models.llama import Llama
+from jspec.models.weights import cast
 from pallas_kernels.gather_path import gather_path
+from pallas_kernels.span_attention import span_attention
 from pallas_kernels.tree_attention import tree_attention
-from tests.support.decoding import ENDLESS, decoder_for
+from tests.support.kernels import skip_unless_supported
+from tests.support.paths import ROOT
 
 H100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda"))
 
@@ -36,7 +44,23 @@ def test_gather_path_is_in_place(steps, dtype):
     assert "triton" in text and "output_operand_aliases" in text
 
 
-def test_a_whole_round_uses_both_kernels():
-    decoder = decoder_for("eagle").replace(kernel="pallas")
-    text = lowered_for_cuda(jax.jit(jspec.step), decoder, jspec.start(decoder, [[2, 3]], ENDLESS))
-    assert text.count("xla.gpu.triton") >= 2 and 'name = "gather_path"' in text and 'name = "tree_attention"' in text
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_span_attention_and_its_gradient(dtype):
+    queries, keys, bounds = Shape((2, 8, 900, 128), dtype), Shape((2, 8, 2000, 128), dtype), Shape((2, 900), int)
+    gradient = jax.jit(jax.grad(lambda *operands: span_attention(*operands, "pallas")[1].sum(), (0, 1, 2)))
+    assert lowered_for_cuda(gradient, queries, keys, keys, bounds, bounds).count("xla.gpu.triton") == 3
+
+
+@pytest.mark.parametrize(("kernel", "call"), [("pallas", "xla.gpu.triton"), ("mosaic", "mosaic_gpu")])
+def test_a_whole_round_at_the_shape_of_llama_8b(kernel, call):
+    skip_unless_supported(kernel, 128, "bfloat16")
+    config = runpy.run_path(str(ROOT / "experiments/training_memory.py"))["LLAMA_8B"]
+
+    def arguments():
+        target = cast(Llama(config, nnx.Rngs(0)), jnp.bfloat16)
+        head = cast(Eagle3(Eagle3Config(), target, jnp.arange(32_000), nnx.Rngs(0)), jnp.bfloat16)
+        decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), depth=7, nodes=32).replace(kernel=kernel)
+        return decoder, jspec.start(decoder, [[2, 3]], jspec.Settings(), max_length=2048)
+
+    text = lowered_for_cuda(jax.jit(jspec.step), *jax.eval_shape(arguments))
+    assert text.count(call) >= 2 and "@gather_path" in text and "@tree_attention" in text and "callback" not in text

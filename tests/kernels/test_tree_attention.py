@@ -1,8 +1,12 @@
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels.tree_attention import reference, tree_attention
+from pallas_kernels.tree_attention.blocks import Blocks
+from tests.support.kernels import BACK_ENDS, skip_unless_supported
 
 # Queries, tree keys, query heads, KV heads, head size, slots, and each row's prefix.
 CASES = {
@@ -34,12 +38,33 @@ def one_query_at_a_time(queries, keys, values, prefix, mask):
     return out
 
 
-@pytest.mark.parametrize("back_end", ["reference", "xla", "pallas"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 4e-2)])
-@pytest.mark.parametrize("case", CASES)
-def test_equals_attention_computed_one_query_at_a_time(case, dtype, tolerance, back_end):
-    inputs = random_case(*CASES[case])
-    operands = *(jnp.asarray(array, dtype) for array in inputs[:3]), *inputs[3:]
-    out = reference.attend(*operands) if back_end == "reference" else tree_attention(*operands, back_end)
+def check(case, dtype, attend):
+    inputs = random_case(*case)
+    out = attend(*(jnp.asarray(array, dtype) for array in inputs[:3]), *inputs[3:])
     assert out.dtype == dtype
+    tolerance = {"float32": 2e-5, "bfloat16": 4e-2}[dtype]
     np.testing.assert_allclose(np.asarray(out, np.float32), one_query_at_a_time(*inputs), atol=tolerance)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [*BACK_ENDS, ("reference", "float32"), ("reference", "bfloat16")])
+@pytest.mark.parametrize("case", CASES)
+def test_equals_attention_computed_one_query_at_a_time(case, kernel, dtype, capfd):
+    shape = list(CASES[case])
+    shape[4] = max(shape[4], 64 * (kernel == "mosaic"))
+    skip_unless_supported(kernel, shape[4], dtype)
+    check(shape, dtype, reference.attend if kernel == "reference" else partial(tree_attention, kernel=kernel))
+    assert "RACE" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "blocks"),
+    [
+        ("pallas", Blocks(rows=128, keys=128, splits=3, stages=3)),
+        ("pallas", Blocks(rows=16, keys=32, splits=16, stages=1)),
+        ("mosaic", Blocks(rows=64, keys=64, splits=1, stages=4)),
+        ("mosaic", Blocks(rows=64, keys=64, splits=3, stages=1)),
+    ],
+)
+def test_blocks_change_no_result(kernel, blocks):
+    skip_unless_supported(kernel, 64, "bfloat16")
+    check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks))

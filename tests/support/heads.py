@@ -2,8 +2,8 @@ import jax
 import numpy as np
 
 from jspec.models.corpus import CorpusSample
+from jspec.training import unroll as module
 from jspec.training.packing import pack
-from jspec.training.unroll import unroll
 
 
 def head_inputs(head, length=12):
@@ -11,6 +11,11 @@ def head_inputs(head, length=12):
     rng, (hidden_size, vocab_size) = np.random.default_rng(0), head.target_sizes
     features = rng.normal(size=(1, length, len(head.taps) * hidden_size)).astype(np.float32)
     return rng.integers(0, vocab_size, length), features
+
+
+def unroll(head, rows, features, steps):
+    everywhere = np.broadcast_to(np.arange(rows.tokens.shape[1]), rows.tokens.shape)
+    return module.unroll(head, rows, features, steps, everywhere, module.span_attention_on(None, "xla"))
 
 
 @jax.jit

@@ -47,3 +47,10 @@ def test_prompts_mix_with_the_targets_own_and_loops_are_left_out(target):
     corpus = jspec.build_corpus(target, 150, prompts, replace(CORPUS, keep_replies=True, own_prompts=0.5), batch_size=4)
     texts = [target.tokenizer.decode(sample.token_ids.tolist()) for sample in corpus.samples]
     assert "bfine" in texts and len(texts) > 2 and not any("abababab" in text for text in texts)
+
+
+def test_a_reply_is_cut_where_it_starts_to_loop(target):
+    opening = "a fine and clean lead line "
+    chat = jspec.Prompt(0, ("a", "b"), replies=(opening + "pq" * 12, "ok"))
+    corpus = jspec.build_corpus(target, 6, [chat], replace(CORPUS, keep_replies=True))
+    assert marked_sample(corpus, 0) == f"<s><user>a<end><bot>⟦{opening}pqpq⟧"

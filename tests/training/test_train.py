@@ -9,13 +9,14 @@ import pytest
 
 import jspec
 from jspec.models.weights import weights_digest
+from jspec.training import features
 from jspec.training.log import MetricsLog
 from tests.support.decoding import engine_for
 from tests.support.faults import interrupted
 from tests.support.heads import draft_logits
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import read_rows
-from tests.support.training import config, tiny_corpus
+from tests.support.training import CORPUS, config, tiny_corpus
 
 
 def losses(folder):
@@ -98,19 +99,29 @@ def test_ways_to_save_memory_or_time_give_the_same_losses(target, whole, tmp_pat
     assert not (tmp_path / "features").exists()
 
 
-def test_a_feature_cache_states_its_size_and_is_refused_if_it_will_not_fit(target, monkeypatch, capsys):
+def test_a_feature_cache_is_refused_if_it_will_not_fit(target, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(jspec.JspecError, match=r"The feature cache needs [\d.]+ MB"):
         jspec.train(target, tiny_corpus(), config(features="cache"))
-    assert "Features: cached" in capsys.readouterr().err
+
+
+def test_features_stored_with_a_corpus_spare_training_the_target(target, whole, tmp_path, monkeypatch, capsys):
+    folder = str(tmp_path / "features")
+    corpus = jspec.build_corpus(target, 300, config=CORPUS, batch_size=4, feature_folder=folder, feature_taps=(2, 0, 1))
+    monkeypatch.setattr(features, "compute_features", None)
+    jspec.train(target, corpus, config(features="auto", feature_folder=folder), out=tmp_path / "head")
+    assert "which takes 0.0 MB more" in capsys.readouterr().err
+    np.testing.assert_allclose(losses(tmp_path / "head"), losses(whole), rtol=2e-2)
 
 
 def test_bfloat16_with_muon_learns_in_float32_weights(tmp_path):
     import safetensors.numpy
 
     target = jspec.load_target(checkpoint(), dtype="bfloat16")
-    head = jspec.train(target, tiny_corpus(), config(steps=40, optimizer="muon", loss="acceptance"), out=tmp_path)
+    head = jspec.train(
+        target, tiny_corpus(), config(steps=40, optimizer="muon", loss="acceptance", sampled_vocab=18), out=tmp_path
+    )
     assert head.fc.weight.dtype == jnp.bfloat16 and np.mean(losses(tmp_path)[-5:]) < 0.8 * losses(tmp_path)[0]
     assert safetensors.numpy.load_file(tmp_path / "model.safetensors")["fc.weight"].dtype == np.float32
 

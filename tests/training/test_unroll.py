@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jspec
@@ -8,10 +9,12 @@ from jspec.drafters import eagle
 from jspec.models.corpus import CorpusSample
 from jspec.training import losses
 from jspec.training.features import compute_features
-from jspec.training.packing import pack
-from jspec.training.unroll import label_mask, step_losses, unroll
-from tests.support.heads import head_inputs
+from jspec.training.packing import columns_for_step, needed, pack
+from jspec.training.step import Learned, Objective, train_step, trainable
+from jspec.training.unroll import label_mask, step_losses
+from tests.support.heads import head_inputs, unroll
 from tests.support.models import random_head, tiny_target
+from tests.support.training import tiny_corpus
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,43 @@ def test_packed_samples_do_not_see_each_other(target):
     np.testing.assert_allclose(packed[:, 12:16], alone[:, 2:6], atol=1e-4)
 
 
+def one_step(target, rows, columns=None, **options):
+    head, objective = random_head(target), Objective(optax.sgd(1.0), losses.cross_entropy, 2, **options)
+    learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
+    return jax.tree.leaves(train_step(learned, head, target, rows, None, jax.random.PRNGKey(0), objective, columns))
+
+
+@pytest.mark.parametrize("kernel", ["xla", "pallas"])
+def test_leaving_prompts_out_of_the_unroll_changes_no_gradient(target, kernel):
+    chat = CorpusSample(np.arange(30) % 20, ((9, 12), (25, 30)), "")
+    rows = pack([chat, *tiny_corpus().samples[:4]], 64, unroll=2)
+    queries = int(needed(rows.supervised, 2).sum(axis=1).max())
+    assert queries < 56
+    for few, every in zip(one_step(target, rows, queries=queries, kernel=kernel), one_step(target, rows), strict=True):
+        np.testing.assert_allclose(few, every, atol=1e-5)
+
+
+def test_packing_keeps_every_sample_and_evens_out_the_work():
+    rng = np.random.default_rng(0)
+    sizes = zip(rng.integers(5, 100, 300), rng.integers(5, 60, 300), strict=True)
+    samples = [CorpusSample(np.full(a + b, index), ((a, a + b),), "") for index, (a, b) in enumerate(sizes)]
+    rows = pack(samples, 256, unroll=2)
+    assert np.bincount(rows.tokens[rows.samples >= 0]).tolist() == [len(sample.token_ids) for sample in samples]
+    work = needed(rows.supervised, 2).sum(axis=1)
+    assert work.mean() > 0.85 * work.max()
+
+
+def test_a_sampled_vocabulary_has_the_batchs_tokens_and_favours_common_ones(target):
+    frequency, in_batch = np.array([0] * 50 + [1000] * 5), np.arange(55) < 3
+    drawn = [columns_for_step(step, 10, frequency, in_batch, 0) for step in range(20)]
+    assert all(len(set(columns)) == 10 and {0, 1, 2} <= set(columns) for columns in drawn)
+    counts = np.bincount(np.concatenate(drawn))
+    assert counts[50:].min() >= 19 and 0 < counts[3:50].max() < 8
+    rows = pack(tiny_corpus().samples[:4], 64)
+    for shuffled, plain in zip(one_step(target, rows, np.arange(21)[::-1]), one_step(target, rows), strict=True):
+        np.testing.assert_allclose(shuffled, plain, atol=1e-5)
+
+
 def test_the_chunked_loss_is_the_dense_one_in_far_less_memory():
     target = tiny_target(vocab_size=2048, num_hidden_layers=1)
     head, rng = random_head(target, vocabulary=False, taps=(0,)), np.random.default_rng(0)
@@ -101,8 +141,10 @@ def test_losses_by_hand():
     entropy, smooth = -np.log(0.9 * 0.1) / 2, (0.125 + 2.5) / 2
     expected = {
         "cross_entropy": entropy,
+        "sharpened": entropy,
         "regression": smooth,
         "eagle1": smooth + entropy / 10,
         "acceptance": -np.log(0.6),
     }
     assert {name: float(loss(draft, target)[0]) for name, loss in losses.LOSSES.items()} == pytest.approx(expected)
+    assert losses.sharpened(draft, draft)[0] == pytest.approx(-(81 * np.log(0.9) + np.log(0.1)) / 82)

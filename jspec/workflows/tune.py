@@ -1,0 +1,58 @@
+"""Tune the GPU kernels for the shapes that a target will run."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from jspec.engine.kernels import add_tuning, why_not
+from jspec.errors import require
+from jspec.models.model import Model
+from jspec.tree import MAX_NODES
+from jspec.workflows.options import ModelOptions
+from pallas_kernels.dispatch import Kernel
+from pallas_kernels.gather_path import gather_path
+from pallas_kernels.tree_attention.tuning import Tuned, Workload, tune
+
+
+@dataclass(frozen=True)
+class TuneOptions(ModelOptions):
+    """Check and time both GPU back ends for a target, and keep the fastest block sizes for later runs."""
+
+    batch_sizes: tuple[int, ...] = (1, 16)
+    max_lengths: tuple[int, ...] = (896, 1920)
+    """Each stands for all the lengths whose cache, with its 128 spare slots, rounds up to the same power of two."""
+    nodes: tuple[int, ...] = (1, 16)
+    trials: int = 8
+    """The most block sizes to try for each shape."""
+
+    def __post_init__(self) -> None:
+        for name in ("batch_sizes", "max_lengths", "nodes"):
+            require(min(getattr(self, name), default=0) >= 1, f"{name} must be one or more numbers from 1.")
+        require(max(self.nodes) <= MAX_NODES, f"nodes must be at most {MAX_NODES}.")
+        require(self.trials >= 1, f"trials must be at least 1, not {self.trials}.")
+
+
+def tune_kernels(target: Model, options: TuneOptions) -> Iterator[Tuned]:
+    """Each result is stored as it comes."""
+    need = why_not("pallas", target)
+    require(need is None, f"There is nothing to tune, since the kernels need {need}.")
+    kernels: list[Kernel] = ["pallas"] if why_not("mosaic", target) else ["pallas", "mosaic"]
+    layer, parts = target.layer_config, options.tensor_parallel
+    for batch, length, nodes in itertools.product(options.batch_sizes, options.max_lengths, options.nodes):
+        rows, slots = max(1, batch // options.data_parallel), -(-(length + MAX_NODES) // 64) * 64
+        heads = layer.heads // parts, layer.kv_heads // parts, layer.head_size
+        workload = Workload.random(rows, slots, nodes, *heads, target.dtype)
+        for kernel in kernels:
+            found = tune(kernel, workload, options.trials)
+            found = found if _gather_is_right(kernel, workload) else replace(found, seconds=None)
+            add_tuning(found)
+            yield found
+
+
+def _gather_is_right(kernel: Kernel, workload: Workload) -> bool:
+    path = jnp.tile(jnp.array([0, 2, 3, 7, 0]), (len(workload.prefix), 1))  # Slot 2 is both read and written.
+    operands = *workload.caches[0], workload.prefix - 8, path
+    return all(map(np.array_equal, gather_path(*operands, kernel), gather_path(*operands, "xla")))

@@ -1,0 +1,44 @@
+"""Differentiable attention in which each query sees one span of keys, as in packed training rows."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.dispatch import Kernel, on_cpu
+from pallas_kernels.span_attention import reference, triton
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def span_attention(
+    queries: Float[Array, "B Hkv M D"],
+    keys: Float[Array, "B Hkv S D"],
+    values: Float[Array, "B Hkv S D"],
+    first: Int[Array, "B M"],
+    last: Int[Array, "B M"],
+    kernel: Kernel = "xla",
+) -> tuple[Float[Array, "B Hkv M D"], Float[Array, "B Hkv M"]]:
+    """Query m, already scaled, sees the keys from `first[b, m]` to `last[b, m]`, which must be one or more.
+
+    Also gives the log-sum-exp of its scores, with which a caller can put more keys under the same softmax.
+    """
+    operands = queries, keys, values, first, last
+    return reference.forward(*operands) if kernel == "xla" else triton.forward(*operands, interpret=on_cpu())
+
+
+def _forward(*arguments: Any) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    out, lse = span_attention(*arguments)
+    return (out, lse), (*arguments[:5], lse, out)
+
+
+def _backward(kernel: Kernel, saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array | None, ...]:
+    (*operands, out), (d_out, d_lse) = saved, cotangents
+    # A score's gradient is its weight times (d_out . value - shift).
+    operands += [d_out, (d_out.astype(jnp.float32) * out).sum(axis=-1) - d_lse]
+    gradients = reference.backward(*operands) if kernel == "xla" else triton.backward(*operands, interpret=on_cpu())
+    return *gradients, None, None
+
+
+span_attention.defvjp(_forward, _backward)

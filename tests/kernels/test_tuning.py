@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import jax
+import pytest
+from flax import nnx
+
+import jspec
+from jspec.engine import kernels
+from jspec.engine.methods import describe
+from jspec.models.llama import Llama
+from jspec.models.weights import cast
+from jspec.workflows.tune import TuneOptions, tune_kernels
+from pallas_kernels.tree_attention import blocks, tuning
+from pallas_kernels.tree_attention.blocks import Blocks, Problem
+from pallas_kernels.tree_attention.tuning import Tuned, Workload
+
+TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=16, slots=1024)
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_tuned():
+    yield
+    blocks.TUNED.clear()
+
+
+def small_target(dtype):
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    return cast(Llama(sizes | {"vocab_size": 8, "max_position_embeddings": 64}, nnx.Rngs(0)), dtype)
+
+
+def test_the_search_climbs_to_the_fastest_blocks_that_are_right(monkeypatch):
+    workload = Workload.random(1, 1024, 4, 1, 1, 64, "bfloat16")
+    expected = workload.expected()
+
+    def measure(self, attend):
+        found = attend.keywords["blocks"]
+        if found.stages == 4:
+            raise ValueError("Too much shared memory.")
+        return 1 / found.splits / found.stages, expected + (found.splits > 8)
+
+    monkeypatch.setattr(Workload, "measure", measure)
+    assert tuning.tune("pallas", workload, trials=30) == Tuned(TRITON, Blocks(16, 64, splits=8, stages=3), 1 / 24)
+    expected = expected + 1
+    assert tuning.tune("pallas", workload, trials=30).seconds is None
+
+
+def test_what_is_tuned_is_stored_used_and_recorded():
+    target = small_target("float32")
+    before = describe(jspec.build_decoder(target, kernel="pallas"))["tuning"]
+    (found,) = tune_kernels(target, TuneOptions(batch_sizes=(1,), max_lengths=(64,), nodes=(4,), trials=2))
+    assert found.seconds > 0 and kernels.read_tuning() == [found]
+    kernels.add_tuning(replace(found, blocks=Blocks(16, 32, 3, 4)))
+    assert describe(jspec.build_decoder(target, kernel="pallas"))["tuning"] != before
+    assert blocks.blocks_for(found.problem) == Blocks(16, 32, 3, 4)
+    kernels.tuning_file().write_text('{"format_version": 1, "tuned": [3]}')
+    with pytest.raises(jspec.JspecError, match="Delete it"):
+        jspec.build_decoder(target)
+
+
+@pytest.mark.parametrize(
+    ("mosaic_seconds", "chosen"),
+    [([], "pallas"), ([0.5, 1.5], "mosaic"), ([0.9, 1.5], "pallas"), ([0.1, None], "pallas")],
+)
+def test_auto_takes_mosaic_only_once_it_was_right_and_no_slower(mosaic_seconds, chosen, monkeypatch):
+    target = small_target("bfloat16")
+    for slots, seconds in zip((1024, 2048), mosaic_seconds, strict=False):
+        kernels.add_tuning(Tuned(replace(TRITON, slots=slots), Blocks(16, 64, 1, 2), 1.0))
+        kernels.add_tuning(Tuned(replace(TRITON, slots=slots, kernel="mosaic"), Blocks(64, 64, 1, 2), seconds))
+    assert kernels.resolve_kernel("auto", target) == "xla"
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(kernels, "why_not", lambda *_: None)
+    assert kernels.resolve_kernel("auto", target) == chosen
+
+
+def test_a_kernel_that_cannot_run_says_what_it_needs():
+    with pytest.raises(jspec.JspecError, match="'mosaic' needs bfloat16"):
+        jspec.build_decoder(small_target("float32"), kernel="mosaic")
