@@ -40,7 +40,8 @@ test-cuda: .cuda_cache/installed
 .cuda_cache/installed: pyproject.toml
 	$(PYTHON312) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable . jax==0.11.2 pytest pytest-xdist
-	$(@D)/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc nvidia-nvvm
+	$(@D)/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
+		nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79
 	touch $@
 
 test-newest: .newest_cache/installed

@@ -13,11 +13,18 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.models import hub
+from jspec.models import hub, shipped
+from jspec.models.loading import DEFAULT_TARGET
+from tests.support.heads import shipping
 from tests.support.models import TEMPLATE, deep_checkpoint, random_head
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "experiments/README.md",
+    shipped.FOLDER / "README.md",
+]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 SMALLER = {
     r"(--tokens |\btokens ?= ?|build_corpus\(target, )[\d_]+": r"\g<1>400",
@@ -52,6 +59,7 @@ def stand_ins(tmp_path, monkeypatch):
         lambda name, *rest, **more: fetch(deep_checkpoint() if is_model(str(name)) else name, *rest, **more),
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shipped, "FOLDER", shipping(DEFAULT_TARGET))
 
 
 @pytest.mark.slow

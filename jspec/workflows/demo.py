@@ -10,6 +10,8 @@ from jspec.console import say
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.kernels import platform_line, resolve_kernel
+from jspec.evaluation.conversations import check_prompts
+from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
 from jspec.files import claim, locked, write_json
@@ -53,13 +55,13 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         claim(out / INDEX_FILE, FORMAT_VERSION, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
 
-        plain = BenchOptions(target=options.target, drafter="none", limit=8, max_new_tokens=48, max_length=192)
+        plain = BenchOptions(target=options.target, drafter="none", limit=8, max_new_tokens=48)
         eagle = replace(plain, drafter="eagle", draft=str(out / "head"), trace=3)
         methods = {"plain": plain, "chain": replace(eagle, depth=3, width=1), "tree": replace(eagle, nodes=16)}
         if head_for(target):
             methods["shipped"] = replace(methods["tree"], draft=None)
-            say("First, the head that ships with jspec drafts an answer. A bar closes each pass of the target.")
-            _show_rounds(methods["shipped"], target)
+            if not (out / "shipped").exists():
+                _show_rounds(methods["shipped"], target)
 
         say("1/3  The target writes its own training text.")
         features = str(out / "head-features") if jax.default_backend() == "cpu" else None
@@ -83,7 +85,11 @@ def demo(options: DemoOptions) -> dict[str, Results]:
 
 
 def _show_rounds(method: BenchOptions, target: Model) -> None:
-    engine = Engine(method.build_decoder(target), part(method, EngineConfig))
-    sample = engine.generate([_QUESTION], part(method, Settings))[0]
+    say("First, the head that ships with jspec drafts an answer. A bar stands between passes of the target.")
+    settings = part(method, Settings)
+    # With the benchmark's max_length, what compiles here serves there too.
+    max_length = check_prompts(target, load_prompts(method.prompts, method.limit), settings, None)
+    engine = Engine(method.build_decoder(target), EngineConfig(max_length=max_length))
+    sample = engine.generate([_QUESTION], settings)[0]
     say(f"\n  {_QUESTION}\n  {'|'.join(sample.pieces())}\n")
     say(f"That was {len(sample.token_ids)} tokens in {1 + len(sample.rounds)} passes.")

@@ -17,6 +17,8 @@ from jaxtyping import Array
 
 from pallas_kernels.dispatch import MASKED, precision_for
 
+STEP = 32  # Rows for each turn of a program's loop. More would spill registers.
+
 
 def _dot(first: Array, second: Array) -> Array:
     first = first.astype(second.dtype)
@@ -28,7 +30,7 @@ def _visible(first: Array, last: Array, slots: Array) -> Array:
 
 
 def _over_keys(first: Array, last: Array, keys_ref: Any, values_ref: Any, add: Callable[..., Any], carry: Any) -> Any:
-    block = len(first)
+    block = min(len(first), STEP)
 
     def visit(index: Array, carry: Any) -> Any:
         window = pl.ds(index * block, block), slice(None)
@@ -77,11 +79,11 @@ def _keys_kernel(
     shift_ref: Any, d_keys_ref: Any, d_values_ref: Any,
 ) -> None:  # fmt: skip
     keys, values = keys_ref[...], values_ref[...]
-    block = len(keys)
+    block, step = len(keys), min(len(keys), STEP)
     start = pl.program_id(2) * block
 
     def visit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows = pl.ds(index * block, block)
+        rows = pl.ds(index * step, step)
         first, last = first_ref[rows], last_ref[rows]
 
         def add(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -94,7 +96,7 @@ def _keys_kernel(
         return lax.cond((jnp.min(first) < start + block) & (jnp.max(last) >= start), add, lambda same: same, carry)
 
     zeros = jnp.zeros(keys.shape, jnp.float32)
-    d_keys, d_values = lax.fori_loop(0, queries_ref.shape[0] // block, visit, (zeros, zeros))
+    d_keys, d_values = lax.fori_loop(0, queries_ref.shape[0] // step, visit, (zeros, zeros))
     d_keys_ref[...], d_values_ref[...] = d_keys.astype(keys.dtype), d_values.astype(values.dtype)
 
 
@@ -103,7 +105,9 @@ def _launch(
 ) -> list[Array]:
     """Run a program for each block of the axis `split`: "m" for queries or "s" for keys. Results lie along it."""
     # Full-precision float32 runs outside the tensor cores and needs far more registers.
-    block = 16 if operands[0].dtype == jnp.float32 else 64
+    block, warps = (16, 8) if operands[0].dtype == jnp.float32 else (64, 4)
+    if split == "s" and operands[0].shape[-1] > 64:
+        warps = 8  # Two wide sums would spill from fewer.
 
     def padded(array: Array) -> Array:
         widths = [(0, 0)] * array.ndim
@@ -126,7 +130,7 @@ def _launch(
         in_specs=[spec(array, "s" if place in (1, 2) else "m") for place, array in enumerate(inputs)],
         out_specs=[spec(shape, split) for shape in shapes],
         out_shape=shapes,
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=2),
         interpret=interpret,
         name=f"span_attention{kernel.__name__}",
     )(*inputs)

@@ -55,6 +55,7 @@ def launch(results: Any, *operands: Array, blocks: Blocks, interpret: bool) -> A
     (batch, kv_heads, rows, size), splits = queries.shape, blocks.splits
     cache_spec = pl.BlockSpec((None, None, *keys.shape[2:]), lambda b, h, i: (b, h, 0, 0))
     number_spec = pl.BlockSpec((1,), lambda b, h, i: (b,))
+    warps = 8 if blocks.rows > 64 or (queries.dtype == jnp.float32 and size > 64) else 4  # Fewer would spill.
     return pl.pallas_call(
         partial(_kernel, blocks=blocks),
         grid=(batch, kv_heads, rows // blocks.rows * splits),
@@ -72,7 +73,7 @@ def launch(results: Any, *operands: Array, blocks: Blocks, interpret: bool) -> A
             pl.BlockSpec((None, None, None, blocks.rows), lambda b, h, i: (i % splits, b, h, i // splits)),
         ),
         out_shape=results,
-        compiler_params=pltriton.CompilerParams(num_warps=8 if blocks.rows > 64 else 4, num_stages=blocks.stages),
+        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=blocks.stages),
         interpret=interpret,
         name="tree_attention",
     )(*operands)

@@ -9,7 +9,9 @@ import pytest
 import jspec
 from jspec.cli import COMMANDS, main
 from jspec.engine.batch import Batch
+from jspec.models import shipped
 from tests.support.decoding import greedy
+from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
 from tests.support.paths import read_rows, write_rows
 
@@ -77,6 +79,7 @@ def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_
         ("generate hi TINY --tensor-parallel 64", "takes 64 devices"),
         ("bench TINY --prompts none.jsonl --out out", "no prompt file"),
         ("train TINY --corpus head --out out", "not a corpus"),
+        ("tune TINY", "JAX sees no GPU"),
         ("report head", "no finished results"),
     ],
 )
@@ -125,8 +128,10 @@ def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_
 @pytest.mark.slow
 def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
     line = f"demo --target {deep_checkpoint()} --tokens 300 --steps 3 --out demo"
-    status, out, _ = run(line)
-    assert status == 0 and "tree of 16 nodes" in out and (tmp_path / "demo/plots/comparison.png").exists()
+    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
+    status, out, err = run(line)
+    assert status == 0 and "shipped" in out and (tmp_path / "demo/plots/comparison.png").exists()
+    assert err.index("cup of tea") < err.index("1/3")
     monkeypatch.setattr(Batch, "__init__", None)
     assert run(line)[:2] == (0, out)
 

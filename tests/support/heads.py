@@ -1,9 +1,17 @@
+import functools
+import tempfile
+from pathlib import Path
+
 import jax
 import numpy as np
+from flax import nnx
 
+import jspec
 from jspec.models.corpus import CorpusSample
+from jspec.pytrees import Notes
 from jspec.training import unroll as module
 from jspec.training.packing import pack
+from tests.support.models import deep_checkpoint, random_head
 
 
 def head_inputs(head, length=12):
@@ -27,3 +35,13 @@ def draft_logits(head):
     """Two unroll steps on `head_inputs`. Entry [s, i] predicts token i + 1, and is defined for i > s."""
     tokens, features = head_inputs(head)
     return np.asarray(_logits(head, pack([CorpusSample(tokens, (), "")], len(tokens)), features))
+
+
+@functools.cache
+def shipping(name):
+    """A stand-in for the package's folder of heads, with a random one for the deep checkpoint under this name."""
+    target, folder = jspec.load_target(deep_checkpoint()), Path(tempfile.mkdtemp(dir=deep_checkpoint().parent))
+    head = random_head(target)
+    head.notes = nnx.static(Notes(target=target.identity() | {"name": name}))
+    jspec.save_head(head, folder / "head", compact=True)
+    return folder

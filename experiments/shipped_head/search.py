@@ -1,0 +1,47 @@
+"""Short training runs that each differ from one baseline, scored on held-out samples of the recipe's corpus.
+
+    python experiments/shipped_head/search.py CORPUS [--only NAME ...]
+
+It writes experiments/results/training/search.md. Finished runs are reused, and several processes may share the work.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import tyro
+
+import jspec
+from jspec.evaluation.tables import Table
+from jspec.files import read_lines, write_text
+
+BASELINE = jspec.TrainConfig(
+    steps=200, batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
+    validation_samples=48, feature_folder="runs/shipped/features",
+)  # fmt: skip
+CHANGES = {
+    "eagle3": {},
+    "eagle3-unroll-1": {"unroll": 1},
+    "eagle1": {"arch": "eagle1"},
+    "eagle1-unroll-1": {"arch": "eagle1", "unroll": 1},
+    "muon": {"optimizer": "muon"},
+    "rate-6e-4": {"learning_rate": 6e-4},
+    "sharpened": {"loss": "sharpened"},
+    "late-taps": {"arch_options": {"taps": (15, 27, jspec.FINAL_TAP)}},
+    "vocab-4096": {"draft_vocab": 4096, "sampled_vocab": None},
+}
+
+
+def main(corpus: Path, /, only: tuple[str, ...] = tuple(CHANGES), out: Path = Path("runs/shipped/search")) -> None:
+    target, samples = jspec.load_target(), jspec.Corpus.load(corpus)
+    for name in only:
+        jspec.train(target, samples, replace(BASELINE, **CHANGES[name]), out=out / name)
+    finished = [name for name in CHANGES if (out / name / "config.json").exists()]
+    last = {name: list(read_lines(out / name / "metrics.jsonl"))[-1] for name in finished}
+    rows = [[name, row["tokens"], row["acceptance_length"]] for name, row in last.items()]
+    table = Table("Short runs", ["run", "supervised tokens seen", "held-out acceptance length"], rows)
+    table.print()
+    write_text(Path(__file__).parents[1] / "results/training/search.md", table.markdown())
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

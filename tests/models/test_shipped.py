@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+import jspec
+from jspec.cli import main
+from jspec.models import shipped
+from jspec.models.corpus import prompt_digest
+from jspec.models.loading import DEFAULT_TARGET
+from jspec.workflows.bench import BenchOptions
+from jspec.workflows.grid import read_experiment
+from tests.support.heads import shipping
+from tests.support.models import checkpoint, deep_checkpoint
+from tests.support.paths import ORACLES, ROOT
+
+SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
+
+
+def test_the_default_drafter_is_the_one_that_ships(tmp_path):
+    assert BenchOptions().drafter == BenchOptions(target=f"{DEFAULT_TARGET.lower()}@main").drafter == "eagle"
+    assert BenchOptions(target="Qwen/Qwen3-8B").drafter == BenchOptions(drafter="none").drafter == "none"
+    (tmp_path / "run.toml").write_text(f'target = ["{DEFAULT_TARGET}", "Qwen/Qwen3-8B"]\nnodes = 8')
+    cells = read_experiment(tmp_path / "run.toml").cells
+    assert [(cell["drafter"], cell.get("nodes")) for cell in cells] == [("eagle", 8), ("none", None)]
+
+
+def test_eagle_finds_its_head_by_the_weights_too(monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
+    assert jspec.build_decoder(jspec.load_target(deep_checkpoint()), "eagle").drafter.taps == (2, 4, 5)
+    with pytest.raises(jspec.JspecError, match="No head ships"):
+        jspec.build_decoder(jspec.load_target(checkpoint()), "eagle")
+
+
+def test_the_head_is_small_and_was_made_by_its_recipe():
+    folder = shipped.head_named_for(DEFAULT_TARGET)
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 16_000_000
+    trained = json.loads((folder / "config.json").read_text())["jspec"]["training"]
+    (recipe,) = read_experiment(ROOT / "experiments/shipped_head/recipe.toml").heads
+    compared = recipe.keys() & trained.keys()
+    assert len(compared) > 8 and all(trained[key] == recipe[key] for key in compared)
+
+
+@pytest.mark.skipif(not SPEC_BENCH.exists(), reason="Spec-Bench is not at hand")
+def test_the_head_saw_no_evaluation_prompt():
+    notes = json.loads((shipped.head_named_for(DEFAULT_TARGET) / "config.json").read_text())["jspec"]
+    prompts = [*jspec.load_prompts(SPEC_BENCH), *jspec.load_prompts("builtin")]
+    seen = set(notes["training_prompts"].split())
+    assert len(seen) > 5000 and not seen & {prompt_digest(prompt.turns[0]) for prompt in prompts}
+
+
+@pytest.mark.slow
+def test_generate_speculates_out_of_the_box(capsys):
+    outputs = []
+    for more in ([], ["--drafter", "none"]):
+        assert main(["generate", "How do I make a cup of tea?", "--max-new-tokens", "48", *more]) == 0
+        outputs.append(capsys.readouterr())
+    assert outputs[0].out == outputs[1].out and "Warning" not in outputs[0].err
+    assert float(outputs[0].err.split()[-1]) > 1.5
