@@ -18,21 +18,23 @@ BASELINE = jspec.TrainConfig(
     steps=200, batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
     validation_samples=48, feature_folder="runs/shipped/features",
 )  # fmt: skip
+WIRED = {"taps": (0, 15, 27), "wired": True}
 CHANGES = {
     "eagle3": {},
     "eagle3-unroll-1": {"unroll": 1},
     "eagle1": {"arch": "eagle1"},
     "eagle1-unroll-1": {"arch": "eagle1", "unroll": 1},
     "muon": {"optimizer": "muon"},
-    "rate-6e-4": {"learning_rate": 6e-4},
     "sharpened": {"loss": "sharpened"},
-    "late-taps": {"arch_options": {"taps": (15, 27, jspec.FINAL_TAP)}},
-    "vocab-4096": {"draft_vocab": 4096, "sampled_vocab": None},
+    "wired": {"arch_options": WIRED},
+    "wired-theta": {"arch_options": WIRED | {"rope_theta": 1e9}},
+    "wired-theta-muon": {"arch_options": WIRED | {"rope_theta": 1e9}, "optimizer": "muon", "learning_rate": 5e-3},
 }
 
 
 def main(corpus: Path, /, only: tuple[str, ...] = tuple(CHANGES), out: Path = Path("runs/shipped/search")) -> None:
-    target, samples = jspec.load_target(), jspec.Corpus.load(corpus)
+    target, whole = jspec.load_target(), jspec.Corpus.load(corpus)
+    samples = replace(whole, samples=whole.samples[:2000])  # More than a short run reads.
     for name in only:
         jspec.train(target, samples, replace(BASELINE, **CHANGES[name]), out=out / name)
     finished = [name for name in CHANGES if (out / name / "config.json").exists()]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
@@ -11,6 +12,7 @@ from jspec.models.head import Fixed, Head
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.model import Model
 from jspec.models.rope import Rope
+from jspec.models.wiring import wire
 from jspec.protocols import FINAL_TAP, Attend, Taps
 
 
@@ -40,6 +42,21 @@ class Eagle3Config:
     """Feed the state back after the final norm, not before it."""
     norm_logits: bool = True
     """Apply the final norm before the output head."""
+    kv_heads: int | None = None
+    """Key-value heads of its layer. The default is the target's, or with wired one for each head."""
+    rope_theta: float | None = None
+    """RoPE's base in its layer. The default is the target's. A larger one leaves more channels to match by content."""
+    wired: bool = False
+    """Start with attention that sees the newest token and copies from the context. The first tap must be 0."""
+
+
+def _eagle3_layer(config: Eagle3Config, target: Model) -> LayerConfig:
+    layer = _plain_layer(target)
+    kv_heads = config.kv_heads or (layer.heads if config.wired else layer.kv_heads)
+    require(kv_heads > 0 and layer.heads % kv_heads == 0, f"kv_heads must divide the {layer.heads} heads.")
+    require(not config.wired or kv_heads == layer.heads >= 3, "wired needs 3 heads or more, and as many kv_heads.")
+    require(config.rope_theta is None or config.rope_theta > 1, "rope_theta must be above 1.")
+    return replace(layer, kv_heads=kv_heads, rope=Rope(config.rope_theta or layer.rope.theta))
 
 
 class Eagle3Layer(DecoderLayer):
@@ -57,7 +74,8 @@ class Eagle3(Head):
         rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,
     ):
-        super().__init__(target, vocabulary, layer_config or _plain_layer(target))
+        fresh = layer_config is None  # A stored head brings its own layer, and weights to replace these.
+        super().__init__(target, vocabulary, layer_config or _eagle3_layer(config, target))
         self.taps = config.taps or default_taps(len(target.layers))
         require(
             config.taps or len(target.layers) >= 7,
@@ -78,6 +96,12 @@ class Eagle3(Head):
             # Short runs learn much faster from here than from random weights.
             self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, features, features - size)
             self.norm.weight[...] = 0.3 * target.norm.weight[...].astype(jnp.float32)
+        if config.wired and fresh:
+            require(self.taps[0] == 0, f"wired needs 0, the embedding, as its first tap, not {self.taps[0]}.")
+            embeddings = np.asarray(self.embed_tokens(self.token_ids()), np.float32)
+            rows = np.asarray(self.lm_head.weight[...] * self.norm.weight[...], np.float32)
+            fc = wire(np.asarray(self.fc.weight[...]), self.midlayer.self_attn, embeddings, rows)
+            self.fc.weight[...] = jnp.asarray(fc)
         if config.own_lm_head:
             rows = self.lm_head.weight[...]
             same_size = size == tap_size

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.errors import require
@@ -75,6 +76,7 @@ class Rope:
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        cos, sin = jnp.cos(angles) * gain, jnp.sin(angles) * gain
+        # Without the barrier XLA computes these again for every head of a shallow model.
+        cos, sin = (lax.optimization_barrier(wave(angles) * gain) for wave in (jnp.cos, jnp.sin))
         first, second = jnp.split(heads, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
