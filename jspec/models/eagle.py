@@ -98,6 +98,7 @@ class Eagle3(Head):
             self.norm.weight[...] = 0.3 * target.norm.weight[...].astype(jnp.float32)
         if config.wired and fresh:
             require(self.taps[0] == 0, f"wired needs 0, the embedding, as its first tap, not {self.taps[0]}.")
+            require(len(self.token_ids()) >= size, f"wired needs a draft vocabulary of at least {size} tokens.")
             embeddings = np.asarray(self.embed_tokens(self.token_ids()), np.float32)
             rows = np.asarray(self.lm_head.weight[...] * self.norm.weight[...], np.float32)
             fc = wire(np.asarray(self.fc.weight[...]), self.midlayer.self_attn, embeddings, rows)

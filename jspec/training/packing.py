@@ -22,7 +22,7 @@ class Rows(Record):
     supervised: Bool[Array, "*B T"]
 
 
-def needed(supervised: Bool[Array, "*B T"], unroll: int) -> Bool[Array, "*B T"]:
+def needed(supervised: Bool[Array | np.ndarray, "*B T"], unroll: int) -> Bool[Array, "*B T"]:
     """The tokens that the head must be unrolled on: those supervised, and the few before that draft them."""
     roll = supervised.__array_namespace__().roll
     return functools.reduce(operator.or_, (roll(supervised, -shift, axis=-1) for shift in range(unroll + 2)))

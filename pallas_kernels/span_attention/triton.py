@@ -137,9 +137,10 @@ def _launch(
     return [output[:, :, : result.shape[2]] for output, result in zip(outputs, results, strict=True)]
 
 
-def forward(*operands: Array, interpret: bool) -> tuple[Array, ...]:
-    lse = jax.ShapeDtypeStruct(operands[0].shape[:3], jnp.float32)
-    return tuple(_launch(_forward_kernel, "m", operands, (operands[0], lse), interpret))
+def forward(*operands: Array, interpret: bool) -> tuple[Array, Array]:
+    results = operands[0], jax.ShapeDtypeStruct(operands[0].shape[:3], jnp.float32)
+    out, lse = _launch(_forward_kernel, "m", operands, results, interpret)
+    return out, lse
 
 
 def backward(*operands: Array, interpret: bool) -> tuple[Array, ...]:

@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jspec
+from jspec.models.corpus import CorpusSample
+from jspec.models.eagle import Eagle3, Eagle3Config
+from jspec.models.llama import Llama
+from jspec.training.features import compute_features
+from jspec.training.packing import pack
+from tests.support.heads import unroll
+
+SIZES = {"hidden_size": 192, "intermediate_size": 32, "num_attention_heads": 3, "num_key_value_heads": 1}
+SIZES |= {"num_hidden_layers": 1, "vocab_size": 400, "max_position_embeddings": 512, "tie_word_embeddings": True}
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return Llama(SIZES, nnx.Rngs(0))
+
+
+def head_for(target, **options):
+    return Eagle3(Eagle3Config(**{"taps": (0, 1), "rope_theta": 1e9} | options), target, None, nnx.Rngs(0))
+
+
+def test_an_untrained_wired_head_continues_a_repeat(wide):
+    tokens = np.tile(np.random.default_rng(0).permutation(400)[:150], 2)
+    rows = pack([CorpusSample(tokens, (), "")], 300)
+    features = compute_features(wide, rows, (0, 1))[..., : 2 * 192]
+
+    def share_in_the_top_four(head):
+        head.calibrate(features[0])
+        logits = jax.jit(lambda head: head.logits(unroll(head, rows, features, 1)))(head)[0, 0, 151:-1]
+        return (np.argsort(-logits)[:, :4] == tokens[152:, None]).any(axis=1).mean()
+
+    assert share_in_the_top_four(head_for(wide, wired=True)) > 0.8
+    assert share_in_the_top_four(head_for(wide, kv_heads=3)) < 0.1
+
+
+def test_a_stored_head_keeps_its_layer_and_weights(wide, tmp_path):
+    head = head_for(wide, wired=True)
+    jspec.save_head(head, tmp_path)
+    loaded = jspec.load_head(tmp_path, wide)
+    assert (loaded.layer_config.kv_heads, loaded.layer_config.rope.theta) == (3, 1e9)
+    np.testing.assert_array_equal(loaded.fc.weight[...], head.fc.weight[...])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"wired": True, "taps": (1, 0)}, "first tap"),
+        ({"wired": True, "kv_heads": 1}, "as many"),
+        ({"kv_heads": 2}, "divide"),
+    ],
+)
+def test_options_that_do_not_fit(wide, options, message):
+    with pytest.raises(jspec.JspecError, match=message):
+        head_for(wide, **options)
