@@ -6,17 +6,27 @@ from typing import Any
 from jspec.errors import JspecError
 from jspec.evaluation import plots
 from jspec.files import append_line, read_lines, write_lines
-from jspec.training.hosts import is_first_host
 
 METRICS_FILE = "metrics.jsonl"
 
 
-class MetricsLog:
+class Log:
+    """Keeps nothing, which suits every host but the first."""
+
+    def add(self, row: dict[str, Any]) -> None:
+        pass
+
+    def plot(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class MetricsLog(Log):
     def __init__(self, folder: Path, resumed_at: int, tensorboard: bool):
         self._path = folder / METRICS_FILE
         self._writer = None
-        if not is_first_host():
-            return
         # Steps after the checkpoint are about to be taken again.
         write_lines(self._path, [row for row in read_lines(self._path) if row["step"] <= resumed_at])
         if tensorboard:
@@ -29,8 +39,7 @@ class MetricsLog:
             self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_at + 1)
 
     def add(self, row: dict[str, Any]) -> None:
-        if is_first_host():
-            append_line(self._path, row)
+        append_line(self._path, row)
         if self._writer is not None:
             scalars = {key: value for key, value in row.items() if isinstance(value, float)}
             scalars |= {f"accuracy/{step}": value for step, value in enumerate(row["accuracy"])}
@@ -38,7 +47,7 @@ class MetricsLog:
                 self._writer.add_scalar(name, value, row["step"])
 
     def plot(self) -> None:
-        if is_first_host() and (rows := list(read_lines(self._path))):
+        if rows := list(read_lines(self._path)):
             plots.save(plots.learning_curve(rows), self._path.with_name("learning_curve.png"))
 
     def close(self) -> None:

@@ -6,8 +6,6 @@ import math
 import shutil
 import signal
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +29,10 @@ from jspec.training.checkpoints import Checkpoints
 from jspec.training.config import TrainConfig
 from jspec.training.features import choose_cache, compute_features
 from jspec.training.hosts import claimed, is_first_host
-from jspec.training.log import MetricsLog
+from jspec.training.log import Log, MetricsLog
 from jspec.training.losses import LOSSES, Loss
 from jspec.training.packing import Rows, columns_for_step, needed, pack, rows_for_step
+from jspec.training.signals import deferred_signals
 from jspec.training.step import Learned, Objective, train_step, trainable, with_params
 from jspec.training.validation import Validation
 
@@ -186,9 +185,9 @@ def _fit(
     seen = np.cumsum([rows.supervised[batch].sum() for batch in batches])
 
     with (
-        contextlib.closing(MetricsLog(folder, first, config.tensorboard)) as log,
+        contextlib.closing(MetricsLog(folder, first, config.tensorboard) if is_first_host() else Log()) as log,
         progress("Training", config.steps, first) as update,
-        _deferred_signals() as signals,
+        deferred_signals() as signals,
     ):
         for step, batch in enumerate(batches[first:], start=first + 1):
             key = jax.random.fold_in(jax.random.PRNGKey(config.seed), step)
@@ -227,21 +226,3 @@ def _fit(
     head = with_params(head, learned.params)
     head.finish()
     return head
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that a step can finish and be saved. A second one acts at once."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
-    def note(number: int, _: Any) -> None:
-        received.append(number)
-        signal.signal(number, previous[number])
-
-    previous: dict[int, Any] = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
