@@ -67,7 +67,7 @@ def _kernel(
     def add_block(index: Array, carry: Softmax, at_edge: bool) -> Softmax:
         (peak, total, out), stage = carry, stage_of(index)
         gpu.barrier_wait(block_arrived.at[stage])
-        scores = _product(queries, gpu.transpose_ref(keys.at[stage], (1, 0))) * score_scale(size)
+        scores = _product(queries, keys.at[stage].transpose((1, 0))) * score_scale(size)
         if at_edge:
             scores = mask_edge(index, scores)
         new_peak = jnp.maximum(peak, scores.max(axis=1))

@@ -32,7 +32,13 @@ def lowered_for_cuda(function, *args):
 @pytest.mark.parametrize(("length", "nodes"), [(1, 1), (10, 60), (60, 60), (128, 128)])
 def test_tree_attention(length, nodes, heads, kv_heads, size, dtype):
     cache = Shape((2, kv_heads, 2176, size), dtype)
-    operands = Shape((2, length, heads, size), dtype), cache, cache, Shape((2,), int), Shape((2, length, nodes), bool)
+    operands = (
+        Shape((2, length, heads, size), dtype),
+        cache,
+        cache,
+        Shape((2,), "int32"),
+        Shape((2, length, nodes), bool),
+    )
     assert "triton" in lowered_for_cuda(tree_attention, *operands, "pallas")
 
 
@@ -40,13 +46,13 @@ def test_tree_attention(length, nodes, heads, kv_heads, size, dtype):
 @pytest.mark.parametrize("steps", [2, 5, 9])
 def test_gather_path_is_in_place(steps, dtype):
     cache = Shape((2, 8, 2176, 128), dtype)
-    text = lowered_for_cuda(gather_path, cache, cache, Shape((2,), int), Shape((2, steps), int), "pallas")
+    text = lowered_for_cuda(gather_path, cache, cache, Shape((2,), "int32"), Shape((2, steps), "int32"), "pallas")
     assert "triton" in text and "output_operand_aliases" in text
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_span_attention_and_its_gradient(dtype):
-    queries, keys, bounds = Shape((2, 8, 900, 128), dtype), Shape((2, 8, 2000, 128), dtype), Shape((2, 900), int)
+    queries, keys, bounds = Shape((2, 8, 900, 128), dtype), Shape((2, 8, 2000, 128), dtype), Shape((2, 900), "int32")
     gradient = jax.jit(jax.grad(lambda *operands: span_attention(*operands, "pallas")[1].sum(), (0, 1, 2)))
     assert lowered_for_cuda(gradient, queries, keys, keys, bounds, bounds).count("xla.gpu.triton") == 3
 

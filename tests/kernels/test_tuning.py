@@ -14,7 +14,7 @@ from pallas_kernels.tree_attention import blocks, tuning
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
 from pallas_kernels.tree_attention.tuning import Tuned, Workload
 
-TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=16, slots=1024)
+TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=4, slots=1024)
 
 
 @pytest.fixture(autouse=True)
