@@ -22,7 +22,8 @@ from jspec.files import write_text
 @dataclass(frozen=True)
 class Options:
     target: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    draft: str = "runs/demo/head"
+    draft: str | None = None
+    """The head. The default is the one that ships for the target."""
     concurrency: tuple[int, ...] = (1, 4, 16, 32)
     seconds: float = 20
     """How long each method is measured at each concurrency."""

@@ -10,12 +10,11 @@ import numpy as np
 
 import jspec
 
-defaults = ["HuggingFaceTB/SmolLM2-135M-Instruct", "runs/demo/head", "4000", "50"]
+defaults = ["HuggingFaceTB/SmolLM2-135M-Instruct", None, "4000", "50"]
 name, head_name, tokens, steps = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 
 target = jspec.load_target(name)
-head = jspec.load_head(head_name, target)
-decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), nodes=8)
+decoder = jspec.build_decoder(target, "eagle", drafter_options={"draft": head_name}, nodes=8)
 engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size=4, max_length=512))
 prompts = [prompt.turns[0] for prompt in jspec.load_prompts("builtin", 8)]
 
@@ -43,7 +42,7 @@ tasks = ["Explain {} to a child.", "List facts about {}.", "Write a story about 
 asked = [task.format(topic) for task in tasks for topic in topics]  # None is an evaluation prompt.
 samples = engine.generate(asked, jspec.Settings(max_new_tokens=int(tokens) // len(asked)))
 engine.release_memory()
-config = jspec.TrainConfig(steps=int(steps), batch_tokens=512, unroll=2, learning_rate=4e-4)
-head = jspec.train(drifted, jspec.Corpus.of(samples), config, init=head)
+config = jspec.TrainConfig(steps=int(steps), batch_tokens=512, unroll=2, sampled_vocab=2048, learning_rate=4e-4)
+head = jspec.train(drifted, jspec.Corpus.of(samples), config, init=decoder.drafter.head)
 engine.update_weights(drafter=jspec.EagleDrafter(head))
 report("after training on rollouts")

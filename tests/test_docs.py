@@ -110,6 +110,14 @@ def test_the_load_benchmark(head, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("draft", "contenders"), [("", 4), ("--draft TINY", 3)])
+def test_the_speed_benchmark(draft, contenders, monkeypatch, tmp_path):
+    line = f"--target TINY {draft} --prompts builtin --limit 2 --max-new-tokens 8 --out speed"
+    run_script(monkeypatch, "cpu_speed.py", line.replace("TINY", str(deep_checkpoint())))
+    assert (tmp_path / "speed/speed.md").read_text().count("2 of 2") == contenders
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("head")
 @pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
 def test_the_reproductions_on_stand_ins(name, tmp_path):

@@ -1,0 +1,114 @@
+"""jspec beside transformers in float32, at batch 1, on the first turn of each prompt.
+
+    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --limit 13]
+
+jspec speculates as `jspec generate` would. The contenders take turns on each prompt, so that a noisy machine slows all
+of them alike. Finished prompts are kept in `--out`, and the same command goes on from them.
+"""
+
+import time
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+import tyro
+
+import jspec
+from jspec.cli.generate import Generate
+from jspec.evaluation.conversations import check_prompts
+from jspec.evaluation.tables import Table
+from jspec.files import append_line, claim, locked, resume_lines, write_text
+from jspec.models.loading import DEFAULT_TARGET
+
+PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = DEFAULT_TARGET
+    draft: str | None = None
+    """A small model, which then drafts for both tools."""
+    prompts: str = "spec-bench"
+    limit: int = 52
+    max_new_tokens: int = 128
+    out: Path = Path("runs/cpu-speed")
+
+
+class FirstPass(transformers.generation.BaseStreamer):
+    """Notes when the first pass ends, and how many tokens it gave. The prompt is streamed before it."""
+
+    def __init__(self):
+        self.passes = []
+
+    def put(self, tokens):
+        self.passes.append((time.perf_counter(), tokens.numel()))
+
+    def end(self):
+        pass
+
+
+def by_transformers(model, ids, count, **method):
+    """The new tokens, how many of them came after the first pass, and the seconds after it and in all."""
+    clock, started = FirstPass(), time.perf_counter()
+    output = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, streamer=clock, **method)
+    ended, (first_at, first_count), tokens = time.perf_counter(), clock.passes[1], output[0, len(ids) :].tolist()
+    return tokens[:count], len(tokens) - first_count, ended - first_at, ended - started
+
+
+def by_jspec(engine, ids, count):
+    request = engine.submit(ids, jspec.Settings(max_new_tokens=count))
+    while engine.busy:
+        engine.step()
+    times, tokens = request.times, request.token_ids
+    return tokens, len(tokens) - 1, times["finished"] - times["first_token"], times["finished"] - times["submitted"]
+
+
+def contenders(options, target, max_length):
+    def ours(decoder):
+        return partial(by_jspec, jspec.Engine(decoder, jspec.EngineConfig(max_length=max_length)))
+
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+    theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
+    decoder = Generate(prompt="", target=options.target, draft=options.draft, **method).build_decoder(target)
+    found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
+    if options.draft:
+        return found | {"transformers, assisted": partial(theirs, assistant_model=load(options.draft))}
+    lookup = partial(theirs, prompt_lookup_num_tokens=10)
+    return found | {"transformers, plain": theirs, "transformers, prompt lookup": lookup}
+
+
+def summary(rows):
+    def rates(name):
+        tokens, decoded, decoding, total = zip(*(row[name] for row in rows), strict=True)
+        return sum(decoded) / sum(decoding), sum(map(len, tokens)) / sum(total)
+
+    header = ["contender", "decoding tokens/s", "with prefill", "jspec's lead", "with prefill", "same output"]
+    lines = []
+    for name in rows[0]:
+        leads = [ours / theirs for ours, theirs in zip(rates(SPECULATING), rates(name), strict=True)]
+        same = sum(row[name][0] == row[PLAIN][0] for row in rows)
+        lines.append([name, *rates(name), *leads, f"{same} of {len(rows)}"])
+    return Table("Speed at batch 1", header, lines)
+
+
+def main(options):
+    target, journal = jspec.load_target(options.target, dtype="float32"), options.out / "times.jsonl"
+    prompts = [prompt.turns[0] for prompt in jspec.load_prompts(options.prompts, options.limit)]
+    settings = jspec.Settings(max_new_tokens=options.max_new_tokens)
+    runners = contenders(options, target, check_prompts(target, jspec.load_prompts(prompts), settings, None))
+    for run in runners.values():
+        run(target.tokenizer.encode_chat("Hello"), 4)  # Compiles, and touches every weight.
+    with locked(options.out):
+        claim(options.out / "run.json", 1, asdict(options))
+        rows = resume_lines(journal)
+        for ids in map(target.tokenizer.encode_chat, prompts[len(rows) :]):
+            rows.append({name: run(ids, options.max_new_tokens) for name, run in runners.items()})
+            append_line(journal, rows[-1])
+        write_text(options.out / "speed.md", summary(rows).markdown())
+    summary(rows).print()
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))
