@@ -13,9 +13,11 @@ import tyro
 import jspec
 from jspec.evaluation.tables import Table
 from jspec.files import read_lines, write_text
+from jspec.training.packing import pack
 
+BUDGET = 95_000  # Supervised tokens seen.
 BASELINE = jspec.TrainConfig(
-    steps=200, batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
+    batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
     validation_samples=48, feature_folder="runs/shipped/features",
 )  # fmt: skip
 WIRED = {"taps": (0, 15, 27), "wired": True}
@@ -35,8 +37,12 @@ CHANGES = {
 def main(corpus: Path, /, only: tuple[str, ...] = tuple(CHANGES), out: Path = Path("runs/shipped/search")) -> None:
     target, whole = jspec.load_target(), jspec.Corpus.load(corpus)
     samples = replace(whole, samples=whole.samples[:2000])  # More than a short run reads.
+    trained_on = samples.samples[BASELINE.validation_samples :]
     for name in only:
-        jspec.train(target, samples, replace(BASELINE, **CHANGES[name]), out=out / name)
+        config = replace(BASELINE, **CHANGES[name])
+        # A step is one row, and how full the rows are depends on the unroll length.
+        per_step = pack(trained_on, config.row_length, config.unroll).supervised.sum(axis=1).mean()
+        jspec.train(target, samples, replace(config, steps=round(int(BUDGET / per_step), -1)), out=out / name)
     finished = [name for name in CHANGES if (out / name / "config.json").exists()]
     last = {name: list(read_lines(out / name / "metrics.jsonl"))[-1] for name in finished}
     rows = [[name, row["tokens"], row["acceptance_length"]] for name, row in last.items()]
