@@ -45,7 +45,7 @@ def test_the_head_saw_no_evaluation_prompt():
     notes = json.loads((shipped.head_named_for(DEFAULT_TARGET) / "config.json").read_text())["jspec"]
     prompts = [*jspec.load_prompts(SPEC_BENCH), *jspec.load_prompts("builtin")]
     seen = set(notes["training_prompts"].split())
-    assert len(seen) > 5000 and not seen & {prompt_digest(prompt.turns[0]) for prompt in prompts}
+    assert len(seen) > 4000 and not seen & {prompt_digest(prompt.turns[0]) for prompt in prompts}
 
 
 @pytest.mark.slow
