@@ -7,7 +7,6 @@ from jspec.console import say
 from jspec.errors import require
 from jspec.evaluation.report.contents import headline, labelled
 from jspec.workflows.bench import BenchOptions, bench, repeat
-from jspec.workflows.options import part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,8 @@ def main(arguments: Sequence[str]) -> None:
     if options.repeat is None:
         results = bench(options, options.out)
     else:
-        require(part(options, BenchOptions) == BenchOptions(), "--repeat takes no other option than --out.")
+        bare = parse(Bench, "bench", [f"--out={options.out}", f"--repeat={options.repeat}"])
+        require(options == bare, "--repeat takes no other option than --out.")
         results = repeat(options.repeat, options.out)
     headline(labelled({results.manifest["drafter"]["name"]: results})).print()
     say(f"The results are in {options.out}. For a page of them: jspec report {options.out}")
