@@ -71,7 +71,8 @@ def contenders(options, target, max_length):
 
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
-    decoder = Generate(prompt="", target=options.target, draft=options.draft, **method).build_decoder(target)
+    generate = Generate(prompt="", target=options.target, draft=options.draft, **method)
+    decoder = generate.for_this_platform().build_decoder(target)
     found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
     if options.draft:
         return found | {"transformers, assisted": partial(theirs, assistant_model=load(options.draft))}

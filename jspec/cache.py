@@ -86,6 +86,7 @@ class CachedAttention:
         return mixed
 
 
+@partial(jax.jit, static_argnums=0)
 def _write_and_attend(
     kernel: Kernel, all_keys: Array, all_values: Array, queries: Array, keys: Array, values: Array,
     prefix: Array, first_slot: Array, mask: Array,

@@ -16,7 +16,7 @@ from jspec.cli import main
 from jspec.models import hub, shipped
 from jspec.models.loading import DEFAULT_TARGET
 from tests.support.heads import shipping
-from tests.support.models import TEMPLATE, deep_checkpoint, random_head
+from tests.support.models import TEMPLATE, checkpoint, deep_checkpoint, random_head
 from tests.support.paths import ROOT
 
 PAGES = [
@@ -115,6 +115,20 @@ def test_the_speed_benchmark(draft, contenders, monkeypatch, tmp_path):
     line = f"--target TINY {draft} --prompts builtin --limit 2 --max-new-tokens 8 --out speed"
     run_script(monkeypatch, "cpu_speed.py", line.replace("TINY", str(deep_checkpoint())))
     assert (tmp_path / "speed/speed.md").read_text().count("2 of 2") == contenders
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", ["", "--draft HuggingFaceTB/small"])
+def test_the_tree_benchmark(draft, monkeypatch, tmp_path):
+    assert main(["corpus", "--tokens", "200", "--out", "corpus"]) == 0
+    run_script(monkeypatch, "cpu_trees.py", f"corpus {draft} --trees 3 2 4 --limit 1 --out trees.md")
+    assert "| 3 | 2 | 4 |" in (tmp_path / "trees.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_step_benchmark(monkeypatch, capsys):
+    run_script(monkeypatch, "plain_step.py", str(checkpoint(max_position_embeddings=512)))
+    assert "a cache of 512" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,30 +1,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import tyro
 
 from jspec.cli.parsing import parse
 from jspec.console import printable, say
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.methods import model_of
+from jspec.engine.methods import find_drafter, model_of
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.prompts import load_prompts
 from jspec.protocols import trait
 from jspec.settings import Settings
 from jspec.workflows.options import DecodingOptions, part
 
+# What decoded fastest at batch 1 in experiments/cpu_trees.py. No other platform has been measured.
+CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
+CPU_MIN_CONFIDENCE = 0.3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(DecodingOptions):
-    """Answer one prompt."""
+    """Answer one prompt. On a CPU, with no --depth, --width or --nodes, the tree is a small one that is fast there."""
 
     prompt: tyro.conf.Positional[str]
     """The user's message."""
 
+    shipped_drafter = "eagle+ngram"
+
+    def for_this_platform(self) -> "Generate":
+        has_tree = (self.depth, self.width, self.nodes) != (None, None, None)
+        if has_tree or self.drafter == "none" or jax.default_backend() != "cpu":
+            return self
+        options = self.drafter_options
+        if "min_confidence" in find_drafter(self.drafter).option_names and options.get("min_confidence") is None:
+            options = options | {"min_confidence": CPU_MIN_CONFIDENCE}
+        return replace(self, drafter_options=options, **CPU_TREE)  # type: ignore[arg-type]
+
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Generate, "generate", arguments)
+    options = parse(Generate, "generate", arguments).for_this_platform()
     decoder, settings = options.load(), part(options, Settings)
     max_length = check_prompts(model_of(decoder), load_prompts([options.prompt]), settings, options.max_length)
     engine = Engine(decoder, replace(part(options, EngineConfig), max_length=max_length))

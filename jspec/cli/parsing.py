@@ -10,7 +10,7 @@ import tyro
 
 from jspec.models.loading import DEFAULT_TARGET
 from jspec.workflows.grid import METHODS
-from jspec.workflows.options import drafter_for
+from jspec.workflows.options import MethodOptions
 
 T = TypeVar("T")
 
@@ -27,8 +27,8 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
         first_pass.add_argument(f"--{kind}", default=getattr(cls, kind))
     first_pass.add_argument("--target", nargs="?", default=DEFAULT_TARGET)
     names = vars(first_pass.parse_known_args(arguments)[0])
-    if "drafter" in names:
-        names["drafter"] = drafter_for(names["drafter"], names["target"] or "")
+    if issubclass(cls, MethodOptions):
+        names["drafter"] = cls.drafter_for(names["drafter"], names["target"] or "")
 
     fields: list[Any] = []
     for table, (kind, find) in tables.items():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
-from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.drafters.grow import Choices, Frontier, checked_confidence, grow
 from jspec.errors import JspecError
 from jspec.models.head import Head
 from jspec.models.head_files import load_head
@@ -37,8 +37,8 @@ class NeuralState(Record):
 class EagleDrafter(Drafter):
     """Row i of the head's cache holds the target's features at position i with token i + 1."""
 
-    def __init__(self, head: Head):
-        self.head = head
+    def __init__(self, head: Head, min_confidence: float | None = None):
+        self.head, self.min_confidence = head, checked_confidence(min_confidence)
         self.taps = tuple(head.taps)
 
     def check(self, target: Model) -> None:
@@ -75,8 +75,9 @@ class EagleDrafter(Drafter):
         hidden = state.hidden[:, None]
         carry = state.cache, jnp.repeat(hidden, shape.width, axis=1)
         tree, (cache, _) = grow(
-            key, shape, sampling, state.root, choices(hidden), expand, carry, vocab_size=head.target_sizes[1]
-        )
+            key, shape, sampling, state.root, choices(hidden), expand, carry,
+            vocab_size=head.target_sizes[1], min_confidence=self.min_confidence,
+        )  # fmt: skip
         return tree, state.replace(cache=cache)
 
 
@@ -86,10 +87,12 @@ class EagleConfig:
     """The head: a folder or a Hugging Face name. The default is the one that ships for the target."""
     arch: str | None = None
     """The architecture of a user's own head, as module:attr."""
+    min_confidence: float | None = None
+    """Draft no further level once every new path is less likely than this."""
 
 
 def load_eagle(config: EagleConfig, target: Model) -> EagleDrafter:
     draft = head_for(target) if config.draft is None else config.draft
     if draft is None:
         raise JspecError(f"No head ships for {target.origin.name}. Name one with --draft, or train one: jspec train.")
-    return EagleDrafter(load_head(draft, target, arch=config.arch))
+    return EagleDrafter(load_head(draft, target, arch=config.arch), config.min_confidence)

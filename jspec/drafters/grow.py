@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.errors import require
 from jspec.pytrees import Record, pick
 from jspec.sampling import Sampling, distribution, only_if
 from jspec.tree import Tree, TreeShape
@@ -55,12 +56,12 @@ def grow(
     carry: Any,
     *,
     vocab_size: int = 0,
-    min_confidence: float = 0.0,
+    min_confidence: float | None = None,
 ) -> tuple[Tree, Any]:
     """Grow a tree from the root's choices, `first`, and a function from a frontier to its choices.
 
-    `carry` is threaded through `expand`. Sampled growth needs the target's `vocab_size`. A node less
-    likely than `min_confidence` is not expanded, and growth ends when no row has one to expand.
+    `carry` is threaded through `expand`. Sampled growth needs the target's `vocab_size`. A row stops
+    growing when its likeliest new node falls below `min_confidence`, and the work ends when all have.
     """
     batch, width, depth = len(root), shape.width, shape.levels
     budgets = jnp.array(level_budgets(shape))
@@ -80,7 +81,8 @@ def grow(
 
     def best_of(level: _Level) -> tuple[Array, Array]:
         scores, places = lax.top_k(level.scores, width)
-        return jnp.where(scores >= jnp.log(min_confidence), scores, -jnp.inf), places
+        floor = 0.0 if min_confidence is None else min_confidence
+        return jnp.where(scores[:, :1] >= jnp.log(floor), scores, -jnp.inf), places
 
     def descend(loop: tuple[Array, _Level, Array, Any]) -> tuple[Array, _Level, Array, Any]:
         index, levels, mask, carry = loop
@@ -104,6 +106,11 @@ def grow(
         mask = jnp.zeros((batch, width, (depth - 1) * width), bool)
         _, levels, _, carry = lax.while_loop(worth_descending, descend, (jnp.int32(1), levels, mask, carry))
     return _keep_best(root, levels, shape, first.tokens, vocab_size), carry
+
+
+def checked_confidence(floor: float | None) -> float | None:
+    require(floor is None or 0 <= floor < 1, f"min_confidence must be at least 0 and below 1, not {floor}.")
+    return floor
 
 
 def _top(values: Array, count: int) -> tuple[Array, Array]:

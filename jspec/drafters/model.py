@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
 from jspec.drafters.eagle import NeuralState
-from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.drafters.grow import Choices, Frontier, checked_confidence, grow
 from jspec.errors import require
 from jspec.models.loading import load_target
 from jspec.models.model import Model
@@ -21,15 +21,14 @@ from jspec.tree import Tree, TreeShape
 class ModelDrafter(Drafter):
     """Its cache holds the root as well, so the pass that observes also drafts the first level."""
 
-    def __init__(self, model: Model, target: Model, min_confidence: float = 0.0):
-        require(0 <= min_confidence < 1, f"min_confidence must be at least 0 and below 1, not {min_confidence}.")
+    def __init__(self, model: Model, target: Model, min_confidence: float | None = None):
         ours, theirs = model.origin.tokenizer, target.origin.tokenizer
         require(
             ours.digest == theirs.digest if ours and theirs else model.vocab_size == target.vocab_size,
             f"The draft model {model.origin.name} and the target {target.origin.name} have different tokenizers. "
             "Choose a draft model from the target's family.",
         )
-        self.model, self.vocab_size, self.min_confidence = model, target.vocab_size, min_confidence
+        self.model, self.vocab_size, self.min_confidence = model, target.vocab_size, checked_confidence(min_confidence)
 
     def init(self, spec: StateSpec) -> NeuralState:
         return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size)
@@ -65,8 +64,8 @@ class ModelDrafter(Drafter):
 class ModelConfig:
     draft: str | None = None
     """The small model: a folder or a Hugging Face name."""
-    min_confidence: float = 0.0
-    """Stop drafting below a node whose path is less likely than this. 0 is off."""
+    min_confidence: float | None = None
+    """Draft no further level once every new path is less likely than this."""
 
 
 def load_model_drafter(config: ModelConfig, target: Model) -> ModelDrafter:

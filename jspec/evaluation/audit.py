@@ -119,7 +119,8 @@ def _stand_in(name: Any, options: Any, target: Model) -> Any:
         return ModelDrafter(toy_model(layers=1, seed=1), target, config.min_confidence)
     factory = plugins.find("architecture", config.arch or "eagle3", ARCHITECTURES)
     taps = {"taps": (0, 1, 2)} if factory.name == "eagle3" else {}
-    eagle = EagleDrafter(factory(taps, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0)))
+    head = factory(taps, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0))
+    eagle = EagleDrafter(head, config.min_confidence)
     return eagle if name == "eagle" else MergedDrafter(eagle, NgramDrafter(config, target))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from pallas_kernels.dispatch import on_cpu, precision_for
 _FEW_ROWS = 128
 
 
+# These three are jitted so that a deep model traces each once, which saves seconds at every start.
+@jax.jit
 def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[Array, "*B out"]:
     """`x @ weight.T`, in the form that is fastest on this platform."""
     x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
@@ -29,6 +32,18 @@ def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[A
         product = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
         return product.T.reshape(*x.shape[:-1], -1)
     return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
+
+
+@partial(jax.jit, static_argnames="eps")
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return weight * normed.astype(weight.dtype)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _random_matrix(key: Array, outputs: int, inputs: int) -> Array:
+    return jax.random.uniform(key, (outputs, inputs), minval=-(inputs**-0.5), maxval=inputs**-0.5)
 
 
 @dataclass(frozen=True)
@@ -85,8 +100,7 @@ class LayerConfig:
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False):
-        bound = inputs**-0.5
-        self.weight = nnx.Param(jax.random.uniform(rngs.params(), (outputs, inputs), minval=-bound, maxval=bound))
+        self.weight = nnx.Param(_random_matrix(rngs.params(), outputs, inputs))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Array) -> Array:
@@ -118,9 +132,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        wide, weight = x.astype(jnp.float32), self.weight[...]
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return weight * normed.astype(weight.dtype)
+        return _rms_norm(x, self.weight[...], self.eps)
 
 
 class MLP(nnx.Module):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.errors import require
@@ -73,10 +74,12 @@ class Rope:
             gain = options.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         return (base * kept + base / factor * (1 - kept)).astype(np.float32), gain
 
+    @partial(jax.jit, static_argnums=0)
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        # Without the barrier XLA computes these again for every head of a shallow model.
-        cos, sin = (lax.optimization_barrier(wave(angles) * gain) for wave in (jnp.cos, jnp.sin))
+        # XLA would compute the waves again for every head of every layer, but it never repeats a product.
+        amplify = gain * np.eye(len(frequencies), dtype=np.float32)
+        cos, sin = (jnp.dot(wave(angles), amplify, precision="highest") for wave in (jnp.cos, jnp.sin))
         first, second = jnp.split(heads, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)

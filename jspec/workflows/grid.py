@@ -18,7 +18,6 @@ from jspec.schema import from_mapping
 from jspec.training.config import TrainConfig
 from jspec.workflows.bench import BenchOptions
 from jspec.workflows.corpus import CorpusOptions
-from jspec.workflows.options import drafter_for
 
 MAX_CELLS = 2000
 _STAGES = ("corpus", "train", "bench")
@@ -108,7 +107,8 @@ def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
     for point in product(typing.get_type_hints(cls)):
         hints: dict[str, Any] = {}
         if cls is BenchOptions:
-            point["drafter"] = drafter_for(point.get("drafter", "auto"), str(point.get("target", DEFAULT_TARGET)))
+            target = str(point.get("target", DEFAULT_TARGET))
+            point["drafter"] = BenchOptions.drafter_for(point.get("drafter", "auto"), target)
         for options, (kind, find) in METHODS.items():
             if hasattr(cls, kind):
                 config = find(str(point.get(kind, getattr(cls, kind)))).config_type

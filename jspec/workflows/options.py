@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from jspec.console import say, warn
 from jspec.decode import Decoder
@@ -22,11 +22,6 @@ T = TypeVar("T")
 def part(options: Any, cls: type[T]) -> T:
     """The fields of `options` that it inherits from the dataclass `cls`."""
     return cls(**{item.name: getattr(options, item.name) for item in dataclasses.fields(cls)})  # type: ignore[arg-type]
-
-
-def drafter_for(drafter: str, target: str) -> str:
-    """The drafter's name, with "auto" settled."""
-    return drafter if drafter != "auto" else "eagle" if head_named_for(target) else "none"
 
 
 @dataclass(frozen=True)
@@ -62,7 +57,7 @@ class TargetOptions(ModelOptions):
 class MethodOptions:
     drafter: str = "auto"
     """none, eagle, model, ngram, eagle+ngram, or module:attr. Its own options are --drafter.NAME.
-    auto is eagle if a head ships for the target, and none otherwise."""
+    auto is none, or if a head ships for the target, eagle+ngram for generate and eagle elsewhere."""
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name."""
     depth: int | None = None
@@ -77,6 +72,13 @@ class MethodOptions:
     """auto is xla on a CPU. On a GPU it is pallas, or mosaic once `jspec tune` has found that better."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
+
+    shipped_drafter: ClassVar[str] = "eagle"
+
+    @classmethod
+    def drafter_for(cls, drafter: str, target: str) -> str:
+        """The drafter's name, with "auto" settled."""
+        return drafter if drafter != "auto" else cls.shipped_drafter if head_named_for(target) else "none"
 
     def all_drafter_options(self) -> dict[str, Any]:
         if self.draft is None:
@@ -109,7 +111,7 @@ class MethodOptions:
 @dataclass(frozen=True)
 class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
     def __post_init__(self) -> None:
-        object.__setattr__(self, "drafter", drafter_for(self.drafter, self.target))
+        object.__setattr__(self, "drafter", self.drafter_for(self.drafter, self.target))
         Settings.__post_init__(self)
         EngineConfig.__post_init__(self)
 

@@ -8,6 +8,8 @@ import pytest
 
 import jspec
 from jspec.cli import COMMANDS, main
+from jspec.cli.generate import Generate
+from jspec.cli.parsing import parse
 from jspec.engine.batch import Batch
 from jspec.models import shipped
 from tests.support.decoding import greedy
@@ -43,6 +45,23 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
     )
     assert (status, out) == (0, target.tokenizer.decode(greedy(target.tokenizer.encode_chat("hi"), 9)) + "\n")
     assert "device cpu, dtype float32, kernel xla" in err and "acceptance length" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "platform", "expected"),
+    [
+        ("", "cpu", ("eagle+ngram", 8, 0.3)),
+        ("--drafter.min-confidence 0", "cpu", ("eagle+ngram", 8, 0)),
+        ("--drafter ngram", "cpu", ("ngram", 8, None)),
+        ("--nodes 12", "cpu", ("eagle+ngram", 12, None)),
+        ("", "gpu", ("eagle+ngram", None, None)),
+        ("--target some/other", "cpu", ("none", None, None)),
+    ],
+)
+def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platform, expected, monkeypatch):
+    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    options = parse(Generate, "generate", ["hi", *flags.split()]).for_this_platform()
+    assert (options.drafter, options.nodes, options.drafter_options.get("min_confidence")) == expected
 
 
 def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):

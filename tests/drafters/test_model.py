@@ -7,7 +7,7 @@ import pytest
 import jspec
 from jspec.evaluation.toy import greedy_outputs, next_logits
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, row_paths, step
-from tests.support.models import random_prompts, tiny_target, write_model, write_tokenizer
+from tests.support.models import random_head, random_prompts, tiny_target, write_model, write_tokenizer
 
 
 def expand_and_rerank(model, context, shape):
@@ -73,3 +73,16 @@ def test_low_confidence_ends_drafting_and_saves_the_passes(target):
 
     assert levels_and_passes(0.0) == (4, 3)
     assert levels_and_passes(0.99) == (1, 0)
+
+
+def test_low_confidence_ends_a_heads_drafting_too(target):
+    def depth_drafted(min_confidence):
+        drafter = jspec.EagleDrafter(random_head(target), min_confidence)
+        decoder = jspec.build_decoder(target, drafter, depth=4, width=1)
+        state = jspec.prefill(decoder, jspec.start(decoder, [[6, 7]], ENDLESS, 64), 1)
+        tree, _ = drafter.propose(state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling)
+        return int(tree.valid.sum()) - 1
+
+    assert (depth_drafted(None), depth_drafted(0.99)) == (4, 1)
+    with pytest.raises(jspec.JspecError, match="below 1"):
+        depth_drafted(1)
