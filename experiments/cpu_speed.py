@@ -17,6 +17,7 @@ import tyro
 
 import jspec
 from jspec.cli.generate import Generate
+from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
 from jspec.files import append_line, claim, locked, resume_lines, write_text
@@ -107,8 +108,12 @@ def main(options):
         for ids in map(target.tokenizer.encode_chat, prompts[len(rows) :]):
             rows.append({name: run(ids, options.max_new_tokens) for name, run in runners.items()})
             append_line(journal, rows[-1])
-        write_text(options.out / "speed.md", summary(rows).markdown())
-    summary(rows).print()
+    table = summary(rows)
+    write_text(options.out / "speed.md", table.markdown())
+    names, decoding, overall, *_ = zip(*table.rows, strict=True)
+    columns = {"decoding tokens per second": decoding, "with prefill": overall}
+    plots.save(plots.bars(names, columns, [None] * len(names)), options.out / "speed.png")
+    table.print()
 
 
 if __name__ == "__main__":

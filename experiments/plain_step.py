@@ -37,7 +37,7 @@ def products(model, x):
 def main(name=DEFAULT_TARGET):
     target = jspec.load_target(name, dtype="float32")
     decoder, settings = jspec.build_decoder(target), jspec.Settings(max_new_tokens=STEPS + 1, end_tokens=())
-    prompt = [10 + index % 40 for index in range(CONTEXT - STEPS // 2)]
+    prompt = [index % target.vocab_size for index in range(CONTEXT - STEPS // 2)]
 
     def steps(state):
         return run_rounds(decoder, state, STEPS, STEPS)

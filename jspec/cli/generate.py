@@ -15,7 +15,7 @@ from jspec.protocols import trait
 from jspec.settings import Settings
 from jspec.workflows.options import DecodingOptions, part
 
-# What decoded fastest at batch 1 in experiments/cpu_trees.py. No other platform has been measured.
+# At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
 CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
 CPU_MIN_CONFIDENCE = 0.3
 
