@@ -14,9 +14,12 @@ import numpy as np
 import tyro
 
 import jspec
+from jspec.decode import run_rounds
 from jspec.evaluation import plots
 from jspec.evaluation.tables import Table
 from jspec.files import write_text
+
+MAX_LENGTH, LONGEST, ROLLOUT_ROWS = 512, 256, 16
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Options:
     draft: str | None = None
     """The head. The default is the one that ships for the target."""
     concurrency: tuple[int, ...] = (1, 4, 16, 32)
-    seconds: float = 20
+    seconds: float = 40
     """How long each method is measured at each concurrency."""
     rollouts: int = 48
     out: Path = Path("runs/load")
@@ -44,7 +47,7 @@ def methods(target, draft):
 
 
 def warm_engine(decoder, batch_size, **config):
-    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=512, **config))
+    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=MAX_LENGTH, **config))
     engine.warm_up()
     return engine
 
@@ -77,6 +80,23 @@ def rollout(engine, prompts, lengths, group):
     return sum(lengths) / (time.perf_counter() - started)
 
 
+def fixed_batches(decoder, prompts, lengths, size):
+    """The same without the engine: each batch keeps all its rows until the longest is done."""
+    prompts = [decoder.target.tokenizer.encode_chat(prompt) for prompt in prompts]
+
+    def run(prompts, lengths):
+        state = jspec.start(decoder, prompts, jspec.Settings(end_tokens=()), MAX_LENGTH)
+        limit = state.sequences.prompt_length + np.array(lengths, np.int32)
+        state = jspec.prefill(decoder, state.replace(sequences=state.sequences.replace(limit=limit)))
+        state, _ = run_rounds(decoder, state, LONGEST, LONGEST)
+        return int((state.sequences.length - state.sequences.prompt_length).sum())
+
+    run(prompts[:size], [2] * len(prompts[:size]))  # Compiles.
+    started = time.perf_counter()
+    tokens = sum(run(prompts[at : at + size], lengths[at : at + size]) for at in range(0, len(prompts), size))
+    return tokens / (time.perf_counter() - started)
+
+
 def main(options):
     contenders = methods(jspec.load_target(options.target), options.draft)
     prompts, loads = [prompt.turns[0] for prompt in jspec.load_prompts("builtin")], options.concurrency
@@ -93,12 +113,16 @@ def main(options):
     rows = [[name, *(found[name][0] for found in held)] for name in contenders]
     tables = [Table("Decoding tokens per second", ["method", *(f"concurrency {load}" for load in loads)], rows)]
 
-    lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, options.rollouts), 4, 256).astype(int).tolist()
+    lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, options.rollouts), 4, LONGEST).astype(int).tolist()
     batch = list(itertools.islice(itertools.cycle(prompts), options.rollouts))
-    rows = [["plain, fixed batches", rollout(warm_engine(contenders["plain"][0], 16), batch, lengths, 16)]]
+    plain, _ = contenders["plain"]
+    rows = [
+        ["plain, fixed batches", fixed_batches(plain, batch, lengths, ROLLOUT_ROWS)],
+        ["plain, batches that shrink", rollout(warm_engine(plain, ROLLOUT_ROWS), batch, lengths, ROLLOUT_ROWS)],
+    ]
     for name, (decoder, more) in contenders.items():
-        rows.append([name, rollout(warm_engine(decoder, 16, **more), batch, lengths, len(batch))])
-    tables.append(Table("A rollout batch with a long tail, 16 at a time", ["method", "tokens/s"], rows))
+        rows.append([name, rollout(warm_engine(decoder, ROLLOUT_ROWS, **more), batch, lengths, len(batch))])
+    tables.append(Table(f"A rollout batch with a long tail, {ROLLOUT_ROWS} at a time", ["method", "tokens/s"], rows))
     write_text(options.out / "load.md", "\n".join(f"{table.title}\n\n{table.markdown()}" for table in tables))
     for table in tables:
         table.print()

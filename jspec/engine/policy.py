@@ -1,6 +1,7 @@
 """Which tree to use for the next rounds."""
 
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -46,15 +47,16 @@ class Bandit:
     """The tree with the best measured tokens per second at this load, with a little exploration.
 
     A round's time depends on the load but its acceptance does not, so the two are averaged apart
-    and every load shares what is known about acceptance.
+    and every load shares what is known about acceptance. A tree's first call at a load is not timed,
+    since it also pays for compiling and for resizing the batch.
     """
 
-    def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.015):
+    def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.01):
         """`exploration` is the share of time that may be lost to trees that seem slower."""
         self.shapes, self.exploration = shapes, exploration
-        self._seconds: dict[tuple[int, TreeShape], _Mean] = defaultdict(lambda: _Mean(memory=24))
+        self._seconds: dict[tuple[int, TreeShape], deque[float]] = {}  # Per round, in the latest calls.
         self._tokens: dict[TreeShape, _Mean] = defaultdict(lambda: _Mean(memory=400))
-        self._tried: dict[int, list[TreeShape]] = defaultdict(list)  # Per load, the latest choice last.
+        self._tries: dict[int, Counter[TreeShape]] = defaultdict(Counter)  # Per load, the latest choice last.
         self._allowance = 0.0  # Seconds that exploring may still lose.
 
     @classmethod
@@ -69,27 +71,33 @@ class Bandit:
 
     def _rates(self, load: int) -> dict[TreeShape, float]:
         """Tokens per second and row, for the trees that have been timed at this load."""
-        timed = (shape for shape in self.shapes if self._seconds[load, shape].weight)
-        return {shape: self._tokens[shape].value / self._seconds[load, shape].value for shape in timed}
+        return {
+            shape: self._tokens[shape].value / statistics.median_low(seconds)  # Noise only ever adds time.
+            for shape in self.shapes
+            if (seconds := self._seconds.get((load, shape)))
+        }
 
     def choose(self, running: int) -> TreeShape:
-        rates, tried = self._rates(_load(running)), self._tried[_load(running)]
-        untried = [shape for shape in self.shapes if shape not in tried]
+        rates, tries = self._rates(_load(running)), self._tries[_load(running)]
+        untried = [shape for shape in self.shapes if tries[shape] < 2]
         # Trees grow dearer in order, so one that already loses badly rules out a first try of the rest.
         losing = len(rates) > 1 and list(rates.values())[-1] < 0.8 * max(rates.values())
         if untried and (not losing or self._allowance > 0):
             choice = untried[0]
         elif self._allowance > 0 or not rates:
-            choice = tried[0]
+            choice = next(iter(tries))
         else:
             choice = max(rates, key=rates.__getitem__)
-        tried[:] = [*(shape for shape in tried if shape != choice), choice]
+        tries[choice] = tries.pop(choice, 0) + 1
         return choice
 
     def record(self, call: Call) -> None:
         load = _load(call.running)
-        self._seconds[load, call.shape].add(call.seconds, call.rounds)
         self._tokens[call.shape].add(call.tokens, call.row_rounds)
+        if (load, call.shape) not in self._seconds:
+            self._seconds[load, call.shape] = deque(maxlen=7)
+            return
+        self._seconds[load, call.shape].append(call.seconds / call.rounds)
         rates = self._rates(load)
         lost = 1 - rates[call.shape] / max(rates.values())
         self._allowance += call.seconds * (self.exploration - lost)

@@ -13,16 +13,17 @@ def seconds(running, nodes):
     return max(16, running * nodes) / 1000
 
 
+@pytest.mark.parametrize("set_up", [0, 10])  # Seconds that the first call at a load spends on other work.
 @pytest.mark.parametrize("loads", [[1], [4], [32], [32, 1, 4]])
-def test_the_bandit_comes_close_to_the_best_tree_at_each_load(loads):
+def test_the_bandit_comes_close_to_the_best_tree_at_each_load(loads, set_up):
     bandit, rng = jspec.Bandit.below(jspec.TreeShape(4, 4, 16)), np.random.default_rng(0)
     for running in loads:
         tokens = spent = 0
-        for _ in range(500):
+        for call in range(500):
             shape = bandit.choose(running)
             gained = 4 * running + rng.poisson(4 * running * (ACCEPTANCE[shape.nodes] - 1))
             took = 4 * seconds(running, shape.nodes) * rng.uniform(0.9, 1.1)
-            bandit.record(jspec.Call(0, running, shape, 4, 4 * running, gained, took))
+            bandit.record(jspec.Call(0, running, shape, 4, 4 * running, gained, took + set_up * (call == 0)))
             tokens, spent = tokens + gained, spent + took
         assert tokens / spent > 0.93 * max(running * mean / seconds(running, n) for n, mean in ACCEPTANCE.items())
 
