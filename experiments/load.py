@@ -53,7 +53,7 @@ def warm_engine(decoder, batch_size, **config):
 
 
 def hold(engines, concurrency, prompts, seconds):
-    """Each engine's decoding tokens per second, and its median seconds per token of a request."""
+    """Each engine's calls, in `seconds` of decoding."""
     supply = {name: itertools.cycle(prompts) for name in engines}
     running, spent = {name: [] for name in engines}, dict.fromkeys(engines, 0.0)
     while (name := min(spent, key=spent.get)) and spent[name] < seconds:
@@ -62,13 +62,28 @@ def hold(engines, concurrency, prompts, seconds):
         requests += [engine.submit(next(supply[name])) for _ in range(concurrency - len(requests))]
         engine.step()
         spent[name] = engine.stats.decode_seconds
-    return {
-        name: (
-            sum(call.tokens for call in engine.stats.calls) / spent[name],
-            statistics.median(call.seconds * call.running / call.tokens for call in engine.stats.calls),
-        )
-        for name, engine in engines.items()
-    }
+    return {name: list(engine.stats.calls) for name, engine in engines.items()}
+
+
+def throughput(calls):
+    return sum(call.tokens for call in calls) / sum(call.seconds for call in calls)
+
+
+def settled_throughput(calls):
+    """Without the first quarter of the time, in which the bandit makes its first trials."""
+    spent = np.cumsum([call.seconds for call in calls])
+    return throughput(calls[np.searchsorted(spent, spent[-1] / 4) :])
+
+
+def latency(calls):
+    return statistics.median(call.seconds * call.running / call.tokens for call in calls)
+
+
+def against_load(title, measure, loads, held):
+    rows = [[name, *(measure(found[name]) for found in held)] for name in held[0]]
+    shares = [column[-1] / max(column[:-1]) for column in list(zip(*rows, strict=True))[1:]]
+    header = ["method", *(f"concurrency {load}" for load in loads)]
+    return Table(title, header, [*rows, ["adaptive over the best of the others", *shares]])
 
 
 def rollout(engine, prompts, lengths, group):
@@ -110,8 +125,10 @@ def main(options):
         )
         for load in loads
     ]
-    rows = [[name, *(found[name][0] for found in held)] for name in contenders]
-    tables = [Table("Decoding tokens per second", ["method", *(f"concurrency {load}" for load in loads)], rows)]
+    tables = [
+        against_load("Decoding tokens per second", throughput, loads, held),
+        against_load("The same, after the first quarter of the time", settled_throughput, loads, held),
+    ]
 
     lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, options.rollouts), 4, LONGEST).astype(int).tolist()
     batch = list(itertools.islice(itertools.cycle(prompts), options.rollouts))
@@ -129,11 +146,14 @@ def main(options):
 
     fixed = [name for name in contenders if name.endswith("nodes")]
     losing = [
-        load for load, found in zip(loads, held, strict=True) if max(found[name] for name in fixed) < found["plain"]
+        load
+        for load, found in zip(loads, held, strict=True)
+        if max(throughput(found[name]) for name in fixed) < throughput(found["plain"])
     ]
     with plots.panels(2) as (figure, all_axes):
-        for column, (axes, label) in enumerate(zip(all_axes, ("tokens per second", "seconds per token"), strict=True)):
-            series = {name: (loads, [found[name][column] for found in held]) for name in contenders}
+        measures = {"tokens per second": throughput, "seconds per token": latency}
+        for axes, (label, measure) in zip(all_axes, measures.items(), strict=True):
+            series = {name: (loads, [measure(found[name]) for found in held]) for name in contenders}
             plots.draw_lines(axes, series, "concurrency", label)
             if losing:
                 axes.axvline(losing[0], color="grey", linestyle=":")

@@ -155,14 +155,14 @@ class Batch:
         self.state, self._owed = self.state.replace(drafter=_catch_up(self._flat, self.state.drafter)), 0
 
     def compile(self, shapes: tuple[TreeShape, ...]) -> None:
-        """Run every program once on empty rows."""
-        self.begin(self._blank(1))
+        """Run every program once. One row is live, since a loop's first turn costs several later ones."""
+        self.begin(Sequences.of([0], Settings(), self._max_length, 0, 0))
         self.prefill()
         for size in self._sizes:
             self.fit([], size)
-            self.insert(0)
             for shape in shapes:
-                self.run([False] * size, 0, shape)
+                self.insert(0)
+                self.run([True] + [False] * (size - 1), 1, shape)
             if self._backlog:
                 self._catch_up()
         self.fit([], 1)

@@ -62,6 +62,7 @@ class Engine:
         self._prefilling: tuple[Request, int] | None = None  # With the chunks that it has left.
         self._slots: list[Request | None] = [None]
         self._in_flight: deque[_InFlight] = deque()
+        self._latest_shapes: deque[TreeShape] = deque(maxlen=2)
         self._ids = itertools.count()
         self._made_at = self._last_result_at = time.perf_counter()
         self._batch: Batch | None = None
@@ -226,10 +227,11 @@ class Engine:
         shape = self.policy.choose(len(self._running()))
         # While prompts wait for slots that are free, come back for them after one round.
         admitting = None in self._slots and (self._prefilling or self._waiting)
-        queued_at = time.perf_counter()
-        log = batch.run(
-            [bool(request) for request in self._slots], 1 if admitting else self.config.rounds_per_call, shape
-        )
+        # A tree that has just been chosen may only be on trial, and a short trial loses little.
+        on_trial = any(latest != shape for latest in self._latest_shapes)
+        self._latest_shapes.append(shape)
+        rounds, queued_at = 1 if admitting or on_trial else self.config.rounds_per_call, time.perf_counter()
+        log = batch.run([bool(request) for request in self._slots], rounds, shape)
         self._in_flight.append(_InFlight(log, list(self._slots), shape, queued_at))
 
     def _collect(self, keep: int) -> list[Request]:

@@ -2,10 +2,13 @@
 
 import statistics
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from jspec.tree import PLAIN, TreeShape
+
+FIRST_ROUNDS = 16  # Summed over rows. Fewer say too little about the acceptance of a tree.
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Bandit:
     """
 
     def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.01):
-        """`exploration` is the share of time that may be lost to trees that seem slower."""
+        """`shapes` go from small to large. `exploration` is the share of time that may be lost to trees that seem slower."""
         self.shapes, self.exploration = shapes, exploration
         self._seconds: dict[tuple[int, TreeShape], deque[float]] = {}  # Per round, in the latest calls.
         self._tokens: dict[TreeShape, _Mean] = defaultdict(lambda: _Mean(memory=400))
@@ -77,15 +80,22 @@ class Bandit:
             if (seconds := self._seconds.get((load, shape)))
         }
 
+    def _contenders(self, rates: dict[TreeShape, float]) -> Iterator[TreeShape]:
+        """Trees grow dearer in order, so one that loses to a smaller one rules out the larger ones."""
+        best = 0.0
+        for shape in self.shapes:
+            yield shape
+            if shape in rates and rates[shape] < 0.9 * (best := max(best, rates[shape])):
+                return
+
     def choose(self, running: int) -> TreeShape:
         rates, tries = self._rates(_load(running)), self._tries[_load(running)]
-        untried = [shape for shape in self.shapes if tries[shape] < 2]
-        # Trees grow dearer in order, so one that already loses badly rules out a first try of the rest.
-        losing = len(rates) > 1 and list(rates.values())[-1] < 0.8 * max(rates.values())
-        if untried and (not losing or self._allowance > 0):
-            choice = untried[0]
+        contenders = list(self._contenders(rates))
+        unknown = [shape for shape in contenders if tries[shape] < 2 or self._tokens[shape].weight < FIRST_ROUNDS]
+        if unknown:
+            choice = unknown[0]
         elif self._allowance > 0 or not rates:
-            choice = next(iter(tries))
+            choice = next(shape for shape in tries if shape in contenders)
         else:
             choice = max(rates, key=rates.__getitem__)
         tries[choice] = tries.pop(choice, 0) + 1

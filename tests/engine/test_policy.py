@@ -28,6 +28,22 @@ def test_the_bandit_comes_close_to_the_best_tree_at_each_load(loads, set_up):
         assert tokens / spent > 0.93 * max(running * mean / seconds(running, n) for n, mean in ACCEPTANCE.items())
 
 
+def test_a_tree_that_loses_rules_out_the_larger_ones():
+    bandit, chosen = jspec.Bandit.below(jspec.TreeShape(4, 4, 16)), set()
+    for _ in range(500):
+        shape = bandit.choose(32)
+        tokens = round(32 * ACCEPTANCE[shape.nodes])
+        bandit.record(jspec.Call(0, 32, shape, 1, 32, tokens, seconds(32, shape.nodes)))
+        chosen.add(shape.nodes)
+    assert chosen == {1, 4}
+
+
+def test_a_new_tree_starts_with_single_rounds():
+    engine = engine_for(decoder_for("ngram"), batch_size=2, speculate_up_to=1, rounds_per_call=2, overlap=False)
+    engine.generate([[5, 6], [7, 8]], [jspec.Settings(max_new_tokens=count, end_tokens=()) for count in (3, 40)])
+    assert [call.rounds for call in engine.stats.calls][:4] == [2, 1, 1, 2]
+
+
 def test_adaptive_decoding_changes_no_text_and_logs_its_choices():
     prompts, config = random_prompts(4), jspec.EngineConfig(adaptive=True, prefill_chunk=8, rounds_per_call=1)
     results = jspec.evaluate(decoder_for("ngram").replace(shape=jspec.TreeShape(3, 2, 6)), prompts, ENDLESS, config)
