@@ -55,7 +55,7 @@ class Bandit:
     """
 
     def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.01):
-        """`shapes` go from small to large. `exploration` is the share of time that may be lost to trees that seem slower."""
+        """`shapes` go from small to large. `exploration` is the share of time that may be lost to slower ones."""
         self.shapes, self.exploration = shapes, exploration
         self._seconds: dict[tuple[int, TreeShape], deque[float]] = {}  # Per round, in the latest calls.
         self._tokens: dict[TreeShape, _Mean] = defaultdict(lambda: _Mean(memory=400))
