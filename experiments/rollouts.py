@@ -19,7 +19,8 @@ engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size=4, max_length=512))
 
 # Model-written prompts. Acceptance is measured on the same tasks as the rollouts, with other topics.
 tasks = ["Explain {} to a child.", "List facts about {}.", "Write a story about {}.", "Why do people study {}?"]
-topics = "tides bread chess glaciers trains bees maps sleep jazz bridges tea clocks rivers paper owls money".split()
+topics = ["tides", "bread", "chess", "glaciers", "trains", "bees", "maps", "sleep"]
+topics += ["jazz", "bridges", "tea", "clocks", "rivers", "paper", "owls", "money"]
 asked = [task.format(topic) for task in tasks for topic in topics]
 held_out = [task.format(topic) for task in tasks for topic in ("volcanoes", "bicycles", "libraries", "rain")]
 
