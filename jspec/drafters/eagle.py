@@ -18,6 +18,8 @@ from jspec.pytrees import Record, pick
 from jspec.sampling import Sampling
 from jspec.tree import Tree, TreeShape
 
+LONG_COMMIT = 16  # Tokens. Prompt chunks and backlogs are this long, and accepted paths seldom are.
+
 
 class NeuralState(Record):
     cache: KVCache
@@ -53,11 +55,19 @@ class EagleDrafter(Drafter):
         return NeuralState.empty(cache, config.hidden_size)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
-        batch, length = commit.tokens.shape
-        attend = CachedAttention(state.cache, causal_mask(batch, length))
-        positions = state.cache.length[:, None] + jnp.arange(length)
-        hidden = self.head(commit.following(), self.head.fuse(commit.features), positions, attend)
-        return state.after(commit, attend.cache.advance(commit.count), pick(hidden, commit.count - 1))
+        def run(cache: KVCache, tokens: Array, fused: Array, offset: Array | int) -> tuple[Array, KVCache]:
+            attend = CachedAttention(cache.advance(jnp.asarray(offset)), causal_mask(*tokens.shape))
+            positions = attend.cache.length[:, None] + jnp.arange(tokens.shape[1])
+            return self.head(tokens, fused, positions, attend), attend.cache.replace(length=cache.length)
+
+        tokens, fused, last = commit.following(), self.head.fuse(commit.features), jnp.maximum(commit.count - 1, 0)
+        hidden, cache = run(state.cache, tokens, fused, 0)
+        hidden = pick(hidden, last)
+        if tokens.shape[1] >= LONG_COMMIT:
+            # Run the last token again alone. Of the pass above, the compiler then keeps only the keys and values.
+            hidden, cache = run(cache, pick(tokens, last[:, None]), pick(fused, last[:, None]), last)
+            hidden = hidden[:, 0]
+        return state.after(commit, cache.advance(commit.count), hidden)
 
     def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
         head = self.head
