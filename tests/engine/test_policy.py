@@ -28,14 +28,47 @@ def test_the_bandit_comes_close_to_the_best_tree_at_each_load(loads, set_up):
         assert tokens / spent > 0.93 * max(running * mean / seconds(running, n) for n, mean in ACCEPTANCE.items())
 
 
-def test_a_tree_that_loses_rules_out_the_larger_ones():
-    bandit, chosen = jspec.Bandit.below(jspec.TreeShape(4, 4, 16)), set()
-    for _ in range(500):
-        shape = bandit.choose(32)
-        tokens = round(32 * ACCEPTANCE[shape.nodes])
-        bandit.record(jspec.Call(0, 32, shape, 1, 32, tokens, seconds(32, shape.nodes)))
-        chosen.add(shape.nodes)
-    assert chosen == {1, 4}
+def choices(cost, calls, running=1, acceptance=lambda call, nodes: ACCEPTANCE[nodes]):
+    """The nodes that a bandit chooses, call by call, when a round takes `cost(call, nodes)` seconds."""
+    bandit, chosen = jspec.Bandit.below(jspec.TreeShape(4, 4, 16)), []
+    for call in range(calls):
+        shape = bandit.choose(running)
+        tokens = round(4 * running * acceptance(call, shape.nodes))
+        bandit.record(jspec.Call(0, running, shape, 4, 4 * running, tokens, 4 * cost(call, shape.nodes)))
+        chosen.append(shape.nodes)
+    return chosen
+
+
+def test_a_tree_that_loses_by_far_rules_out_the_larger_ones():
+    assert set(choices(lambda call, nodes: seconds(32, nodes), 500, running=32)) == {1, 4}
+
+
+def test_a_tree_that_loses_by_little_does_not():
+    cost = {1: 1.0, 4: 2.0, 8: 2.0, 16: 2.0}
+    assert choices(lambda call, nodes: cost[nodes], 300, running=4)[200:].count(16) > 80
+
+
+@pytest.mark.parametrize("pace", [0.3, 3])
+def test_a_machine_that_changes_pace_does_not_change_the_choice(pace):
+    cost = {1: 1.0, 4: 1.2, 8: 2.0, 16: 4.0}
+    chosen = choices(lambda call, nodes: cost[nodes] * pace ** min(call / 100, 1), 200, running=4)
+    assert chosen[20:].count(4) > 0.85 * 180
+
+
+def test_speculation_resumes_when_the_drafter_gets_better():
+    cost = {1: 1.0, 4: 1.3, 8: 1.9, 16: 3.0}
+    chosen = choices(lambda call, nodes: cost[nodes], 1000, 4, lambda call, n: ACCEPTANCE[n] if call >= 300 else 1)
+    assert chosen[200:300].count(1) > 90 and chosen[900:].count(4) > 80
+
+
+def test_the_bandit_takes_any_trees_and_any_load():
+    deep, wide = jspec.TreeShape(7, 1, 8), jspec.TreeShape(1, 7, 8)
+    bandit, chosen = jspec.Bandit((deep, wide)), []
+    for _ in range(200):
+        chosen.append(shape := bandit.choose(5000))
+        bandit.record(jspec.Call(0, 5000, shape, 1, 5000, 10_000, 1.5 if shape == deep else 1.0))
+    assert chosen[100:].count(wide) > 90
+    assert jspec.Bandit((deep,)).choose(1) == deep
 
 
 def test_a_new_tree_starts_with_single_rounds():
