@@ -47,7 +47,8 @@ def methods(target, draft):
 
 
 def warm_engine(decoder, batch_size, **config):
-    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=MAX_LENGTH, **config))
+    # Without overlap, no engine's work runs on into the next one's turn.
+    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=MAX_LENGTH, overlap=False, **config))
     engine.warm_up()
     return engine
 
@@ -87,38 +88,61 @@ def against_load(title, measure, loads, held):
 
 
 def rollout(engine, prompts, lengths, group):
-    """Tokens per second, with prefill, when the prompts are submitted `group` at a time."""
-    settings = [jspec.Settings(max_new_tokens=length, end_tokens=()) for length in lengths]
-    started = time.perf_counter()
+    """Submit the prompts `group` at a time, and yield the tokens so far after each step."""
+    requests = []
     for start in range(0, len(prompts), group):
-        engine.generate(prompts[start : start + group], settings[start : start + group])
-    return sum(lengths) / (time.perf_counter() - started)
+        for prompt, length in zip(prompts[start : start + group], lengths[start : start + group], strict=True):
+            requests.append(engine.submit(prompt, jspec.Settings(max_new_tokens=length, end_tokens=())))
+        while engine.busy:
+            engine.step()
+            yield sum(len(request.token_ids) for request in requests)
 
 
 def fixed_batches(decoder, prompts, lengths, size):
     """The same without the engine: each batch keeps all its rows until the longest is done."""
-    prompts = [decoder.target.tokenizer.encode_chat(prompt) for prompt in prompts]
-
-    def run(prompts, lengths):
-        state = jspec.start(decoder, prompts, jspec.Settings(end_tokens=()), MAX_LENGTH)
-        limit = state.sequences.prompt_length + np.array(lengths, np.int32)
+    prompts, done = [decoder.target.tokenizer.encode_chat(prompt) for prompt in prompts], 0
+    for at in range(0, len(prompts), size):
+        state = jspec.start(decoder, prompts[at : at + size], jspec.Settings(end_tokens=()), MAX_LENGTH)
+        limit = state.sequences.prompt_length + np.array(lengths[at : at + size], np.int32)
         state = jspec.prefill(decoder, state.replace(sequences=state.sequences.replace(limit=limit)))
-        state, _ = run_rounds(decoder, state, LONGEST, LONGEST)
-        return int((state.sequences.length - state.sequences.prompt_length).sum())
+        while state.sequences.active.any():
+            state, _ = run_rounds(decoder, state, 32, 32)
+            yield done + int((state.sequences.length - state.sequences.prompt_length).sum())
+        done += sum(lengths[at : at + size])
 
-    run(prompts[:size], [2] * len(prompts[:size]))  # Compiles.
-    started = time.perf_counter()
-    tokens = sum(run(prompts[at : at + size], lengths[at : at + size]) for at in range(0, len(prompts), size))
-    return tokens / (time.perf_counter() - started)
+
+def race(runs):
+    """Each run's tokens per second, with prefill. The turn always goes to the one that is furthest behind."""
+    tokens, spent, left = dict.fromkeys(runs, 0), dict.fromkeys(runs, 0.0), list(runs)
+    while left:
+        name, started = min(left, key=tokens.get), time.perf_counter()
+        try:
+            tokens[name] = next(runs[name])
+        except StopIteration:
+            left.remove(name)
+        spent[name] += time.perf_counter() - started
+    return [[name, tokens[name] / spent[name]] for name in runs]
+
+
+def rollout_batch(contenders, prompts, count):
+    lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, count), 4, LONGEST).astype(int).tolist()
+    prompts, (plain, _) = list(itertools.islice(itertools.cycle(prompts), count)), contenders["plain"]
+    list(fixed_batches(plain, prompts, [2] * count, ROLLOUT_ROWS))  # Compiles.
+    runs = {
+        "plain, fixed batches": fixed_batches(plain, prompts, lengths, ROLLOUT_ROWS),
+        "plain, batches that shrink": rollout(warm_engine(plain, ROLLOUT_ROWS), prompts, lengths, ROLLOUT_ROWS),
+    }
+    for name, (decoder, more) in contenders.items():
+        runs[name] = rollout(warm_engine(decoder, ROLLOUT_ROWS, **more), prompts, lengths, count)
+    return Table(f"A rollout batch with a long tail, {ROLLOUT_ROWS} at a time", ["method", "tokens/s"], race(runs))
 
 
 def main(options):
     contenders = methods(jspec.load_target(options.target), options.draft)
     prompts, loads = [prompt.turns[0] for prompt in jspec.load_prompts("builtin")], options.concurrency
-    # Without overlap, no engine's work runs on into the next one's turn.
     held = [
         hold(
-            {name: warm_engine(decoder, load, overlap=False, **more) for name, (decoder, more) in contenders.items()},
+            {name: warm_engine(decoder, load, **more) for name, (decoder, more) in contenders.items()},
             load,
             prompts,
             options.seconds,
@@ -128,18 +152,8 @@ def main(options):
     tables = [
         against_load("Decoding tokens per second", throughput, loads, held),
         against_load("The same, after the first quarter of the time", settled_throughput, loads, held),
+        rollout_batch(contenders, prompts, options.rollouts),
     ]
-
-    lengths = np.clip(np.random.default_rng(0).lognormal(3.5, 0.9, options.rollouts), 4, LONGEST).astype(int).tolist()
-    batch = list(itertools.islice(itertools.cycle(prompts), options.rollouts))
-    plain, _ = contenders["plain"]
-    rows = [
-        ["plain, fixed batches", fixed_batches(plain, batch, lengths, ROLLOUT_ROWS)],
-        ["plain, batches that shrink", rollout(warm_engine(plain, ROLLOUT_ROWS), batch, lengths, ROLLOUT_ROWS)],
-    ]
-    for name, (decoder, more) in contenders.items():
-        rows.append([name, rollout(warm_engine(decoder, ROLLOUT_ROWS, **more), batch, lengths, len(batch))])
-    tables.append(Table(f"A rollout batch with a long tail, {ROLLOUT_ROWS} at a time", ["method", "tokens/s"], rows))
     write_text(options.out / "load.md", "\n".join(f"{table.title}\n\n{table.markdown()}" for table in tables))
     for table in tables:
         table.print()
