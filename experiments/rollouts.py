@@ -9,6 +9,7 @@ import sys
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 import jspec
 
@@ -25,7 +26,7 @@ PIRATE = {"the": "th'", "and": "an'", "of": "o'", "to": "t'", "is": "be", "are":
 
 
 def with_layers(model, layers):
-    model = jax.tree.map(lambda weight: weight, model)
+    model = nnx.clone(model)
     model.layers = layers
     return model
 
