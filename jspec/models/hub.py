@@ -34,10 +34,12 @@ def fetch(
         ) from None
     except errors.RevisionNotFoundError:
         raise JspecError(f"{repo} has no revision {revision or pinned!r}.") from None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        # The client reports a lost connection, a server's error and offline mode all as this one.
+        cause = str(error.__cause__ or error).partition("\n")[0]
         raise JspecError(
-            f"{repo} is not a folder, is not in the Hugging Face cache, and could not be fetched from the Hub. "
-            "Check the name, the connection and HF_HUB_OFFLINE."
+            f"{repo} is not a folder, is not in the Hugging Face cache, and could not be fetched from the Hub "
+            f"({cause}). Check the name, the connection and HF_HUB_OFFLINE."
         ) from None
     except (errors.HFValidationError, errors.HfHubHTTPError):
         raise JspecError(

@@ -71,13 +71,13 @@ def test_end_tokens_come_from_the_generation_config(folder):
         (errors.GatedRepoError, "gated. Accept its terms"),
         (errors.RevisionNotFoundError, "no revision 'v2'"),
         (errors.RepositoryNotFoundError, "neither a folder nor a model"),
-        (errors.LocalEntryNotFoundError, "HF_HUB_OFFLINE"),
+        (errors.LocalEntryNotFoundError, r"Hub \(503 Service Unavailable\)\. Check .* HF_HUB_OFFLINE"),
     ],
 )
 def test_hub_failures(monkeypatch, error, message):
     def refuse(repo, **_):
         if error is errors.LocalEntryNotFoundError:
-            raise error("refused")
+            raise error("refused") from OSError("503 Service Unavailable\nFor more information, see elsewhere.")
         raise error("refused", response=mock.MagicMock())
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
