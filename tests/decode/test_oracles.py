@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from tests.support.decoding import engine_for, paths
-from tests.support.paths import ORACLES, needs_oracles, read_rows
+from tests.support.paths import ORACLES, SMOLLM2, SMOLLM2_COMMIT, needs_oracles, read_rows
 
 pytestmark = needs_oracles
 
@@ -46,4 +46,5 @@ def test_tiny(head, kernel, batch_size):
     ("kernel", "batch_size", "most"), [("xla", 1, None), ("xla", 4, None), ("pallas", 1, 1), ("pallas", 4, 4)]
 )
 def test_smollm2(kernel, batch_size, most):
-    check(jspec.load_target(dtype="float32"), "smollm2-135m/eagle3", kernel, batch_size, most)
+    target = jspec.load_target(f"{SMOLLM2}@{SMOLLM2_COMMIT}", dtype="float32")
+    check(target, "smollm2-135m/eagle3", kernel, batch_size, most)

@@ -12,7 +12,7 @@ import jspec
 from jspec.cache import causal_mask
 from tests.support.decoding import engine_for
 from tests.support.models import VOCAB, write_model
-from tests.support.paths import edit_json
+from tests.support.paths import SMOLLM2, SMOLLM2_COMMIT, edit_json
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
@@ -73,22 +73,23 @@ def test_greedy_tokens_equal_generate(penalty, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "drafter", "options"),
+    ("name", "revision", "drafter", "options"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "ngram", {}),
-        ("openai-community/gpt2", "model", {"draft": "distilbert/distilgpt2"}),
+        (SMOLLM2, SMOLLM2_COMMIT, "ngram", {}),
+        ("openai-community/gpt2", "main", "model", {"draft": "distilbert/distilgpt2"}),
     ],
 )
-def test_real_models(name, drafter, options):
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained(name), "The three largest rivers in Europe are"
+def test_real_models(name, revision, drafter, options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+    text = "The three largest rivers in Europe are"
     if tokenizer.chat_template:
         ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
     else:
         ids = tokenizer(text)
     prompt = torch.tensor([ids["input_ids"]])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
     expected = reference.generate(prompt, max_new_tokens=24, do_sample=False)[0].tolist()
-    target = jspec.load_target(name, dtype="float32")
+    target = jspec.load_target(f"{name}@{revision}", dtype="float32")
     with torch.no_grad():
         np.testing.assert_allclose(forward(target, prompt.numpy())[0], reference(prompt).logits, atol=1e-3)
     decoder = jspec.build_decoder(target, drafter, depth=3, width=2, nodes=8, drafter_options=options)

@@ -7,6 +7,10 @@ ROOT = Path(__file__).parents[2]
 ORACLES = ROOT.parent / "shared" / "oracles"
 needs_oracles = pytest.mark.skipif(not ORACLES.is_dir(), reason="the EAGLE authors' reference results are not here")
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The shipped head's target. Reference tokens hold for one set of weights, and a branch can move.
+SMOLLM2_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
 
 def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
