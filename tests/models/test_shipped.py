@@ -11,7 +11,7 @@ from jspec.workflows.bench import BenchOptions
 from jspec.workflows.grid import read_experiment
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
-from tests.support.paths import ORACLES, ROOT
+from tests.support.paths import ORACLES, ROOT, SMOLLM2_COMMIT
 
 SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
 
@@ -50,9 +50,9 @@ def test_the_head_saw_no_evaluation_prompt():
 
 @pytest.mark.slow
 def test_generate_speculates_out_of_the_box(capsys):
-    outputs = []
+    outputs, command = [], ["generate", "How do I make a cup of tea?", "--max-new-tokens", "48"]
     for more in ([], ["--drafter", "none"]):
-        assert main(["generate", "How do I make a cup of tea?", "--max-new-tokens", "48", *more]) == 0
+        assert main([*command, "--target", f"{DEFAULT_TARGET}@{SMOLLM2_COMMIT}", *more]) == 0
         outputs.append(capsys.readouterr())
     assert outputs[0].out == outputs[1].out and "Warning" not in outputs[0].err
     assert float(outputs[0].err.split()[-1]) > 1.5
