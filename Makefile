@@ -35,7 +35,7 @@ test-slow: .venv/installed-dev
 
 # The kernels as machine code, and Mosaic GPU in its interpreter. This needs no GPU, but a newer JAX than 3.11 gets.
 test-cuda: .cuda_cache/installed
-	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) tests/cuda tests/kernels
+	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) --dist load tests/cuda tests/kernels
 
 .cuda_cache/installed: pyproject.toml
 	$(PYTHON312) -m venv $(@D)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import jspec
 from jspec.decode import run_rounds
 from jspec.evaluation.tables import Table
+from jspec.models.layers import project
 from jspec.models.loading import DEFAULT_TARGET
 
 CONTEXT, STEPS, TURNS = 256, 16, 15
@@ -28,7 +29,7 @@ def products(model, x):
         for layer in model.layers:
             attention, mlp = layer.self_attn, layer.mlp
             x = attention.o_proj(attention.q_proj(x) + (attention.k_proj(x) + attention.v_proj(x)).sum())
-            x = mlp.down_proj(mlp.gate_proj(x) + mlp.up_proj(x))
+            x = mlp.down_proj(project(x, mlp.gate_up_weight[...]).sum(axis=-2))
         return x + model.logits(x).sum()
 
     return jax.lax.fori_loop(0, STEPS, step, x)

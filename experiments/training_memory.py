@@ -7,21 +7,11 @@ from flax import nnx
 import jspec
 from jspec.models.eagle import Eagle3, Eagle3Config
 from jspec.models.llama import Llama
+from jspec.models.random_weights import LLAMA_8B
 from jspec.models.weights import cast
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import Rows
 from jspec.training.step import Learned, Objective, train_step, trainable
-
-LLAMA_8B = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "rope_theta": 500_000,
-}
 
 
 def training_step_bytes(tokens=2048, unroll=7, draft_vocab=32_000):

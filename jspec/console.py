@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 # Markup is off, so users' text stays text.
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _SECONDS_BETWEEN_LINES = 20
+_warned: set[str] = set()
 
 
 def printable(text: str) -> str:
@@ -22,8 +23,11 @@ def say(message: str) -> None:
     _console.print(printable(message))
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
+def warn(message: str, once: bool = False) -> None:
+    if not once or message not in _warned:
+        say(f"Warning: {message}")
+    if once:
+        _warned.add(message)
 
 
 @contextlib.contextmanager

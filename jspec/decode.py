@@ -1,6 +1,6 @@
 """Prefill and the speculative round, as pure functions of a decoder and a state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,27 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.cache import StateSpec, causal_mask, lay_out
+from jspec.control_flow import ControlFlow, control_flow
+from jspec.errors import require
+from jspec.node_probs import NodeProbs
 from jspec.protocols import Commit, Drafter, Target, Verifier, taps_of
 from jspec.pytrees import Notes, Record, pick, static
 from jspec.sampling import distribution, draft_key, draw, only_if, penalise
-from jspec.sequences import NO_TOKEN, Emitted, Sequences, check_prompt, length_limit
+from jspec.sequences import Emitted, Sequences, check_prompt, length_limit
 from jspec.settings import Settings
-from jspec.tree import MAX_NODES, Tree, TreeShape
-from pallas_kernels.dispatch import Kernel
+from jspec.tree import USUAL_SCRATCH, Tree, TreeShape
+from pallas_kernels.back_ends import Kernel
+from pallas_kernels.common import on_cpu
+from pallas_kernels.tree_attention.blocks import Tuning
+
+_EVERY_FORM = {
+    # XLA counts a conditional as one launch, whatever it holds, and by default makes no graph of fewer than five.
+    "xla_gpu_graph_min_graph_size": 1,
+    # This pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
+    "xla_disable_hlo_passes": "splitk-rewriter",
+}
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_command_buffer": _IN_GRAPHS}}
 
 
 class Decoder(Record):
@@ -31,9 +45,11 @@ class Decoder(Record):
     kernel: Kernel = static()
     notes: Notes = static()  # How it was built, for the manifest.
     mesh: Mesh | None = static(None)
+    control_flow: ControlFlow = static("loops")
+    tuning: Tuning = static(())
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
-        return StateSpec(batch, max_length + MAX_NODES, self.kernel, self.mesh)
+        return StateSpec(batch, max_length + self.shape.scratch, self.kernel, self.mesh, self.tuning)
 
 
 class State(Record):
@@ -53,39 +69,54 @@ class Round(Record):
 
 
 def step(decoder: Decoder, state: State) -> tuple[State, Round]:
-    """One round: propose, run the target under the tree mask, verify, gather the path, observe."""
+    """One round: draft a tree, run the target under its mask, accept a path, gather it, observe it."""
+    _check_room(decoder, state)
     tree, drafter_state = propose(decoder, state)
     logits, features, cache = run_target(decoder, state.cache, tree)
-    path, sequences, emitted = verify(decoder, state.sequences, tree, logits)
+    path, sequences, emitted = accept(decoder, state.sequences, tree, logits)
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
-    drafter_state = decoder.drafter.observe(drafter_state, commit)
+    drafter_state = observe(decoder, drafter_state, commit)
     state = lay_out(State(sequences, cache, drafter_state), decoder.mesh)
     return state, Round(tree.replace(draft_probs=None), path, emitted)
 
 
+def _check_room(decoder: Decoder, state: State) -> None:
+    if decoder.shape.scratch > USUAL_SCRATCH:
+        needed = jax.tree.leaves(jax.eval_shape(allocate, decoder, state.sequences))
+        require(
+            all(have.size >= need.size for have, need in zip(jax.tree.leaves(state), needed, strict=True)),
+            "This state was started for a smaller tree, and has no room for this one. Start it with this decoder.",
+        )
+
+
+@jax.named_scope("draft")
 def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
     sequences, shape = state.sequences, decoder.shape
     keys = jax.vmap(draft_key)(sequences.key, state.cache.length)
-    tree, drafter_state = decoder.drafter.propose(keys, state.drafter, shape, sequences.sampling)
+    with control_flow(decoder.control_flow):
+        tree, drafter_state = decoder.drafter.propose(keys, state.drafter, shape, sequences.sampling)
     return tree.repaired(sequences.newest, decoder.target.vocab_size, shape.levels), drafter_state
 
 
+@jax.named_scope("verify")
 def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"], Any]:
     positions = cache.length[:, None] + tree.depths()
     hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, taps_of(decoder.drafter))
     return decoder.target.logits(hidden), features, cache
 
 
-def verify(
+@jax.named_scope("accept")
+def accept(
     decoder: Decoder, sequences: Sequences, tree: Tree, logits: Float[Array, "B N V"]
 ) -> tuple[Int[Array, "B P"], Sequences, Emitted]:
     """Judge each row's tree, and emit the accepted tokens and the target's own."""
 
     @jax.vmap
     def judge(row: Sequences, tree: Tree, logits: Array) -> tuple[Array, Array]:
-        return decoder.verifier.verify(row.key, row.length - 1, tree, NodeProbs(row, tree, logits))
+        return decoder.verifier.verify(row.key, row.length - 1, tree, NodeProbs(row, tree, logits, decoder.shape.width))
 
-    node, token = judge(sequences, tree, logits)
+    with control_flow(decoder.control_flow):
+        node, token = judge(sequences, tree, logits)
     path = tree.path_to(node, decoder.shape.levels + 1)
     accepted = pick(tree.depths(), node)
     below_root = jnp.roll(pick(tree.tokens, path), -1, axis=1)
@@ -93,34 +124,31 @@ def verify(
     return path, *_emit(sequences, tokens, accepted + 1, logits, path)
 
 
+@jax.named_scope("gather")
 def gather(cache: Any, tree: Tree, features: Array, path: Array, count: Array, newest: Array) -> tuple[Any, Commit]:
     """Keep the accepted path: in the target's cache, and as a commit for the drafter."""
     return cache.gather(path).advance(count), Commit(pick(tree.tokens, path), pick(features, path), newest, count)
 
 
-class NodeProbs(Record):
-    """One row's distribution after a node, computed only when a verifier asks for it."""
-
-    row: Sequences
-    tree: Tree
-    logits: Float[Array, "N V"]
-
-    def __call__(self, node: Array) -> Float[Array, "V"]:
-        row, tree = self.row, self.tree
-        context = jnp.concatenate([row.tokens, jnp.where(tree.ancestors()[node], tree.tokens, NO_TOKEN)])
-        return distribution(penalise(self.logits[node], context, row.sampling), row.sampling)
+@jax.named_scope("draft")
+def observe(decoder: Decoder, drafter_state: Any, commit: Commit) -> Any:
+    with control_flow(decoder.control_flow):
+        return decoder.drafter.observe(drafter_state, commit)
 
 
 def _emit(sequences: Sequences, tokens: Array, count: Array, logits: Array, path: Array) -> tuple[Sequences, Emitted]:
     @jax.vmap
     def score(wanted: Array, tokens: Array, logits: Array, path: Array) -> Array:
-        return only_if(wanted, lambda _: pick(jax.nn.log_softmax(logits[path]), tokens), jnp.zeros(tokens.shape))
+        return only_if(
+            "logprobs", wanted, lambda _: pick(jax.nn.log_softmax(logits[path]), tokens), jnp.zeros(tokens.shape)
+        )
 
     logprobs = score(sequences.wants_logprobs, tokens, logits, path)
     sequences, count = sequences.append(tokens, count)
     return sequences, Emitted(tokens, count, logprobs)
 
 
+@jax.named_scope("prefill")
 def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emitted]:
     """Run the next `size` tokens of each prompt. A row that reaches its prompt's end emits a token."""
     sequences, start = state.sequences, state.cache.length
@@ -140,10 +168,11 @@ def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emi
     def first_token(row: Sequences, logits: Array) -> Array:
         return draw(row.key, row.length, distribution(penalise(logits[0], row.tokens, row.sampling), row.sampling))
 
-    token = first_token(sequences, logits)[:, None]
+    with control_flow(decoder.control_flow):
+        token = first_token(sequences, logits)[:, None]
     sequences, emitted = _emit(sequences, token, ends.astype(jnp.int32), logits, jnp.zeros_like(token))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
-    state = State(sequences, cache.advance(count), decoder.drafter.observe(state.drafter, commit))
+    state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit))
     return lay_out(state, decoder.mesh), emitted
 
 
@@ -173,8 +202,19 @@ def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: in
         state, round = step(decoder, state)
         return index + 1, state, jax.tree.map(lambda entries, entry: entries.at[index].set(entry), log, round)
 
-    _, state, log = lax.while_loop(unfinished, one_more, (jnp.int32(0), state, log))
+    carry = jnp.int32(0), state, log
+    if decoder.control_flow == "loops":
+        _, state, log = lax.while_loop(unfinished, one_more, carry)
+    else:  # The host can count turns without waiting for the device, which skips those that are not needed.
+        _, state, log = lax.fori_loop(
+            0, capacity, lambda _, c: lax.cond(unfinished(c), one_more, lambda c: c, c), carry
+        )
     return lay_out(state, decoder.mesh), log
+
+
+def compiler_options(decoder: Decoder) -> Mapping[str, Any]:
+    """For the `jit` around a round."""
+    return {} if on_cpu() else GPU_OPTIONS[decoder.control_flow]
 
 
 @jax.jit

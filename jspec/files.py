@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -149,3 +149,14 @@ def cache_home() -> Path:
     """Where jspec keeps what it can make again: recordings, downloads and compiled programs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
     return Path(os.environ.get("JSPEC_CACHE") or default)
+
+
+def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+    """The JSON value of `compute()`, kept in the cache under a hash of all the `inputs` that it depends on."""
+    path = cache_home() / kind / f"{digest(inputs)}.json"
+    with contextlib.suppress(JspecError, KeyError, OSError):
+        return read_json(path, 1)["value"]
+    value = json.loads(json.dumps(compute(), default=str))
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        write_json(path, {"format_version": 1, "value": value})
+    return value

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jspec.control_flow import repeat, unrolled
 from jspec.pytrees import Record
 
 # Separate streams of a sample's key, so that no noise is used twice.
@@ -36,9 +37,10 @@ def _any_row_batched(size: int, batched: list[bool], flags: Array) -> tuple[Arra
     return any_row(flags.any()), False
 
 
-def only_if(needed: Array, change: Callable[[Array], Array], value: Array) -> Array:
-    """`change(value)` in rows that need it, at no cost if none does."""
-    return lax.cond(any_row(needed), lambda: jnp.where(needed, change(value), value), lambda: value)
+def only_if(name: str, needed: Array, change: Callable[[Array], Array], value: Array) -> Array:
+    """`change(value)` in rows that need it, at no cost if none does. A profile shows it as `if_NAME`."""
+    with jax.named_scope(f"if_{name}"):
+        return lax.cond(any_row(needed), lambda: jnp.where(needed, change(value), value), lambda: value)
 
 
 def argmax(values: Float[Array, "V"]) -> Int[Array, ""]:
@@ -55,33 +57,35 @@ def penalise(logits: Float[Array, "V"], context: Int[Array, "S"], sampling: Samp
         penalty = sampling.repetition_penalty
         return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
-    return only_if(sampling.repetition_penalty != 1, apply, logits)
+    return only_if("penalty", sampling.repetition_penalty != 1, apply, logits)
 
 
 def distribution(logits: Float[Array, "V"], sampling: Sampling) -> Float[Array, "V"]:
     """Apply temperature, top-k and top-p, in that order. Temperature 0 gives a point mass."""
+    top_k, top_p = sampling.top_k, sampling.top_p
 
     def tempered(_: Array) -> Array:
         probs = jax.nn.softmax((logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-30))
-        probs = only_if(sampling.top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), sampling.top_k), probs)
-        return only_if(sampling.top_p < 1, lambda p: _keep_likeliest(p, p, sampling.top_p), probs)
+        probs = only_if("top_k", top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), top_k), probs)
+        return only_if("top_p", top_p < 1, lambda p: _keep_likeliest(p, p, top_p), probs)
 
-    return only_if(sampling.temperature > 0, tempered, jax.nn.one_hot(argmax(logits), logits.shape[0]))
+    return only_if("sampled", sampling.temperature > 0, tempered, jax.nn.one_hot(argmax(logits), logits.shape[0]))
 
 
 def _keep_likeliest(probs: Array, weights: Array, enough: Array) -> Array:
     """Keep the fewest likeliest tokens whose weights reach `enough`, and any tied with the last.
 
-    Probabilities are ordered as their bit patterns are, so the cut-off is found one bit at a
-    time. That is exact, takes `enough` as data, and is far cheaper than a sort.
+    Probabilities are ordered as their 30 bits are, so the cut-off is found one digit at a time. That is
+    exact, takes `enough` as data, and is far cheaper than a sort. A GPU does better with few, large digits.
     """
-    bits = lax.bitcast_convert_type(probs, jnp.int32)
+    bits, digit_bits = lax.bitcast_convert_type(probs, jnp.int32), 5 if unrolled() else 1
 
-    def try_bit(index: Array, cutoff: Array) -> Array:
-        higher = cutoff | (1 << (29 - index))
-        return jnp.where(jnp.where(bits >= higher, weights, 0).sum() >= enough, higher, cutoff)
+    def add_digit(cutoff: Array, index: Array) -> tuple[Array, None]:
+        higher = cutoff | (jnp.arange(1, 1 << digit_bits) << (30 - digit_bits * index))
+        reaches = jnp.where(bits >= higher[:, None], weights, 0).sum(axis=1) >= enough
+        return jnp.where(reaches, higher, cutoff).max(), None
 
-    kept = jnp.where(bits >= lax.fori_loop(0, 30, try_bit, jnp.int32(0)), probs, 0)
+    kept = jnp.where(bits >= repeat(add_digit, jnp.int32(0), 1, 30 // digit_bits + 1)[0], probs, 0)
     return kept / kept.sum()
 
 
@@ -95,7 +99,7 @@ def draw(key: UInt32[Array, "2"], position: Int[Array, ""], probs: Float[Array, 
     def perturb(probs: Array) -> Array:
         return jnp.log(probs) + jax.random.gumbel(_stream(key, _TOKEN_STREAM, position), probs.shape)
 
-    return argmax(only_if(probs.max() < probs.sum(), perturb, probs))
+    return argmax(only_if("sampled", probs.max() < probs.sum(), perturb, probs))
 
 
 def uniform(key: UInt32[Array, "2"], position: Int[Array, ""], node: Int[Array, ""]) -> Float[Array, ""]:

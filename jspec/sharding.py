@@ -50,18 +50,18 @@ def constrain(tree: T, mesh: Mesh | None, *axes: str | None) -> T:
 
 
 def per_shard(
-    function: Callable[..., Any], mesh: Mesh | None, inputs: tuple[int | None, ...], outputs: tuple[int, ...]
+    function: Callable[..., Any], mesh: Mesh | None, inputs: tuple[int | None, ...], outputs: tuple[int | None, ...]
 ) -> Callable[..., Any]:
     """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
 
-    Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, and the
-    first argument's is the KV heads, at 1.
+    Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, or None. If
+    any has heads, the first argument has the KV heads, at 1.
     """
     if mesh is None:
         return function
 
     def sharded(*arguments: Any) -> Any:
-        rows, heads = split(mesh, arguments[0].shape, DATA, MODEL)
+        rows, heads = split(mesh, jax.tree.leaves(arguments)[0].shape, DATA, MODEL)
         specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
         in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)

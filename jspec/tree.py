@@ -14,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.errors import require
 from jspec.pytrees import Record
+from pallas_kernels.common import round_up
 
-# Every cache has this many spare slots, so that no state depends on the size of the tree.
-MAX_NODES = 128
+MAX_NODES = 512
+USUAL_SCRATCH = 128  # Spare slots of a cache. All trees that fit in them share one state and its programs.
 DEFAULT_NODES = 16
 
 
@@ -33,6 +34,7 @@ class TreeShape:
     def checked(cls, depth: int, width: int, nodes: int | None = None, sampled: bool = False) -> "TreeShape":
         require(depth >= 1, f"depth must be at least 1, not {depth}. For plain decoding use the drafter 'none'.")
         require(width >= 1, f"width must be at least 1, not {width}.")
+        require(width < MAX_NODES, f"width must be below {MAX_NODES}, the most nodes in a tree, not {width}.")
         most = 1 + width + (depth - 1) * width**2
         nodes = min(most, DEFAULT_NODES) if nodes is None else nodes
         require(2 <= nodes <= MAX_NODES, f"nodes must be from 2 to {MAX_NODES}, not {nodes}.")
@@ -41,13 +43,17 @@ class TreeShape:
             f"depth {depth} and width {width} can fill at most {most} nodes, not {nodes}. "
             "Lower nodes, or raise depth or width.",
         )
-        require(depth * width < MAX_NODES, f"depth x width must be below {MAX_NODES}, not {depth} x {width}.")
         return cls(depth, width, nodes, sampled)
 
     @property
     def levels(self) -> int:
         """The depth that a tree of this many nodes can really reach."""
         return min(self.depth, self.nodes - 1)
+
+    @property
+    def scratch(self) -> int:
+        """The spare slots that a cache needs: for the tree, and for the root and every frontier of a drafter."""
+        return round_up(max(self.nodes, 1 + self.levels * self.width), USUAL_SCRATCH)
 
 
 PLAIN = TreeShape(depth=0, width=1, nodes=1)

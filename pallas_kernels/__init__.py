@@ -1,1 +1,1 @@
-"""The two operations a speculative round adds to a transformer, each with an XLA reference."""
+"""The operations that a speculative round adds to a transformer, each with an XLA reference."""

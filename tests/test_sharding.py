@@ -53,7 +53,7 @@ def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilat
     assert weight.addressable_shards[0].data.shape == (32, 48 // shape[1])
     batch = sharded.regain_memory()
     batch.fit([], 4)
-    assert batch.state.cache.keys[0].addressable_shards[0].data.shape[:2] == (4 // shape[0], 4 // shape[1])
+    assert batch.state.cache.layers[0].addressable_shards[0].data.shape[:2] == (4 // shape[0], 4 // shape[1])
 
 
 @pytest.mark.slow

@@ -1,203 +1,150 @@
 """Check and time the kernels and whole rounds on a GPU, with random weights and no network.
 
-    python -m experiments.gpu.run [--rehearse] [--out FILE]
+    python -m experiments.gpu.run [--rehearse] [--out FILE] [--only WORD ...]
 
-Rows are printed and saved as they come. One that fails says why, and the others go on.
+Rows are printed and saved as they come. One that fails says why, and the others go on, even if it kills its process.
 """
 
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")  # PyTorch needs the rest.
 
-import itertools
+import multiprocessing
 import statistics
 import sys
 import time
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import tyro
-from flax import nnx
 
-import jspec
+from experiments.gpu import measurements as measure
 from experiments.gpu import peers
-from experiments.training_memory import LLAMA_8B
-from jspec import decode
-from jspec.engine.kernels import why_not
-from jspec.files import write_json
-from jspec.models.corpus import CorpusSample
-from jspec.models.eagle import Eagle3, Eagle3Config
-from jspec.models.llama import Llama
-from jspec.models.weights import cast
-from jspec.training.features import compute_features
-from jspec.training.losses import cross_entropy
-from jspec.training.packing import pack
-from jspec.training.step import Learned, Objective, train_step, trainable
-from pallas_kernels.gather_path import gather_path
-from pallas_kernels.span_attention import span_attention
+from jspec.engine.kernels import card_generation
+from jspec.files import read_json, write_json
+from jspec.models.random_weights import random_target
+from pallas_kernels.back_ends import unmet_need
 from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.tree_attention.tuning import Workload, median_seconds
+from pallas_kernels.tree_attention.tuning import Workload
 
-BANDWIDTH = 3.35e12  # An H100 SXM's, in bytes per second.
-SMALL = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-@dataclass(frozen=True)
-class Sizes:
-    model: dict
-    context: int
-    attention: list  # Of batch, context and nodes.
-    new_tokens: int
+KERNELS, PEERS = ("mosaic", "pallas"), ("xla", "cudnn", "cudnn folded", "flex")
+MAIN_JOB = ("main job", "corpus, train and bench", "auto")
 
 
-# Each batch meets each context, and each size of tree meets each of both.
-GRID = [(b, s, (8, 32, 64)[(i + j) % 3]) for i, b in enumerate((1, 8, 64)) for j, s in enumerate((512, 4096, 16_384))]
-FULL, REHEARSAL = Sizes(LLAMA_8B, 2048, GRID, 64), Sizes(SMALL, 64, [(2, 128, 8)], 6)
-
-
-def random_target(config, dtype):
-    return jax.jit(lambda: cast(Llama(config, nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype))()
-
-
-def random_head(target):
-    vocabulary = jnp.arange(target.vocab_size // 4)
-    return Eagle3(Eagle3Config(taps=(0, 1, 1)), target, vocabulary, nnx.Rngs(0))
-
-
-def check_rounds(sizes, kernel, dtype):
-    """A model drafts for itself, so paths are long. A cache-free pass must find each token the best, or nearly."""
-    target = random_target(SMALL, dtype)
-    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), kernel=kernel)
-    prompts = [np.random.default_rng(0).integers(0, 512, size).tolist() for size in (3, sizes.context // 2 - 2)]
-    state = jspec.prefill(decoder, jspec.start(decoder, prompts, jspec.Settings(max_new_tokens=sizes.new_tokens)))
-    sequences, worst = decode.run_rounds(decoder, state, sizes.new_tokens, sizes.new_tokens)[0].sequences, 0.0
-    for prompt, tokens, length in zip(prompts, np.asarray(sequences.tokens), sequences.length.tolist(), strict=True):
-        assert length == len(prompt) + sizes.new_tokens, "decoding stopped early"
-        rows = pack([CorpusSample(tokens[:length], (), "")], len(tokens))
-        logits = np.asarray(target.logits(compute_features(target, rows, ()))[0, len(prompt) - 1 : length - 1])
-        worst = max(worst, (logits.max(axis=1) - logits[range(len(logits)), tokens[len(prompt) : length]]).max())
-    assert worst <= {"float32": 1e-4, "bfloat16": 0.1}[dtype], f"a token's logit is {worst} below the best"
-    return {"largest logit gap": float(worst)}
-
-
-def check_training_attention(sizes):
-    operands = jax.random.normal(jax.random.key(0), (3, 1, 2, sizes.context, 128), jnp.bfloat16) * 0.3
-    last = jnp.arange(sizes.context)[None]
-
-    def total(operands, kernel):
-        return sum(
-            jnp.sin(part.astype("f4")).sum() for part in span_attention(*operands, last // 50 * 50, last, kernel)
-        )
-
-    found, expected = (jax.jit(jax.grad(total), static_argnums=1)(operands, k).astype("f4") for k in ("pallas", "xla"))
-    error = float(jnp.abs(found - expected).max() / jnp.abs(expected).max())
-    assert error < 0.03, f"the gradient is off by {error}"
-    return {"relative error": error}
-
-
-def time_attention(workload, measure):
-    seconds, found = measure(workload)
-    assert workload.agree(found, workload.expected()), "the output is wrong"
-    return {"seconds": seconds, "share of bandwidth": 2 * workload.caches[0][0].nbytes / seconds / BANDWIDTH}
-
-
-def time_gather(workload, kernel):
-    path, prefix = jnp.tile(jnp.array([0, 2, 3, 5, 6, 7, 0, 0]), (len(workload.prefix), 1)), workload.prefix
-    found, expected = (gather_path(*workload.caches[0], prefix, path, one) for one in (kernel, "xla"))
-    assert all(jnp.array_equal(*pair) for pair in zip(found, expected, strict=True)), "the output is wrong"
-    move = jax.jit(lambda caches: [gather_path(*pair, prefix, path, kernel) for pair in caches], donate_argnums=0)
-    return {"seconds": time_updates(move, jax.tree.map(jnp.copy, workload.caches)) / len(workload.caches)}
-
-
-def time_updates(update, state):
-    held = [state]
-    return median_seconds(lambda: held.append(update(held.pop())) or held, repeats=5)
-
-
-def time_rounds(sizes, target, kernel, drafter, **tree):
-    decoder, rounds = jspec.build_decoder(target, drafter, kernel=kernel, **tree), sizes.new_tokens // 4
-    state = jspec.start(decoder, [[1] * sizes.context], jspec.Settings(max_new_tokens=16 * sizes.new_tokens))
-    # What the caches hold does not change the time, so prefill is left out.
-    state = jax.tree.map(
-        lambda part: part.advance(sizes.context - 1) if hasattr(part, "advance") else part,
-        state,
-        is_leaf=lambda part: hasattr(part, "advance"),
-    )
-    seconds = time_updates(lambda state: decode.run_rounds(decoder, state, rounds, rounds)[0], state) / rounds
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(target)) - target.embed_tokens.weight.nbytes
-    return {"seconds": seconds, "times reading the weights": seconds / (weights / BANDWIDTH)}
-
-
-def time_training(sizes, target, head):
-    objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, 7, remat=True, kernel="pallas")
-    rows = pack([CorpusSample(np.arange(sizes.context) % 512, ((0, sizes.context),), "")], sizes.context)
-    step = partial(train_step, head=head, target=target, rows=rows, features=None, key=jax.random.PRNGKey(0))
-    learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
-    return {"seconds": time_updates(lambda learned: step(learned, objective=objective)[0], learned)}
+@lru_cache(maxsize=1)
+def held(build):
+    """What the rows in hand share. One thing is held at a time, since two may not fit."""
+    return build()
 
 
 def jobs(sizes):
-    """Each row's names, and the function that measures it. Checks come first, then what matters most."""
-    for kernel, dtype in (("pallas", "float32"), ("pallas", "bfloat16"), ("mosaic", "bfloat16")):
-        if not why_not(kernel, random_target(SMALL, dtype)):
-            yield ("check rounds", dtype, kernel), partial(check_rounds, sizes, kernel, dtype)
-    yield ("check training attention", "bfloat16", "pallas"), partial(check_training_attention, sizes)
-    kernels = [kernel for kernel in ("pallas", "mosaic") if not why_not(kernel, random_target(SMALL, "bfloat16"))]
+    """Each row's names, and the function that measures it, the most valuable first."""
+    kernels = [kernel for kernel in KERNELS if not unmet_need(kernel, 128, "bfloat16", card_generation())]
+    target, context = partial(random_target, sizes.model), f"context {sizes.context}"
+
+    def on_target(function, *arguments, **options):
+        return lambda: function(sizes, held(target), *arguments, **options)
+
+    def speed_of(kernel):
+        yield ("plain step", context, kernel), on_target(measure.time_rounds, kernel, speculating=False)
+        yield ("round", context, kernel), on_target(measure.time_rounds, kernel)
+
+    best, *others = kernels or ["xla"]
+    for kernel in kernels:
+        yield ("check kernels", "bfloat16", kernel), partial(measure.check_kernels, kernel, "bfloat16")
+    yield from speed_of(best)
+    for form in ("unrolled", "loops"):
+        yield (f"check rounds, {form}", "bfloat16", best), partial(measure.check_rounds, sizes, best, "bfloat16", form)
+    yield ("round with loops", context, best), on_target(measure.time_rounds, best, "loops")
+    yield ("round with split products", context, best), on_target(measure.time_rounds, best, split_k=True)
+    yield ("round with top-p", context, best), on_target(measure.time_rounds, best, temperature=1.0)
+    for kernel in others:
+        yield from speed_of(kernel)
+    yield ("training step", context, best), on_target(measure.time_training, best)
+    if "pallas" in kernels:
+        yield ("check rounds", "float32", "pallas"), partial(measure.check_rounds, sizes, "pallas", "float32", "auto")
+    for shape in sizes.attention:
+        yield from kernel_jobs(sizes, kernels, *shape)
+    yield MAIN_JOB, lambda: held.cache_clear() or measure.main_job(sizes)
+
+
+def kernel_jobs(sizes, kernels, batch, context, nodes):
+    heads = sizes.model["num_attention_heads"], sizes.model["num_key_value_heads"], 128
+    workload, shape = (
+        partial(Workload.random, batch, context, nodes, *heads, "bfloat16"),
+        f"{batch} x {context} x {nodes}",
+    )
     contenders = {k: partial(Workload.measure, attend=partial(tree_attention, kernel=k)) for k in (*kernels, "xla")}
     contenders |= {"cudnn": partial(peers.cudnn, fold=False), "cudnn folded": partial(peers.cudnn, fold=True)}
-    heads = sizes.model["num_attention_heads"], sizes.model["num_key_value_heads"], 128
-    for batch, context, nodes in sizes.attention:
-        workload, shape = Workload.random(batch, context, nodes, *heads, "bfloat16"), f"{batch} x {context} x {nodes}"
-        for name, measure in (contenders | {"flex": peers.flex}).items():
-            yield ("attention", shape, name), partial(time_attention, workload, measure)
-        for kernel in (*kernels, "xla") if context == sizes.attention[0][1] else ():
-            yield ("gather", shape, kernel), partial(time_gather, workload, kernel)
-    del workload
-    target = random_target(sizes.model, "bfloat16")
-    head = random_head(target)
-    drafter, shape = jspec.EagleDrafter(cast(head, "bfloat16")), f"context {sizes.context}"
-    for kernel in kernels:
-        yield ("plain step", shape, kernel), partial(time_rounds, sizes, target, kernel, "none")
-        yield ("round", shape, kernel), partial(time_rounds, sizes, target, kernel, drafter, depth=7, nodes=32)
-    yield ("training step", shape, "pallas"), partial(time_training, sizes, target, head)
+    for name, contender in (contenders | {"flex": peers.flex}).items():
+        yield ("attention", shape, name), lambda contender=contender: measure.time_attention(held(workload), contender)
+    for kernel in (*kernels, "xla") if context == sizes.attention[0][1] else ():
+        yield ("gather", shape, kernel), lambda kernel=kernel: measure.time_gather(held(workload), kernel)
 
 
 def ratios(rows):
     seconds = {tuple(row["names"]): row["seconds"] for row in rows if "seconds" in row}
-    for kernel in ("pallas", "mosaic"):
+    for kernel in KERNELS:
         leads = []
         for (what, shape, name), own in seconds.items():
-            others = [seconds.get((what, shape, peer)) for peer in ("xla", "cudnn", "cudnn folded", "flex")]
+            others = [seconds.get((what, shape, peer)) for peer in PEERS]
             if (what, name) == ("attention", kernel) and any(others):
                 leads.append(min(filter(None, others)) / own)
-            if (what, name) == ("round", kernel) and ("plain step", shape, name) in seconds:
-                yield f"{kernel}: plain steps per round", own / seconds["plain step", shape, name]
+            if what.startswith("round") and name == kernel and ("plain step", shape, name) in seconds:
+                yield f"{kernel}: plain steps per {what}", own / seconds["plain step", shape, name]
         if leads:
             yield f"{kernel}: attention's speed over the best peer's", statistics.geometric_mean(leads)
 
 
-def main(rehearse: bool = False, out: Path = Path("runs/gpu.json"), seconds: float = 420) -> int:
-    """`rehearse` uses tiny sizes, which a CPU can run. No row is started after `seconds`."""
+def work(jobs, rehearse, out, only, deadline):
+    """Measure the rows that `out` lacks. It exits with 1 to be started afresh, and with 2 if it cannot run."""
     if not rehearse and jax.default_backend() == "cpu":
-        sys.exit("JAX sees no GPU. To try the script anyway, add --rehearse.")
-    deadline, rows = time.monotonic() + seconds, []
-    about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "rehearsal": rehearse}
-    for names, job in jobs(REHEARSAL if rehearse else FULL):
+        print("JAX sees no GPU. To try the script anyway, add --rehearse.", file=sys.stderr)
+        sys.exit(2)
+    about = {"format_version": 1, "device": jax.devices()[0].device_kind, "jax": jax.__version__, "rehearsal": rehearse}
+    rows = read_json(out)["rows"]
+    for names, job in jobs(measure.REHEARSAL if rehearse else measure.FULL):
+        if list(names) in (row["names"] for row in rows) or not all(word in " ".join(names) for word in only):
+            continue
+        write_json(out, about | {"rows": [*rows, {"names": names, "failed": "its process died"}]})
         try:
-            found = job() if time.monotonic() < deadline else {"skipped": "out of time"}
+            found = job() if time.time() < deadline or names == MAIN_JOB else {"skipped": "out of time"}
         except Exception as error:  # A peer may refuse a shape, and time on a GPU is too dear to stop for that.
             found = {"failed": f"{type(error).__name__}: {error}"[:300]}
-        print(*itertools.chain(names, (f"{key} {value}" for key, value in found.items())), sep=" | ", flush=True)
-        rows.append({"names": names, **found})
-        write_json(out, {"format_version": 1, **about, "ratios": dict(ratios(rows)), "rows": rows})
-    for name, ratio in ratios(rows):
+        print(*names, *(f"{key} {value}" for key, value in found.items()), sep=" | ", flush=True)
+        rows.append({"names": list(names), **found})
+        write_json(out, about | {"rows": rows})
+        if "CUDA_ERROR" in found.get("failed", ""):  # Every later call in this process would fail too.
+            sys.exit(1)
+
+
+def supervise(jobs, rehearse, out, only, seconds):
+    """Start `work` again for as long as it dies having got further."""
+    write_json(out, {"rows": []})
+    deadline, done = time.time() + seconds, 0
+    while True:
+        worker = multiprocessing.get_context("spawn").Process(target=work, args=(jobs, rehearse, out, only, deadline))
+        worker.start()
+        worker.join()
+        found = read_json(out)
+        if worker.exitcode == 0 or len(found["rows"]) == done:
+            break
+        done = len(found["rows"])
+    write_json(out, found | {"ratios": dict(ratios(found["rows"]))})
+    for name, ratio in ratios(found["rows"]):
         print(f"{name}: {ratio:.2f}")
-    return int(any("failed" in row and row["names"][2] in ("pallas", "mosaic") for row in rows))
+    return worker.exitcode or int(any("failed" in row and row["names"][2] not in PEERS for row in found["rows"]))
+
+
+def main(
+    rehearse: bool = False, out: Path = Path("runs/gpu.json"), only: tuple[str, ...] = (), seconds: float = 360
+) -> int:
+    """`rehearse` uses tiny sizes, which a CPU can run. `only` keeps the rows whose names have all these words.
+
+    After `seconds`, no row is started but the main job.
+    """
+    return supervise(jobs, rehearse, out, only, seconds)
 
 
 if __name__ == "__main__":

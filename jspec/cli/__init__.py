@@ -1,5 +1,6 @@
 """The `jspec` command. Each subcommand is a module with a `main`, imported only when it is used."""
 
+import gc
 import importlib
 import io
 import os
@@ -21,6 +22,7 @@ COMMANDS = {
     "run": "run an experiment file",
     "report": "turn results into a page, tables and plots",
     "audit": "check that a drafter or verifier is lossless",
+    "doctor": "check this machine, and print what a bug report needs",
     "tune": "check the GPU kernels on this card, and refine their block sizes",
     "recordings": "list or clear the recordings that replay uses",
 }
@@ -55,6 +57,7 @@ def _configure() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # transformers warns that PyTorch is missing, which jspec does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and little garbage.
     import jax
 
     from jspec.files import cache_home

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import jax
 import tyro
@@ -11,6 +12,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.methods import find_drafter, model_of
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.prompts import load_prompts
+from jspec.profiling import profiled
 from jspec.protocols import trait
 from jspec.settings import Settings
 from jspec.workflows.options import DecodingOptions, part
@@ -26,6 +28,8 @@ class Generate(DecodingOptions):
 
     prompt: tyro.conf.Positional[str]
     """The user's message."""
+    profile: Path | None = None
+    """Write a trace of the answer for JAX's profiler to this folder."""
 
     shipped_drafter = "eagle+ngram"
 
@@ -44,14 +48,17 @@ def main(arguments: Sequence[str]) -> None:
     decoder, settings = options.load(), part(options, Settings)
     max_length = check_prompts(model_of(decoder), load_prompts([options.prompt]), settings, options.max_length)
     engine = Engine(decoder, replace(part(options, EngineConfig), max_length=max_length))
-    engine.warm_up()
+    if options.profile:
+        engine.warm_up()
     request = engine.submit(options.prompt, settings)
-    for piece in engine.stream(request):
-        print(printable(piece), end="", flush=True)
-    print()
+    with profiled(options.profile):
+        for piece in engine.stream(request):
+            print(printable(piece), end="", flush=True)
+        print()
     if options.logprobs:
         print(" ".join(f"{logprob:.4f}" for logprob in request.logprobs))
     stats, summary = request.stats(), f"{len(request.token_ids)} tokens, ended by {request.finish_reason}"
-    if stats.seconds_per_token:
-        summary += f", {1 / stats.seconds_per_token:.1f} tokens/s, acceptance length {stats.acceptance_length:.2f}"
+    if request.rounds:
+        rate = sum(request.rounds) / engine.stats.decode_seconds
+        summary += f", {rate:.1f} tokens/s, acceptance length {stats.acceptance_length:.2f}"
     say(summary + ("" if trait(decoder.verifier, "lossless") else " (lossy verifier)"))

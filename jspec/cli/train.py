@@ -21,6 +21,8 @@ class Train(TrainConfig, ModelOptions):
     out: Path
     """The folder for the head, its metrics and its checkpoints."""
     hosts: Hosts = field(default_factory=Hosts)
+    profile: Path | None = None
+    """Write a trace of one step for JAX's profiler to this folder."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,5 +31,5 @@ def main(arguments: Sequence[str]) -> None:
     corpus = Corpus.load(options.corpus)
     target = options.load_target()
     say(platform_line(target, options.kernel_for(target)))
-    train(target, corpus, part(options, TrainConfig), out=options.out)
+    train(target, corpus, part(options, TrainConfig), out=options.out, profile=options.profile)
     print(f"The head is in {options.out}. Use it with: --drafter eagle --draft {options.out}")

@@ -4,7 +4,8 @@ import jax
 
 from jspec.cli.parsing import parse
 from jspec.console import say
-from jspec.engine.kernels import platform_line, resolve_kernel, tuning_file
+from jspec.engine.kernels import platform_line, resolve_kernel
+from jspec.engine.tuning_file import tuning_file
 from jspec.errors import require
 from jspec.workflows.tune import TuneOptions, tune_kernels
 

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
-from jspec.drafters.grow import Choices, Frontier, checked_confidence, grow
+from jspec.drafters.grow import Choices, Frontier, checked_confidence, choices_from, grow
 from jspec.errors import JspecError
 from jspec.models.head import Head
 from jspec.models.head_files import load_head
@@ -29,7 +28,7 @@ class NeuralState(Record):
     @classmethod
     def empty(cls, cache: KVCache, hidden_size: int) -> "NeuralState":
         return cls(
-            cache, jnp.zeros((len(cache.length), hidden_size), cache.keys[0].dtype), jnp.zeros_like(cache.length)
+            cache, jnp.zeros((len(cache.length), hidden_size), cache.layers[0].dtype), jnp.zeros_like(cache.length)
         )
 
     def after(self, commit: Commit, cache: KVCache, hidden: Float[Array, "B H"]) -> "NeuralState":
@@ -73,7 +72,7 @@ class EagleDrafter(Drafter):
         head = self.head
 
         def choices(hidden: Array) -> Choices:
-            return Choices(jax.nn.log_softmax(head.logits(hidden)), head.token_ids())
+            return choices_from(head.logits(hidden), head.token_ids(), shape, state.cache)
 
         def expand(carry: tuple[KVCache, Array], frontier: Frontier) -> tuple[Choices, tuple[KVCache, Array]]:
             cache, hidden = carry

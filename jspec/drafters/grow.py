@@ -9,10 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.cache import KVCache
+from jspec.control_flow import repeat, unrolled
 from jspec.errors import require
-from jspec.pytrees import Record, pick
+from jspec.pytrees import Record, pick, static, take_rows
 from jspec.sampling import Sampling, distribution, only_if
+from jspec.sharding import per_shard
 from jspec.tree import Tree, TreeShape
+from pallas_kernels.top_k import top_log_probs
+from pallas_kernels.top_k.reference import top
 
 
 class Choices(Record):
@@ -20,6 +25,16 @@ class Choices(Record):
 
     log_probs: Float[Array, "B W C"]  # Minus infinity rules a choice out.
     tokens: Int[Array, "C"] | Int[Array, "B W C"]  # Sampled growth needs the first, shared form.
+    ranked: bool = static(False)  # They are the `width` best already, in order.
+
+
+def choices_from(logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache) -> Choices:
+    """A network's choices. Unless they are to be sampled, the back end of its `cache` takes the best in one pass."""
+    if shape.sampled:
+        return Choices(jax.nn.log_softmax(logits), tokens)
+    best = partial(top_log_probs, count=shape.width, kernel=cache.kernel)
+    log_probs, columns = per_shard(best, cache.mesh, (None,), (None, None))(logits)
+    return Choices(log_probs, tokens[columns], ranked=True)
 
 
 class Frontier(Record):
@@ -61,7 +76,7 @@ def grow(
     """Grow a tree from the root's choices, `first`, and a function from a frontier to its choices.
 
     `carry` is threaded through `expand`. Sampled growth needs the target's `vocab_size`. A row stops
-    growing when its likeliest new node falls below `min_confidence`, and the work ends when all have.
+    growing when its likeliest new node falls below `min_confidence`. With loops, the work ends when all have.
     """
     batch, width, depth = len(root), shape.width, shape.levels
     budgets = jnp.array(level_budgets(shape))
@@ -73,54 +88,53 @@ def grow(
             draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=width))
             scores, columns, draft_probs = draw(keys, log_probs, scores, sampling)
         else:
-            best, columns = _top(log_probs, width)
+            in_order = log_probs, jnp.broadcast_to(jnp.arange(width), (*log_probs.shape[:2], width))
+            best, columns = in_order if choices.ranked else top(log_probs, width)
             scores, draft_probs = scores[..., None] + jnp.minimum(best, 0), None
-        tokens = jnp.take_along_axis(jnp.broadcast_to(choices.tokens, log_probs.shape), columns, axis=-1)
+        tokens = jnp.broadcast_to(choices.tokens, log_probs.shape)
+        tokens = tokens if choices.ranked else jnp.take_along_axis(tokens, columns, axis=-1)
         flat = [array.reshape(batch, -1) for array in (tokens, columns, scores)]
         return _Level(flat[0], flat[1], flat[2], expanded, draft_probs)
 
     def best_of(level: _Level) -> tuple[Array, Array]:
-        scores, places = lax.top_k(level.scores, width)
+        scores, places = top(level.scores, width)
         floor = 0.0 if min_confidence is None else min_confidence
         return jnp.where(scores[:, :1] >= jnp.log(floor), scores, -jnp.inf), places
 
-    def descend(loop: tuple[Array, _Level, Array, Any]) -> tuple[Array, _Level, Array, Any]:
-        index, levels, mask, carry = loop
-        above = jax.tree.map(lambda array: array[index - 1], levels)
-        scores, places = best_of(above)
+    def descend(above: tuple[_Level, Array, Any], index: Array) -> tuple[tuple[_Level, Array, Any], _Level]:
+        level, mask, carry = above
+        scores, places = best_of(level)
         parents, offset = places // width, (index - 1) * width
         mask = pick(mask, parents) | (jnp.arange(mask.shape[-1]) == offset + jnp.arange(width)[:, None])
-        frontier = Frontier(pick(above.tokens, places), parents, pick(above.columns, places), index, offset, mask)
+        frontier = Frontier(pick(level.tokens, places), parents, pick(level.columns, places), index, offset, mask)
         choices, carry = expand(carry, frontier)
         level = children(index, choices, scores, 1 + (index - 1) * width**2 + places)
-        return index + 1, jax.tree.map(lambda stack, new: stack.at[index].set(new), levels, level), mask, carry
+        return (level, mask, carry), level
 
-    def worth_descending(loop: tuple[Array, _Level, Array, Any]) -> Array:
-        index, levels = loop[:2]
-        return (index < depth) & (best_of(jax.tree.map(lambda array: array[index - 1], levels))[0] > -jnp.inf).any()
+    def worth_descending(loop: tuple[Array, Any, _Level]) -> Array:
+        index, (level, *_), _ = loop
+        return (index < depth) & (best_of(level)[0] > -jnp.inf).any()
+
+    def descend_and_store(loop: tuple[Array, Any, _Level]) -> tuple[Array, Any, _Level]:
+        index, above, levels = loop
+        above, level = descend(above, index)
+        return index + 1, above, jax.tree.map(lambda stack, new: stack.at[index].set(new), levels, level)
 
     # The root stands first in a frontier of its own, so that every level has one shape.
-    top = children(jnp.int32(0), first, jnp.zeros((batch, 1)), jnp.zeros((batch, 1), jnp.int32))
-    levels = jax.tree.map(lambda array: _in_first_place(array, depth, width), top)
-    if depth > 1:
-        mask = jnp.zeros((batch, width, (depth - 1) * width), bool)
-        _, levels, _, carry = lax.while_loop(worth_descending, descend, (jnp.int32(1), levels, mask, carry))
-    return _keep_best(root, levels, shape, first.tokens, vocab_size), carry
+    of_root = children(jnp.int32(0), first, jnp.zeros((batch, 1)), jnp.zeros((batch, 1), jnp.int32))
+    levels = jax.tree.map(lambda array: _in_first_place(array, depth, width), of_root)
+    above = take_rows(levels, 0), jnp.zeros((batch, width, (depth - 1) * width), bool), carry
+    if depth > 1 and unrolled():
+        above, lower = repeat(descend, above, 1, depth)
+        levels = jax.tree.map(lambda stack, rest: jnp.concatenate([stack[:1], rest]), levels, lower)
+    elif depth > 1:
+        _, above, levels = lax.while_loop(worth_descending, descend_and_store, (jnp.int32(1), above, levels))
+    return _keep_best(root, levels, shape, first.tokens, vocab_size), above[2]
 
 
 def checked_confidence(floor: float | None) -> float | None:
     require(floor is None or 0 <= floor < 1, f"min_confidence must be at least 0 and below 1, not {floor}.")
     return floor
-
-
-def _top(values: Array, count: int) -> tuple[Array, Array]:
-    """`lax.top_k`, padded with minus infinity if there are fewer than `count` values."""
-    missing = max(0, count - values.shape[-1])
-    padded = jnp.pad(values.reshape(-1, values.shape[-1]), ((0, 0), (0, missing)), constant_values=-jnp.inf)
-    # The barriers keep XLA from turning this into a full sort. One barrier on the pair aborts it on a mesh.
-    best, places = map(lax.optimization_barrier, lax.top_k(padded, count))
-    shape = (*values.shape[:-1], count)
-    return best.reshape(shape), jnp.minimum(places, values.shape[-1] - 1).reshape(shape)
 
 
 def _in_first_place(array: Array, depth: int, width: int) -> Array:
@@ -151,12 +165,14 @@ def _draw_children(
     """
     # A greedy row takes its best tokens instead, which any rule judges exactly against a point mass.
     sampled = sampling.temperature > 0
-    probs = only_if(sampled, lambda _: jax.vmap(lambda row: distribution(row, sampling))(log_probs), jnp.exp(log_probs))
+    probs = only_if(
+        "sampled", sampled, lambda _: jax.vmap(lambda row: distribution(row, sampling))(log_probs), jnp.exp(log_probs)
+    )
     log_probs = jnp.log(jnp.nan_to_num(probs))
-    promise = (scores[:, None] + _top(log_probs, width)[0]).ravel()
+    promise = (scores[:, None] + top(log_probs, width)[0]).ravel()
     allotted = (jnp.argsort(jnp.argsort(-promise)) < budget) & (promise > -jnp.inf)
-    noisy = only_if(sampled, lambda values: values + jax.random.gumbel(key, values.shape), log_probs)
-    columns = _top(noisy, width)[1]
+    noisy = only_if("sampled", sampled, lambda values: values + jax.random.gumbel(key, values.shape), log_probs)
+    columns = top(noisy, width)[1]
     drawn = scores[:, None] + jnp.take_along_axis(log_probs, columns, axis=-1)
     return jnp.where(allotted.reshape(drawn.shape), drawn, -jnp.inf), columns, probs
 

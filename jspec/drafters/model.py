@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
 from jspec.drafters.eagle import NeuralState
-from jspec.drafters.grow import Choices, Frontier, checked_confidence, grow
+from jspec.drafters.grow import Choices, Frontier, checked_confidence, choices_from, grow
 from jspec.errors import require
 from jspec.models.loading import load_target
 from jspec.models.model import Model
@@ -46,7 +45,7 @@ class ModelDrafter(Drafter):
         shared = min(self.vocab_size, self.model.vocab_size)  # Past this there is only padding.
 
         def choices(hidden: Array) -> Choices:
-            return Choices(jax.nn.log_softmax(self.model.logits(hidden)[..., :shared]), jnp.arange(shared))
+            return choices_from(self.model.logits(hidden)[..., :shared], jnp.arange(shared), shape, state.cache)
 
         def expand(cache: KVCache, frontier: Frontier) -> tuple[Choices, KVCache]:
             attend = CachedAttention(cache, frontier.mask, frontier.offset)

@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jspec.control_flow import unrolled
 from jspec.models.corpus import Corpus
 from jspec.pytrees import Record
 from jspec.sequences import NO_TOKEN
@@ -51,7 +52,7 @@ class CorpusIndex(Record):
             return jnp.where(below, middle + 1, low), jnp.where(below, high, middle)
 
         # The longest matches are the neighbours of the place where the ending would be inserted.
-        place, _ = lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)))
+        place, _ = lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)), unroll=unrolled())
         near = place + jnp.arange(-count, count)
         ends = self.order[jnp.clip(near, 0, size - 1)]
         lengths, best = lax.top_k(

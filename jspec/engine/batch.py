@@ -1,6 +1,6 @@
 """The engine's device memory: a batch of rows that decode, and one row that prefills."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jspec import decode
 from jspec.cache import lay_out
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import BACKLOG, Backlogged
-from jspec.engine.config import MAX_ROUNDS_PER_CALL
+from jspec.engine.config import EngineConfig
 from jspec.engine.methods import model_of
 from jspec.errors import require
 from jspec.files import readable_size
@@ -26,14 +26,14 @@ from jspec.sharding import place
 from jspec.tree import PLAIN, TreeShape
 
 
-class _Flat(Record):
+class Flat(Record):
     """A decoder flattened once. Walking a model's modules on every call would cost milliseconds."""
 
     leaves: list[Array]
     structure: Any = static()
 
     @classmethod
-    def of(cls, decoder: Decoder) -> "_Flat":
+    def of(cls, decoder: Decoder) -> "Flat":
         leaves, structure = jax.tree.flatten(decoder)
         return cls(place(leaves, decoder.mesh), structure)
 
@@ -43,14 +43,14 @@ class _Flat(Record):
 
 
 @partial(jax.jit, donate_argnames="cache")
-def _begin(flat: _Flat, cache: Any, sequences: Sequences) -> State:
+def _begin(flat: Flat, cache: Any, sequences: Sequences) -> State:
     decoder = flat.decoder
     drafter_state = decoder.drafter.init(decoder.spec(*sequences.tokens.shape))
     return lay_out(State(sequences, cache.advance(-cache.length), drafter_state), decoder.mesh)
 
 
 @partial(jax.jit, static_argnames="size", donate_argnames="state")
-def _prefill(flat: _Flat, state: State, size: int) -> tuple[State, Emitted]:
+def _prefill(flat: Flat, state: State, size: int) -> tuple[State, Emitted]:
     return decode.prefill_chunk(flat.decoder, state, size)
 
 
@@ -61,17 +61,23 @@ def _insert(state: State, row: State, slot: Array, mesh: Mesh | None) -> State:
     )
 
 
-@partial(jax.jit, static_argnames="shape", donate_argnames="state")
-def _rounds(flat: _Flat, state: State, occupied: Array, rounds: Array, shape: TreeShape) -> tuple[State, Round]:
+def _rounds(
+    flat: Flat, state: State, occupied: Array, rounds: Array, shape: TreeShape, capacity: int
+) -> tuple[State, Round]:
     decoder = flat.decoder.replace(shape=shape)
     if isinstance(decoder.drafter, Backlogged):
         decoder = decoder.replace(drafter=decoder.drafter.replace(deferring=shape == PLAIN))
     sequences = state.sequences.replace(limit=jnp.where(occupied, state.sequences.limit, 0))
-    return decode.run_rounds(decoder, state.replace(sequences=sequences), rounds, MAX_ROUNDS_PER_CALL)
+    return decode.run_rounds(decoder, state.replace(sequences=sequences), rounds, capacity)
+
+
+@cache
+def jitted_rounds(**options: Any) -> Any:
+    return jax.jit(_rounds, static_argnames=("shape", "capacity"), donate_argnames="state", compiler_options=options)
 
 
 @partial(jax.jit, donate_argnames="drafter_state")
-def _catch_up(flat: _Flat, drafter_state: Any) -> Any:
+def _catch_up(flat: Flat, drafter_state: Any) -> Any:
     decoder = flat.decoder
     return lay_out(decoder.drafter.catch_up(drafter_state), decoder.mesh)  # type: ignore[attr-defined]
 
@@ -84,21 +90,23 @@ def _take_rows(state: State, rows: Array, mesh: Mesh | None) -> State:
 class Batch:
     """Every method only queues work on the device."""
 
-    def __init__(self, decoder: Decoder, max_length: int, sizes: list[int], chunk: int, backlog: bool):
-        self._max_length, self._sizes, self._backlog = max_length, sizes, backlog
-        self.chunk = min(chunk, max_length)
+    def __init__(self, decoder: Decoder, max_length: int, config: EngineConfig, shapes: tuple[TreeShape, ...]):
+        self._max_length, self._sizes, self._shapes = max_length, config.compiled_sizes, shapes
+        self._backlog = PLAIN in shapes and len(shapes) > 1
+        self.chunk, self._rounds_per_call = min(config.chunk, max_length), config.rounds_per_call
         self._owed = 0  # Plain rounds that the drafter has not observed.
         self.use(decoder)
         self._check_memory()
-        self.state: State = self._empty(sizes[0])
+        self.state: State = self._empty(self._sizes[0])
         self.staging: State = self._empty(1)
 
     def use(self, decoder: Decoder) -> None:
+        decoder = decoder.replace(shape=max(decoder.shape, *self._shapes, key=lambda shape: shape.scratch))
         if self._backlog:
             target = model_of(decoder)
             features = len(taps_of(decoder.drafter)) * target.hidden_size
             decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
-        self._decoder, self._flat = decoder, _Flat.of(decoder)
+        self._decoder, self._flat = decoder, Flat.of(decoder)
 
     def _blank(self, size: int) -> Sequences:
         return take_rows(Sequences.of([], Settings(), self._max_length, 0, 0), np.zeros(size, int))
@@ -148,19 +156,22 @@ class Batch:
         if self._owed and (not deferred or self._owed + deferred > BACKLOG):
             self._catch_up()
         self._owed += deferred
-        self.state, log = _rounds(self._flat, self.state, np.array(occupied), np.int32(rounds), shape)
+        run = jitted_rounds(**decode.compiler_options(self._decoder))
+        self.state, log = run(
+            self._flat, self.state, np.array(occupied), np.int32(rounds), shape, self._rounds_per_call
+        )
         return log
 
     def _catch_up(self) -> None:
         self.state, self._owed = self.state.replace(drafter=_catch_up(self._flat, self.state.drafter)), 0
 
-    def compile(self, shapes: tuple[TreeShape, ...]) -> None:
+    def compile(self) -> None:
         """Run every program once. One row is live, since a loop's first turn costs several later ones."""
         self.begin(Sequences.of([0], Settings(), self._max_length, 0, 0))
         self.prefill()
         for size in self._sizes:
             self.fit([], size)
-            for shape in shapes:
+            for shape in self._shapes:
                 self.insert(0)
                 self.run([True] + [False] * (size - 1), 1, shape)
             if self._backlog:

@@ -18,7 +18,7 @@ from jspec.engine.policy import Bandit, Call, Fixed, Policy
 from jspec.engine.requests import Request, Sample
 from jspec.engine.stats import EngineStats
 from jspec.engine.traces import trace_entry
-from jspec.errors import JspecError, require
+from jspec.errors import JspecError, out_of_memory, require
 from jspec.models.model import Model
 from jspec.models.tokenizer import Message
 from jspec.protocols import Drafter, trait
@@ -29,6 +29,7 @@ from jspec.tree import PLAIN, TreeShape
 
 PromptLike = str | Sequence[Message] | Sequence[int]  # A user message, a conversation, or token ids.
 DEFAULT_LENGTH = 2048
+LOWER_MEMORY = "Lower batch_size, max_length, prefill_chunk or nodes."
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Engine:
         self._ids = itertools.count()
         self._made_at = self._last_result_at = time.perf_counter()
         self._batch: Batch | None = None
+        self._warm = False  # Whether the round has been compiled.
         self.regain_memory()
 
     def submit(
@@ -109,6 +111,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting or self._prefilling or self._running())
 
+    @out_of_memory("decoding", LOWER_MEMORY)
     def step(self) -> list[Request]:
         """Admit what fits, run a few rounds, and return the requests that gained tokens."""
         if self.busy:
@@ -145,15 +148,21 @@ class Engine:
                 sent = len(text)
             if request.done:
                 break
-            self.step()
+            if self._warm:
+                self.step()
+            elif request.token_ids or self._running():
+                self._compile_rounds()
+            else:
+                self._prefill_only()
         require(request.error is None, str(request.error))
 
+    @out_of_memory("decoding", LOWER_MEMORY)
     def warm_up(self) -> None:
         """Compile every program now, so that none compiles in the middle of a run."""
         started = time.perf_counter()
         self.flush()
-        self.regain_memory().compile(self.policy.shapes)
-        self._slots = [None]
+        self.regain_memory().compile()
+        self._slots, self._warm = [None], True
         self.stats.compile_seconds += time.perf_counter() - started
 
     def flush(self) -> None:
@@ -183,11 +192,27 @@ class Engine:
         self.flush()
         self._batch, self._slots = None, [None]
 
+    @out_of_memory("decoding", LOWER_MEMORY)
     def regain_memory(self) -> Batch:
         if self._batch is None:
-            backlog = PLAIN in self.policy.shapes and len(self.policy.shapes) > 1
-            self._batch = Batch(self.decoder, self.max_length, self.config.compiled_sizes, self.config.chunk, backlog)
+            self._batch = Batch(self.decoder, self.max_length, self.config, self.policy.shapes)
         return self._batch
+
+    @out_of_memory("decoding", LOWER_MEMORY)
+    def _prefill_only(self) -> None:
+        """A step with no rounds, so that a first token need not wait for them to compile."""
+        self._fit(batch := self.regain_memory())
+        self._admit(batch)
+        self._collect(keep=0)
+
+    @out_of_memory("decoding", LOWER_MEMORY)
+    def _compile_rounds(self) -> None:
+        """Run no rounds of each tree, which keeps compiling out of the times of the calls that follow."""
+        started, batch = time.perf_counter(), self.regain_memory()
+        for shape in self.policy.shapes:
+            jax.block_until_ready(batch.run([bool(request) for request in self._slots], 0, shape))
+        self.stats.compile_seconds += time.perf_counter() - started
+        self._warm = True
 
     def _running(self) -> list[int]:
         return [slot for slot, request in enumerate(self._slots) if request]

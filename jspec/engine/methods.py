@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -12,8 +12,9 @@ from jspec.console import warn
 from jspec.decode import Decoder
 from jspec.drafters import DRAFTERS
 from jspec.drafters.plain import NoDrafter
-from jspec.engine.kernels import KernelName, resolve_kernel, tuned_blocks
-from jspec.errors import require
+from jspec.engine.kernels import KernelName, resolve_kernel
+from jspec.engine.tuning_file import tuning_digest, tuning_for
+from jspec.errors import require, unknown
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
 from jspec.protocols import Drafter, Verifier, taps_of, trait
@@ -22,6 +23,7 @@ from jspec.tree import PLAIN, TreeShape
 from jspec.verifiers import VERIFIERS
 
 DEFAULT_DEPTH = DEFAULT_WIDTH = 4
+ControlFlowName = Literal["auto", "loops", "unrolled"]
 
 find_drafter = partial(plugins.find, "drafter", built_in=DRAFTERS)
 find_verifier = partial(plugins.find, "verifier", built_in=VERIFIERS)
@@ -36,10 +38,18 @@ def build_decoder(
     width: int | None = None,
     nodes: int | None = None,
     kernel: KernelName = "auto",
+    control_flow: ControlFlowName = "auto",
     drafter_options: Mapping[str, Any] | None = None,
     verifier_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """A drafter or verifier is an object, or a name with its options. Depth and width default to 4."""
+    """A drafter or verifier is an object, or a name with its options. Depth and width default to 4.
+
+    `control_flow` changes only speed: "auto" is "loops" on a CPU and "unrolled" elsewhere.
+    """
+    if control_flow not in get_args(ControlFlowName):
+        raise unknown("control_flow", control_flow, get_args(ControlFlowName))
+    if control_flow == "auto":
+        control_flow = "loops" if jax.default_backend() == "cpu" else "unrolled"
     built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target, ("verify",))
     shape = tree_shape(built_verifier, depth, width, nodes) if drafter != "none" else PLAIN
     built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
@@ -50,7 +60,10 @@ def build_decoder(
     target.check_taps(taps_of(built_drafter))
     getattr(built_drafter, "check", lambda _: None)(target)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
-    return Decoder(target, built_drafter, built_verifier, shape, resolve_kernel(kernel, target), notes, target.mesh)
+    kernel = resolve_kernel(kernel, target)
+    return Decoder(
+        target, built_drafter, built_verifier, shape, kernel, notes, target.mesh, control_flow, tuning_for(kernel)
+    )
 
 
 def tree_shape(verifier: Verifier, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
@@ -83,7 +96,7 @@ def _build(
 
 def plain(decoder: Decoder) -> Decoder:
     """Plain decoding with the same target and kernel."""
-    return build_decoder(model_of(decoder), kernel=decoder.kernel)
+    return build_decoder(model_of(decoder), kernel=decoder.kernel, control_flow=decoder.control_flow)
 
 
 def model_of(decoder: Decoder) -> Model:
@@ -100,7 +113,7 @@ def describe(decoder: Decoder) -> dict[str, Any]:
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
         "dtype": model_of(decoder).dtype.name,
         "kernel": decoder.kernel,
-        "tuning": tuned_blocks(decoder.kernel),
+        "tuning": tuning_digest(decoder.tuning),
         "device": jax.devices()[0].device_kind,
         "mesh": decoder.mesh and dict(decoder.mesh.shape),
     }

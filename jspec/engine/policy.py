@@ -63,7 +63,7 @@ class Bandit:
         """Plain decoding, `largest`, and trees with each power of two of nodes from four up to it."""
         smaller = [
             TreeShape(min(largest.depth, nodes - 1), min(largest.width, nodes // 2), nodes)
-            for nodes in (4, 8, 16, 32, 64)
+            for nodes in (4, 8, 16, 32, 64, 128, 256)
             if nodes < largest.nodes
         ]
         return cls((PLAIN, *smaller, largest))

@@ -34,6 +34,12 @@ class EngineStats:
     def acceptance_length(self) -> float | None:
         return self.round_tokens / self.rounds if self.rounds else None
 
+    @property
+    def seconds_per_round(self) -> float | None:
+        """For the whole batch, over recent calls."""
+        rounds = sum(call.rounds for call in self.calls)
+        return sum(call.seconds for call in self.calls) / rounds if rounds else None
+
     def latency(self) -> dict[str, Any]:
         """The median and 95th percentile of each delay, over recent requests."""
         summary = {}

@@ -10,6 +10,7 @@ import numpy as np
 from jspec import decode
 from jspec.decode import Decoder, Round, State
 from jspec.engine.methods import model_of
+from jspec.node_probs import NodeProbs
 from jspec.pytrees import take_rows
 
 
@@ -41,7 +42,7 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
     logits = decode.run_target(decoder, state.cache, trees)[0][row]
     sequence = take_rows(state.sequences, row)
     greedy = sequence.sampling.temperature == 0
-    probs_after = decode.NodeProbs(sequence, take_rows(trees, row), logits)
+    probs_after = NodeProbs(sequence, take_rows(trees, row), logits)
     state, info = decode.step(decoder, state)
     info = jax.device_get(take_rows(info, row))
     tree, count, tokenizer = info.tree, int(info.emitted.count), model_of(decoder).origin.tokenizer

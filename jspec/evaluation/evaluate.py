@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from jspec import decode
 from jspec.console import progress, say, warn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
@@ -92,7 +91,7 @@ def evaluate(
                     if decoder.shape == PLAIN
                     else evaluate(plain(decoder), loaded, settings, plain_config(config))
                 )
-            results = _beside_plain(results, baseline, decoder, settings, config)
+            results = _beside_plain(results, baseline, decoder)
         if folder is not None:
             results.save(folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
@@ -175,15 +174,14 @@ def _speed(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[st
     return {
         "tokens_per_second": tokens / seconds if tokens else None,
         "decode_tokens_per_second": decoded / (seconds - stats.prefill_seconds) if decoded else None,
+        "seconds_per_round": stats.seconds_per_round,
         "compile_seconds": stats.compile_seconds,
         "timed_samples": len(samples),
         "latency": stats.latency(),
     }
 
 
-def _beside_plain(
-    results: Results, baseline: Results, decoder: Decoder, settings: Settings, config: EngineConfig
-) -> Results:
+def _beside_plain(results: Results, baseline: Results, decoder: Decoder) -> Results:
     for part in ("prompts", "settings", "target"):
         require(digest(baseline.manifest[part]) == digest(results.manifest[part]), f"The baseline has other {part}.")
     pairs = zip(results.samples, baseline.samples, strict=True)
@@ -193,8 +191,10 @@ def _beside_plain(
         # Rates from a resumed run cover other samples than the baseline's, and do not compare.
         if speed.get(rate) and baseline.speed.get(rate) and speed["timed_samples"] == baseline.speed["timed_samples"]:
             speed[ratio] = speed[rate] / baseline.speed[rate]
+    if speed.get("seconds_per_round") and baseline.speed.get("seconds_per_round"):
+        speed["plain_steps_per_round"] = speed["seconds_per_round"] / baseline.speed["seconds_per_round"]
     if decoder.shape != PLAIN:
-        first = [sample.prompt_ids for sample in samples if sample.turn == 0][: config.batch_size]
-        state = decode.start(decoder, first, replace(settings, end_tokens=()), config.max_length)
-        speed["round_seconds"] = timing.round_seconds(decoder, decode.prefill(decoder, state, config.chunk))
+        speed["stage_seconds"] = stages = timing.stage_seconds(decoder, results)
+        verify = stages["verify"] + stages["accept"]
+        speed["round_seconds"] = {"draft": stages["draft"], "verify": verify, "gather": stages["gather"]}
     return replace(results, samples=samples, speed=speed)

@@ -16,7 +16,7 @@ SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summar
 INDEX_FILE = "experiment.json"
 SPEED_KEYS = (
     "tokens_per_second", "decode_tokens_per_second", "compile_seconds", "timed_samples", "speedup", "decode_speedup",
-    "round_seconds", "latency",
+    "round_seconds", "stage_seconds", "seconds_per_round", "plain_steps_per_round", "latency",
 )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from jspec.console import warn
 from jspec.errors import require
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.model import Model
+from jspec.models.weights import weights_digest
 from jspec.protocols import Attend, Taps
 from jspec.pytrees import Notes
 
@@ -93,12 +94,13 @@ def check_provenance(recorded: Mapping[str, Any] | None, target: Model, what: st
     """Refuse something made with another tokenizer, and warn of other weights or another template."""
     if recorded is None:
         return
-    current = target.identity()
+    origin, tokenizer = target.origin, target.origin.tokenizer
     require(
-        recorded["tokenizer"] == current["tokenizer"],
-        f"{what} was made with the tokenizer of {recorded['name']}, and {current['name']} has a different one.",
+        recorded["tokenizer"] == (tokenizer and tokenizer.digest),
+        f"{what} was made with the tokenizer of {recorded['name']}, and {origin.name} has a different one.",
     )
-    if recorded["weights"] != current["weights"]:
+    same_commit = origin.revision is not None and origin.revision == recorded["revision"]  # This saves hashing them.
+    if not same_commit and recorded["weights"] != weights_digest(target):
         warn(f"{what} was made with other weights ({recorded['name']}), so acceptance may be lower.")
-    elif recorded["chat_template"] != current["chat_template"]:
+    elif recorded["chat_template"] != (tokenizer and tokenizer.template):
         warn(f"{what} was made with another chat template, so acceptance may be lower.")

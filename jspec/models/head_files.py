@@ -16,6 +16,7 @@ from jspec.errors import JspecError, require
 from jspec.files import PathLike, read_json, write_json
 from jspec.models import hub
 from jspec.models.eagle import ARCHITECTURES
+from jspec.models.fused_mlp import separate_mlps
 from jspec.models.head import Borrowed, Fixed, Head, check_provenance, check_sizes
 from jspec.models.head_formats import FORMAT_VERSION, describe_head, safeailab_config
 from jspec.models.layers import Embedding
@@ -89,7 +90,7 @@ def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
 
 
 def stored_variables(head: Head) -> dict[str, nnx.Variable]:
-    variables = named_variables(head).items()
+    variables = named_variables(separate_mlps(head)).items()
     return {name: value for name, value in variables if not isinstance(value, Borrowed) and name != "vocabulary"}
 
 

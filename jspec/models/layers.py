@@ -15,14 +15,14 @@ from jaxtyping import Array, Float, Int
 from jspec.errors import JspecError, require
 from jspec.models.rope import Rope
 from jspec.protocols import Attend
-from pallas_kernels.dispatch import on_cpu, precision_for
+from pallas_kernels.common import on_cpu, precision_for
 
-_FEW_ROWS = 128
+_FEW_ROWS = 128  # Up to this many, a product takes the time that reading its weights does.
 
 
 # These three are jitted so that a deep model traces each once, which saves seconds at every start.
 @jax.jit
-def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[Array, "*B out"]:
+def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
     """`x @ weight.T`, in the form that is fastest on this platform."""
     x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
     if on_cpu() and 1 < rows <= _FEW_ROWS:
@@ -30,8 +30,8 @@ def project(x: Float[Array, "*B in"], weight: Float[Array, "out in"]) -> Float[A
         # times, which is what makes a tree pay. The barriers stop XLA from turning it back round.
         columns = lax.optimization_barrier(x.reshape(rows, -1).T)
         product = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
-        return product.T.reshape(*x.shape[:-1], -1)
-    return jnp.einsum("...i,oi->...o", x, weight, precision=precision_for(x.dtype))
+        return jnp.moveaxis(product, -1, 0).reshape(*x.shape[:-1], *weight.shape[:-1])
+    return jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype))
 
 
 @partial(jax.jit, static_argnames="eps")

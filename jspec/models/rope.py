@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jspec.errors import require
+from pallas_kernels.common import on_cpu
 
 _REQUIRED_KEYS = {
     "default": (),
@@ -78,8 +79,15 @@ class Rope:
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        # XLA would compute the waves again for every head of every layer, but it never repeats a product.
-        amplify = gain * np.eye(len(frequencies), dtype=np.float32)
-        cos, sin = (jnp.dot(wave(angles), amplify, precision="highest") for wave in (jnp.cos, jnp.sin))
-        first, second = jnp.split(heads, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+        cos, sin = (_computed_once(wave(angles), gain)[..., None, :] for wave in (jnp.cos, jnp.sin))
+        # Each half times cos, plus or minus the other times sin. Unlike a concatenation, this fuses well.
+        halves = heads.reshape(*heads.shape[:-1], 2, -1)
+        rotated = halves * cos + halves[..., ::-1, :] * sin * np.array([[-1], [1]], np.float32)
+        return rotated.reshape(heads.shape).astype(heads.dtype)
+
+
+def _computed_once(wave: Array, gain: float) -> Array:
+    """`gain * wave`, as a matrix product on a CPU, where XLA would otherwise compute it again for every layer."""
+    if not on_cpu():
+        return gain * wave
+    return jnp.dot(wave, gain * np.eye(wave.shape[-1], dtype=np.float32), precision="highest")

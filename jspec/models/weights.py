@@ -1,7 +1,8 @@
 """Tensors by name: reading them from disk, putting them in a module, and hashing them."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,10 @@ from jax.typing import DTypeLike
 
 from jspec.errors import JspecError, require
 from jspec.files import atomic, digest, read_json
+from jspec.models.fused_mlp import FusedMLP
 
 WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
+_READERS = 2  # Tensors that are read at once.
 _QUANTISED = ("I8", "U8", "F8_E4M3", "F8_E5M2")
 
 
@@ -97,7 +100,7 @@ def fill(
     tensors: Mapping[str, Stored],
     dtype: DTypeLike,
     source: Any,
-    to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jnp.asarray(array),
+    to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jax.device_put(array),
 ) -> None:
     """Set every variable from the tensor of its name. Nothing may be missing, spare or misshapen."""
     for problem, names in (("lacks", variables.keys() - tensors), ("has unknown", tensors.keys() - variables)):
@@ -108,9 +111,14 @@ def fill(
             tensors[name].shape == variable.shape,
             f"{name} in {source} has shape {tensors[name].shape}, but its config calls for {variable.shape}.",
         )
-    for name, variable in variables.items():
+
+    def load(name: str) -> jax.Array:
         # Waiting keeps the host from reading ahead of the copies.
-        variable.set_value(to_device(name, tensors[name].read().astype(dtype, copy=False)).block_until_ready())
+        return to_device(name, tensors[name].read().astype(dtype, copy=False)).block_until_ready()
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        for variable, array in zip(variables.values(), pool.map(load, variables), strict=True):
+            variable.set_value(array)
 
 
 def cast(tree: Any, dtype: DTypeLike) -> Any:
@@ -120,7 +128,16 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 
 def weights_digest(tree: Any) -> str:
     """A hash of every value in a pytree, summed where the arrays lie. It tells runs apart; it is no signature."""
-    return digest([(leaf.shape, int(_checksum(leaf))) for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")])
+    return digest([(array.shape, int(_checksum(array))) for array in _as_stored(tree)])
+
+
+def _as_stored(tree: Any) -> Iterator[Any]:
+    """The arrays as a checkpoint holds them, however they are fused in memory."""
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, FusedMLP)):
+        if isinstance(leaf, FusedMLP):
+            yield from jax.tree.leaves(leaf.separated())
+        elif hasattr(leaf, "shape"):
+            yield leaf
 
 
 @jax.jit

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import optax
 
-from jspec.engine.kernels import resolve_kernel
+from jspec.engine.kernels import KernelName, resolve_kernel
 from jspec.errors import require
 from jspec.models.model import Model
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import Kernel
 
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
 
@@ -50,8 +50,8 @@ class TrainConfig:
     """Keep cached features here, for other runs to share. By default they are deleted when training ends."""
     remat: bool | None = None
     """Recompute activations in the backward pass, to save memory. The default is on, except on a CPU."""
-    kernel: Literal["auto", "xla", "pallas"] = "auto"
-    """auto is pallas, which is fused attention, on a GPU and xla on a CPU."""
+    kernel: KernelName = "auto"
+    """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     validation_samples: int = 0
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
     validate_every: int = 200
@@ -72,8 +72,7 @@ class TrainConfig:
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
     def kernel_for(self, target: Model) -> Kernel:
-        """Fused attention has only a Triton back end."""
-        return "xla" if resolve_kernel(self.kernel, target) == "xla" else "pallas"
+        return resolve_kernel(self.kernel, target, training=True)
 
     def schedule(self) -> Callable[[Any], Any]:
         """A warm-up over the first twentieth of the steps, then a cosine down to a twentieth of the peak."""

@@ -182,9 +182,7 @@ def _write_sample(
             break
         if config.keep_replies and turn < len(prompt.replies):
             text, computed = prompt.replies[turn], None
-            reply = (target.tokenizer.backend.encode(text, add_special_tokens=False) + _turn_end(target))[
-                : max_length - len(context)
-            ]
+            reply = (target.tokenizer.encode_piece(text) + _turn_end(target))[: max_length - len(context)]
         else:
             request = yield context, settings, turn
             text, reply, computed = request.text, request.token_ids, request.features
@@ -207,7 +205,7 @@ def _next_context(target: Model, prompt: Prompt, replies: list[str], ids: list[i
         return encode(target, turn_prompt(prompt, []))
     tokenizer, marker = target.tokenizer, "REPLY-GOES-HERE"
     after_reply = tokenizer.format(prompt.messages([*replies[:-1], marker])).rpartition(marker)[2]
-    rest = tokenizer.backend.encode(after_reply, add_special_tokens=False)
+    rest = tokenizer.encode_piece(after_reply)
     already_ended = ids[-1] in target.end_tokens and rest[:1] == ids[-1:]
     return ids + rest[already_ended:]
 

@@ -20,10 +20,11 @@ from jspec.pytrees import take_rows
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Rows
 from jspec.training.unroll import UnrolledAttention, span_attention_on
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import Kernel
 
 
 @partial(jax.jit, static_argnames=("taps", "kernel"))
+@jax.named_scope("features")
 def compute_features(target: Model, rows: Rows, taps: Taps, kernel: Kernel = "xla") -> Float[Array, "B T F"]:
     """The taps, and after them the last hidden state, which gives the labels."""
     attend = UnrolledAttention(rows, span_attention_on(target.mesh, kernel))

@@ -21,7 +21,7 @@ from jspec.training.features import compute_features
 from jspec.training.losses import Loss
 from jspec.training.packing import Rows, needed
 from jspec.training.unroll import label_mask, span_attention_on, step_losses, unroll
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import Kernel
 
 
 class Learned(Record):
@@ -67,6 +67,7 @@ def train_step(
     weights = objective.unroll_decay ** jnp.arange(objective.unroll)
     spans = span_attention_on(target.mesh, objective.kernel)
 
+    @jax.named_scope("draft")
     def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
         current = with_params(head, cast(params, dtype))
         current.lm_head = Embedding(Borrowed(current.lm_head.weight[...][narrowed]))
@@ -99,6 +100,7 @@ def train_step(
             zeros,
             (*parts, jax.random.split(key, objective.accumulate)),
         )
-    updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
+    with jax.named_scope("optimizer"):
+        updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
     metrics = {"loss": loss, "accuracy": accuracy, "gradient_norm": optax.tree.norm(gradients)}
     return constrain((Learned(optax.apply_updates(learned.params, updates), optimizer), metrics), target.mesh)

@@ -15,14 +15,16 @@ from flax import nnx
 
 from jspec import plugins
 from jspec.console import progress, say, warn
-from jspec.errors import JspecError, require
+from jspec.errors import JspecError, out_of_memory, require
 from jspec.files import PathLike
 from jspec.models.corpus import Corpus, CorpusSample
 from jspec.models.eagle import ARCHITECTURES
+from jspec.models.fused_mlp import separate_mlps
 from jspec.models.head import Head, check_provenance
 from jspec.models.head_files import load_head, save_head
 from jspec.models.model import Model
 from jspec.models.weights import cast, weights_digest
+from jspec.profiling import profiled
 from jspec.pytrees import Notes, take_rows
 from jspec.sharding import DATA, on_any_host, place, to_host
 from jspec.training.checkpoints import Checkpoints
@@ -42,6 +44,7 @@ MAX_AUTO_LENGTH = 2048
 _FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "feature_folder")
 
 
+@out_of_memory("training", "Raise accumulate, or lower batch_tokens, row_length, unroll or draft_vocab.")
 def train(
     target: Model,
     corpus: Corpus,
@@ -50,10 +53,12 @@ def train(
     out: PathLike | None = None,
     init: Head | None = None,
     loss: Loss | None = None,
+    profile: PathLike | None = None,
 ) -> Head:
     """Train a head for a frozen target. `init` and `loss` are objects in place of the config's names.
 
-    With `out`, the head, its metrics and checkpoints are saved there, and the same call resumes.
+    With `out`, the head, its metrics and checkpoints are saved there, and the same call resumes. With
+    `profile`, a trace of one step for JAX's profiler is written to that folder.
     """
     config = config or TrainConfig()
     require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
@@ -63,7 +68,7 @@ def train(
     length = _row_length(samples, config, target)
     rows = pack(samples, length, config.unroll)
     require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
-    head = _first_head(target, Corpus(samples), config, init)
+    head = separate_mlps(_first_head(target, Corpus(samples), config, init))
     loss = loss or plugins.find("loss", config.loss or head.default_loss, LOSSES).build
     objective = Objective(
         config.build_optimizer(),
@@ -90,9 +95,9 @@ def train(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out)
         stack.enter_context(claimed(folder / RUN_FILE, FORMAT_VERSION, settings))
         if (folder / "config.json").exists():
-            say(f"{folder} is already trained.")
+            say(f"{folder} is already trained." + (" There is no step to profile." if profile else ""))
             return load_head(folder, target, arch=head.notes.get("arch"))
-        head = _fit(head, target, rows, config, objective, held_out, folder, keep=out is not None)
+        head = _fit(head, target, rows, config, objective, held_out, folder, out is not None, profile)
         head.notes = nnx.static(Notes(notes, trained=True))
         if out is not None:
             whole = to_host(head)
@@ -147,7 +152,7 @@ def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head |
 
 def _fit(
     head: Head, target: Model, rows: Rows, config: TrainConfig, objective: Objective, held_out: list[CorpusSample],
-    folder: Path, keep: bool,
+    folder: Path, keep: bool, profile: PathLike | None,
 ) -> Head:  # fmt: skip
     """`keep` says that the folder outlives the call, so that checkpoints are worth writing."""
     total, length = rows.tokens.shape
@@ -196,10 +201,10 @@ def _fit(
                 in_batch = np.isin(ids, chosen.tokens[chosen.supervised])
                 columns = columns_for_step(step, config.sampled_vocab, frequency, in_batch, config.seed)
             inputs = place((chosen, cache and cache.read(chosen)), mesh, DATA)
-            learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective, columns)
-            row: dict[str, Any] = {"step": step, "tokens": int(seen[step - 1])} | {
-                name: value.tolist() for name, value in metrics.items()
-            }
+            with profiled(profile if step == min(first + 2, config.steps) else None):  # The first step compiles.
+                learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective, columns)
+                measured = {name: value.tolist() for name, value in metrics.items()}
+            row: dict[str, Any] = {"step": step, "tokens": int(seen[step - 1]), **measured}
             if not math.isfinite(row["loss"] + row["gradient_norm"]):
                 kept = (
                     f" The checkpoint of step {checkpoints.latest} is intact."

@@ -19,7 +19,7 @@ from jspec.pytrees import pick
 from jspec.sharding import per_shard
 from jspec.training.losses import Loss, Prediction
 from jspec.training.packing import Rows
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
 
 LOGITS_PER_CHUNK = 1 << 25

@@ -1,9 +1,9 @@
 """Block verification (arXiv 2403.10444): judge a chain as a whole, not token by token."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jspec.control_flow import by_node, while_loop
 from jspec.protocols import TargetProbs, Verifier
 from jspec.sampling import draw, uniform
 from jspec.tree import Tree
@@ -19,6 +19,7 @@ class Block(Verifier):
     def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
         # The node to test, the weight of its prefix, the last node that passed, and that node's residual.
         Carry = tuple[Array, Array, Array, Array, Array]
+        target_probs = by_node(target_probs, tree)
 
         def test_prefix(carry: Carry) -> Carry:
             node, weight, probs, kept, kept_residual = carry
@@ -39,7 +40,6 @@ class Block(Verifier):
 
         root = jnp.int32(0)
         probs = target_probs(root)
-        *_, node, left = lax.while_loop(
-            lambda carry: carry[1] > 0, test_prefix, (root, jnp.float32(1), probs, root, probs)
-        )
+        start = root, jnp.float32(1), probs, root, probs
+        *_, node, left = while_loop(lambda carry: carry[1] > 0, test_prefix, start, tree.size)
         return node, draw(key, position + tree.depths()[node] + 1, left)

@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
+from jspec.control_flow import descend, while_loop
 from jspec.protocols import TargetProbs, Verifier
 from jspec.sampling import draw, uniform
 from jspec.tree import Tree
@@ -36,19 +36,21 @@ class Rejection(Verifier):
     samples_children = True
 
     def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
-        Carry = tuple[Array, Array, Array]  # The accepted node, its untried children, and its residual.
+        Carry = tuple[Array, Array, Array]  # The accepted child or 0, the untried children, and the residual.
+        most_children = getattr(target_probs, "most_children", None) or tree.size - 1
 
         def try_child(carry: Carry) -> Carry:
-            node, untried, probs = carry
+            _, untried, probs = carry
             child = untried.argmax()
             token, draft_probs = tree.tokens[child], drawn_from(tree, child, len(probs))
-            return lax.cond(
-                uniform(key, position, child) * draft_probs[token] < probs[token],
-                lambda: (child, tree.children(child), target_probs(child)),
-                lambda: (node, untried.at[child].set(False), residual(probs, draft_probs)),
-            )
+            accepted = uniform(key, position, child) * draft_probs[token] < probs[token]
+            untried = untried & ~accepted & (jnp.arange(tree.size) != child)
+            return jnp.where(accepted, child, 0), untried, residual(probs, draft_probs)
 
-        root = jnp.int32(0)
-        start = root, tree.children(root), target_probs(root)
-        node, _, probs = lax.while_loop(lambda carry: carry[1].any(), try_child, start)
-        return node, draw(key, position + tree.depths()[node] + 1, probs)
+        def visit(node: Array) -> tuple[Array, Array]:
+            start = jnp.int32(0), tree.children(node), target_probs(node)
+            child, _, left = while_loop(lambda carry: carry[1].any(), try_child, start, most_children)
+            return child, left
+
+        node, left = descend(tree, visit)
+        return node, draw(key, position + tree.depths()[node] + 1, left)

@@ -1,5 +1,6 @@
 """Medusa's typical acceptance (arXiv 2401.10774). It is lossy: it changes the output distribution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jspec.control_flow import by_node, unrolled
 from jspec.errors import require
 from jspec.protocols import TargetProbs, Verifier
 from jspec.sampling import draw
@@ -33,18 +35,32 @@ class Typical(Verifier):
         self.config = config or TypicalConfig()
 
     def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
-        def visit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            waiting, likelihood = carry
-            node = waiting.argmax()
-            probs = target_probs(node)
-            bar = jnp.minimum(self.config.epsilon, self.config.delta * jnp.exp(-jax.scipy.special.entr(probs).sum()))
-            plausible = tree.children(node) & (probs[tree.tokens] > bar)
-            likelihood = jnp.where(plausible, likelihood[node] + jnp.log(probs[tree.tokens]), likelihood)
-            return waiting.at[node].set(False) | plausible, likelihood
+        probs_after = by_node(target_probs, tree)
 
-        is_root = jnp.arange(tree.size) == 0
-        start = is_root, jnp.where(is_root, jnp.float32(0), -jnp.inf)
-        _, likelihood = lax.while_loop(lambda carry: carry[0].any(), visit, start)
+        def plausible_children(node: Array) -> Array:
+            """Their log-probabilities, with minus infinity at every other node."""
+            probs = probs_after(node)
+            bar = jnp.minimum(self.config.epsilon, self.config.delta * jnp.exp(-jax.scipy.special.entr(probs).sum()))
+            return jnp.where(tree.children(node) & (probs[tree.tokens] > bar), jnp.log(probs[tree.tokens]), -jnp.inf)
+
+        likelihood = _path_sums(tree, plausible_children)
         reached = jnp.where(likelihood > -jnp.inf, tree.depths(), -1)
         node = jnp.where(reached == reached.max(), likelihood, -jnp.inf).argmax()
-        return node, draw(key, position + reached[node] + 1, target_probs(node))
+        return node, draw(key, position + reached[node] + 1, probs_after(node))
+
+
+def _path_sums(tree: Tree, of_children: Callable[[Array], Array]) -> Array:
+    """Each node's values summed from the root down. The loop visits only nodes whose sum is finite."""
+    nodes = jnp.arange(tree.size)
+    if unrolled():
+        own = jax.vmap(of_children)(nodes).max(axis=0)
+        return jnp.where(tree.ancestors() & (nodes > 0), own, 0).sum(axis=-1)
+
+    def visit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        waiting, sums = carry
+        node = waiting.argmax()
+        own = of_children(node)
+        return waiting.at[node].set(False) | (own > -jnp.inf), jnp.maximum(sums, sums[node] + own)
+
+    start = nodes == 0, jnp.where(nodes == 0, jnp.float32(0), -jnp.inf)
+    return lax.while_loop(lambda carry: carry[0].any(), visit, start)[1]

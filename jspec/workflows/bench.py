@@ -10,6 +10,7 @@ from jspec.errors import require
 from jspec.evaluation.evaluate import describe_prompts, evaluate
 from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.evaluation.timing import profile_rounds
 from jspec.files import PathLike, differences, read_json
 from jspec.schema import from_mapping
 from jspec.settings import Settings
@@ -33,14 +34,19 @@ class BenchOptions(DecodingOptions):
 
 
 def bench(
-    options: BenchOptions, out: PathLike, decoder: Decoder | None = None, baseline: Results | None = None
+    options: BenchOptions,
+    out: PathLike,
+    decoder: Decoder | None = None,
+    baseline: Results | None = None,
+    profile: PathLike | None = None,
 ) -> Results:
     """`decoder` and `baseline` save loading or running again what the options describe."""
+    require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
     prompts = load_prompts(options.prompts, options.limit)
     decoder = decoder or options.load()
     origin = model_of(decoder).origin
     pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.target
-    return evaluate(
+    results = evaluate(
         decoder,
         prompts,
         part(options, Settings),
@@ -52,9 +58,12 @@ def bench(
         out=out,
         options=asdict(replace(part(options, BenchOptions), target=pinned, dtype=model_of(decoder).dtype.name)),
     )
+    if profile is not None:
+        profile_rounds(decoder, results, profile)
+    return results
 
 
-def repeat(run: PathLike, out: PathLike) -> Results:
+def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Results:
     """Run again what a summary.json, or the folder that holds one, describes."""
     path = Path(run) / SUMMARY_FILE if Path(run).is_dir() else Path(run)
     manifest = read_json(path, FORMAT_VERSION).get("manifest", {})
@@ -71,4 +80,4 @@ def repeat(run: PathLike, out: PathLike) -> Results:
         for line in differences(manifest[key], now[key], key)
     ]
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
-    return bench(options, out, decoder)
+    return bench(options, out, decoder, profile=profile)

@@ -8,7 +8,7 @@ from jspec.console import say, warn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.kernels import KernelName, platform_line
-from jspec.engine.methods import build_decoder, find_drafter, find_verifier, tree_shape
+from jspec.engine.methods import ControlFlowName, build_decoder, find_drafter, find_verifier, tree_shape
 from jspec.errors import require
 from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
 from jspec.models.model import Model
@@ -69,7 +69,9 @@ class MethodOptions:
     verifier: str = "match"
     """match, rejection, block, typical, or module:attr. Its own options are --verifier.NAME."""
     kernel: KernelName = "auto"
-    """auto is xla on a CPU. On a GPU it is pallas, or mosaic once `jspec tune` has found that better."""
+    """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
+    control_flow: ControlFlowName = "auto"
+    """The form of a round's loops, which changes only speed. auto is loops on a CPU and unrolled elsewhere."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
 
@@ -104,7 +106,8 @@ class MethodOptions:
     def build_decoder(self, target: Model) -> Decoder:
         return build_decoder(
             target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes,
-            kernel=self.kernel, drafter_options=self.all_drafter_options(), verifier_options=self.verifier_options,
+            kernel=self.kernel, control_flow=self.control_flow, drafter_options=self.all_drafter_options(),
+            verifier_options=self.verifier_options,
         )  # fmt: skip
 
 

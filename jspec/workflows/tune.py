@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.engine.kernels import add_tuning, why_not
+from jspec.engine.kernels import why_not
+from jspec.engine.tuning_file import add_tuning, tuning_for
 from jspec.errors import require
 from jspec.models.model import Model
-from jspec.tree import MAX_NODES
+from jspec.tree import MAX_NODES, USUAL_SCRATCH
 from jspec.workflows.options import ModelOptions
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import BACK_ENDS, Kernel
+from pallas_kernels.common import round_up
 from pallas_kernels.gather_path import gather_path
 from pallas_kernels.tree_attention.tuning import Tuned, Workload, tune
 
@@ -37,16 +39,15 @@ class TuneOptions(ModelOptions):
 
 def tune_kernels(target: Model, options: TuneOptions) -> Iterator[Tuned]:
     """Each result is stored as it comes."""
-    need = why_not("pallas", target)
-    require(need is None, f"There is nothing to tune, since the kernels need {need}.")
-    kernels: list[Kernel] = ["pallas"] if why_not("mosaic", target) else ["pallas", "mosaic"]
+    kernels = [kernel for kernel in BACK_ENDS if kernel != "xla" and not why_not(kernel, target)]
+    require(kernels, f"There is nothing to tune, since the kernels need {why_not('pallas', target)}.")
     layer, parts = target.layer_config, options.tensor_parallel
     for batch, length, nodes in itertools.product(options.batch_sizes, options.max_lengths, options.nodes):
-        rows, slots = max(1, batch // options.data_parallel), -(-(length + MAX_NODES) // 64) * 64
+        rows, slots = max(1, batch // options.data_parallel), round_up(length + round_up(nodes, USUAL_SCRATCH), 64)
         heads = layer.heads // parts, layer.kv_heads // parts, layer.head_size
         workload = Workload.random(rows, slots, nodes, *heads, target.dtype)
         for kernel in kernels:
-            found = tune(kernel, workload, options.trials)
+            found = tune(kernel, workload, options.trials, tuning_for(kernel))
             found = found if _gather_is_right(kernel, workload) else replace(found, seconds=None)
             add_tuning(found)
             yield found

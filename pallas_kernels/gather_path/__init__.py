@@ -5,22 +5,21 @@ from functools import partial
 import jax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.dispatch import Kernel, on_cpu
-from pallas_kernels.gather_path import mosaic, reference, triton
+from pallas_kernels.back_ends import Kernel, implementation
+
+Caches = tuple[Float[Array, "B heads S D"], ...]
 
 
 @partial(jax.jit, static_argnames="kernel")
-def gather_path(
-    keys: Float[Array, "B Hkv S D"],
-    values: Float[Array, "B Hkv S D"],
-    prefix: Int[Array, "B"],
-    path: Int[Array, "B P"],
-    kernel: Kernel = "xla",
-) -> tuple[Array, Array]:
-    """Copy slot `prefix[b] + path[b, p]` to slot `prefix[b] + p`, as if all reads came first.
+def gather_paths(caches: Caches, prefix: Int[Array, "B"], path: Int[Array, "B P"], kernel: Kernel = "xla") -> Caches:
+    """In arrays of one shape, copy slot `prefix[b] + path[b, p]` to slot `prefix[b] + p`, as if all reads came first.
 
-    Every slot named must exist. Donate the cache to the enclosing `jit`, or XLA copies it.
+    A path rises from 0, and is padded with 0. Every slot named must exist. A GPU back end takes one launch for all
+    the arrays. Donate them to the enclosing `jit`, or XLA copies them.
     """
-    if kernel == "xla":
-        return reference.gather(keys, values, prefix, path)
-    return {"pallas": triton, "mosaic": mosaic}[kernel].gather(keys, values, prefix, path, interpret=on_cpu())
+    return tuple(implementation("gather_path", kernel).gather(caches, prefix, path))
+
+
+def gather_path(keys: Array, values: Array, prefix: Array, path: Array, kernel: Kernel = "xla") -> Caches:
+    """`gather_paths` for one layer's keys and values."""
+    return gather_paths((keys, values), prefix, path, kernel)

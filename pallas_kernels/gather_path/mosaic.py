@@ -1,34 +1,43 @@
 """The accept-path gather as a Mosaic GPU kernel. The copy engine takes one head's path through shared memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import mosaic_kernel, plgpu
+from pallas_kernels import hopper
+from pallas_kernels.common import round_up
 
 
-def gather(keys: Array, values: Array, prefix: Array, path: Array, *, interpret: bool) -> tuple[Array, Array]:
-    gpu, (batch, kv_heads, _, size), steps = plgpu(), keys.shape, path.shape[1]
-    caches = jax.new_ref(keys), jax.new_ref(values)  # References, which the kernel changes in place.
+def gather(caches: Sequence[Array], prefix: Array, path: Array) -> list[Array]:
+    batch, heads, _, size = caches[0].shape
+    in_place = [jax.new_ref(cache) for cache in caches]
 
-    def kernel(keys_ref: Any, values_ref: Any, prefix_ref: Any, path_ref: Any, held: Any, arrived: Any) -> None:
+    def kernel(refs: Sequence[Any], prefix_ref: Any, path_ref: Any, held: Any, arrived: Any) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
         start = prefix_ref[row]
 
-        @pl.loop(0, steps)
+        # A step at a time, in all layers at once. A path rises, so no later step reads a slot that this one writes.
+        @pl.loop(1, path.shape[1])
         def _(step: Array) -> None:
-            for which, cache in enumerate((keys_ref, values_ref)):
-                gpu.copy_gmem_to_smem(cache.at[row, head, start + path_ref[row, step]], held.at[which, step], arrived)
+            node = path_ref[row, step]
 
-        gpu.barrier_wait(arrived)  # A slot can be both read and written, so every read must come first.
-        gpu.commit_smem()
-        for which, cache in enumerate((keys_ref, values_ref)):
-            gpu.copy_smem_to_gmem(held.at[which], cache.at[row, head, pl.ds(start, steps)])
-        gpu.wait_smem_to_gmem(0)
+            @pl.when(node != step)
+            def _() -> None:
+                for layer, cache in enumerate(refs):
+                    plgpu.copy_gmem_to_smem(cache.at[row, head, start + node], held.at[layer, :size], arrived)
+                plgpu.barrier_wait(arrived)
+                plgpu.commit_smem()
+                for layer, cache in enumerate(refs):
+                    plgpu.copy_smem_to_gmem(held.at[layer, :size], cache.at[row, head, start + step])
+                plgpu.wait_smem_to_gmem(0)
 
-    scratch = gpu.SMEM((2, steps, size), keys.dtype), gpu.Barrier(num_arrivals=2 * steps)
-    mosaic_kernel(kernel, {"row": batch, "head": kv_heads}, scratch, (), interpret)(*caches, prefix, path)
-    return jax.freeze(caches[0]), jax.freeze(caches[1])
+    # The copy engine needs each row to start on a multiple of 128 bytes.
+    scratch = plgpu.SMEM((len(caches), round_up(size, 64)), jnp.bfloat16), plgpu.Barrier(num_arrivals=len(caches))
+    hopper.launcher("gather_path", kernel, {"row": batch, "head": heads}, scratch, ())(in_place, prefix, path)
+    return [jax.freeze(ref) for ref in in_place]

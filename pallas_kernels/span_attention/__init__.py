@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.dispatch import Kernel, on_cpu
-from pallas_kernels.span_attention import reference, triton
+from pallas_kernels.back_ends import Kernel, implementation
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(5,))
@@ -24,8 +23,7 @@ def span_attention(
 
     Also gives the log-sum-exp of its scores, with which a caller can put more keys under the same softmax.
     """
-    operands = queries, keys, values, first, last
-    return reference.forward(*operands) if kernel == "xla" else triton.forward(*operands, interpret=on_cpu())
+    return implementation("span_attention", kernel).forward(queries, keys, values, first, last)
 
 
 def _forward(*arguments: Any) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
@@ -37,8 +35,7 @@ def _backward(kernel: Kernel, saved: tuple[Array, ...], cotangents: tuple[Array,
     (*operands, out), (d_out, d_lse) = saved, cotangents
     # A score's gradient is its weight times (d_out . value - shift).
     operands += [d_out, (d_out.astype(jnp.float32) * out).sum(axis=-1) - d_lse]
-    gradients = reference.backward(*operands) if kernel == "xla" else triton.backward(*operands, interpret=on_cpu())
-    return *gradients, None, None
+    return *implementation("span_attention", kernel).backward(*operands), None, None
 
 
 span_attention.defvjp(_forward, _backward)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import precision_for
+from pallas_kernels.common import precision_for
 
 
 def _product(subscripts: str, first: Array, second: Array) -> Array:

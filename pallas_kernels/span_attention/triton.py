@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import MASKED, precision_for
+from pallas_kernels.common import MASKED, on_cpu, power_of_2_from, precision_for
+from pallas_kernels.span_attention.padding import padded, unpadded
 
 STEP = 32  # Rows for each turn of a program's loop. More would spill registers.
 
@@ -100,21 +101,13 @@ def _keys_kernel(
     d_keys_ref[...], d_values_ref[...] = d_keys.astype(keys.dtype), d_values.astype(values.dtype)
 
 
-def _launch(
-    kernel: Callable[..., None], split: str, operands: Sequence[Array], results: Sequence[Any], interpret: bool
-) -> list[Array]:
+def _launch(kernel: Callable[..., None], split: str, operands: Sequence[Array], results: Sequence[Any]) -> list[Array]:
     """Run a program for each block of the axis `split`: "m" for queries or "s" for keys. Results lie along it."""
+    width = max(16, power_of_2_from(operands[0].shape[-1]))
     # Full-precision float32 runs outside the tensor cores and needs far more registers.
-    block, warps = (16, 8) if operands[0].dtype == jnp.float32 else (64, 4)
-    if split == "s" and operands[0].shape[-1] > 64:
+    block, warps = (16, 8) if operands[0].dtype == jnp.float32 else (64, 4) if width <= 128 else (32, 8)
+    if split == "s" and width > 64:
         warps = 8  # Two wide sums would spill from fewer.
-
-    def padded(array: Array) -> Array:
-        widths = [(0, 0)] * array.ndim
-        axis = min(2, array.ndim - 1)
-        widths[axis] = (0, -array.shape[axis] % block)
-        # A padding query repeats the last span, so that it adds no block of keys to visit.
-        return jnp.pad(array, widths, mode="edge" if array.ndim == 2 else "constant")
 
     def spec(array: Any, axis: str) -> pl.BlockSpec:
         size, step = (block, 1) if axis == split else (array.shape[min(2, array.ndim - 1)], 0)
@@ -122,8 +115,8 @@ def _launch(
             return pl.BlockSpec((None, size), lambda b, h, i: (b, i * step))
         return pl.BlockSpec((None, None, size, *array.shape[3:]), lambda b, h, i: (b, h, i * step, 0)[: array.ndim])
 
-    shapes = [jax.eval_shape(padded, result) for result in results]
-    inputs = [padded(operand) for operand in operands]
+    shapes = [jax.eval_shape(lambda array: padded(array, block, width), result) for result in results]
+    inputs = [padded(operand, block, width) for operand in operands]
     outputs = pl.pallas_call(
         kernel,
         grid=(*shapes[0].shape[:2], shapes[0].shape[2] // block),
@@ -131,18 +124,18 @@ def _launch(
         out_specs=[spec(shape, split) for shape in shapes],
         out_shape=shapes,
         compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=2),
-        interpret=interpret,
+        interpret=on_cpu(),
         name=f"span_attention{kernel.__name__}",
     )(*inputs)
-    return [output[:, :, : result.shape[2]] for output, result in zip(outputs, results, strict=True)]
+    return [unpadded(output, result) for output, result in zip(outputs, results, strict=True)]
 
 
-def forward(*operands: Array, interpret: bool) -> tuple[Array, Array]:
+def forward(*operands: Array) -> tuple[Array, Array]:
     results = operands[0], jax.ShapeDtypeStruct(operands[0].shape[:3], jnp.float32)
-    out, lse = _launch(_forward_kernel, "m", operands, results, interpret)
+    out, lse = _launch(_forward_kernel, "m", operands, results)
     return out, lse
 
 
-def backward(*operands: Array, interpret: bool) -> tuple[Array, ...]:
-    launch = partial(_launch, operands=operands, interpret=interpret)
+def backward(*operands: Array) -> tuple[Array, ...]:
+    launch = partial(_launch, operands=operands)
     return *launch(_queries_kernel, "m", results=operands[:1]), *launch(_keys_kernel, "s", results=operands[1:3])

@@ -5,17 +5,18 @@ from functools import partial
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.dispatch import Kernel, on_cpu
-from pallas_kernels.tree_attention import cpu, mosaic, reference, triton
-from pallas_kernels.tree_attention.blocks import Blocks, Problem, blocks_for
-from pallas_kernels.tree_attention.shares import attend_in_shares
+from pallas_kernels.back_ends import Kernel, implementation
+from pallas_kernels.common import on_cpu
+from pallas_kernels.tree_attention import cpu, reference
+from pallas_kernels.tree_attention.blocks import Blocks, Problem, default_blocks
+from pallas_kernels.tree_attention.splits import attend_in_splits
 
 
 @partial(jax.jit, static_argnames=("kernel", "blocks"))
 def tree_attention(
     queries: Float[Array, "B T Hq D"],
-    keys: Float[Array, "B Hkv S D"],
-    values: Float[Array, "B Hkv S D"],
+    keys: Float[Array, "B Hkv S D"] | Float[Array, "B Hkv 2 S D"],
+    values: Float[Array, "B Hkv S D"] | Float[Array, "B Hkv 2 S D"],
     prefix: Int[Array, "B"],
     mask: Bool[Array, "B T N"],
     kernel: Kernel = "xla",
@@ -23,11 +24,13 @@ def tree_attention(
 ) -> Float[Array, "B T Hq D"]:
     """Query t of row b sees slots below `prefix[b]`, and slot `prefix[b] + n` if `mask[b, t, n]`.
 
-    T may differ from N. Slots that no query sees may hold anything, NaN included.
+    T may differ from N. Slots that no query sees may hold anything, NaN included. One array that holds each head's
+    keys and then its values may be given as both `keys` and `values`, which saves the copy that slicing it costs.
     """
+    # From here on, the keys are first along axis 2 and the values last.
+    keys, values = (cache.reshape(*cache.shape[:2], -1, *cache.shape[-2:]) for cache in (keys, values))
     operands = queries, keys, values, prefix, mask
     if kernel == "xla":
         return (cpu if on_cpu() else reference).attend(*operands)
-    blocks = blocks or blocks_for(Problem.of(kernel, queries, keys))
-    back_end = {"pallas": triton, "mosaic": mosaic}[kernel]
-    return attend_in_shares(partial(back_end.launch, blocks=blocks, interpret=on_cpu()), blocks, *operands)
+    blocks = blocks or default_blocks(Problem.of(kernel, queries, keys))
+    return attend_in_splits(implementation("tree_attention", kernel).launch, blocks, *operands)

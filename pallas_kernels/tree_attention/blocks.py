@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax.experimental.pallas import next_power_of_2
 
-from pallas_kernels.dispatch import Kernel
+from pallas_kernels.back_ends import Kernel
+from pallas_kernels.common import power_of_2_from
 
 PROGRAMS = 256  # About two for each multiprocessor of an H100.
 MAX_SPLITS = 32
-SLOTS_PER_SPLIT = 256  # A shorter share costs more to merge than it saves.
 MOSAIC_BLOCK = 64  # Hopper's matrix instruction takes 64 rows.
 
 
@@ -27,33 +26,36 @@ class Problem:
 
     @classmethod
     def of(cls, kernel: Kernel, queries: Any, keys: Any) -> "Problem":
-        (batch, length, heads, size), (_, kv_heads, slots, _) = queries.shape, keys.shape
+        (batch, length, heads, size), kv_heads, slots = queries.shape, keys.shape[1], keys.shape[-2]
         counts = batch * kv_heads, length * heads // kv_heads, slots
-        return cls(kernel, jnp.dtype(queries.dtype).name, size, *map(next_power_of_2, counts))
+        return cls(kernel, jnp.dtype(queries.dtype).name, size, *map(power_of_2_from, counts))
 
 
 @dataclass(frozen=True)
 class Blocks:
     rows: int  # Queries for each program.
     keys: int  # Keys for each step of its loop.
-    splits: int  # Programs that share one row's prefix.
+    splits: int  # The most programs that share one row's prefix.
     stages: int  # Blocks of keys that are being fetched at once.
 
 
-TUNED: dict[Problem, Blocks] = {}  # Read when a kernel is traced, so fill it before.
+Tuning = tuple[tuple[Problem, Blocks], ...]  # Blocks that were found to beat the default ones.
 
 
-def blocks_for(problem: Problem) -> Blocks:
-    if problem in TUNED:
-        return TUNED[problem]
+def slots_per_split(rows: int) -> int:
+    """The least context for a split. Its partial results then take a quarter of the bytes of its keys and values."""
+    return max(128, 2 * rows)
+
+
+def default_blocks(problem: Problem) -> Blocks:
     if problem.kernel == "mosaic":
         rows = keys = MOSAIC_BLOCK
     elif problem.dtype == "float32":  # Full precision runs outside the tensor cores, and needs far more registers.
         rows, keys = 16, 32
-    else:
-        rows, keys = min(max(problem.rows, 16), 64), 64
+    else:  # Wide heads would outgrow the shared memory of smaller cards.
+        rows, keys = min(max(problem.rows, 16), 64), 64 if problem.head_size <= 128 else 32
     programs = problem.heads * max(1, problem.rows // rows)
-    splits = min(MAX_SPLITS, PROGRAMS // programs, problem.slots // SLOTS_PER_SPLIT)
+    splits = min(MAX_SPLITS, PROGRAMS // programs, problem.slots // slots_per_split(problem.rows))
     return Blocks(rows, keys, max(1, splits), stages=2)
 
 
@@ -61,7 +63,7 @@ def neighbours(problem: Problem, blocks: Blocks) -> list[Blocks]:
     """The legal choices that differ from `blocks` by one step in one field."""
     fixed = (MOSAIC_BLOCK, MOSAIC_BLOCK) if problem.kernel == "mosaic" else None
     limits = {
-        "splits": (1, min(2 * MAX_SPLITS, problem.slots // blocks.keys)),
+        "splits": (1, min(2 * MAX_SPLITS, problem.slots // slots_per_split(problem.rows))),
         "stages": (1, 4),
         "keys": fixed or (32, 128),
         "rows": fixed or (16, min(128, problem.rows)),

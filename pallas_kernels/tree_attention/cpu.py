@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import MASKED
+from pallas_kernels.common import MASKED
 from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
 
 BLOCK = 64
@@ -13,7 +13,7 @@ BLOCK = 64
 
 def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:
     batch, length, heads, size = queries.shape
-    _, kv_heads, slots, _ = keys.shape
+    _, kv_heads, _, slots, _ = keys.shape
     block = min(BLOCK, slots)
     packed = pack_groups(queries, kv_heads).astype(jnp.float32) * size**-0.5
     # The same for every layer, so XLA computes these once per pass.
@@ -30,16 +30,18 @@ def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Arra
             start = jnp.minimum(index * block, slots - block)
             fresh = start + jnp.arange(block) >= index * block
 
-            def read(cache: Array) -> Array:
-                return lax.dynamic_slice(cache, (row, 0, start, 0), (1, kv_heads, block, size))[0].astype(jnp.float32)
+            def read(cache: Array, which: int) -> Array:
+                window = lax.dynamic_slice(cache, (row, 0, which, start, 0), (1, kv_heads, 1, block, size))
+                return window[0, :, 0].astype(jnp.float32)
 
             seen = lax.dynamic_slice(visible, (row, 0, start), (1, length, block))[0] & fresh
-            scores = jnp.einsum("hmd,hsd->hms", row_queries, read(keys))
+            scores = jnp.einsum("hmd,hsd->hms", row_queries, read(keys, 0))
             scores = jnp.where(jnp.tile(seen, (heads // kv_heads, 1)), scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             # A zero weight does not hide a NaN value.
-            safe_values = jnp.where(lax.dynamic_slice(used, (row, start), (1, block))[..., None], read(values), 0)
+            in_use = lax.dynamic_slice(used, (row, start), (1, block))[..., None]
+            safe_values = jnp.where(in_use, read(values, values.shape[2] - 1), 0)
             out = out * decay + jnp.einsum("hms,hsd->hmd", weights, safe_values)
             return new_peak, total * decay + weights.sum(axis=-1, keepdims=True), out
 

@@ -1,7 +1,6 @@
 """Tree attention as a Mosaic GPU kernel for Hopper, in bfloat16.
 
-One warpgroup runs each program. The copy engine fetches blocks of keys and values a few steps ahead,
-and both products run on the tensor cores from shared memory.
+The copy engine fetches blocks of keys and values a few steps ahead, and both products run on the tensor cores.
 """
 
 from functools import partial
@@ -10,101 +9,82 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import MASKED, mosaic_kernel, plgpu
-from pallas_kernels.tree_attention.blocks import Blocks
-from pallas_kernels.tree_attention.shares import WORD, Softmax, score_scale, share_of
-
-
-def _across(column: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(column, like.shape, [0])
-
-
-def _product(first: Any, second: Any) -> Array:
-    def multiply(accumulator: Any) -> Array:
-        plgpu().wgmma(accumulator, first, second)
-        return accumulator[...]  # Reading waits for the tensor cores.
-
-    return pl.run_scoped(multiply, plgpu().ACC((first.shape[0], second.shape[1]), jnp.float32))
+from pallas_kernels import hopper
+from pallas_kernels.common import MASKED
+from pallas_kernels.hopper import across
+from pallas_kernels.tree_attention.splits import WORD, Division, Softmax, score_scale
 
 
 def _kernel(
-    queries_ref: Any, keys_ref: Any, values_ref: Any, prefix_ref: Any, bits_ref: Any, seen_ref: Any,
-    edge_blocks_ref: Any, out_ref: Any, log_total_ref: Any, queries: Any, keys: Any, values: Any, stored_weights: Any,
-    queries_arrived: Any, block_arrived: Any, *, blocks: Blocks,
+    queries_ref: Any, keys_ref: Any, values_ref: Any, prefix_ref: Any, bits_ref: Any, out_ref: Any, log_total_ref: Any,
+    queries: Any, key_stages: Any, value_stages: Any, stored_weights: Any, queries_arrived: Any, block_arrived: Any,
+    *, division: Division,
 ) -> None:  # fmt: skip
-    gpu, size = plgpu(), queries.shape[1]
-    matrix, column = gpu.Layout.WGMMA, gpu.Layout.WGMMA.reduce(1)
-    row, head, split = (lax.axis_index(name) for name in ("row", "head", "split"))
-    own_rows = pl.ds(lax.axis_index("queries") * blocks.rows, blocks.rows)
-    whole_blocks = lax.div(prefix_ref[row], jnp.int32(blocks.keys))
-    first, edge_start = share_of(whole_blocks, split, blocks.splits)
-    # The last share ends where the edge begins, so one pipeline runs through both.
-    end = edge_start + jnp.where(split == blocks.splits - 1, edge_blocks_ref[row], 0)
+    blocks, size, width = division.blocks, queries.shape[1], value_stages.shape[2]
+    row, head, split, part = (lax.axis_index(name) for name in ("row", "head", "split", "columns"))
+    own_rows, own_columns = pl.ds(lax.axis_index("queries") * blocks.rows, blocks.rows), pl.ds(part * width, width)
+    prefix = prefix_ref[row]
+    first, edge, end = division.blocks_of(prefix, split)
 
-    def stage_of(index: Array) -> Array:
-        return lax.rem(index - first, jnp.int32(blocks.stages))
+    def sources(index: Array) -> tuple[Any, Any]:
+        window = pl.ds(index * blocks.keys, blocks.keys)
+        return keys_ref.at[row, head, 0, window], values_ref.at[row, head, values_ref.shape[2] - 1, window, own_columns]
 
-    def fetch(index: Array) -> None:
-        @pl.when(index < end)
-        def _() -> None:
-            window, stage = (row, head, pl.ds(index * blocks.keys, blocks.keys)), stage_of(index)
-            gpu.copy_gmem_to_smem(keys_ref.at[window], keys.at[stage], block_arrived.at[stage])
-            gpu.copy_gmem_to_smem(values_ref.at[window], values.at[stage], block_arrived.at[stage])
+    pipeline = hopper.Pipeline(sources, (key_stages, value_stages), block_arrived, first, end)
 
-    def mask_edge(index: Array, scores: Array) -> Array:
-        block, stage = index - edge_start, stage_of(index)
-        read = partial(gpu.load, layout=column, optimized=False)
-        # Unseen slots may hold NaN, which a zero weight would not hide.
-        seen, fetched = read(seen_ref.at[row, pl.ds(block * blocks.keys, blocks.keys)]), values[stage]
-        values[stage] = jnp.where(_across(seen, fetched) != 0, gpu.layout_cast(fetched, matrix), 0)
-        low, high = (_across(read(bits_ref.at[row, 2 * block + half, own_rows]), scores) for half in range(2))
-        slot = gpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=matrix)
+    def mask_edge(index: Array, scores: Array, values: Any) -> Array:
+        # Unseen slots may hold NaN or infinity, which a zero weight would not hide.
+        fetched = plgpu.layout_cast(values[...], hopper.MATRIX).astype(jnp.float32)
+        values[...] = jnp.where(jnp.abs(fetched) < jnp.inf, fetched, 0).astype(values.dtype)
+        words = (bits_ref.at[row, 2 * (index - edge) + half, own_rows] for half in range(2))
+        low, high = (across(hopper.load(word, hopper.COLUMN), scores) for word in words)
+        slot = hopper.iota(scores, 1)
         visible = lax.shift_right_logical(jnp.where(slot < WORD, low, high), slot & (WORD - 1)) & 1
         return jnp.where(visible != 0, scores, MASKED)
 
     def add_block(index: Array, carry: Softmax, at_edge: bool) -> Softmax:
-        (peak, total, out), stage = carry, stage_of(index)
-        gpu.barrier_wait(block_arrived.at[stage])
-        scores = _product(queries, keys.at[stage].transpose((1, 0))) * score_scale(size)
+        (peak, total, out), (keys, values) = carry, pipeline.wait_for(index)
+        scores = hopper.product(queries, keys.transpose((1, 0))) * score_scale(size)
         if at_edge:
-            scores = mask_edge(index, scores)
+            scores = mask_edge(index, scores, values)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, decay = jnp.exp2(scores - _across(new_peak, scores)), jnp.exp2(peak - new_peak)
-        # Hopper could take these from registers, but the interpreter could then not test the kernel.
-        stored_weights[...] = weights.astype(values.dtype)
-        gpu.commit_smem()
-        out = out * _across(decay, out) + _product(stored_weights, values.at[stage])
-        fetch(index + blocks.stages)
+        weights, decay = jnp.exp2(scores - across(new_peak, scores)), jnp.exp2(peak - new_peak)
+        out = out * across(decay, out) + hopper.product_through(stored_weights, weights, values)
+        pipeline.release(index)
         return new_peak, total * decay + weights.sum(axis=1), out
 
-    gpu.copy_gmem_to_smem(queries_ref.at[row, head, own_rows], queries, queries_arrived)
-    for ahead in range(blocks.stages):
-        fetch(first + ahead)
-    gpu.barrier_wait(queries_arrived)
-    zeros = gpu.layout_cast(jnp.zeros(blocks.rows, jnp.float32), column)
-    carry = zeros + MASKED, zeros, gpu.layout_cast(jnp.zeros(queries.shape, jnp.float32), matrix)
-    carry = lax.fori_loop(first, edge_start, partial(add_block, at_edge=False), carry)
-    peak, total, out = lax.fori_loop(edge_start, end, partial(add_block, at_edge=True), carry)
-    total = jnp.maximum(total, 1.0)  # Only an empty share weighs less than its own peak.
-    out_ref[split, row, head, own_rows] = out / _across(total, out)
-    log_total_ref[split, row, head, own_rows] = peak + jnp.log2(total)
+    @pl.when(split < division.splits_in_use(prefix))
+    def _() -> None:
+        plgpu.copy_gmem_to_smem(queries_ref.at[row, head, own_rows], queries, queries_arrived)
+        pipeline.start()
+        plgpu.barrier_wait(queries_arrived)
+        zeros = hopper.zeros((blocks.rows,))
+        carry = zeros + MASKED, zeros, hopper.zeros((blocks.rows, width))
+        carry = lax.fori_loop(first, edge, partial(add_block, at_edge=False), carry)
+        peak, total, out = lax.fori_loop(edge, end, partial(add_block, at_edge=True), carry)
+        total = jnp.maximum(total, 1.0)  # Only an empty split weighs less than its own peak.
+        out_ref[split, row, head, own_rows, own_columns] = (out / across(total, out)).astype(out_ref.dtype)
+
+        @pl.when(part == 0)
+        def _() -> None:
+            log_total_ref[split, row, head, own_rows] = peak + jnp.log2(total)
 
 
-def launch(
-    results: Any, queries: Array, keys: Array, values: Array, *rest: Array, blocks: Blocks, interpret: bool
-) -> Any:
-    gpu, (batch, kv_heads, rows, size) = plgpu(), queries.shape
-    if spare := -keys.shape[2] % blocks.keys:  # This copies the cache. Allocate whole blocks to avoid it.
-        keys, values = (jnp.pad(cache, ((0, 0), (0, 0), (0, spare), (0, 0))) for cache in (keys, values))
-    tiled = partial(gpu.SMEM, dtype=queries.dtype, transforms=(gpu.TilingTransform((8, 64)), gpu.SwizzleTransform(128)))
-    staged = tiled((blocks.stages, blocks.keys, size))
-    barriers = gpu.Barrier(), gpu.Barrier(num_arrivals=2, num_barriers=blocks.stages)
-    return mosaic_kernel(
-        partial(_kernel, blocks=blocks),
-        grid={"row": batch, "head": kv_heads, "split": blocks.splits, "queries": rows // blocks.rows},
-        scratch=(tiled((blocks.rows, size)), staged, staged, tiled((blocks.rows, blocks.keys)), *barriers),
-        results=results,
-        interpret=interpret,
+def launch(results: Any, division: Division, queries: Array, keys: Array, values: Array, *rest: Array) -> Any:
+    (batch, kv_heads, rows, size), blocks = queries.shape, division.blocks
+    if spare := -keys.shape[3] % blocks.keys:  # This copies the cache. Allocate whole blocks to avoid it.
+        keys, values = (jnp.pad(cache, ((0, 0),) * 3 + ((0, spare), (0, 0))) for cache in (keys, values))
+    width = hopper.output_columns(size)
+    staged = [(blocks.stages, blocks.keys, columns) for columns in (size, width)]
+    buffers = [hopper.tiled(shape, size) for shape in ((blocks.rows, size), *staged, (blocks.rows, blocks.keys))]
+    grid = {"row": batch, "head": kv_heads, "split": blocks.splits, "queries": rows // blocks.rows}
+    return hopper.launcher(
+        "tree_attention",
+        partial(_kernel, division=division),
+        grid | {"columns": size // width},
+        (*buffers, plgpu.Barrier(), plgpu.Barrier(num_arrivals=2, num_barriers=blocks.stages)),
+        results,
     )(queries, keys, values, *rest)

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import MASKED, precision_for
+from pallas_kernels.common import MASKED, precision_for
 from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
 
 
 def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:
     _, length, heads, size = queries.shape
+    keys, values = keys[:, :, 0], values[:, :, -1]
     _, kv_heads, slots, _ = keys.shape
     precision = precision_for(queries.dtype)
     visible = jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)

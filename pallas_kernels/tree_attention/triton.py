@@ -9,71 +9,76 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import MASKED, precision_for
-from pallas_kernels.tree_attention.blocks import Blocks
-from pallas_kernels.tree_attention.shares import WORD, Softmax, score_scale, share_of
+from pallas_kernels.common import MASKED, on_cpu, power_of_2_from, precision_for
+from pallas_kernels.tree_attention.splits import WORD, Division, Softmax, score_scale
 
 
 def _kernel(
-    queries_ref: Any, keys_ref: Any, values_ref: Any, prefix_ref: Any, bits_ref: Any, seen_ref: Any,
-    edge_blocks_ref: Any, out_ref: Any, log_total_ref: Any, *, blocks: Blocks,
+    queries_ref: Any, keys_ref: Any, values_ref: Any, prefix_ref: Any, bits_ref: Any, out_ref: Any, log_total_ref: Any,
+    *, division: Division, size: int,
 ) -> None:  # fmt: skip
-    queries, split = queries_ref[...], pl.program_id(2) % blocks.splits
-    (rows, size), whole_blocks = queries.shape, prefix_ref[0] // blocks.keys
-    dot = partial(jnp.dot, precision=precision_for(queries.dtype), preferred_element_type=jnp.float32)
+    blocks, (rows, width) = division.blocks, queries_ref.shape
+    prefix, split = prefix_ref[0], pl.program_id(2) % blocks.splits
+    dot = partial(jnp.dot, precision=precision_for(queries_ref.dtype), preferred_element_type=jnp.float32)
+    real_columns = None if width == size else jnp.arange(width)[None, :] < size
 
-    def add(carry: Softmax, scores: Array, values: Array) -> Softmax:
-        peak, total, out = carry
-        new_peak = jnp.maximum(peak, jnp.max(scores, axis=1))
-        weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-        out = out * decay[:, None] + dot(weights.astype(values.dtype), values)
-        return new_peak, total * decay + jnp.sum(weights, axis=1), out
+    def load(ref: Any, start: Array | int, count: int, wanted: Array | None = None) -> Array:
+        mask = real_columns if wanted is None else wanted if real_columns is None else wanted & real_columns
+        return pltriton.load(ref.at[pl.ds(start, count), :], mask=mask, other=None if mask is None else 0.0)
 
-    def add_block(index: Array, carry: Softmax) -> Softmax:
-        window = pl.ds(index * blocks.keys, blocks.keys), slice(None)
-        return add(carry, dot(queries, keys_ref[window].T) * score_scale(size), values_ref[window])
+    @pl.when(split < division.splits_in_use(prefix))
+    def _() -> None:
+        queries, (first, edge, end) = load(queries_ref, 0, rows), division.blocks_of(prefix, split)
 
-    def add_edge_word(word: Array, carry: Softmax) -> Softmax:
-        window = pl.ds(whole_blocks * blocks.keys + word * WORD, WORD), slice(None)
-        # Unseen slots may hold NaN or lie past the end of the cache, so they are not loaded.
-        seen = seen_ref[pl.ds(word * WORD, WORD)][:, None] != 0
-        keys, values = (pltriton.load(ref.at[window], mask=seen, other=0.0) for ref in (keys_ref, values_ref))
-        visible = (bits_ref[word, :][:, None] >> jnp.arange(WORD)[None, :]) & 1
-        return add(carry, jnp.where(visible != 0, dot(queries, keys.T) * score_scale(size), MASKED), values)
+        def add(carry: Softmax, scores: Array, values: Array) -> Softmax:
+            peak, total, out = carry
+            new_peak = jnp.maximum(peak, jnp.max(scores, axis=1))
+            weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+            out = out * decay[:, None] + dot(weights.astype(values.dtype), values)
+            return new_peak, total * decay + jnp.sum(weights, axis=1), out
 
-    carry = jnp.full(rows, MASKED, jnp.float32), jnp.zeros(rows, jnp.float32), jnp.zeros((rows, size), jnp.float32)
-    carry = lax.fori_loop(*share_of(whole_blocks, split, blocks.splits), add_block, carry)
-    words = jnp.where(split == blocks.splits - 1, edge_blocks_ref[0] * (blocks.keys // WORD), 0)
-    peak, total, out = lax.fori_loop(0, words, add_edge_word, carry)
-    total = jnp.maximum(total, 1.0)  # Only an empty share weighs less than its own peak.
-    out_ref[...] = out / total[:, None]
-    log_total_ref[...] = peak + jnp.log2(total)
+        def add_block(index: Array, carry: Softmax) -> Softmax:
+            keys, values = (load(ref, index * blocks.keys, blocks.keys) for ref in (keys_ref, values_ref))
+            return add(carry, dot(queries, keys.T) * score_scale(size), values)
+
+        def add_edge_word(word: Array, carry: Softmax) -> Softmax:
+            visible = (bits_ref[word, :][:, None] >> jnp.arange(WORD)[None, :]) & 1
+            # Unseen slots may hold NaN or lie past the end of the cache, so they are not loaded.
+            seen = jnp.max(visible, axis=0)[:, None] != 0
+            keys, values = (load(ref, edge * blocks.keys + word * WORD, WORD, seen) for ref in (keys_ref, values_ref))
+            return add(carry, jnp.where(visible != 0, dot(queries, keys.T) * score_scale(size), MASKED), values)
+
+        zeros = jnp.zeros(rows, jnp.float32)
+        carry = lax.fori_loop(first, edge, add_block, (zeros + MASKED, zeros, jnp.zeros((rows, width), jnp.float32)))
+        peak, total, out = lax.fori_loop(0, (end - edge) * (blocks.keys // WORD), add_edge_word, carry)
+        total = jnp.maximum(total, 1.0)  # Only an empty split weighs less than its own peak.
+        pltriton.store(out_ref, (out / total[:, None]).astype(out_ref.dtype), mask=real_columns)
+        log_total_ref[...] = peak + jnp.log2(total)
 
 
-def launch(results: Any, *operands: Array, blocks: Blocks, interpret: bool) -> Any:
-    queries, keys, _, _, bits, seen, _ = operands
-    (batch, kv_heads, rows, size), splits = queries.shape, blocks.splits
-    cache_spec = pl.BlockSpec((None, None, *keys.shape[2:]), lambda b, h, i: (b, h, 0, 0))
-    number_spec = pl.BlockSpec((1,), lambda b, h, i: (b,))
-    warps = 8 if blocks.rows > 64 or (queries.dtype == jnp.float32 and size > 64) else 4  # Fewer would spill.
+def launch(results: Any, division: Division, *operands: Array) -> Any:
+    queries, keys, values, _, bits = operands
+    (batch, kv_heads, rows, size), blocks, splits = queries.shape, division.blocks, division.blocks.splits
+    width = max(16, power_of_2_from(size))  # Triton takes only such sizes. The spare columns are masked off.
+    cache_block = None, None, None, keys.shape[3], width
+    sums = blocks.rows * width * (8 if queries.dtype == jnp.float32 else 1)
     return pl.pallas_call(
-        partial(_kernel, blocks=blocks),
+        partial(_kernel, division=division, size=size),
         grid=(batch, kv_heads, rows // blocks.rows * splits),
         in_specs=[
-            pl.BlockSpec((None, None, blocks.rows, size), lambda b, h, i: (b, h, i // splits, 0)),
-            cache_spec,
-            cache_spec,
-            number_spec,
+            pl.BlockSpec((None, None, blocks.rows, width), lambda b, h, i: (b, h, i // splits, 0)),
+            pl.BlockSpec(cache_block, lambda b, h, i: (b, h, 0, 0, 0)),
+            pl.BlockSpec(cache_block, lambda b, h, i: (b, h, values.shape[2] - 1, 0, 0)),
+            pl.BlockSpec((1,), lambda b, h, i: (b,)),
             pl.BlockSpec((None, bits.shape[1], blocks.rows), lambda b, h, i: (b, 0, i // splits)),
-            pl.BlockSpec((None, seen.shape[1]), lambda b, h, i: (b, 0)),
-            number_spec,
         ],
         out_specs=(
-            pl.BlockSpec((None, None, None, blocks.rows, size), lambda b, h, i: (i % splits, b, h, i // splits, 0)),
+            pl.BlockSpec((None, None, None, blocks.rows, width), lambda b, h, i: (i % splits, b, h, i // splits, 0)),
             pl.BlockSpec((None, None, None, blocks.rows), lambda b, h, i: (i % splits, b, h, i // splits)),
         ),
         out_shape=results,
-        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=blocks.stages),
-        interpret=interpret,
+        # Large sums would spill from the registers of four warps.
+        compiler_params=pltriton.CompilerParams(num_warps=8 if sums > 64 * 128 else 4, num_stages=blocks.stages),
+        interpret=on_cpu(),
         name="tree_attention",
     )(*operands)

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pallas_kernels.dispatch import Kernel, on_cpu
+from pallas_kernels.back_ends import Kernel
+from pallas_kernels.common import on_cpu
+from pallas_kernels.self_check import TOLERANCE, agree
 from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.tree_attention.blocks import Blocks, Problem, blocks_for, neighbours
+from pallas_kernels.tree_attention.blocks import Blocks, Problem, Tuning, default_blocks, neighbours
 
-TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # Of the largest output.
 _BYTES_TO_CYCLE = 1 << 29  # Far more than a GPU's L2 cache, so that every call reads from memory.
 _MOST_CALLS = 32
 
@@ -74,7 +75,7 @@ class Workload:
         return np.asarray(tree_attention(self.queries, *self.caches[0], self.prefix, self.mask), np.float32)
 
     def agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
-        return bool(np.abs(found - expected).max() <= TOLERANCE[self.queries.dtype.name] * np.abs(expected).max())
+        return agree(found, expected, TOLERANCE[self.queries.dtype.name])
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Tuned:
     seconds: float | None  # None if the first blocks gave a wrong result, or did not compile.
 
 
-def tune(kernel: Kernel, workload: Workload, trials: int) -> Tuned:
+def tune(kernel: Kernel, workload: Workload, trials: int, known: Tuning = ()) -> Tuned:
     """Start from the blocks in use, and move to any neighbour that is right and clearly faster."""
     problem, expected = Problem.of(kernel, workload.queries, workload.caches[0][0]), workload.expected()
 
@@ -95,7 +96,7 @@ def tune(kernel: Kernel, workload: Workload, trials: int) -> Tuned:
             return np.inf
         return seconds if workload.agree(found, expected) else np.inf
 
-    best = blocks_for(problem)
+    best = dict(known).get(problem) or default_blocks(problem)
     tried = {best: seconds_with(best)}
     if tried[best] == np.inf:
         return Tuned(problem, best, None)

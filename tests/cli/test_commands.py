@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from tests.support.decoding import greedy
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
 from tests.support.paths import read_rows, write_rows
+from tests.support.training import tiny_corpus
 
 
 @pytest.fixture
@@ -67,6 +69,44 @@ def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platfor
 def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
     status, _, err = run("generate hi TINY --kernel pallas --verifier typical --temperature 1 --max-new-tokens 2")
     assert status == 0 and "interpreted" in err and "lossy" in err
+
+
+def test_the_doctor_reports_the_machine_and_times_a_round(run):
+    status, out, _ = run("doctor TINY")
+    found = {name: value.strip() for name, value in (line.split(":", 1) for line in out.splitlines())}
+    assert status == 0 and found["back end of tree_attention"] == "xla" and "needs a GPU" in found["check of mosaic"]
+    assert "jax 0." in found["versions"] and float(found["plain step"].split()[0]) > 0 < float(
+        found["round"].split()[0]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "scopes"),
+    [
+        ("generate hi TINY --drafter ngram", "draft verify accept gather"),
+        ("bench TINY --prompts p.jsonl --drafter ngram --out out", "draft verify accept gather"),
+        ("train TINY --corpus corpus --arch.taps 0 1 2 --steps 3 --out out", "draft optimizer"),
+    ],
+)
+def test_a_profile_names_the_stages(run, tmp_path, line, scopes):
+    write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
+    tiny_corpus().save(tmp_path / "corpus")
+    assert run(f"{line} --profile profile")[0] == 0
+    (trace,) = (tmp_path / "profile").rglob("*.xplane.pb")
+    assert [scope for scope in scopes.split() if not re.search(rf"[/(]{scope}[/)]".encode(), trace.read_bytes())] == []
+
+
+def test_running_out_of_memory_names_what_to_lower(run, tmp_path):
+    (tmp_path / "greedy.py").write_text(
+        "import jax.numpy as jnp\nfrom jspec.drafters.plain import NoDrafter\n"
+        "class Huge(NoDrafter):\n    def init(self, spec):\n"
+        "        return jnp.zeros((spec.batch, 1 << 25, 1 << 25))\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Batch, "_check_memory", lambda _: None)
+        status, _, err = run("generate hi TINY --drafter greedy.py:Huge")
+    assert status == 2 and "ran out of memory while decoding. Lower batch_size" in err
 
 
 def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_path):
@@ -160,6 +200,13 @@ def test_text_survives_an_ascii_terminal(run, tmp_path):
     assert run("corpus TINY --prompts p.jsonl --tokens 1 --max-new-tokens 4 --out corpus")[0] == 0
     command, ascii_only = [sys.executable, "-m", "jspec", "inspect", "corpus"], {"PYTHONIOENCODING": "ascii"}
     assert rb"\u27e6" in subprocess.run(command, env=os.environ | ascii_only, capture_output=True).stdout
+
+
+def test_a_second_load_needs_no_transformers():
+    expected = jspec.load_target(checkpoint()).tokenizer.encode_chat("hi")
+    script = "import sys, jspec; print(jspec.load_target(sys.argv[1]).tokenizer.encode_chat('hi'), *sys.modules)"
+    out = subprocess.run([sys.executable, "-c", script, checkpoint()], capture_output=True, text=True).stdout
+    assert out.startswith(str(expected)) and not {"transformers", "torch"} & set(out.split())
 
 
 def test_help_needs_no_jax():

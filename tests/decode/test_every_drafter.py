@@ -39,6 +39,35 @@ def test_at_any_tree_size(name, tree):
     assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
 
 
+@pytest.mark.parametrize("tree", [(2, 23, 512), pytest.param((40, 5, 64), marks=pytest.mark.slow)])
+def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree):
+    engine = engine_for(decoder_for("model").replace(shape=jspec.TreeShape.checked(*tree)), batch_size=1)
+    (sample,) = engine.generate([PROMPTS[0]], replace(ENDLESS, max_new_tokens=64))
+    assert sample.token_ids == greedy(PROMPTS[0], 64 - len(PROMPTS[0])) and max(sample.rounds) > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "verifier"),
+    [
+        ("eagle+ngram", "match"),
+        ("model", "rejection"),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("eagle1", "block"), ("ngram", "typical")]),
+    ],
+)
+def test_the_unrolled_round_gives_the_tokens_and_rounds_of_the_one_with_loops(name, verifier, target):
+    tree = {"depth": 3, "width": 1} if verifier == "block" else {"depth": 3, "width": 4, "nodes": 12}
+    decoder = jspec.build_decoder(target, make_drafter(name, target), verifier, **tree)
+    settings = [
+        replace(ENDLESS, temperature=row / 4, top_k=row * 3, top_p=1 - row / 20, repetition_penalty=1 + row % 2 / 9)
+        for row in range(6)
+    ]
+    loops, unrolled = (
+        engine_for(decoder.replace(control_flow=form), batch_size=1).generate(PROMPTS, settings)
+        for form in ("loops", "unrolled")
+    )
+    assert unrolled == loops and max(max(sample.rounds) for sample in loops) > 1
+
+
 @every_drafter
 def test_one_seed_gives_the_text_of_plain_sampling(name):
     settings = [
@@ -106,9 +135,8 @@ def test_after_any_rounds_the_draft_is_that_of_a_fresh_prefill_and_scratch_may_h
     def poison(part):
         if not isinstance(part, KVCache):
             return part
-        scratch = (jnp.arange(part.keys[0].shape[2]) >= part.length[:, None])[:, None, :, None]
-        keys, values = jax.tree.map(lambda array: jnp.where(scratch, jnp.nan, array), (part.keys, part.values))
-        return part.replace(keys=keys, values=values)
+        scratch = (jnp.arange(part.layers[0].shape[3]) >= part.length[:, None])[:, None, None, :, None]
+        return part.replace(layers=tuple(jnp.where(scratch, jnp.nan, layer) for layer in part.layers))
 
     decoder, prompt = decoder_for(name), PROMPTS[1]
     state = prefilled(decoder, prompt)

@@ -126,7 +126,7 @@ def test_a_round_can_be_drawn(target, output):
         ({"depth": 2, "width": 2, "nodes": 8}, "can fill at most 7 nodes, not 8"),
         ({"depth": 0}, "depth must be at least 1"),
         ({"width": 0}, "width must be at least 1"),
-        ({"depth": 8, "width": 10, "nodes": 129}, "nodes must be from 2 to 128"),
+        ({"depth": 8, "width": 10, "nodes": 513}, "nodes must be from 2 to 512"),
     ],
 )
 def test_impossible_trees(target, tree, message, compilations):

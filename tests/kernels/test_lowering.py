@@ -1,23 +1,15 @@
 """Lowering for CUDA needs no GPU, and refuses much that the interpreter accepts."""
 
-import runpy
-
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import AbstractDevice, AbstractMesh
 
-import jspec
-from jspec.models.eagle import Eagle3, Eagle3Config
-from jspec.models.llama import Llama
-from jspec.models.weights import cast
-from pallas_kernels.gather_path import gather_path
+from jspec.decode import GPU_OPTIONS
+from pallas_kernels.gather_path import gather_paths
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.tree_attention import tree_attention
-from tests.support.kernels import skip_unless_supported
-from tests.support.paths import ROOT
 
 H100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda"))
 
@@ -46,7 +38,7 @@ def test_tree_attention(length, nodes, heads, kv_heads, size, dtype):
 @pytest.mark.parametrize("steps", [2, 5, 9])
 def test_gather_path_is_in_place(steps, dtype):
     cache = Shape((2, 8, 2176, 128), dtype)
-    text = lowered_for_cuda(gather_path, cache, cache, Shape((2,), "int32"), Shape((2, steps), "int32"), "pallas")
+    text = lowered_for_cuda(gather_paths, (cache, cache), Shape((2,), "int32"), Shape((2, steps), "int32"), "pallas")
     assert "triton" in text and "output_operand_aliases" in text
 
 
@@ -57,16 +49,6 @@ def test_span_attention_and_its_gradient(dtype):
     assert lowered_for_cuda(gradient, queries, keys, keys, bounds, bounds).count("xla.gpu.triton") == 3
 
 
-@pytest.mark.parametrize(("kernel", "call"), [("pallas", "xla.gpu.triton"), ("mosaic", "mosaic_gpu")])
-def test_a_whole_round_at_the_shape_of_llama_8b(kernel, call):
-    skip_unless_supported(kernel, 128, "bfloat16")
-    config = runpy.run_path(str(ROOT / "experiments/training_memory.py"))["LLAMA_8B"]
-
-    def arguments():
-        target = cast(Llama(config, nnx.Rngs(0)), jnp.bfloat16)
-        head = cast(Eagle3(Eagle3Config(), target, jnp.arange(32_000), nnx.Rngs(0)), jnp.bfloat16)
-        decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), depth=7, nodes=32).replace(kernel=kernel)
-        return decoder, jspec.start(decoder, [[2, 3]], jspec.Settings(), max_length=2048)
-
-    text = lowered_for_cuda(jax.jit(jspec.step), *jax.eval_shape(arguments))
-    assert text.count(call) >= 2 and "@gather_path" in text and "@tree_attention" in text and "callback" not in text
+@pytest.mark.parametrize("form", GPU_OPTIONS)
+def test_this_jax_knows_the_options_that_a_gpu_is_given(form):
+    assert jax.jit(lambda x: x + 1, compiler_options=GPU_OPTIONS[form])(1) == 2

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.span_attention import span_attention
+from tests.support.kernels import BACK_ENDS, skip_unless_supported
 
 
 def by_autodiff(queries, keys, values, first, last):
@@ -13,12 +14,14 @@ def by_autodiff(queries, keys, values, first, last):
     return jax.nn.softmax(scores) @ values, jax.nn.logsumexp(scores, axis=-1)
 
 
-@pytest.mark.parametrize("kernel", ["xla", "pallas"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
-def test_outputs_and_gradients(dtype, tolerance, kernel):
-    rng = np.random.default_rng(0)
-    shapes = (2, 2, 70, 16), (2, 2, 150, 16), (2, 2, 150, 16), (2, 2, 70, 16), (2, 2, 70)
-    *operands, d_out, d_lse = (0.7 * rng.normal(size=shape).astype("f4") for shape in shapes)
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "size"), [*((*back_end, 80) for back_end in BACK_ENDS), ("mosaic", "bfloat16", 256)]
+)
+def test_outputs_and_gradients(kernel, dtype, size, capfd):
+    skip_unless_supported(kernel, size, dtype)
+    rng, tolerance, heads = np.random.default_rng(0), {"float32": 1e-4, "bfloat16": 0.1}[dtype], 1 + (size < 256)
+    shapes = *((2, heads, length, size) for length in (70, 150, 150, 70)), (2, heads, 70)
+    *operands, d_out, d_lse = (1.4 * size**-0.25 * rng.normal(size=shape).astype("f4") for shape in shapes)
     last = np.sort(rng.integers(0, 150, (2, 70))).astype("i4")
     first = (last - rng.integers(0, 90, (2, 70))).clip(0).astype("i4")
 
@@ -32,3 +35,4 @@ def test_outputs_and_gradients(dtype, tolerance, kernel):
     expected = jax.jit(lambda: everything(lambda *arrays: by_autodiff(*arrays, first, last), jnp.float32))()
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(np.asarray(one, np.float32), other, atol=tolerance)
+    assert "RACE" not in capfd.readouterr().out

@@ -1,5 +1,6 @@
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from tests.support.kernels import BACK_ENDS, skip_unless_supported
 
 # Queries, tree keys, query heads, KV heads, head size, slots, and each row's prefix.
 CASES = {
-    "plain step": (1, 1, 3, 1, 16, 70, [0, 69, 64]),
+    "plain step": (1, 1, 3, 1, 8, 70, [0, 69, 64]),
     "tree": (16, 16, 9, 3, 64, 150, [0, 64, 134]),
     "frontier": (4, 12, 4, 2, 32, 100, [1, 31, 88]),
-    "128 nodes": (128, 128, 2, 2, 128, 200, [70]),
-    "split prefix": (5, 5, 4, 1, 16, 1100, [3, 1000]),
+    "512 nodes": (512, 512, 1, 1, 64, 600, [70]),
+    "split prefix": (5, 5, 4, 1, 128, 1100, [3, 300, 1000]),
+    "head size 80": (3, 3, 2, 1, 80, 320, [317]),
+    "head size 96": (3, 3, 2, 1, 96, 320, [260]),
+    "head size 256": (3, 3, 2, 1, 256, 320, [260]),
 }
 
 
@@ -38,9 +42,10 @@ def one_query_at_a_time(queries, keys, values, prefix, mask):
     return out
 
 
-def check(case, dtype, attend):
+def check(case, dtype, attend, paired=True):
     inputs = random_case(*case)
-    out = attend(*(jnp.asarray(array, dtype) for array in inputs[:3]), *inputs[3:])
+    queries, cache = jnp.asarray(inputs[0], dtype), jnp.asarray(np.stack(inputs[1:3], axis=2), dtype)
+    out = attend(queries, *([cache, cache] if paired else [cache[:, :, 0], cache[:, :, 1]]), *inputs[3:])
     assert out.dtype == dtype
     tolerance = {"float32": 2e-5, "bfloat16": 4e-2}[dtype]
     np.testing.assert_allclose(np.asarray(out, np.float32), one_query_at_a_time(*inputs), atol=tolerance)
@@ -51,8 +56,8 @@ def check(case, dtype, attend):
 def test_equals_attention_computed_one_query_at_a_time(case, kernel, dtype, capfd):
     shape = list(CASES[case])
     shape[4] = max(shape[4], 64 * (kernel == "mosaic"))
-    skip_unless_supported(kernel, shape[4], dtype)
-    check(shape, dtype, reference.attend if kernel == "reference" else partial(tree_attention, kernel=kernel))
+    skip_unless_supported(kernel.replace("reference", "xla"), shape[4], dtype)
+    check(shape, dtype, jax.jit(reference.attend) if kernel == "reference" else partial(tree_attention, kernel=kernel))
     assert "RACE" not in capfd.readouterr().out
 
 
@@ -67,4 +72,4 @@ def test_equals_attention_computed_one_query_at_a_time(case, kernel, dtype, capf
 )
 def test_blocks_change_no_result(kernel, blocks):
     skip_unless_supported(kernel, 64, "bfloat16")
-    check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks))
+    check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks), False)

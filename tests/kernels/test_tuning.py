@@ -1,26 +1,21 @@
 from dataclasses import replace
 
-import jax
 import pytest
 from flax import nnx
 
 import jspec
-from jspec.engine import kernels
+from jspec.engine import kernel_checks, kernels
 from jspec.engine.methods import describe
+from jspec.engine.tuning_file import add_tuning, read_tuning, tuning_file
 from jspec.models.llama import Llama
 from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels
-from pallas_kernels.tree_attention import blocks, tuning
+from pallas_kernels import self_check
+from pallas_kernels.tree_attention import tree_attention, tuning
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
 from pallas_kernels.tree_attention.tuning import Tuned, Workload
 
 TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=4, slots=1024)
-
-
-@pytest.fixture(autouse=True)
-def nothing_stays_tuned():
-    yield
-    blocks.TUNED.clear()
 
 
 def small_target(dtype):
@@ -48,28 +43,61 @@ def test_what_is_tuned_is_stored_used_and_recorded():
     target = small_target("float32")
     before = describe(jspec.build_decoder(target, kernel="pallas"))["tuning"]
     (found,) = tune_kernels(target, TuneOptions(batch_sizes=(1,), max_lengths=(64,), nodes=(4,), trials=2))
-    assert found.seconds > 0 and kernels.read_tuning() == [found]
-    kernels.add_tuning(replace(found, blocks=Blocks(16, 32, 3, 4)))
-    assert describe(jspec.build_decoder(target, kernel="pallas"))["tuning"] != before
-    assert blocks.blocks_for(found.problem) == Blocks(16, 32, 3, 4)
-    kernels.tuning_file().write_text('{"format_version": 1, "tuned": [3]}')
+    assert found.seconds > 0 and read_tuning() == [found]
+    add_tuning(replace(found, blocks=Blocks(16, 32, 3, 4)))
+    decoder = jspec.build_decoder(target, kernel="pallas")
+    assert describe(decoder)["tuning"] != before
+    assert dict(jspec.start(decoder, [[1]], jspec.Settings()).cache.tuning) == {found.problem: Blocks(16, 32, 3, 4)}
+    tuning_file().write_text('{"format_version": 1, "tuned": [3]}')
     with pytest.raises(jspec.JspecError, match="Delete it"):
-        jspec.build_decoder(target)
+        jspec.build_decoder(target, kernel="pallas")
 
 
+@pytest.fixture
+def on_a_card(monkeypatch):
+    monkeypatch.setattr(kernels, "card_generation", lambda: 9)
+    monkeypatch.setattr(kernels, "why_not", lambda *_: None)
+
+
+@pytest.mark.usefixtures("on_a_card")
 @pytest.mark.parametrize(
     ("mosaic_seconds", "chosen"),
-    [([], "pallas"), ([0.5, 1.5], "mosaic"), ([0.9, 1.5], "pallas"), ([0.1, None], "pallas")],
+    [([], "mosaic"), ([0.5, 1.5], "mosaic"), ([0.9, 1.5], "pallas"), ([0.1, None], "pallas")],
 )
-def test_auto_takes_mosaic_only_once_it_was_right_and_no_slower(mosaic_seconds, chosen, monkeypatch):
-    target = small_target("bfloat16")
+def test_auto_takes_mosaic_unless_tuning_found_it_wrong_or_slower(mosaic_seconds, chosen, monkeypatch):
     for slots, seconds in zip((1024, 2048), mosaic_seconds, strict=False):
-        kernels.add_tuning(Tuned(replace(TRITON, slots=slots), Blocks(16, 64, 1, 2), 1.0))
-        kernels.add_tuning(Tuned(replace(TRITON, slots=slots, kernel="mosaic"), Blocks(64, 64, 1, 2), seconds))
-    assert kernels.resolve_kernel("auto", target) == "xla"
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(kernels, "why_not", lambda *_: None)
-    assert kernels.resolve_kernel("auto", target) == chosen
+        add_tuning(Tuned(replace(TRITON, slots=slots), Blocks(16, 64, 1, 2), 1.0))
+        add_tuning(Tuned(replace(TRITON, slots=slots, kernel="mosaic"), Blocks(64, 64, 1, 2), seconds))
+    monkeypatch.setattr(kernel_checks, "check", lambda **_: None)
+    assert kernels.resolve_kernel("auto", small_target("bfloat16")) == chosen
+
+
+@pytest.mark.usefixtures("on_a_card")
+def test_auto_checks_once_and_falls_back_with_a_notice(monkeypatch, capsys):
+    def check(kernel, **_):
+        checked.append(kernel)
+        return "its gather disagrees" if kernel == "mosaic" else None
+
+    checked, target = [], small_target("bfloat16")
+    monkeypatch.setattr(kernel_checks, "check", check)
+    assert [kernels.resolve_kernel("auto", target) for _ in range(2)] == ["pallas"] * 2
+    assert checked == ["mosaic", "pallas"]
+    assert "'mosaic' is not used, since its gather disagrees" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_check_passes_the_real_kernels(training):
+    assert self_check.check("pallas", 2, 64, "float32", training) is None
+
+
+@pytest.mark.parametrize(("fault", "words"), [(lambda x: 1.01 * x, "disagrees"), (int, "failed to")])
+def test_the_check_catches_a_kernel_that_is_wrong_or_does_not_run(fault, words, monkeypatch):
+    def attention(*operands):
+        right = tree_attention(*operands[:-1])
+        return right if operands[-1] == "xla" else fault(right)
+
+    monkeypatch.setattr(self_check, "tree_attention", attention)
+    assert words in self_check.check("pallas", 2, 64, "float32")
 
 
 def test_a_kernel_that_cannot_run_says_what_it_needs():

@@ -1,6 +1,6 @@
 import pytest
 
-from pallas_kernels.dispatch import unmet_need
+from pallas_kernels.back_ends import unmet_need
 
 
 def skip_unless_supported(kernel, head_size, dtype):

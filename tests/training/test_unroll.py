@@ -41,7 +41,9 @@ def test_training_logits_at_step_k_are_the_drafters_at_depth_k(target, options, 
         state = drafter.observe(drafter.init(jspec.StateSpec(1, 16)), commit)
         outputs = unroll(head, pack([CorpusSample(tokens, (), "")], 12), features, 4)
         trained = head.logits(outputs[np.arange(4), 0, seen + np.arange(4)])
-        return drafter.propose(None, state, jspec.TreeShape(4, 1, 5), None)[0], jax.nn.log_softmax(trained)
+        return drafter.propose(None, state, jspec.TreeShape(4, 1, 5, sampled=True), None)[0], jax.nn.log_softmax(
+            trained
+        )
 
     monkeypatch.setattr(eagle, "grow", follow_the_text)
     np.testing.assert_allclose(*both(head), atol=1e-4)

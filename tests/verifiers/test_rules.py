@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.decode import NodeProbs
 from jspec.evaluation.toy import exact_probs
+from jspec.node_probs import NodeProbs
 from jspec.pytrees import take_rows
 from jspec.sequences import Sequences
 from jspec.verifiers import Block, Rejection, Typical

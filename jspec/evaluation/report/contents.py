@@ -59,15 +59,21 @@ def _details(runs: Runs) -> Table:
     return Table("Other averages, and what was counted", header, rows)
 
 
-def _breakdown(runs: Runs, key: str, title: str, scale: float = 1) -> Table:
+def _breakdown(runs: Runs, key: str, title: str) -> Table:
     parts = {name: run.summary[key] or {} for name, run in runs.items()}
     columns = list(dict.fromkeys(column for part in parts.values() for column in part))
-    rows = [
-        [name, *(part.get(column) and part[column] * scale for column in columns)]
-        for name, part in parts.items()
-        if part
-    ]
+    rows = [[name, *(part.get(column) for column in columns)] for name, part in parts.items() if part]
     return Table(title, ["method", *columns], rows)
+
+
+def stages(runs: Runs) -> Table:
+    names, rows = ("draft", "verify", "accept", "gather"), []
+    for name, run in runs.items():
+        # Results that have only `round_seconds` count accepting as part of verifying.
+        if seconds := run.summary["stage_seconds"] or run.summary["round_seconds"]:
+            milliseconds = [seconds.get(stage) and 1000 * seconds[stage] for stage in names]
+            rows.append([name, *milliseconds, run.summary["plain_steps_per_round"]])
+    return Table("Milliseconds in a round", ["method", *names, "cost in plain steps"], rows).without_empty_columns()
 
 
 def _differences(runs: Runs) -> Table:
@@ -94,7 +100,7 @@ def tables(runs: Runs) -> dict[str, Table]:
         "differences": _differences(runs),
         "groups": _breakdown(runs, "by_group", "Acceptance length by Spec-Bench group"),
         "categories": _breakdown(runs, "by_category", "Acceptance length by category"),
-        "round": _breakdown(runs, "round_seconds", "Milliseconds in a round", scale=1000),
+        "round": stages(runs),
         "details": _details(runs),
     }
     return {name: table for name, table in found.items() if table.rows}

@@ -1,0 +1,173 @@
+"""The launch budget: compile jspec's programs for an H100 that is not there, and count what they would do.
+
+    python -m experiments.gpu.budget [--layers 3] [--record]
+
+It exits with 1 if a count is above the one recorded in budget.json. `make test-cuda` installs what it needs.
+"""
+
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import tyro
+
+import jspec
+from experiments.gpu.absent_card import compile_for
+from experiments.gpu.cards import bandwidth_of
+from experiments.gpu.launches import read_schedule
+from jspec import decode
+from jspec.cache import KVCache
+from jspec.evaluation.tables import Table
+from jspec.files import write_json, write_text
+from jspec.models.random_weights import LLAMA_8B, random_head, random_target
+from jspec.models.weights import cast
+from jspec.training.losses import cross_entropy
+from jspec.training.packing import Rows
+from jspec.training.step import Learned, Objective, train_step, trainable
+
+BUDGET_FILE = Path(__file__).with_name("budget.json")
+CONTEXT, CHUNK, DEPTH, NODES = 2048, 512, 7, 32
+BANDWIDTH, ARITHMETIC = bandwidth_of("NVIDIA H100 80GB HBM3"), 989e12  # Bytes, and bfloat16 operations, per second.
+# Sampling settings are data, so a row is a program and the branches that its settings skip.
+TOP_P = ("if_penalty", "if_top_k", "if_logprobs")
+GREEDY = (*TOP_P, "if_top_p", "if_sampled")
+COUNTS = ("launches", "per target layer", "per draft level", "host round trips", "CUDA graphs")
+SIZES, SIZE_MARGIN = ("GB read", "GB written", "peak GB"), 1.02
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: int = 32
+    """Fewer compile faster, and show the same launches for each layer."""
+    batches: tuple[int, ...] = (1, 16)
+    record: bool = False
+    """Make what is found the new budget."""
+    out: Path | None = None
+    """Also write the table to this Markdown file."""
+
+
+def decoding(config, batch, speculating, control_flow="unrolled"):
+    """The shapes of a decoder and its state."""
+
+    def build():
+        target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if speculating else {}
+        drafter = jspec.EagleDrafter(cast(random_head(target), "bfloat16")) if speculating else "none"
+        decoder = jspec.build_decoder(target, drafter, control_flow=control_flow, **tree).replace(kernel="mosaic")
+        return decoder, jspec.start(decoder, [[2, 3]] * batch, jspec.Settings(), CONTEXT)
+
+    return jax.eval_shape(build)
+
+
+def training(config, batch):
+    """The shapes of a step's arguments, and its objective: the defaults of `jspec train`, on rows of the context."""
+    defaults = jspec.TrainConfig()
+    objective = Objective(defaults.build_optimizer(), cross_entropy, defaults.unroll, remat=True, kernel="mosaic")
+
+    def build():
+        head, ids = random_head(target := random_target(config)), jnp.zeros((batch, CONTEXT), jnp.int32)
+        learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
+        return learned, head, target, Rows(ids, ids, ids, ids > 0), None, jax.random.PRNGKey(0)
+
+    return jax.eval_shape(build), objective
+
+
+def bytes_in(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def must_read(decoder, state):
+    """The weights and the full caches that a round cannot do without. Of an embedding it needs only a few rows."""
+    total = bytes_in((decoder.target, state.cache)) - bytes_in(decoder.target.embed_tokens)
+    if head := getattr(decoder.drafter, "head", None):
+        (cache,) = (part for part in vars(state.drafter).values() if isinstance(part, KVCache))
+        total += bytes_in(head.fc) + DEPTH * bytes_in((head.midlayer, head.lm_head, cache))
+    return total
+
+
+def measure(function, arguments, static, rows, floor=None):
+    """The figures of each row, which is a name and the branches that it skips."""
+    options = decode.GPU_OPTIONS["unrolled"] if function is decode.run_rounds else {}
+    with tempfile.TemporaryDirectory() as dump:
+        memory = compile_for("sm_90a", function, arguments, Path(dump), static, **options).memory_analysis()
+        schedules = {name: read_schedule(Path(dump), skipped, floor is not None) for name, skipped in rows.items()}
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    for name, (program, thunks) in schedules.items():
+        launches = [thunk for thunk in thunks if thunk.is_launch]
+        work = [(one.times, *program.traffic(one.instruction), program.operations(one.instruction)) for one in launches]
+        read, written = (sum(item[0] * item[index] for item in work) for index in (1, 2))
+        seconds = sum(times * max((r + w) / BANDWIDTH, operations / ARITHMETIC) for times, r, w, operations in work)
+        yield name, {
+            "launches": sum(one.times for one in launches),
+            "per target layer": between_attentions(launches, "verify") if floor else None,
+            "per draft level": between_attentions(launches, "draft", skip=1) if floor else None,
+            "host round trips": sum(thunk.times for thunk in thunks if thunk.waits_for_device),
+            "CUDA graphs": sum(thunk.times for thunk in thunks if thunk.kind == "kCommandBuffer"),
+            "GB read": read / 1e9,
+            "GB written": written / 1e9,
+            "times the floor": floor and (read + written) / floor,
+            "peak GB": (peak - memory.alias_size_in_bytes) / 1e9,
+            "roofline estimate, ms": 1000 * seconds,
+        }  # fmt: skip
+
+
+def between_attentions(launches, stage, skip=0):
+    """The launches from one attention kernel of a stage to the next, for the last pair before the last `skip`."""
+    places = [
+        place
+        for place, thunk in enumerate(launches)
+        if thunk.instruction.opcode == "custom-call"
+        and f"/{stage}/" in thunk.instruction.scope
+        and "tree_attention" in thunk.instruction.scope
+    ]
+    return places[-1 - skip] - places[-2 - skip] if len(places) >= 2 + skip else None
+
+
+def all_rows(config, batch):
+    rounds = (jspec.EngineConfig().rounds_per_call,)
+    for speculating, rows in ((False, {"plain step": GREEDY}), (True, {"greedy round": GREEDY, "top-p round": TOP_P})):
+        decoder, state = decoding(config, batch, speculating)
+        yield from measure(decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state))
+    prefill = jax.jit(decode.prefill_chunk, static_argnums=2, donate_argnums=1)
+    yield from measure(prefill, (decoder, state), (CHUNK,), {"prefill chunk": GREEDY})
+    arguments, objective = training(config, batch)
+    yield from measure(train_step, arguments, (objective,), {"training step": ()})
+
+
+def over_budget(found, budget):
+    for name, row in found.items():
+        for key in (*COUNTS, *SIZES):
+            allowed = budget.get(name, {}).get(key, 0)
+            if row[key] and row[key] > (allowed or 0) * (SIZE_MARGIN if key in SIZES else 1):
+                yield f"{name}: {key} is {row[key]:g}, and its budget is {allowed}."
+
+
+def main(options):
+    config, found = LLAMA_8B | {"num_hidden_layers": options.layers}, {}
+    for batch in options.batches:
+        for name, row in all_rows(config, batch):
+            found[f"{name}, batch {batch}"] = row
+            print(f"Compiled the {name} at batch {batch}.", file=sys.stderr)
+    title = f"Compiled for an H100 with {options.layers} layers, and never run. Bytes and times are estimates."
+    table = Table(title, ["program", *row], [[name, *row.values()] for name, row in found.items()])
+    table.print()
+    if options.out:
+        write_text(options.out, f"{title}\n\n{table.markdown()}")
+    budgets, key = json.loads(BUDGET_FILE.read_text()), f"{options.layers} layers"
+    if options.record:
+        rows = {name: {k: row[k] and round(row[k], 4) for k in (*COUNTS, *SIZES)} for name, row in found.items()}
+        budgets[key] = budgets.get(key, {}) | rows
+        write_json(BUDGET_FILE, budgets)
+    if key not in budgets:
+        print(f"No budget is recorded for {key}.")
+        return 0
+    excesses = list(over_budget(found, budgets[key]))
+    print("\n".join(excesses) or "Every count is within its budget.")
+    return int(bool(excesses))
+
+
+if __name__ == "__main__":
+    sys.exit(main(tyro.cli(Options)))

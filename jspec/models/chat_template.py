@@ -1,0 +1,48 @@
+"""Render a chat template in the Jinja dialect of transformers, which takes seconds to import."""
+
+import datetime
+import functools
+import json
+from typing import Any, ClassVar
+
+import jinja2.ext
+import jinja2.sandbox
+
+from jspec.errors import JspecError
+
+# Some templates print today's date, which would change every result from day to day.
+PINNED_DATE = datetime.datetime(2024, 7, 26)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in it."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> jinja2.Template:
+    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = _to_json
+    return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": PINNED_DATE.strftime})
+
+
+def render(template: str, **variables: Any) -> str:
+    try:
+        return _compiled(template).render({"tools": None, "documents": None} | variables)
+    except jinja2.TemplateError as error:
+        raise JspecError(f"The chat template failed: {error}") from None

@@ -1,0 +1,92 @@
+"""An MLP whose gate and up weights are one array, so that a single product serves both."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from jspec.models.layers import MLP, Linear, project
+
+
+@dataclass(frozen=True)
+class _Half:
+    """One half of a stacked variable, read and written as a variable is."""
+
+    whole: nnx.Variable
+    index: int
+
+    def __getitem__(self, place: Any) -> Array:
+        return self.whole[self.index][place]
+
+    def __setitem__(self, place: Any, value: Array) -> None:
+        self.whole[self.index] = self.whole[self.index].at[place].set(value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.shape[1:]
+
+
+class FusedMLP(nnx.Module):
+    """The halves lie along a new first axis, so a mesh splits each as it split the separate weights."""
+
+    def __init__(self, mlp: MLP):
+        def stacked(gate: Any, up: Any) -> nnx.Param:
+            return nnx.Param(jax.block_until_ready(jnp.stack([gate[...], up[...]])))
+
+        self.gate_up_weight = stacked(mlp.gate_proj.weight, mlp.up_proj.weight)
+        self.gate_up_bias = None if mlp.gate_proj.bias is None else stacked(mlp.gate_proj.bias, mlp.up_proj.bias)
+        self.down_proj = mlp.down_proj
+
+    def __call__(self, x: Array) -> Array:
+        both = project(x, self.gate_up_weight[...])
+        both = both if self.gate_up_bias is None else both + self.gate_up_bias[...]
+        return self.down_proj(jax.nn.silu(both[..., 0, :]) * both[..., 1, :])
+
+    @property
+    def gate_proj(self) -> Linear:
+        return self._linear(lambda whole: _Half(whole, 0))
+
+    @property
+    def up_proj(self) -> Linear:
+        return self._linear(lambda whole: _Half(whole, 1))
+
+    def separated(self) -> MLP:
+        """The same MLP with its tensors as checkpoints name and store them."""
+        gate, up = self._linear(lambda whole: nnx.Param(whole[0])), self._linear(lambda whole: nnx.Param(whole[1]))
+        return _MLPOf(gate, up, self.down_proj)
+
+    def _linear(self, half_of: Callable[[nnx.Variable], Any]) -> Linear:
+        bias = None if self.gate_up_bias is None else half_of(self.gate_up_bias)
+        return _LinearOf(half_of(self.gate_up_weight), bias)
+
+
+class _LinearOf(Linear):
+    def __init__(self, weight: Any, bias: Any):
+        self.weight, self.bias = weight, bias
+
+
+class _MLPOf(MLP):
+    def __init__(self, gate: Linear, up: Linear, down: Linear):
+        self.gate_proj, self.up_proj, self.down_proj = gate, up, down
+
+
+def fuse_mlps(module: Any) -> Any:
+    """Fuse a model's MLPs in place, one at a time, so that only one is ever held twice."""
+    for owner in _owners(module, MLP):
+        owner.mlp = FusedMLP(owner.mlp)
+    return module
+
+
+def separate_mlps(module: Any) -> Any:
+    """Undo `fuse_mlps` in place. A head is trained and stored unfused, even one built from a target's layers."""
+    for owner in _owners(module, FusedMLP):
+        owner.mlp = owner.mlp.separated()
+    return module
+
+
+def _owners(module: nnx.Module, kind: type) -> list[Any]:
+    return [owner for _, owner in nnx.iter_modules(module) if type(getattr(owner, "mlp", None)) is kind]

@@ -1,0 +1,70 @@
+"""The table of back ends: their order, what each needs, and which operations it has."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType, ModuleType
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+Kernel = Literal["xla", "pallas", "mosaic"]  # "pallas" is Pallas's Triton back end, and "mosaic" its Mosaic GPU one.
+Operation = Literal["tree_attention", "gather_path", "span_attention", "top_k"]
+MOSAIC_HEAD_SIZES = (64, 80, 96, 128, 256)
+
+
+@dataclass(frozen=True)
+class BackEnd:
+    module: str  # Its file in each operation's package.
+    missing_from_jax: Callable[[], str | None] = lambda: None
+    generations: range | None = None  # NVIDIA's major compute capabilities. None is any device.
+    cards: str = ""  # Those generations, in words.
+    head_sizes: tuple[int, ...] | None = None
+    dtypes: tuple[str, ...] | None = None
+    lacks: tuple[Operation, ...] = ()
+
+
+def _without_mosaic() -> str | None:
+    return None if jax.__version_info__ >= (0, 11, 2) else f"JAX 0.11.2 or newer, not {jax.__version__}"
+
+
+def _without_triton() -> str | None:
+    return None if jax.__version_info__ < (0, 12, 2) else f"a JAX older than 0.12.2, not {jax.__version__}"
+
+
+# In order of preference. Mosaic GPU takes no float32, which Hopper's tensor cores would round.
+BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
+    {
+        "mosaic": BackEnd(
+            "mosaic", _without_mosaic, range(9, 10), "a Hopper GPU", MOSAIC_HEAD_SIZES, ("bfloat16",), lacks=("top_k",)
+        ),
+        "pallas": BackEnd("triton", _without_triton, range(8, 100), "an NVIDIA GPU from Ampere on"),
+        "xla": BackEnd("reference"),
+    }
+)
+
+
+def unmet_need(kernel: Kernel, head_size: int, dtype: DTypeLike, generation: int | None = None) -> str | None:
+    """What a back end needs that this model, card or JAX lacks. With no `generation`, a CPU interprets it."""
+    back_end = BACK_ENDS[kernel]
+    if generation is not None and back_end.generations and generation not in back_end.generations:
+        return back_end.cards
+    if back_end.head_sizes and head_size not in back_end.head_sizes:
+        return f"a head size of {' or '.join(map(str, back_end.head_sizes))}, not {head_size}"
+    if back_end.dtypes and jnp.dtype(dtype).name not in back_end.dtypes:
+        return f"{' or '.join(back_end.dtypes)}, not {jnp.dtype(dtype).name}"
+    return back_end.missing_from_jax()
+
+
+def back_end_for(operation: Operation, kernel: Kernel) -> Kernel:
+    """`kernel` if it has the operation, or else the next in order that has it and that this JAX supports."""
+    names = list(BACK_ENDS)
+    later = [name for name in names[names.index(kernel) + 1 :] if not BACK_ENDS[name].missing_from_jax()]
+    return next(name for name in (kernel, *later) if operation not in BACK_ENDS[name].lacks)
+
+
+def implementation(operation: Operation, kernel: Kernel) -> ModuleType:
+    """Imported on first use, since Pallas is slow to import and a given JAX may lack a back end."""
+    return importlib.import_module(f"pallas_kernels.{operation}.{BACK_ENDS[back_end_for(operation, kernel)].module}")

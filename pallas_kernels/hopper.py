@@ -1,0 +1,112 @@
+"""Building blocks of the Mosaic GPU kernels, in each of which one warpgroup runs a program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.common import on_cpu
+
+MATRIX = plgpu.Layout.WGMMA  # How the tensor cores spread a product over registers.
+COLUMN, ROW = MATRIX.reduce(1), MATRIX.reduce(0)
+
+
+def launcher(name: str, body: Callable[..., None], grid: Mapping[str, int], scratch: Any, results: Any) -> Any:
+    return plgpu.kernel(
+        body,
+        out_type=results,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if on_cpu() else None,
+    )
+
+
+def tiled(shape: tuple[int, ...], head_size: int) -> Any:
+    """bfloat16 shared memory that the tensor cores can read, in the widest tiles that divide the head size."""
+    width = next(width for width in (64, 32, 16) if head_size % width == 0)
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
+
+
+def output_columns(head_size: int) -> int:
+    """The columns of a result that one program sums. More than 128 would not fit in its registers."""
+    return min(head_size, 128)
+
+
+def product(first: Any, second: Any) -> Array:
+    def multiply(accumulator: Any) -> Array:
+        plgpu.wgmma(accumulator, first, second)
+        return accumulator[...]  # Reading waits for the tensor cores.
+
+    return pl.run_scoped(multiply, plgpu.ACC((first.shape[0], second.shape[1]), jnp.float32))
+
+
+def product_through(stored: Any, first: Array, second: Any) -> Array:
+    """`first` goes by way of shared memory. Hopper could take it from registers, but the interpreter could not."""
+    stored[...] = first.astype(stored.dtype)
+    plgpu.commit_smem()
+    return product(stored, second)
+
+
+def zeros(shape: tuple[int, ...]) -> Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX if len(shape) == 2 else COLUMN)
+
+
+def across(column: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def down(row: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(row, like.shape, [1])
+
+
+def load(ref: Any, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def iota(like: Array, axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=MATRIX)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The copy engine fetches blocks `first` to `end` a few steps ahead, into buffers with a leading axis of stages."""
+
+    sources: Callable[[Array], Sequence[Any]]  # A block's place in global memory, for each buffer.
+    buffers: Sequence[Any]
+    arrived: Any
+    first: Array
+    end: Array
+
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def start(self) -> None:
+        for ahead in range(self.stages):
+            self._fetch(self.first + ahead)
+
+    def wait_for(self, index: Array) -> list[Any]:
+        plgpu.barrier_wait(self.arrived.at[self._stage(index)])
+        return [buffer.at[self._stage(index)] for buffer in self.buffers]
+
+    def release(self, index: Array) -> None:
+        self._fetch(index + self.stages)
+
+    def _stage(self, index: Array) -> Array:
+        return lax.rem(index - self.first, jnp.int32(self.stages))
+
+    def _fetch(self, index: Array) -> None:
+        @pl.when(index < self.end)
+        def _() -> None:
+            stage = self._stage(index)
+            for source, buffer in zip(self.sources(index), self.buffers, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.arrived.at[stage])

@@ -1,0 +1,56 @@
+"""Compile every built-in drafter and verifier for an H100, and print each round's host round trips and graphs."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jspec
+from experiments.gpu.absent_card import compile_for
+from experiments.gpu.launches import read_schedule
+from jspec.decode import GPU_OPTIONS
+from jspec.drafters import DRAFTERS
+from jspec.models.corpus import CorpusSample
+from jspec.models.eagle import Eagle1, Eagle1Config
+from jspec.models.random_weights import LLAMA_8B, random_head, random_target
+from jspec.models.weights import cast
+from jspec.verifiers import VERIFIERS
+
+SMALL = LLAMA_8B | {"vocab_size": 4096, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+CORPUS = jspec.Corpus([CorpusSample(np.arange(100), ((0, 100),), "")])
+CASES = [
+    ("eagle+ngram", "match", "unrolled"),
+    ("model", "rejection", "unrolled"),
+    ("eagle", "block", "unrolled"),
+    ("ngram", "typical", "unrolled"),
+    ("eagle+ngram", "match", "loops"),
+]
+assert {case[0] for case in CASES} == DRAFTERS.keys() - {"none"} and {case[1] for case in CASES} == VERIFIERS.keys()
+
+
+def arguments(name, verifier, form):
+    target = random_target(SMALL)
+    drafter = {
+        "eagle+ngram": jspec.MergedDrafter(
+            jspec.EagleDrafter(cast(random_head(target), "bfloat16")), jspec.NgramDrafter()
+        ),
+        "model": jspec.ModelDrafter(target, target),
+        "eagle": jspec.EagleDrafter(cast(Eagle1(Eagle1Config(), target, None, nnx.Rngs(0)), "bfloat16")),
+        "ngram": jspec.NgramDrafter(corpus=CORPUS),
+    }[name]
+    width = 1 if verifier == "block" else None
+    decoder = jspec.build_decoder(target, drafter, verifier, width=width, control_flow=form).replace(kernel="pallas")
+    return decoder, jspec.start(decoder, [[2, 3]], jspec.Settings())
+
+
+for case in CASES:
+    shapes = jax.eval_shape(lambda: arguments(*case))  # noqa: B023
+    with tempfile.TemporaryDirectory() as dump:
+        compile_for("sm_90a", jax.jit(jspec.step, donate_argnums=1), shapes, Path(dump), **GPU_OPTIONS[case[2]])
+        thunks = read_schedule(Path(dump))[1]
+    outside = [thunk.kind for thunk in thunks if not thunk.in_graph]
+    print(json.dumps({"case": case, "outside a graph": outside}), flush=True)
