@@ -20,7 +20,8 @@ from jspec.cli.generate import Generate
 from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
-from jspec.files import append_line, claim, locked, resume_lines, write_text
+from jspec.files import append_line, locked, resume_lines, write_text
+from jspec.identity import claim
 from jspec.models.loading import DEFAULT_TARGET
 
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"

@@ -42,6 +42,7 @@ class KVCache(Record):
     kernel: Kernel = static()
     mesh: Mesh | None = static(None)
     tuning: Tuning = static(())
+    windows: tuple[int, ...] = static(())  # For each layer, how many of the latest tokens it sees. 0 is all.
 
     @classmethod
     def empty(cls, spec: StateSpec, layers: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> "KVCache":
@@ -86,7 +87,8 @@ class CachedAttention:
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
         cache = self.cache
         head_axes = (1, 2, 2, 2, None, None, None), (1, 2)
-        attend = per_shard(partial(_write_and_attend, cache.kernel, cache.tuning), cache.mesh, *head_axes)
+        window = cache.windows[layer] if cache.windows else 0
+        attend = per_shard(partial(_write_and_attend, cache.kernel, cache.tuning, window), cache.mesh, *head_axes)
         written, mixed = attend(cache.layers[layer], queries, keys, values, cache.length, self.offset_by_row, self.mask)
         self.cache = cache.replace(layers=(*cache.layers[:layer], written, *cache.layers[layer + 1 :]))
         return mixed
@@ -96,10 +98,10 @@ class CachedAttention:
         return jnp.broadcast_to(self.offset, self.cache.length.shape)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _write_and_attend(
-    kernel: Kernel, tuning: Tuning, layer: Array, queries: Array, keys: Array, values: Array, prefix: Array,
-    offset: Array, mask: Array,
+    kernel: Kernel, tuning: Tuning, window: int, layer: Array, queries: Array, keys: Array, values: Array,
+    prefix: Array, offset: Array, mask: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
     slots = (prefix + offset)[:, None] + jnp.arange(keys.shape[1])
     # A select, unlike a stack, fuses into the write, together with RoPE before it.
@@ -112,7 +114,7 @@ def _write_and_attend(
     # Only the padding of a prompt chunk can fall off the end.
     layer = layer.at[rows, heads, halves, slots[..., None, None]].set(both, mode="drop", unique_indices=True)
     blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
-    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks)
+    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window)
 
 
 def lay_out(state: Any, mesh: Mesh | None) -> Any:

@@ -1,11 +1,10 @@
 """Reading and writing files so that a crash, or a second process, loses nothing."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,34 @@ PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
 
 
+class WriteError(JspecError, OSError):
+    """A file could not be written."""
+
+
+@contextlib.contextmanager
+def writing(path: Path, kept: str) -> Iterator[None]:
+    """Turn a failed write into an error that names the file, and what was `kept`."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        raise WriteError(
+            f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}. {kept}, and what was finished before "
+            "is kept. Make room or choose another folder, and run the command again."
+        ) from cause
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary path that replaces `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{os.getpid()}.tmp.{path.name}")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with writing(path, "Its earlier contents are intact" if path.is_file() else "No part of it was left behind"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,7 +62,7 @@ def write_lines(path: Path, rows: Iterable[Any]) -> None:
 
 
 def append_line(path: Path, row: Any) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with writing(path, "Its earlier rows are intact"), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(row) + "\n")
 
 
@@ -70,7 +87,7 @@ def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
     require(found <= newest, f"{path} has format {found}, and this jspec reads up to {newest}. Upgrade jspec.")
 
 
-def read_lines(path: Path) -> Iterator[Any]:
+def read_lines(path: Path, skip_damaged: bool = False) -> Iterator[Any]:
     """The rows of a JSON Lines file that jspec wrote, less a last row that a crash cut short."""
     if not path.exists():
         return
@@ -80,7 +97,7 @@ def read_lines(path: Path) -> Iterator[Any]:
                 if line.strip():
                     yield json.loads(line)
             except ValueError as error:
-                require(not line.endswith(b"\n"), f"{path}, line {number} is damaged: {error}.")
+                require(skip_damaged or not line.endswith(b"\n"), f"{path}, line {number} is damaged: {error}.")
 
 
 def resume_lines(path: Path) -> list[Any]:
@@ -94,7 +111,8 @@ def resume_lines(path: Path) -> list[Any]:
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Hold a folder for this process. The system drops the lock when a process dies."""
     require(not folder.is_file(), f"{folder} is a file, but a folder is needed.")
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder, "Nothing in it was changed"):
+        folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
     try:
         lock.acquire()
@@ -106,34 +124,6 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def claim(path: Path, version: int, settings: Mapping[str, Any], **notes: Any) -> None:
-    """Mark a folder as made with `settings`, or refuse one made with others or by something else."""
-    if path.exists():
-        changes = differences(read_json(path, version).get("settings", {}), settings)
-        require(
-            not changes,
-            f"{path.parent} was made with other settings: {'; '.join(changes)}. Restore them, or use another folder.",
-        )
-        return
-    others = sorted(entry.name for entry in path.parent.iterdir() if not entry.name.startswith("."))
-    require(not others, f"{path.parent} already holds other files ({', '.join(others[:3])}). Use an empty folder.")
-    write_json(path, {"format_version": version, "settings": settings, **notes})
-
-
-def differences(old: Any, new: Any, name: str = "") -> list[str]:
-    """Each way in which two JSON values differ, in words."""
-    old, new = (json.loads(json.dumps(value, default=str)) for value in (old, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        prefix = f"{name}." if name else ""
-        return [line for key in {**old, **new} for line in differences(old.get(key), new.get(key), prefix + key)]
-    return [] if old == new else [f"{name} was {old!r:.60} and is now {new!r:.60}"]
-
-
-def digest(value: Any) -> str:
-    """A short, stable hash of a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def require_space(folder: Path, size: int, what: str, way_out: str) -> None:
@@ -149,14 +139,3 @@ def cache_home() -> Path:
     """Where jspec keeps what it can make again: recordings, downloads and compiled programs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
     return Path(os.environ.get("JSPEC_CACHE") or default)
-
-
-def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
-    """The JSON value of `compute()`, kept in the cache under a hash of all the `inputs` that it depends on."""
-    path = cache_home() / kind / f"{digest(inputs)}.json"
-    with contextlib.suppress(JspecError, KeyError, OSError):
-        return read_json(path, 1)["value"]
-    value = json.loads(json.dumps(compute(), default=str))
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
-        write_json(path, {"format_version": 1, "value": value})
-    return value

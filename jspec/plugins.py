@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from jspec.errors import JspecError, require, unknown
-from jspec.files import digest
+from jspec.identity import digest
 from jspec.schema import from_mapping
 
 

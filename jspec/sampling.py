@@ -97,7 +97,7 @@ def draw(key: UInt32[Array, "2"], position: Int[Array, ""], probs: Float[Array, 
     """
 
     def perturb(probs: Array) -> Array:
-        return jnp.log(probs) + jax.random.gumbel(_stream(key, _TOKEN_STREAM, position), probs.shape)
+        return jnp.log(probs) + jax.random.gumbel(_stream(key, _TOKEN_STREAM, position), probs.shape, mode="low")
 
     return argmax(only_if("sampled", probs.max() < probs.sum(), perturb, probs))
 

@@ -24,6 +24,11 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def fresh_warnings(monkeypatch):
+    monkeypatch.setattr("jspec.console._warned", set())
+
+
+@pytest.fixture(autouse=True)
 def room_for_programs():
     """Each compiled program holds hundreds of memory maps, and Linux allows a process 65,530."""
     maps = Path("/proc/self/maps")

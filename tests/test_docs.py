@@ -30,7 +30,7 @@ SMALLER = {
     r"(--tokens |\btokens ?= ?|build_corpus\(target, )[\d_]+": r"\g<1>400",
     r"(steps ?=? ?)\d+": r"\g<1>2",
     r"(validation.samples ?=? ?)\d+": r"\g<1>1",
-    r"(limit ?=? ?)\d+": r"\g<1>2",
+    r"((?:limit|subset) ?=? ?)\d+": r"\g<1>2",
     r"(?<=[ \"])spec-bench": "builtin",
 }
 
@@ -81,8 +81,9 @@ def test_examples(page, tmp_path):
 def test_the_quickstart(monkeypatch, capsys):
     script = ROOT / "experiments/quickstart.py"
     monkeypatch.setattr(sys, "argv", [str(script), str(deep_checkpoint()), "200", "2"])
-    assert runpy.run_path(str(script))["results"].acceptance_length >= 1
-    assert "acceptance length" in capsys.readouterr().out and script.read_text().count("\n") < 30
+    results = runpy.run_path(str(script))["results"]
+    assert results.manifest["drafter"]["name"] == "EagleDrafter" and results.acceptance_length > 1
+    assert f"{results.acceptance_length:.2f}" in capsys.readouterr().out and script.read_text().count("\n") < 30
 
 
 @pytest.fixture

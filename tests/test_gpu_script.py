@@ -36,4 +36,4 @@ def test_the_rehearsal_fills_every_row(tmp_path):
     found = json.loads((tmp_path / "out").read_text())
     assert not [row for row in found["rows"] if "failed" in row or "skipped" in row]
     assert {"flex", "cudnn folded"} <= {row["names"][2] for row in found["rows"]} and len(found["ratios"]) >= 2
-    assert found["rows"][-1]["names"][0] == "main job" and found["rows"][-1]["acceptance_length"] >= 1
+    assert found["rows"][-1]["names"][0] == "main job" and found["rows"][-1]["plain_steps_per_round"] > 1

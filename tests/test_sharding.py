@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jspec
+from jspec.training.hosts import Hosts
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.models import checkpoint, make_drafter, random_prompts
 from tests.support.paths import read_rows
@@ -73,6 +75,13 @@ def test_sharded_training_gives_the_same_losses(tmp_path, kernel):
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
 
 
+def test_an_address_turns_off_slurms_choice_of_gpus_and_leaves_binding_to_jax(monkeypatch):
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
+    Hosts("first:7700", 2, 1).connect()
+    initialize.assert_called_once_with("first:7700", 2, 1, cluster_detection_method="deactivate")
+
+
 def test_a_mesh_that_does_not_divide_the_heads():
     with pytest.raises(jspec.JspecError, match="over 4 devices does not divide the 2 heads and 1 key-value heads"):
         load((1, 4), seed=0)
@@ -89,6 +98,7 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
 
     def start(out, count=2):
         with socket.create_server(("127.0.0.1", 0)) as probe:
+            environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{probe.getsockname()[1]}"
             hosts = f"--hosts.coordinator 127.0.0.1:{probe.getsockname()[1]} --hosts.count {count} --hosts.index"
         lines = (f"{command} --out {tmp_path / out} --data-parallel {count} {hosts} {index}" for index in range(count))
         return [subprocess.Popen([sys.executable, "-m", "jspec", *line.split()], env=environment) for line in lines]

@@ -19,6 +19,7 @@ COMMANDS = {
     "inspect": "show a corpus's samples and the coverage of a draft vocabulary",
     "train": "train a draft head",
     "export": "write a head for SafeAILab's EAGLE, SGLang or vLLM",
+    "check": "say whether a head will load, here or in SGLang or vLLM",
     "run": "run an experiment file",
     "report": "turn results into a page, tables and plots",
     "audit": "check that a drafter or verifier is lossless",

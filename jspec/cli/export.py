@@ -27,6 +27,6 @@ class Export:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Export, "export", arguments)
-    target = load_target(options.target, dtype=options.dtype)
+    target = load_target(options.target, dtype=options.dtype, layers=False)
     export_head(load_head(options.head, target), target, options.format, options.out)
     print(options.out)

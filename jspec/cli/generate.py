@@ -11,6 +11,7 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.methods import find_drafter, model_of
 from jspec.evaluation.conversations import check_prompts
+from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.prompts import load_prompts
 from jspec.profiling import profiled
 from jspec.protocols import trait
@@ -46,7 +47,9 @@ class Generate(DecodingOptions):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Generate, "generate", arguments).for_this_platform()
     decoder, settings = options.load(), part(options, Settings)
-    max_length = check_prompts(model_of(decoder), load_prompts([options.prompt]), settings, options.max_length)
+    prompts = load_prompts([options.prompt])
+    max_length = check_prompts(model_of(decoder), prompts, settings, options.max_length)
+    warn_of_idle_options(decoder, settings, part(options, EngineConfig), prompts)
     engine = Engine(decoder, replace(part(options, EngineConfig), max_length=max_length))
     if options.profile:
         engine.warm_up()

@@ -10,7 +10,7 @@ import tyro
 
 from jspec.models.loading import DEFAULT_TARGET
 from jspec.workflows.grid import METHODS
-from jspec.workflows.options import MethodOptions
+from jspec.workflows.options import DecodingOptions, MethodOptions
 
 T = TypeVar("T")
 
@@ -43,4 +43,8 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
     flags = dataclasses.make_dataclass(cls.__name__, fields, bases=(cls,), frozen=True)
     parsed: Any = tyro.cli(flags, args=list(arguments), prog=f"jspec {command}", description=cls.__doc__)
     values = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(flags)}
-    return cls(**values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in tables})
+    options = cls(**values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in tables})
+    if not isinstance(options, DecodingOptions):
+        return options
+    given = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    return options.with_generation_config(given)

@@ -1,6 +1,7 @@
 """Drafting with an EAGLE head, or any other `Head`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -45,12 +46,16 @@ class EagleDrafter(Drafter):
     def check(self, target: Model) -> None:
         self.head.check_fits(target)
 
+    def describe(self) -> dict[str, Any]:
+        return {"head": self.head, "min_confidence": self.min_confidence}
+
     def training_prompts(self) -> set[str]:
         return set(self.head.notes.get("training_prompts", "").split())
 
     def init(self, spec: StateSpec) -> NeuralState:
         head, config = self.head, self.head.layer_config
         cache = KVCache.empty(spec, head.cache_layers, config.kv_heads, config.head_size, head.dtype)
+        cache = cache.replace(windows=head.windows)
         return NeuralState.empty(cache, config.hidden_size)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:

@@ -28,6 +28,9 @@ class MergedDrafter(Drafter):
     def parts(self) -> tuple[Drafter, Drafter]:
         return self.first, self.second
 
+    def describe(self) -> dict[str, Any]:
+        return {"first": self.first, "second": self.second}
+
     def check(self, target: Model) -> None:
         for part in self.parts:
             getattr(part, "check", lambda _: None)(target)

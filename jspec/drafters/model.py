@@ -1,6 +1,7 @@
 """Drafting with a small standalone model that has the target's tokenizer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -23,11 +24,14 @@ class ModelDrafter(Drafter):
     def __init__(self, model: Model, target: Model, min_confidence: float | None = None):
         ours, theirs = model.origin.tokenizer, target.origin.tokenizer
         require(
-            ours.digest == theirs.digest if ours and theirs else model.vocab_size == target.vocab_size,
+            ours.agrees_with(theirs) if ours and theirs else model.vocab_size == target.vocab_size,
             f"The draft model {model.origin.name} and the target {target.origin.name} have different tokenizers. "
             "Choose a draft model from the target's family.",
         )
         self.model, self.vocab_size, self.min_confidence = model, target.vocab_size, checked_confidence(min_confidence)
+
+    def describe(self) -> dict[str, Any]:
+        return {"model": self.model.architecture(), "min_confidence": self.min_confidence}
 
     def init(self, spec: StateSpec) -> NeuralState:
         return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size)

@@ -1,6 +1,7 @@
 """Drafting with no model: find where the text's ending has occurred before, and propose what followed."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jspec.cache import StateSpec
 from jspec.drafters.grow import Choices, Frontier, grow
 from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
 from jspec.errors import require
+from jspec.identity import options_of
 from jspec.models.corpus import Corpus
 from jspec.models.head import check_provenance
 from jspec.models.model import Model
@@ -56,7 +58,10 @@ class NgramDrafter(Drafter):
         if corpus is not None and target is not None:
             check_provenance(corpus.target, target, "The n-gram corpus")
         self.index = None if corpus is None else CorpusIndex.of(corpus, config.max_match)
-        self.notes = Notes(prompts={sample.prompt for sample in corpus.samples} if corpus else set())
+        self.notes = Notes(prompts=corpus.prompt_digests() if corpus else set())
+
+    def describe(self) -> dict[str, Any]:
+        return options_of(self.config)
 
     def training_prompts(self) -> set[str]:
         return self.notes["prompts"]

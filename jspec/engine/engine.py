@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jspec.console import warn
 from jspec.decode import Decoder, Round
 from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
@@ -319,7 +320,14 @@ def encode(target: Model, prompt: PromptLike) -> list[int]:
 def check_request(target: Model, ids: Sequence[int], settings: Settings, max_length: int, name: str) -> None:
     check_prompt(ids, settings, target.vocab_size, max_length, name)
     if settings.stop:
-        target.origin.require_tokenizer("a stop string")
+        hidden = target.origin.require_tokenizer("a stop string").special_tokens
+        for stop, token in itertools.product(settings.stop, hidden):
+            if token in stop and hidden[token] not in (settings.end_tokens or target.end_tokens):
+                advice = f"To stop at it, add {hidden[token]} to end_tokens."
+                warn(
+                    f"The stop string {stop!r} has the special token {token!r}, which text never shows. {advice}",
+                    once=True,
+                )
 
 
 def _rounds_in(log: Round) -> list[Round]:

@@ -9,7 +9,8 @@ from jax.extend.backend import get_backend
 import pallas_kernels
 from jspec.console import say
 from jspec.errors import JspecError
-from jspec.files import cache_home, digest, locked, read_json, write_json
+from jspec.files import cache_home, locked, read_json, write_json
+from jspec.identity import digest
 from jspec.models.model import Model
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.self_check import check

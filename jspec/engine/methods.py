@@ -15,6 +15,9 @@ from jspec.drafters.plain import NoDrafter
 from jspec.engine.kernels import KernelName, resolve_kernel
 from jspec.engine.tuning_file import tuning_digest, tuning_for
 from jspec.errors import require, unknown
+from jspec.fingerprints import fingerprint
+from jspec.identity import Fields, algorithms, later_facts, later_option, options_of
+from jspec.models.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
 from jspec.protocols import Drafter, Verifier, taps_of, trait
@@ -57,6 +60,11 @@ def build_decoder(
         shape = PLAIN
         if (depth, width, nodes) != (None, None, None):
             warn("depth, width and nodes have no effect with the drafter 'none'.")
+    elif max(depth or 0, width or 0) >= shape.nodes:
+        warn(
+            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Set nodes.",
+            once=True,
+        )
     target.check_taps(taps_of(built_drafter))
     getattr(built_drafter, "check", lambda _: None)(target)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
@@ -89,7 +97,7 @@ def _build(
         require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
     return as_pytree(method), {
         "name": name,
-        "options": dataclasses.asdict(config) if config and dataclasses.is_dataclass(type(config)) else {},
+        "options": options_of(config) if config and dataclasses.is_dataclass(type(config)) else {},
         "source": sorted({found for source in sources if (found := plugins.source_digest(source))}),
     }
 
@@ -103,13 +111,13 @@ def model_of(decoder: Decoder) -> Model:
     return decoder.target  # type: ignore[return-value]
 
 
-def describe(decoder: Decoder) -> dict[str, Any]:
+def describe(decoder: Decoder) -> Fields:
     """Everything about a decoder that can change a result."""
-    shape = decoder.shape
-    return {
+    shape, drafter, verifier = decoder.shape, decoder.drafter, decoder.verifier
+    described = {
         "target": model_of(decoder).identity(),
-        "drafter": decoder.notes["drafter"] | {"weights": weights_digest(decoder.drafter)},
-        "verifier": decoder.notes["verifier"] | {"lossless": trait(decoder.verifier, "lossless")},
+        "drafter": _describe_method(decoder.notes["drafter"], drafter) | {"weights": weights_digest(drafter)},
+        "verifier": _describe_method(decoder.notes["verifier"], verifier) | {"lossless": trait(verifier, "lossless")},
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
         "dtype": model_of(decoder).dtype.name,
         "kernel": decoder.kernel,
@@ -117,3 +125,20 @@ def describe(decoder: Decoder) -> dict[str, Any]:
         "device": jax.devices()[0].device_kind,
         "mesh": decoder.mesh and dict(decoder.mesh.shape),
     }
+    form = later_facts(control_flow=decoder.control_flow)  # It changes only the speed that a run reports.
+    return Fields(described) | form | algorithms("sampling", "decoding") | random_bits()
+
+
+def random_bits() -> Fields:
+    """JAX's one setting that changes the text of a seed."""
+    return later_option("jax_threefry_partitionable", jax.config.values.get("jax_threefry_partitionable", True), True)
+
+
+def _describe_method(notes: Mapping[str, Any], method: Any) -> Fields:
+    """How it was built, and what it is now."""
+    corrections = sorted({one for head in _heads_in(method) for one in head.notes.get("corrections", ())})
+    return Fields(notes) | later_facts(**fingerprint(method)) | later_option("corrections", corrections, [])
+
+
+def _heads_in(method: Any) -> list[Head]:
+    return [leaf for leaf in jax.tree.leaves(method, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]

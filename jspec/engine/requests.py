@@ -105,7 +105,7 @@ class Request:
         self.times.setdefault(event, time.perf_counter())
 
     def _decoded(self) -> str:
-        return "" if self.tokenizer is None else self.tokenizer.decode(self.token_ids)
+        return "" if self.tokenizer is None else self.tokenizer.decode_output(self.token_ids)
 
     def _stop_at(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
@@ -134,7 +134,7 @@ class Request:
         if self.tokenizer is None or not self.token_ids:
             return []
         counts = list(itertools.accumulate([1, *self.rounds]))[:-1]
-        ends = (len(self.tokenizer.decode(self.token_ids[:count]).rstrip("\ufffd")) for count in counts)
+        ends = (len(self.tokenizer.decode_output(self.token_ids[:count]).rstrip("\ufffd")) for count in counts)
         return [*(min(end, len(text)) for end in itertools.accumulate(ends, max)), len(text)]
 
     def stats(self) -> RequestStats:

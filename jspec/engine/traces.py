@@ -48,9 +48,7 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
     tree, count, tokenizer = info.tree, int(info.emitted.count), model_of(decoder).origin.tokenizer
 
     def show(tokens: Any) -> str:
-        return " ".join(
-            repr(tokenizer.decode([int(token)], special=True)) if tokenizer else str(token) for token in tokens
-        )
+        return " ".join(repr(tokenizer.piece(int(token))) if tokenizer else str(token) for token in tokens)
 
     def lines_below(parent: Any, indent: str) -> Iterator[str]:
         children = np.flatnonzero(tree.children(parent))

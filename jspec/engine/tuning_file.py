@@ -6,7 +6,8 @@ from pathlib import Path
 import jax
 
 from jspec.errors import JspecError
-from jspec.files import cache_home, digest, read_json, write_json
+from jspec.files import cache_home, read_json, write_json
+from jspec.identity import digest
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.tree_attention.blocks import Blocks, Problem, Tuning
 from pallas_kernels.tree_attention.tuning import Tuned

@@ -12,18 +12,20 @@ from typing import Any
 from jspec.console import progress, say, warn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine
+from jspec.engine.engine import Engine, encode
 from jspec.engine.methods import describe, model_of, plain
 from jspec.engine.requests import Sample
 from jspec.errors import require
 from jspec.evaluation import timing
-from jspec.evaluation.conversations import check_prompts, converse, key_of
+from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_prompt
+from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.prompt_files import Prompt
 from jspec.evaluation.prompts import PromptSource, load_prompts
 from jspec.evaluation.recordings import open_recording
 from jspec.evaluation.replay import ReplayEngine, check_replayable
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
-from jspec.files import PathLike, append_line, claim, digest, locked, resume_lines
+from jspec.files import PathLike, append_line, locked, resume_lines
+from jspec.identity import Fields, claim, differences, digest, options_of
 from jspec.models.corpus import prompt_digest
 from jspec.settings import Settings
 from jspec.tree import PLAIN
@@ -57,20 +59,17 @@ def evaluate(
     require(trace >= 0, f"trace must be 0 or more, not {trace}.")
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
-    if replay:
-        check_replayable(decoder, settings, config)
-    max_length = check_prompts(model_of(decoder), loaded, settings, config.max_length)
-    batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(loaded))
-    config = replace(config, batch_size=batch_size, max_length=max_length)
-    run = describe_run(decoder, loaded, settings, config) | {"replay": replay, "trace": trace}
+    asked, (config, identity) = config, plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline))
+    warn_of_idle_options(decoder, settings, asked, loaded)
     versions = {name: metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
-    manifest = run | {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
+    notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
+    manifest = identity.without("baseline") | notes
 
     with contextlib.ExitStack() as stack:
         folder = None if out is None else Path(out)
         if folder is not None:
             stack.enter_context(locked(folder))
-            claim(folder / RUN_FILE, FORMAT_VERSION, run | {"baseline": bool(baseline)})
+            claim(folder / RUN_FILE, FORMAT_VERSION, identity)
             if (folder / SUMMARY_FILE).exists():
                 say(f"{folder} is already finished.")
                 return Results.load(folder)
@@ -98,18 +97,22 @@ def evaluate(
     return results
 
 
-def describe_run(
-    decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig
-) -> dict[str, Any]:
-    return describe(decoder) | {
-        "prompts": describe_prompts(prompts),
-        "settings": asdict(settings),
-        "engine": asdict(config),
-    }
+def plan_run(
+    decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, replay: bool = False,
+    trace: int = 0, baseline: bool = False,
+) -> tuple[EngineConfig, Fields]:  # fmt: skip
+    """The config with its sizes settled, and the run's identity."""
+    if replay:
+        check_replayable(decoder, settings, config)
+    max_length = check_prompts(model_of(decoder), prompts, settings, config.max_length)
+    batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts))
+    config = replace(config, batch_size=batch_size, max_length=max_length)
+    run = {"prompts": describe_prompts(prompts), "settings": options_of(settings), "engine": options_of(config)}
+    return config, describe(decoder) | run | {"replay": replay, "trace": trace, "baseline": baseline}
 
 
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
-    return {"count": len(prompts), "digest": digest([asdict(prompt) for prompt in prompts])}
+    return {"count": len(prompts), "digest": digest([prompt.identity() for prompt in prompts])}
 
 
 def plain_config(config: EngineConfig) -> EngineConfig:
@@ -118,11 +121,15 @@ def plain_config(config: EngineConfig) -> EngineConfig:
 
 def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
     seen: set[str] = getattr(decoder.drafter, "training_prompts", set)()
-    ids = [
-        prompt.id
-        for prompt in prompts
-        if prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ()) in seen
-    ]
+
+    def forms(prompt: Prompt) -> set[str]:
+        """A corpus may know a prompt by its text or by its ids."""
+        return {
+            *map(prompt_digest, prompt.turns[:1]),
+            prompt_digest(encode(model_of(decoder), turn_prompt(prompt, []))),
+        }
+
+    ids = [prompt.id for prompt in prompts if seen and forms(prompt) & seen]
     if ids:
         warn(f"The drafter's corpus holds {len(ids)} of these prompts, such as {ids[0]!r}. That flatters acceptance.")
     return ids
@@ -149,7 +156,7 @@ def _run(
             fresh.append(sample)
             if request.trace is not None:
                 tokens = sorted({token for entry in request.trace for token in entry["tokens"] + entry["emitted"]})
-                pieces = {str(token): tokenizer.decode([token], special=True) for token in tokens} if tokenizer else {}
+                pieces = {str(token): tokenizer.piece(token) for token in tokens} if tokenizer else {}
                 traces[key_of(sample)] = {
                     "id": sample.id,
                     "turn": sample.turn,
@@ -183,7 +190,8 @@ def _speed(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[st
 
 def _beside_plain(results: Results, baseline: Results, decoder: Decoder) -> Results:
     for part in ("prompts", "settings", "target"):
-        require(digest(baseline.manifest[part]) == digest(results.manifest[part]), f"The baseline has other {part}.")
+        changes = differences(baseline.manifest[part], results.manifest[part])
+        require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
     pairs = zip(results.samples, baseline.samples, strict=True)
     samples = [replace(ours, same_as_plain=ours.token_ids == theirs.token_ids) for ours, theirs in pairs]
     speed = dict(results.speed)

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from jspec.errors import JspecError, require
+from jspec.identity import options_of
 from jspec.models.tokenizer import Message, assistant, user
 
 MAX_BYTES = 2_000_000_000
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
 _ROLES |= {"chatgpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
+_FIRST_FIELDS = ("id", "turns", "category", "prompt_ids", "system", "replies")
 _TEXT_KEYS = ("turns", "messages", "conversations", "instruction", "prompt", "question")
 
 
@@ -30,6 +32,11 @@ class Prompt:
     @property
     def turn_count(self) -> int:
         return len(self.turns) or 1
+
+    def identity(self) -> dict[str, Any]:
+        """Its fields for hashing. One added since the first release counts only if it is set."""
+        fields = options_of(self)
+        return {key: value for key, value in fields.items() if key in _FIRST_FIELDS or value != fields.defaults[key]}
 
     def messages(self, replies: Sequence[str]) -> list[Message]:
         """The conversation with these replies, up to the user's next turn if there is one."""

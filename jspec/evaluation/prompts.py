@@ -4,14 +4,16 @@ import hashlib
 import http.client
 import itertools
 import urllib.request
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from jspec.console import say
-from jspec.errors import JspecError, require
+from jspec.console import say, warn
+from jspec.errors import JspecError, require, unknown
+from jspec.evaluation.metrics import SPEC_BENCH_GROUPS
 from jspec.evaluation.prompt_files import Prompt, read_prompt_file
 from jspec.files import PathLike, atomic, cache_home
+from jspec.identity import digest
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SPEC_BENCH_URL = (
@@ -23,11 +25,15 @@ SPEC_BENCH_SHA256 = "4b6d33e79484f9841c487ee87d1cf6aa8c6066f61d5d482ff09e5a007fa
 PromptSource = PathLike | Sequence[Prompt | str | Sequence[int]]
 
 
-def load_prompts(source: PromptSource, limit: int | None = None) -> list[Prompt]:
+def load_prompts(
+    source: PromptSource, limit: int | None = None, *, subset: int | None = None, category: str | Sequence[str] = ()
+) -> list[Prompt]:
     """Prompts from a file, from "builtin" or "spec-bench", or from a list of strings or token ids.
 
-    `limit` takes that many, spread evenly over the categories: the same ones every time.
+    `category` keeps only these categories or groups. `subset` then takes that many, with each group in its true
+    proportion, and `limit` that many spread evenly over the categories. Both take the same ones every time.
     """
+    require(limit is None or subset is None, "Give limit or subset, not both.")
     if isinstance(source, str) or not isinstance(source, Sequence):
         path = BUILT_IN if source == "builtin" else spec_bench() if source == "spec-bench" else Path(source)
         prompts = read_prompt_file(path)
@@ -35,7 +41,10 @@ def load_prompts(source: PromptSource, limit: int | None = None) -> list[Prompt]
         prompts = [_as_prompt(index, item) for index, item in enumerate(source)]
         require(prompts, "There are no prompts.")
         require(len({str(prompt.id) for prompt in prompts}) == len(prompts), "Two prompts have the same id.")
-    return prompts if limit is None else _spread(prompts, limit)
+    prompts = _in_categories(prompts, [category] if isinstance(category, str) else category)
+    return (
+        _spread(prompts, limit) if limit is not None else prompts if subset is None else _in_proportion(prompts, subset)
+    )
 
 
 def _as_prompt(index: int, item: Prompt | str | Sequence[int]) -> Prompt:
@@ -44,13 +53,61 @@ def _as_prompt(index: int, item: Prompt | str | Sequence[int]) -> Prompt:
     return Prompt(index, (item,)) if isinstance(item, str) else Prompt(index, prompt_ids=tuple(map(int, item)))
 
 
+def _group(prompt: Prompt) -> str | None:
+    """Spec-Bench reports MT-Bench's eight categories as one group. Any other category is a group of its own."""
+    return SPEC_BENCH_GROUPS.get(prompt.category or "", prompt.category)
+
+
+def _in_categories(prompts: list[Prompt], names: Sequence[str]) -> list[Prompt]:
+    labels = [{label.casefold() for label in (prompt.category, _group(prompt)) if label} for prompt in prompts]
+    for name in names:
+        if not any(name.casefold() in own for own in labels):
+            raise unknown("category", name, set().union(*labels))
+    wanted = {name.casefold() for name in names}
+    return [prompt for prompt, own in zip(prompts, labels, strict=True) if own & wanted or not wanted]
+
+
+def _in_turn(prompts: list[Prompt], indices: Iterable[int]) -> list[int]:
+    """The first of each category, then the second of each, and so on."""
+    by_category = defaultdict(list)
+    for index in indices:
+        by_category[prompts[index].category].append(index)
+    return [index for layer in itertools.zip_longest(*by_category.values()) for index in layer if index is not None]
+
+
 def _spread(prompts: list[Prompt], limit: int) -> list[Prompt]:
     require(limit >= 1, f"limit must be at least 1, not {limit}.")
-    by_category = defaultdict(list)
+    chosen = [prompts[index] for index in sorted(_in_turn(prompts, range(len(prompts)))[:limit])]
+    found, fair = Counter(map(_group, chosen)), Counter(map(_group, _in_proportion(prompts, limit)))
+    if missing := [str(group) for group in dict.fromkeys(map(_group, prompts)) if group not in found]:
+        warn(f"limit {limit} leaves out {', '.join(missing)}. For a figure to publish, use subset.", once=True)
+    elif (excess := found - fair) and excess.most_common(1)[0][1] > 1:
+        group = excess.most_common(1)[0][0]
+        warn(
+            f"limit {limit} takes {found[group]} prompts from {group}, whose true share is {fair[group]}. "
+            "For a figure to publish, use subset.",
+            once=True,
+        )
+    return chosen
+
+
+def _in_proportion(prompts: list[Prompt], count: int) -> list[Prompt]:
+    """Seats go to groups by Sainte-Laguë's rule, so a larger subset holds every smaller one."""
+    require(count >= 1, f"subset must be at least 1, not {count}.")
+    groups = defaultdict(list)
     for index, prompt in enumerate(prompts):
-        by_category[prompt.category].append(index)
-    in_turn = [index for layer in itertools.zip_longest(*by_category.values()) for index in layer if index is not None]
-    return [prompts[index] for index in sorted(in_turn[:limit])]
+        groups[_group(prompt)].append(index)
+    claims = [
+        ((seat + 0.5) / len(members), order, index)
+        for order, members in enumerate(groups.values())
+        for seat, index in enumerate(_evenly(prompts, members))
+    ]
+    return [prompts[index] for index in sorted(index for *_, index in sorted(claims)[:count])]
+
+
+def _evenly(prompts: list[Prompt], members: list[int]) -> list[int]:
+    """A group's prompts in a fixed random order, with its categories in turn. A file's first rows may be odd."""
+    return _in_turn(prompts, sorted(members, key=lambda index: digest(str(prompts[index].id))))
 
 
 def spec_bench() -> Path:

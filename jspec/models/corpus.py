@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jspec.errors import require
-from jspec.files import PathLike, claim, digest, locked, read_json, read_lines, write_lines
+from jspec.files import PathLike, locked, read_json, read_lines, write_lines
+from jspec.identity import claim, digest
 
 FORMAT_VERSION = 1
 HEADER_FILE, SAMPLES_FILE = "corpus.json", "samples.jsonl"
@@ -69,8 +70,18 @@ class Corpus:
         """The number of supervised tokens."""
         return sum(end - start for sample in self.samples for start, end in sample.spans)
 
+    def first(self, tokens: int) -> "Corpus":
+        """The fewest first samples that hold this many supervised tokens, or all of them."""
+        totals = np.cumsum([sample.supervised.sum() for sample in self.samples])
+        return Corpus(self.samples[: np.searchsorted(totals, tokens) + 1], self.target)
+
     def digest(self) -> str:
         return digest([digest([sample.token_ids.tolist(), sample.spans]) for sample in self.samples])
+
+    def prompt_digests(self) -> set[str]:
+        """A hash of each prompt's text and one of its ids, so that it is noticed in either form."""
+        of_ids = {prompt_digest(sample.token_ids[: sample.spans[0][0]]) for sample in self.samples if sample.spans}
+        return {sample.prompt for sample in self.samples} | of_ids
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
         supervised = [sample.token_ids[sample.supervised] for sample in self.samples]
@@ -84,4 +95,4 @@ class Corpus:
 
 def prompt_digest(prompt: str | Iterable[int]) -> str:
     """A short hash of a user message, blind to case and spacing, or of prompt ids."""
-    return digest(" ".join(prompt.casefold().split()) if isinstance(prompt, str) else list(prompt))[:10]
+    return digest(" ".join(prompt.casefold().split()) if isinstance(prompt, str) else list(map(int, prompt)))[:10]

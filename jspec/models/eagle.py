@@ -48,6 +48,10 @@ class Eagle3Config:
     """RoPE's base in its layer. The default is the target's. A larger one leaves more channels to match by content."""
     wired: bool = False
     """Start with attention that sees the newest token and copies from the context. The first tap must be 0."""
+    layers: int = 1
+    """Decoder layers. Only the first is given the token's embedding."""
+    windows: tuple[int, ...] = ()
+    """For each layer, how many of the latest tokens it sees. 0 is all of them, which is the default."""
 
 
 def _eagle3_layer(config: Eagle3Config, target: Model) -> LayerConfig:
@@ -89,6 +93,14 @@ class Eagle3(Head):
         self.fc_norm = nnx.List([RMSNorm(tap_size, eps) for _ in self.taps] if config.fc_norm else [])
         self.fc = Linear(features, size, rngs)
         self.midlayer = Eagle3Layer(self.layer_config, rngs)
+        require(config.layers >= 1, f"layers must be at least 1, not {config.layers}.")
+        require(
+            len(config.windows) in (0, config.layers), f"windows needs one number for each of {config.layers} layers."
+        )
+        self.cache_layers, self.windows = config.layers, tuple(config.windows)
+        self.later_layers = nnx.List(
+            [DecoderLayer(self.layer_config, index, rngs) for index in range(1, config.layers)]
+        )
         self.norm = RMSNorm(size, eps)
         self.feature_scale: Fixed | None = nnx.data(None)
         if size == tap_size:
@@ -125,6 +137,8 @@ class Eagle3(Head):
         normed = layer.hidden_norm(hidden)
         both = jnp.concatenate([layer.norm_input(self.embed_tokens(tokens)), normed], axis=-1)
         out = layer.update(normed if self.config.norm_before_residual else hidden, both, positions, attend)
+        for later in self.later_layers:
+            out = later(out, positions, attend)
         return self.norm(out) if self.config.norm_output else out
 
     def logits(self, hidden: Array) -> Array:
@@ -151,6 +165,8 @@ class Eagle3(Head):
 class Eagle1Config:
     bias: bool = True
     """Give `fc` a bias."""
+    layers: int = 1
+    """Decoder layers."""
 
 
 class Eagle1(Head):
@@ -169,13 +185,19 @@ class Eagle1(Head):
         super().__init__(target, vocabulary, layer_config or _plain_layer(target))
         self.config = config
         self.fc = Linear(2 * target.hidden_size, target.hidden_size, rngs, config.bias)
-        self.layers = nnx.List([DecoderLayer(self.layer_config, 0, rngs, input_norm=False)])
+        require(config.layers >= 1, f"layers must be at least 1, not {config.layers}.")
+        self.cache_layers = config.layers
+        layers = [DecoderLayer(self.layer_config, index, rngs, input_norm=index > 0) for index in range(config.layers)]
+        self.layers = nnx.List(layers)
 
     def fuse(self, features: Array) -> Array:
         return features
 
     def __call__(self, tokens: Array, hidden: Array, positions: Array, attend: Attend) -> Array:
-        return self.layers[0](self.fc(jnp.concatenate([self.embed_tokens(tokens), hidden], axis=-1)), positions, attend)
+        hidden = self.fc(jnp.concatenate([self.embed_tokens(tokens), hidden], axis=-1))
+        for layer in self.layers:
+            hidden = layer(hidden, positions, attend)
+        return hidden
 
 
 ARCHITECTURES = {"eagle3": Eagle3, "eagle1": Eagle1}

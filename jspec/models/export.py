@@ -1,5 +1,7 @@
 """Write a head for other tools, or refuse one that their format cannot express."""
 
+import contextlib
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +12,7 @@ from jspec.files import PathLike, write_json, write_text
 from jspec.models.eagle import Eagle1, Eagle3, default_taps
 from jspec.models.head import Borrowed, Head
 from jspec.models.head_files import head_tensors
-from jspec.models.head_formats import SPECFORGE_ARCHITECTURE, SPECULATORS_FLAGS, TAPS_KEY, safeailab_config
+from jspec.models.head_formats import EXPORT_MARK, SPECFORGE_ARCHITECTURE, SPECULATORS_FLAGS, TAPS_KEY, safeailab_config
 from jspec.models.model import Model
 from jspec.models.weights import WEIGHTS_FILE, write_tensors
 
@@ -39,19 +41,35 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
         if head.vocabulary is None and format != "speculators":  # Their loaders expect both, even so.
             tensors |= {"d2t": np.zeros(target.vocab_size, np.int64), "t2d": np.ones(target.vocab_size, bool)}
         if format == "specforge":
-            config |= {
-                "architectures": [SPECFORGE_ARCHITECTURE],
-                "eagle_config": {TAPS_KEY: [tap - 1 for tap in head.taps]},
-            }
-            config |= {"fc_norm": head.config.fc_norm, **({} if head.config.norm_logits else {"norm_output": False})}
+            config = _specforge_config(head)
         elif format == "speculators":
             config = _speculators_config(head, target)
-            tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+            tensors = {_numbered_layer(name): tensor for name, tensor in tensors.items()}
             # Under transformers 5, speculators can leave a missing embedding uninitialised.
             tensors["embed_tokens.weight"] = np.asarray(head.embed_tokens.weight[...])
-    write_tensors(out / WEIGHTS_FILE, tensors)
-    write_text(out / "README.md", _model_card(head, target, format))
-    write_json(out / "config.json", config | {"torch_dtype": tensors["fc.weight"].dtype.name})
+    try:
+        write_tensors(out / WEIGHTS_FILE, tensors)
+        write_text(out / "README.md", _model_card(head, target, format))
+        write_json(out / "config.json", config | {"torch_dtype": tensors["fc.weight"].dtype.name})
+    except BaseException:
+        for name in (WEIGHTS_FILE, "README.md"):  # The folder must be empty for the next try.
+            with contextlib.suppress(OSError):
+                (out / name).unlink()
+        raise
+
+
+def _numbered_layer(name: str) -> str:
+    name = re.sub(r"^later_layers\.(\d+)", lambda found: f"layers.{int(found[1]) + 1}", name)
+    return name.replace("midlayer.", "layers.0.")
+
+
+def _specforge_config(head: Eagle3) -> dict[str, Any]:
+    return safeailab_config(head) | {
+        "architectures": [SPECFORGE_ARCHITECTURE],
+        "eagle_config": {TAPS_KEY: [tap - 1 for tap in head.taps]},
+        TAPS_KEY: list(head.taps),  # vLLM reads only this one.
+        "fc_norm": head.config.fc_norm,
+    }
 
 
 def _obstacles(head: Head, target: Model, format: str) -> list[str]:
@@ -60,6 +78,7 @@ def _obstacles(head: Head, target: Model, format: str) -> list[str]:
         "head size": format == "safeailab" and layer.head_size * layer.heads != layer.hidden_size,
         "RoPE scaling": format == "safeailab" and layer.rope.kind != "default",
         "q/k norm": format != "speculators" and layer.qk_norm,
+        "attention bias": layer.qkv_bias and (format == "specforge" or (type(head) is Eagle1) == layer.output_bias),
         "own embedding": format == "specforge" and not isinstance(head.embed_tokens.weight, Borrowed),
     }
     if type(head) is Eagle1:
@@ -69,18 +88,29 @@ def _obstacles(head: Head, target: Model, format: str) -> list[str]:
         allowed = {"safeailab": (), "specforge": ("fc_norm",), "speculators": SPECULATORS_FLAGS}[format]
         checks |= {flag: getattr(head.config, flag) and flag not in allowed for flag in SPECULATORS_FLAGS}
         checks["two norms before fc"] = head.config.fc_norm and head.config.norm_before_fc
-        checks["norm_logits=False"] = not head.config.norm_logits and format != "specforge"
-        layers = len(target.layers)
-        in_range = len(head.taps) == 3 and all((format == "specforge") <= tap < layers for tap in head.taps)
-        checks[f"taps {list(head.taps)}"] = head.taps != default_taps(layers) if format == "safeailab" else not in_range
+        checks["norm_logits=False"] = not head.config.norm_logits  # The servers always apply the final norm.
+        checks["several layers"] = head.cache_layers > 1 and format != "speculators"
+        checks["sliding window"] = len({*head.windows} - {0}) > (format == "speculators")
+        checks[f"taps {list(head.taps)}"] = not _can_tap(format, head.taps, len(target.layers))
     else:
         checks["own architecture"] = True
     return [name for name, blocks in checks.items() if blocks]
 
 
+def _can_tap(format: str, taps: tuple[int, ...], layers: int) -> bool:
+    if format == "safeailab":
+        return taps == default_taps(layers) and list(taps) == sorted(set(taps))
+    # The servers collect each layer once, in layer order.
+    allowed = range(layers + 1) if format == "speculators" else range(1, layers) if len(taps) == 3 else range(0)
+    return list(taps) == [tap for tap in allowed if tap in taps]
+
+
 def _speculators_config(head: Eagle3, target: Model) -> dict[str, Any]:
     layer = safeailab_config(head)
-    outer = {key: layer.pop(key) for key in ("draft_vocab_size", "target_hidden_size")}
+    outer = {key: layer.pop(key, None) for key in ("draft_vocab_size", "target_hidden_size")}
+    outer["target_hidden_size"] = target.hidden_size
+    if len(head.taps) != 3:
+        layer["num_aux_hidden_states"] = len(head.taps)  # vLLM sizes fc by this.
     proposal = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     return outer | {
         "architectures": ["Eagle3DraftModel"],
@@ -117,5 +147,5 @@ def _model_card(head: Head, target: Model, format: str) -> str:
     return (
         f"---\ntags:\n- speculative-decoding\n- {kind.lower().replace('-', '')}\n---\n\n"
         f"# {kind} draft head for `{target.origin.name}`\n\n"
-        f"Exported by jspec. It drafts for that target and generates nothing by itself.\n\n{listed}"
+        f"{EXPORT_MARK}. It drafts for that target and generates nothing by itself.\n\n{listed}"
     )

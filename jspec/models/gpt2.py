@@ -62,7 +62,7 @@ class GPT2(Model):
         return self.embed_tokens(tokens) + self.wpe(positions)
 
     def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
-        if name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight")):
+        if name.endswith((".attn.bias", ".attn.masked_bias")):
             return None
         if ".c_" in name and name.endswith(".weight"):  # GPT-2 stores these as [in, out].
             tensor = Stored(tensor.shape[::-1], lambda read=tensor.read: read().T)  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """What all draft heads share. One definition serves training and decoding."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.console import warn
 from jspec.errors import require
+from jspec.identity import Fields, options_of
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
@@ -33,6 +35,7 @@ class Head(nnx.Module):
 
     taps: Taps
     cache_layers: int = 1
+    windows: tuple[int, ...] = ()  # For each layer, how many of the latest tokens it sees. 0, or no entry, is all.
     default_loss: str = "cross_entropy"
     default_input_noise: float = 0.0
 
@@ -77,6 +80,12 @@ class Head(nnx.Module):
         rows = target.output_head.weight[...]
         return rows if self.vocabulary is None else rows[self.vocabulary[...]]
 
+    def describe(self) -> Fields:
+        """All that a built-in head computes with, apart from its weights."""
+        config = getattr(self, "config", None)
+        options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
+        return Fields({"taps": self.taps, "layer": options_of(self.layer_config), "options": options})
+
     def check_fits(self, target: Model) -> None:
         check_sizes(self.target_sizes, target, "The head")
         target.check_taps(self.taps)
@@ -100,7 +109,7 @@ def check_provenance(recorded: Mapping[str, Any] | None, target: Model, what: st
         f"{what} was made with the tokenizer of {recorded['name']}, and {origin.name} has a different one.",
     )
     same_commit = origin.revision is not None and origin.revision == recorded["revision"]  # This saves hashing them.
-    if not same_commit and recorded["weights"] != weights_digest(target):
+    if origin.has_layers and not same_commit and recorded["weights"] != weights_digest(target):
         warn(f"{what} was made with other weights ({recorded['name']}), so acceptance may be lower.")
     elif recorded["chat_template"] != (tokenizer and tokenizer.template):
         warn(f"{what} was made with another chat template, so acceptance may be lower.")

@@ -4,6 +4,8 @@ jspec's own layout is SafeAILab's, with a `jspec` entry in config.json for what 
 """
 
 import dataclasses
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,19 @@ from jspec.models import hub
 from jspec.models.eagle import ARCHITECTURES
 from jspec.models.fused_mlp import separate_mlps
 from jspec.models.head import Borrowed, Fixed, Head, check_provenance, check_sizes
-from jspec.models.head_formats import FORMAT_VERSION, describe_head, safeailab_config
+from jspec.models.head_formats import FORMAT_VERSION, HeadDescription, describe_head, safeailab_config
 from jspec.models.layers import Embedding
 from jspec.models.model import Model
 from jspec.models.weights import (
-    TORCH_FILE,
     WEIGHTS_FILE,
     Stored,
     fill,
     named_variables,
-    open_tensors,
-    open_torch_file,
     write_tensors,
 )
 from jspec.pytrees import Notes
+
+HEAD_FILES = ("*.json", "README.md")
 
 
 def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head:
@@ -39,38 +40,43 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
 
     A checkpoint never chooses code to run, so a user's own head needs its `arch`, as `module:attr`.
     """
-    folder, revision = hub.fetch(name, ("*.json", *hub.SAFETENSORS), quiet=False)
-    config = read_json(folder / "config.json")
-    if any(folder.glob("model*.safetensors*")):
-        stored = open_tensors(folder)
-    else:
-        stored = open_torch_file(hub.fetch(name, (TORCH_FILE,), revision, quiet=False)[0] / TORCH_FILE)
-    found = describe_head(config, stored, target, folder)
-    what = f"The head {name}"
-    check_sizes(found.target_sizes, target, what)
-    check_provenance(found.notes.get("target"), target, what)
+    folder, revision = hub.fetch(name, HEAD_FILES)
+    config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
+    found = describe_head(config, {key: tensor.shape for key, tensor in stored.items()}, target.vocab_size, folder)
+    check_sizes(found.target_sizes, target, f"The head {name}")
     require(
         arch or found.arch in ARCHITECTURES,
-        f"{what} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint names, "
-        "so give it yourself: --drafter.arch module:attr, or arch= in Python.",
+        f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
+        "names, so give it yourself: --drafter.arch module:attr, or arch= in Python.",
     )
-    tensors = {found.own_name(key): tensor for key, tensor in stored.items() if not key.endswith("inv_freq")}
-    vocabulary = _read_vocabulary(tensors, target.vocab_size, what)
-    factory = plugins.find("architecture", arch or found.arch, ARCHITECTURES)
+    tensors = {ours: stored[theirs] for theirs, ours in found.own_names.items()}
+    vocabulary = _read_vocabulary(tensors, target.vocab_size, f"The head {name}")
+
+    def is_its_own(key: str, borrowed: nnx.Variable) -> bool:
+        """Other tools need copies of the target's tables. One that is still the target's stays borrowed."""
+        if key in tensors and np.array_equal(tensors[key].read().astype(target.dtype), borrowed[...]):
+            del tensors[key]
+        return key in tensors
+
+    head = empty_head(replace(found, arch=arch or found.arch), target, vocabulary, name, is_its_own)
+    fill(stored_variables(head), tensors, target.dtype, name)
+    return head
+
+
+def empty_head(
+    found: HeadDescription, target: Model, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
+) -> Head:
+    """The head that `found` describes, with a place for each tensor. `is_its_own` settles which tables it stores."""
+    check_sizes(found.target_sizes, target, f"The head {name}")
+    check_provenance(found.notes.get("target"), target, f"The head {name}")
+    factory = plugins.find("architecture", found.arch, ARCHITECTURES)
     head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
     head.notes = nnx.static(Notes(found.notes, arch=factory.name, options=found.options, trained=True))
-
-    for key, table in (("lm_head.weight", head.lm_head.weight), ("embed_tokens.weight", head.embed_tokens.weight)):
-        # Other tools need copies of the target's tables. One that is still the target's stays borrowed.
-        stored_copy = key in tensors and isinstance(table, Borrowed)
-        if stored_copy and np.array_equal(tensors[key].read().astype(target.dtype), table[...]):
-            del tensors[key]
-    if "lm_head.weight" in tensors and isinstance(head.lm_head.weight, Borrowed):
+    if isinstance(head.lm_head.weight, Borrowed) and is_its_own("lm_head.weight", head.lm_head.weight):
         head.lm_head = Embedding(nnx.Param(head.lm_head.weight[...]))
-    size = head.layer_config.hidden_size
-    if "embed_tokens.weight" in tensors or size != target.hidden_size:
+    size, embedding = head.layer_config.hidden_size, head.embed_tokens.weight
+    if isinstance(embedding, Borrowed) and (is_its_own("embed_tokens.weight", embedding) or size != target.hidden_size):
         head.embed_tokens = Embedding(Fixed(jnp.zeros((target.vocab_size, size), target.dtype)))
-    fill(stored_variables(head), tensors, target.dtype, name)
     return head
 
 
@@ -79,7 +85,7 @@ def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
     arch = head.notes.get("arch") or next((key for key, cls in ARCHITECTURES.items() if type(head) is cls), None)
     config: Any = getattr(head, "config", None)
     options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
-    notes = {key: value for key, value in head.notes.items() if key != "trained"}
+    notes = {key: value for key, value in head.notes.items() if key not in ("trained", "corrections")}
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
     tensors = head_tensors(head, with_output_rows=not compact and arch == "eagle3")
     if compact:

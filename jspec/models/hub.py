@@ -1,49 +1,124 @@
 """From a Hugging Face name or a folder to files on disk."""
 
 import contextlib
+import glob
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
+from jspec.console import warn
 from jspec.errors import JspecError, require
-from jspec.files import PathLike
+from jspec.files import PathLike, read_json
+from jspec.models.weights import TORCH_FILE, WEIGHTS_FILE, Stored, open_tensors, weight_files
 
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The shipped head and the published figures are for this commit, and a branch can move.
+PINNED = {DEFAULT_TARGET.casefold(): "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-SAFETENSORS = ("model*.safetensors",)
+_PROBE_SECONDS = 5
 
 
 def fetch(
     name: PathLike, patterns: tuple[str, ...], revision: str | None = None, quiet: bool = True
 ) -> tuple[Path, str | None]:
-    """The folder that holds the model's files, and its Hub commit. `name@revision` also works."""
+    """The folder that holds the model's files, and its Hub commit. `name@revision` also works.
+
+    If the Hub fails, the copy in the Hugging Face cache is used, with a notice.
+    """
     if Path(name).expanduser().is_dir():
         require(revision is None, f"{name} is a folder, so it has no revision {revision!r}.")
         return Path(name).expanduser(), None
-    repo, _, pinned = str(name).partition("@")
+    repo, _, asked = str(name).partition("@")
     require(not Path(name).exists(), f"{name} is a file. Give the folder that holds config.json.")
+    is_first_call, revision = revision is None, revision or asked or PINNED.get(repo.casefold())
     try:
         with disable_progress_bars() if quiet else contextlib.nullcontext():
-            folder = huggingface_hub.snapshot_download(
-                repo, revision=revision or pinned or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                )
             )
-    except errors.GatedRepoError:
-        raise JspecError(
+        failure = _failure_of_hub(repo, revision) if is_first_call else None  # The client falls back in silence.
+    except Exception as error:  # The client, and the HTTP library under it, raise many unrelated types.
+        cached = _cached_folder(repo, revision)
+        if cached is None or not any(any(cached.glob(pattern)) for pattern in patterns):
+            raise _explained(error, repo, revision) from None
+        folder, failure = cached, error
+    if failure is not None and is_first_call:
+        warn(f"The Hub did not answer for {repo} ({_cause(failure)}), so its cached commit {folder.name} is used.")
+    return folder, folder.name
+
+
+def fetch_tensors(
+    name: PathLike, folder: Path, revision: str | None, wanted: Callable[[str], bool] = lambda _: True
+) -> dict[str, Stored]:
+    """The tensors of a model whose small files are in `folder`. A shard with no `wanted` one is not downloaded."""
+    if revision is not None:
+        index = folder / f"{WEIGHTS_FILE}.index.json"
+        shards = read_json(index).get("weight_map", {}).items() if index.exists() else ()
+        files = {WEIGHTS_FILE, *(shard for tensor, shard in shards if wanted(tensor))}
+        if not any(folder.glob("pytorch_model*.bin")):
+            _fetch_files(name, folder, revision, files)
+        if not any(folder.glob("*.safetensors")):
+            _fetch_files(name, folder, revision, set(weight_files(folder) or [TORCH_FILE]))
+    return open_tensors(folder, wanted)
+
+
+def _fetch_files(name: PathLike, folder: Path, revision: str, files: set[str]) -> None:
+    missing = [file for file in sorted(files) if not (folder / file).exists()]
+    if missing and (missing != [WEIGHTS_FILE] or len(files) == 1):  # A sharded model need not have the single file.
+        fetch(name, tuple(map(glob.escape, missing)), revision, quiet=False)
+
+
+def tensor_shapes(name: PathLike, folder: Path, revision: str | None) -> dict[str, tuple[int, ...]]:
+    """From the files' headers. Safetensors on the Hub are not downloaded for this."""
+    if revision is not None and not any(folder.glob("*.safetensors")):
+        with contextlib.suppress(Exception):  # If the Hub will not serve a header alone, the download says why.
+            files = huggingface_hub.get_safetensors_metadata(str(name).partition("@")[0], revision=revision)
+            return {
+                key: tuple(one.shape) for file in files.files_metadata.values() for key, one in file.tensors.items()
+            }
+    return {key: tensor.shape for key, tensor in fetch_tensors(name, folder, revision).items()}
+
+
+def _failure_of_hub(repo: str, revision: str | None) -> Exception | None:
+    try:
+        huggingface_hub.model_info(repo, revision=revision, timeout=_PROBE_SECONDS)
+        next(iter(huggingface_hub.list_repo_tree(repo, revision=revision)), None)
+    except Exception as error:
+        return error
+    return None
+
+
+def _cached_folder(repo: str, revision: str | None) -> Path | None:
+    with contextlib.suppress(errors.HFValidationError):
+        if isinstance(config := huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision), str):
+            return Path(config).parent
+    return None
+
+
+def _cause(error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    return str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
+
+
+def _explained(error: Exception, repo: str, revision: str | None) -> JspecError:
+    if isinstance(error, errors.GatedRepoError):
+        return JspecError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise JspecError(f"{repo} has no revision {revision or pinned!r}.") from None
-    except errors.LocalEntryNotFoundError as error:
-        # The client reports a lost connection, a server's error and offline mode all as this one.
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise JspecError(
-            f"{repo} is not a folder, is not in the Hugging Face cache, and could not be fetched from the Hub "
-            f"({cause}). Check the name, the connection and HF_HUB_OFFLINE."
-        ) from None
-    except (errors.HFValidationError, errors.HfHubHTTPError):
-        raise JspecError(
-            f"{name} is neither a folder nor a model on the Hugging Face Hub. "
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return JspecError(f"{repo} has no revision {revision!r}.")
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError) or status in (401, 404):
+        return JspecError(
+            f"{repo} is neither a folder nor a model on the Hugging Face Hub. "
             "Check the name, or run `hf auth login` if it is private."
-        ) from None
-    return Path(folder), Path(folder).name
+        )
+    return JspecError(
+        f"{repo} is not a folder, is not whole in the Hugging Face cache, and could not be fetched from the Hub "
+        f"({_cause(error)}). Check the name, the connection and HF_HUB_OFFLINE. Finished files are kept."
+    )

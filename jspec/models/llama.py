@@ -28,6 +28,6 @@ class Llama(Model):
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], layer.hidden_size, rngs)
 
     def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
-        if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and self.lm_head is None):
+        if name.endswith("rotary_emb.inv_freq"):
             return None
         return name.removeprefix("model."), tensor

@@ -1,37 +1,36 @@
 """Load a target by Hugging Face name or folder."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from jspec.console import warn
 from jspec.errors import JspecError, out_of_memory, require, unknown
-from jspec.files import PathLike, read_json, remembered
+from jspec.files import PathLike, read_json
+from jspec.identity import remembered
 from jspec.models import hub
 from jspec.models.fused_mlp import fuse_mlps
+from jspec.models.generation_config import read_generation_config
 from jspec.models.gpt2 import GPT2
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.models.layers import Embedding
 from jspec.models.llama import Llama
 from jspec.models.model import Model, Origin
 from jspec.models.tokenizer import Tokenizer
-from jspec.models.weights import fill, named_variables, open_tensors
+from jspec.models.weights import Stored, fill, named_variables
 from jspec.sharding import MODEL, checked_mesh, place
 
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES: dict[str, type[Model]] = {"llama": Llama, "mistral": Llama, "qwen2": Llama, "qwen3": Llama, "gpt2": GPT2}
+_OUTPUT_ROWS, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 DTypeName = Literal["auto", "float32", "bfloat16"]
-
-
-class _OneKey(nnx.Rngs):
-    """For building a model of shapes alone. A new key for each weight would take a second."""
-
-    def params(self) -> jax.Array:
-        return self.default.key[...]
 
 
 def resolve_dtype(dtype: str) -> str:
@@ -41,7 +40,6 @@ def resolve_dtype(dtype: str) -> str:
     return dtype if dtype != "auto" else "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-@out_of_memory("loading the model", "Raise tensor_parallel, or set dtype to bfloat16.")
 def load_target(
     name: PathLike = DEFAULT_TARGET,
     *,
@@ -50,18 +48,31 @@ def load_target(
     chat_template: str | None = None,
     thinking: bool | None = None,
     mesh: Mesh | None = None,
+    layers: bool = True,
 ) -> Model:
     """Load a model with its tokenizer and end tokens. `name` is a folder, a Hub name, or `name@revision`.
 
     `system` replaces the template's system prompt. `chat_template` is a Jinja file, or "none" for
     plain text. `thinking` sets the switch of templates that have one. `mesh` splits the weights
-    along its axis "model", and batches along its axis "data".
+    along its axis "model", and batches along its axis "data". With `layers` false, only the embedding,
+    the final norm and the output rows are read, which is enough to load and export a head.
     """
-    resolved = resolve_dtype(dtype)
     # The small files come first, so that an unsupported model costs no large download.
+    model = outline_of(name, dtype, system=system, chat_template=chat_template, thinking=thinking, mesh=mesh)
+    return read_weights(model, layers)
+
+
+def outline_of(
+    name: PathLike, dtype: DTypeName = "auto", *, system: str | None = None, chat_template: str | None = None,
+    thinking: bool | None = None, mesh: Mesh | None = None,
+) -> Model:  # fmt: skip
+    """A model with its tokenizer, and with shapes in place of all its weights."""
+    resolved = resolve_dtype(dtype)
     folder, revision = hub.fetch(name, hub.SMALL_FILES)
     config = _read_config(folder, str(name))
     model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, _OneKey(0)))
+    for variable in named_variables(model).values():
+        variable.set_value(jax.ShapeDtypeStruct(variable.shape, resolved))
     if mesh is not None:
         model.mesh = mesh = checked_mesh(mesh)
         layer, parts = model.layer_config, mesh.shape[MODEL]
@@ -70,18 +81,67 @@ def load_target(
             f"Tensor parallelism over {parts} devices does not divide the {layer.heads} heads and {layer.kv_heads} "
             f"key-value heads of {name}. Use a divisor of {layer.kv_heads}.",
         )
-    tokenizer = Tokenizer.load(folder, system, chat_template, thinking)
+    tokenizer, generation = Tokenizer.load(folder, system, chat_template, thinking), read_generation_config(folder)
+    end_tokens, corrections = _declared_end_tokens(folder, config, tokenizer), []
+    if tokenizer and (closing := tokenizer.turn_end()) is not None and closing not in end_tokens:
+        warn(
+            f"The chat template ends a reply with {tokenizer.piece(closing)!r}, which {name} does not list as an end "
+            "token. It is taken as one.",
+            once=True,
+        )
+        end_tokens += (closing,)
+        corrections.append("ends at the template's closing token")
+    if tokenizer and tokenizer.keeps_first_space:
+        corrections.append("keeps the first space of a continuation")
+    architectures = tuple(config.get("architectures") or ())
+    model.origin = Origin(
+        str(name), revision, tokenizer, end_tokens, architectures, generation, tuple(corrections), False, folder
+    )
+    return model
+
+
+@out_of_memory("loading the model", "Raise tensor_parallel, or set dtype to bfloat16.")
+def read_weights(model: Model, layers: bool = True) -> Model:
+    """Fill an outline in place. Without `layers`, theirs are neither read nor downloaded."""
+    origin = model.origin
+
+    def is_wanted(key: str) -> bool:
+        return layers or not key.startswith("layers.")
+
+    def is_wanted_as_stored(key: str) -> bool:
+        return is_wanted((model.adopt(key, Stored((), np.zeros(()).copy)) or (key,))[0])
 
     def to_device(key: str, array: Any) -> jax.Array:
-        return jax.device_put(array) if mesh is None else place(array, mesh, *model.mesh_axes(key))
+        return jax.device_put(array) if model.mesh is None else place(array, model.mesh, *model.mesh_axes(key))
 
-    hub.fetch(name, hub.SAFETENSORS, revision, quiet=any(folder.glob("*.safetensors")))
-    tensors = dict(adopted for stored in open_tensors(folder).items() if (adopted := model.adopt(*stored)))
-    fill(named_variables(model), tensors, resolved, name, to_device)
-    fuse_mlps(model)
-    end_tokens, architectures = _end_tokens(folder, config, tokenizer), tuple(config.get("architectures") or ())
-    model.origin = Origin(str(name), revision, tokenizer, end_tokens, architectures)
-    return model
+    stored = hub.fetch_tensors(origin.name, origin.folder, origin.revision, is_wanted_as_stored)
+    tensors = dict(adopted for item in stored.items() if (adopted := model.adopt(*item)))
+    if model.lm_head is None and _OUTPUT_ROWS in tensors:
+        _settle_tied_rows(model, tensors)
+    variables = {key: variable for key, variable in named_variables(model).items() if is_wanted(key)}
+    fill(variables, tensors, model.dtype, origin.name, to_device)
+    model.origin = replace(origin, has_layers=layers)
+    return fuse_mlps(model) if layers else model
+
+
+def _settle_tied_rows(model: Model, tensors: dict[str, Stored]) -> None:
+    """The config ties the output rows to the embedding, yet they are stored. Do as transformers does."""
+    if _EMBEDDING not in tensors:
+        tensors[_EMBEDDING] = tensors.pop(_OUTPUT_ROWS)
+    elif np.array_equal(tensors[_EMBEDDING].read(), tensors[_OUTPUT_ROWS].read()):
+        del tensors[_OUTPUT_ROWS]
+    else:
+        warn(
+            f"The config of {model.origin.name} ties its embeddings, but its stored lm_head differs. That one is used."
+        )
+        model.lm_head = nnx.data(Embedding(nnx.Param(model.embed_tokens.weight.get_value())))
+
+
+class _OneKey(nnx.Rngs):
+    """For building a model of shapes alone. A new key for each weight would take a second."""
+
+    def params(self) -> jax.Array:
+        return self.default.key[...]
 
 
 def _read_config(folder: Path, name: str) -> dict[str, Any]:
@@ -115,7 +175,7 @@ def _sliding_window(config: Mapping[str, Any]) -> int | None:
     return config.get("sliding_window") if "sliding_attention" in kinds else None
 
 
-def _end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+def _declared_end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     path = folder / "generation_config.json"
     declared = (read_json(path) if path.exists() else config).get("eos_token_id")
     if declared is None and tokenizer is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.cache import CachedAttention, KVCache, StateSpec
 from jspec.errors import JspecError, require
+from jspec.identity import Fields, later_facts, later_option, options_of
+from jspec.models.generation_config import requested_settings
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import Stored, weights_digest
 from jspec.protocols import FINAL_TAP, Attend, Taps
+from jspec.settings import Settings
 from jspec.sharding import MODEL
 
 
@@ -27,6 +31,11 @@ class Origin:
     tokenizer: Tokenizer | None = field(default=None, compare=False)
     end_tokens: tuple[int, ...] = field(default=(), compare=False)
     architectures: tuple[str, ...] = field(default=(), compare=False)
+    generation: Mapping[str, Any] = field(default_factory=dict, compare=False)  # Its generation_config.json.
+    # Where jspec now reads these files otherwise than its first release did, which makes that one's results stale.
+    corrections: tuple[str, ...] = field(default=(), compare=False)
+    has_layers: bool = field(default=True, compare=False)  # False if their weights were left on the disk.
+    folder: Path = field(default=Path(), compare=False)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -88,10 +97,19 @@ class Model(nnx.Module):
     def tokenizer(self) -> Tokenizer:
         return self.origin.require_tokenizer("text")
 
-    def identity(self) -> dict[str, Any]:
+    def generation_settings(self, **changes: Any) -> Settings:
+        """Settings that sample as the model's generation_config.json says. `changes` win over it."""
+        return Settings(**requested_settings(self.origin.generation) | changes)
+
+    def architecture(self) -> Fields:
+        """What the model computes with, apart from its weights."""
+        sizes = {"family": type(self).__name__, "layers": len(self.layers), "max_positions": self.max_positions}
+        return options_of(self.layer_config) | sizes
+
+    def identity(self) -> Fields:
         """What corpora, heads, recordings and results record about their target."""
         tokenizer = self.origin.tokenizer
-        return {
+        first = {
             "name": self.origin.name,
             "revision": self.origin.revision,
             "weights": weights_digest(self),
@@ -100,6 +118,9 @@ class Model(nnx.Module):
             "system": tokenizer and tokenizer.system,
             "thinking": tokenizer and tokenizer.thinking,
         }
+        steps = tokenizer and tokenizer.steps
+        later = later_facts(config=self.architecture(), end_tokens=self.end_tokens, tokenizer_steps=steps)
+        return Fields(first) | later | later_option("corrections", list(self.origin.corrections), [])
 
     def check_taps(self, taps: Taps) -> None:
         require(
@@ -114,6 +135,7 @@ class Model(nnx.Module):
     def forward(
         self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"], attend: Attend, taps: Taps = ()
     ) -> tuple[Float[Array, "B T H"], Float[Array, "B T F"]]:
+        require(self.origin.has_layers, f"{self.origin.name} was loaded without its layers, so it cannot be run.")
         stream = [self.embed(tokens, positions)]
         for layer in self.layers:
             stream.append(layer(stream[-1], positions, attend))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jspec.console import warn
 from jspec.errors import require
 from pallas_kernels.common import on_cpu
 
@@ -41,6 +42,8 @@ class Rope:
             given.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
         fraction = given.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1
         require(fraction == 1, "partial_rotary_factor is not supported.")
+        if given.pop("attn_factor", 1) != 1:
+            warn("RoPE's attn_factor is ignored, as transformers ignores it. vLLM and SGLang apply it.", once=True)
         for key in _REQUIRED_KEYS[kind]:
             require(key in given, f"RoPE scaling {kind!r} needs {key!r} in the config.")
         for key in given:

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,8 +13,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from jspec.console import warn
 from jspec.errors import JspecError, require
-from jspec.files import digest, remembered
+from jspec.identity import digest, remembered
 from jspec.models import chat_template
 from jspec.models.hub import SMALL_FILES
 
@@ -69,20 +72,73 @@ class Tokenizer:
         """Equal for tokenizers that give every id the same meaning."""
         return digest(self.core.get_vocab())
 
+    @functools.cached_property
+    def steps(self) -> dict[str, str]:
+        """A hash of each step between text and ids. Tokenizers with one vocabulary can differ in these."""
+        steps = json.loads(self.core.to_str())
+        steps |= {"merges": steps.pop("model") | {"vocab": None}, "named_tokens": self.named_tokens}
+        steps["split_special_tokens"] = self.core.encode_special_tokens
+        return {name: digest(step) for name, step in steps.items() if name not in ("version", "truncation", "padding")}
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether every id that both have means the same. One may have added tokens that the other lacks."""
+        smaller, larger = sorted((self.core.get_vocab(), other.core.get_vocab()), key=len)
+        return smaller.items() <= larger.items()
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that `decode` leaves out."""
+        return {token.content: id for id, token in self.core.get_added_tokens_decoder().items() if token.special}
+
     @property
     def end_token(self) -> int | None:
         return self.core.token_to_id(self.named_tokens["eos_token"]) if "eos_token" in self.named_tokens else None
 
+    def turn_end(self) -> int | None:
+        """The special token with which the template closes a reply, if it has one."""
+        marker = "REPLY-GOES-HERE"
+        try:
+            text = self._render([user("a"), assistant(marker), user("b")], reply=False)
+        except JspecError:  # There is no template, or it takes only one turn.
+            return None
+        after = text.partition(marker)[2].lstrip()
+        closing = [token for token in self.special_tokens if after.startswith(token)]
+        return self.special_tokens[max(closing, key=len)] if closing else None
+
     def encode(self, text: str) -> list[int]:
-        """The ids of formatted text. A template writes its own start token, so none is added."""
-        return self.core.encode(text, add_special_tokens=self.template is None).ids
+        """The ids of formatted text. A start token is added to plain text that lacks one; a template writes its own."""
+        has_start = self.template is not None or text.startswith(self.named_tokens.get("bos_token") or ())
+        return self._encode(text, not has_start)
 
     def encode_piece(self, text: str) -> list[int]:
         """The ids of text from the middle of a sequence."""
-        return self.core.encode(text, add_special_tokens=False).ids
+        return self._encode(text, False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise JspecError(f"The text has {broken[0]!a}, which is half of a character. Check its encoding.")
+        return self.core.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.core.decode(np.atleast_1d(np.asarray(ids, int)).tolist(), skip_special_tokens=not special)
+
+    def decode_output(self, ids: Sequence[int]) -> str:
+        """The text of new tokens. After plain text they continue the prompt, so a first space is theirs."""
+        return self._decode_in_place(ids, special=False) if self.keeps_first_space else self.decode(ids)
+
+    def piece(self, id: int) -> str:
+        """One token's text, as it reads in the middle of a sequence."""
+        return self._decode_in_place([id], special=True)
+
+    @functools.cached_property
+    def keeps_first_space(self) -> bool:
+        """SentencePiece drops the space that a text begins with, which is wrong for a continuation."""
+        word = self.encode_piece("a b")[-1:]
+        return self.template is None and self.decode(word) != self._decode_in_place(word, special=False)
+
+    def _decode_in_place(self, ids: Sequence[int], special: bool) -> str:
+        before = self.encode_piece("a")
+        return self.decode([*before, *ids], special).removeprefix(self.decode(before, special))
 
     def format(self, messages: Sequence[Message], reply: bool = True) -> str:
         """The text of a conversation. With `reply`, it ends where the assistant's answer begins."""
@@ -90,10 +146,29 @@ class Tokenizer:
             return "\n".join(message["content"] for message in messages)
         if self.system is not None:
             messages = [{"role": "system", "content": self.system}, *(m for m in messages if m["role"] != "system")]
+        text = self._render(messages, reply)
+        for message in messages:
+            if message["role"] in ("system", "user") and isinstance(content := message["content"], str):
+                self._warn_if_changed(message["role"], content, text)
+        return text
+
+    def _render(self, messages: Sequence[Message], reply: bool) -> str:
+        if self.template is None:
+            raise JspecError("There is no chat template.")
         switches = {} if self.thinking is None else {"enable_thinking": self.thinking}
         return chat_template.render(
             self.template, messages=list(messages), add_generation_prompt=reply, **switches, **self.named_tokens
         )
+
+    def _warn_if_changed(self, role: str, content: str, formatted: str) -> None:
+        if content.strip() not in formatted:
+            warn(f"The chat template leaves out or changes the text of a {role} message.", once=True)
+        if not self.core.encode_special_tokens and (
+            token := next((t for t in self.special_tokens if t in content), None)
+        ):
+            warn(
+                f"A {role} message contains {token!r}, which the model sees as a special token, not as text.", once=True
+            )
 
     def encode_chat(self, messages: str | Sequence[Message]) -> list[int]:
         """The prompt ids for a conversation, or for one user message."""

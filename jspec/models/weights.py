@@ -1,6 +1,7 @@
 """Tensors by name: reading them from disk, putting them in a module, and hashing them."""
 
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 
 from jspec.errors import JspecError, require
-from jspec.files import atomic, digest, read_json
+from jspec.files import atomic, read_json
+from jspec.fingerprints import checksum
+from jspec.identity import digest
 from jspec.models.fused_mlp import FusedMLP
 
 WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
@@ -34,15 +36,25 @@ class Stored:
     read: Callable[[], np.ndarray]
 
 
-def open_tensors(folder: Path) -> dict[str, Stored]:
-    """The tensors of a checkpoint, sharded or not."""
-    index = folder / f"{WEIGHTS_FILE}.index.json"
-    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS_FILE}
-    tensors = {}
-    for name in sorted(names):
+def weight_files(folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
+    """The names of a checkpoint's files, chosen as transformers chooses: an index beside a single file is stale."""
+    for single in (WEIGHTS_FILE, TORCH_FILE):
+        index = folder / f"{single}.index.json"
+        if (folder / single).is_file():
+            return [single]
+        if index.is_file():
+            return sorted({file for name, file in read_json(index).get("weight_map", {}).items() if wanted(name)})
+    return []
+
+
+def open_tensors(folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, Stored]:
+    """The `wanted` tensors of a checkpoint, sharded or not."""
+    files, tensors = weight_files(folder, wanted), {}
+    require(files, f"{folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}.")
+    for name in files:
         require(Path(name).name == name and (folder / name).is_file(), f"{folder} has no {name}.")
-        tensors.update(open_safetensors(folder / name))
-    return tensors
+        tensors.update((open_torch_file if name.endswith(".bin") else open_safetensors)(folder / name))
+    return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
 
 def open_safetensors(path: Path) -> dict[str, Stored]:
@@ -63,13 +75,12 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 
 def open_torch_file(path: Path) -> dict[str, Stored]:
     """The tensors of a PyTorch pickle, by weights-only loading, which runs none of its code."""
-    require(path.is_file(), f"{path.parent} has neither {WEIGHTS_FILE} nor {path.name}.")
     try:
         import torch
     except ImportError:
         raise JspecError(f"Reading {path} needs PyTorch. Install jspec's `torch` extra.") from None
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         raise JspecError(
             f"{path} is damaged, or holds more than tensors. jspec runs no code from a checkpoint."
@@ -95,6 +106,17 @@ def named_variables(module: nnx.Module, kind: Any = nnx.Variable) -> dict[str, n
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, kind)}
 
 
+def check_shapes(variables: Mapping[str, nnx.Variable], shapes: Mapping[str, tuple[int, ...]], source: Any) -> None:
+    for problem, names in (("lacks", variables.keys() - shapes), ("has unknown", shapes.keys() - variables)):
+        listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        require(not names, f"{source} {problem} tensors: {listed}. Check that config.json belongs to these weights.")
+    for name, variable in variables.items():
+        require(
+            shapes[name] == variable.shape,
+            f"{name} in {source} has shape {shapes[name]}, but its config calls for {variable.shape}.",
+        )
+
+
 def fill(
     variables: Mapping[str, nnx.Variable],
     tensors: Mapping[str, Stored],
@@ -103,14 +125,7 @@ def fill(
     to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jax.device_put(array),
 ) -> None:
     """Set every variable from the tensor of its name. Nothing may be missing, spare or misshapen."""
-    for problem, names in (("lacks", variables.keys() - tensors), ("has unknown", tensors.keys() - variables)):
-        listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        require(not names, f"{source} {problem} tensors: {listed}. Check that config.json belongs to these weights.")
-    for name, variable in variables.items():
-        require(
-            tensors[name].shape == variable.shape,
-            f"{name} in {source} has shape {tensors[name].shape}, but its config calls for {variable.shape}.",
-        )
+    check_shapes(variables, {name: tensor.shape for name, tensor in tensors.items()}, source)
 
     def load(name: str) -> jax.Array:
         # Waiting keeps the host from reading ahead of the copies.
@@ -128,7 +143,7 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 
 def weights_digest(tree: Any) -> str:
     """A hash of every value in a pytree, summed where the arrays lie. It tells runs apart; it is no signature."""
-    return digest([(array.shape, int(_checksum(array))) for array in _as_stored(tree)])
+    return digest([(array.shape, int(checksum(array))) for array in _as_stored(tree)])
 
 
 def _as_stored(tree: Any) -> Iterator[Any]:
@@ -138,12 +153,3 @@ def _as_stored(tree: Any) -> Iterator[Any]:
             yield from jax.tree.leaves(leaf.separated())
         elif hasattr(leaf, "shape"):
             yield leaf
-
-
-@jax.jit
-def _checksum(array: jax.Array) -> jax.Array:
-    widened = array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
-    bits = lax.bitcast_convert_type(widened, jnp.uint32)
-    place = jnp.arange(array.size, dtype=jnp.uint32).reshape(array.shape)
-    mixed = (bits ^ (bits >> 16) ^ place * jnp.uint32(0x9E3779B1)) * jnp.uint32(0x85EBCA6B)
-    return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)

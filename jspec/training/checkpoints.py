@@ -1,11 +1,17 @@
 """Training checkpoints. orbax renames a finished one into place, so a half-written one is never read."""
 
+import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import jax
 
+from jspec.console import warn
 from jspec.errors import JspecError
 from jspec.files import require_space
+from jspec.sharding import on_any_host
+from jspec.training.hosts import is_first_host
 from jspec.training.step import Learned
 
 
@@ -13,11 +19,18 @@ class Checkpoints:
     def __init__(self, folder: Path):
         import orbax.checkpoint as ocp  # Slow to import, and only training needs it.
 
+        self._folder, self._args = folder, ocp.args
         options = ocp.CheckpointManagerOptions(
             max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
-        self._folder, self._args = folder, ocp.args
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        path = folder.resolve()
+        if re.search(r"[\[\]*?]", str(path)):  # orbax would take these for a pattern, and not find its own files.
+            path.mkdir(exist_ok=True)
+            _join_parts(path)
+            self._links = tempfile.TemporaryDirectory(prefix="jspec-")
+            (path := Path(self._links.name, folder.name)).symlink_to(folder.resolve())
+        self._open = lambda: ocp.CheckpointManager(path, options=options)
+        self._manager = self._open()
 
     @property
     def latest(self) -> int | None:
@@ -37,10 +50,37 @@ class Checkpoints:
             raise JspecError(f"Cannot write a checkpoint in {self._folder}: {str(error)[:200]}. {way_out}") from None
 
     def restore(self, like: Learned) -> tuple[int, Learned]:
-        """The latest step and its state, laid out on the devices as `like` is. With none, 0 and `like`."""
-        if self.latest is None:
-            return 0, like
+        """The latest sound step and its state, laid out on the devices as `like` is. With none, 0 and `like`."""
         leaves, structure = jax.tree.flatten(like)
         wanted = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves]
-        restored = self._manager.restore(self.latest, args=self._args.StandardRestore({"leaves": wanted}))
-        return self.latest, jax.tree.unflatten(structure, restored["leaves"])
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                restored = self._manager.restore(step, args=self._args.StandardRestore({"leaves": wanted}))
+                return step, jax.tree.unflatten(structure, restored["leaves"])
+            except Exception as error:  # orbax and TensorStore raise many types, and bare ones too.
+                if "out of memory" in str(error).lower() or isinstance(error, MemoryError | PermissionError):
+                    raise
+                self._set_aside(step, error)
+        return 0, like
+
+    def _set_aside(self, step: int, error: Exception) -> None:
+        """It is kept, in case it is this process that is at fault."""
+        aside = self._folder.with_name(f"damaged-checkpoint-{step}")
+        cause = " ".join(str(error).split())[:120]
+        warn(
+            f"The checkpoint of step {step} cannot be read ({cause}). "
+            f"It is moved to {aside}, and the one before is used, if there is one."
+        )
+        on_any_host(0)
+        if is_first_host():
+            shutil.rmtree(aside, ignore_errors=True)
+            (self._folder / str(step)).rename(aside)
+        on_any_host(0)
+        self._manager = self._open()
+
+
+def _join_parts(folder: Path) -> None:
+    """Under such a path the first release left each checkpoint's one part where orbax does not look for it."""
+    for part in folder.glob("*/default/ocdbt.process_0"):
+        if not (part.parent / "manifest.ocdbt").exists() and not part.with_name("ocdbt.process_1").exists():
+            shutil.copytree(part, part.parent, dirs_exist_ok=True, copy_function=shutil.copyfile)

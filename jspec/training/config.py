@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import optax
 
+from jspec.console import warn
 from jspec.engine.kernels import KernelName, resolve_kernel
 from jspec.errors import require
 from jspec.models.model import Model
@@ -20,7 +21,7 @@ class TrainConfig:
     """eagle3, eagle1, or module:attr. Its own options are --arch.NAME."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     init: str | None = None
-    """Start from this head, and keep its architecture and vocabulary."""
+    """Start from this head, or from 'shipped' for the one that ships, and keep its architecture and vocabulary."""
     steps: int = 1000
     batch_tokens: int = 2048
     """Tokens per step, prompts included, rounded to whole packed rows."""
@@ -70,6 +71,18 @@ class TrainConfig:
         require(self.row_length is None or self.row_length > self.unroll + 1, "row_length must exceed unroll + 1.")
         require(self.optimizer in _LEARNING_RATES, f"optimizer must be adamw or muon, not {self.optimizer!r}.")
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
+
+    def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool) -> None:
+        reasons = {
+            "validate_every": not self.validation_samples and "without validation_samples",
+            "unroll_decay": self.unroll == 1 and "with unroll 1",
+            "draft_vocab": warm_start and "in a warm start, which keeps the head's own vocabulary",
+            "sampled_vocab": (self.sampled_vocab or 0) >= vocabulary_size and "unless it is below the draft vocabulary",
+            "feature_folder": self.features == "compute" and "when features are computed",
+        }
+        for name, reason in reasons.items():
+            if reason and getattr(self, name) != getattr(TrainConfig, name):
+                warn(f"{name} has no effect {reason}.")
 
     def kernel_for(self, target: Model) -> Kernel:
         return resolve_kernel(self.kernel, target, training=True)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -14,14 +14,15 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine, PromptLike, encode
 from jspec.engine.features import FeatureEngine
 from jspec.engine.kernels import KernelName
-from jspec.engine.methods import build_decoder
+from jspec.engine.methods import build_decoder, random_bits
 from jspec.engine.requests import Request
 from jspec.errors import require
 from jspec.evaluation.conversations import turn_prompt
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.evaluation.prompt_files import Prompt
 from jspec.evaluation.prompts import PromptSource, load_prompts
-from jspec.files import PathLike, append_line, claim, digest, locked, resume_lines
+from jspec.files import PathLike, append_line, locked, resume_lines
+from jspec.identity import algorithms, claim, digest, folder_of, later_facts, options_of
 from jspec.models.corpus import FORMAT_VERSION, HEADER_FILE, SAMPLES_FILE, Corpus, CorpusSample, prompt_digest
 from jspec.models.eagle import default_taps
 from jspec.models.model import Model
@@ -84,6 +85,9 @@ def build_corpus(
         not config.keep_replies or any(p.replies for p in loaded or ()),
         "keep_replies is set, but no prompt has replies.",
     )
+    all_kept = config.keep_replies and all(len(prompt.replies) >= prompt.turn_count for prompt in loaded or ())
+    if all_kept and config.temperature and not config.own_prompts:
+        warn("temperature has no effect, since every reply is kept from the prompts.")
     opening = _user_turn_opening(target) if loaded is None or config.own_prompts else []
     engine_config = EngineConfig(
         batch_size=(32 if jax.default_backend() == "cpu" else 64) if batch_size is None else batch_size,
@@ -102,10 +106,15 @@ def build_corpus(
     with contextlib.ExitStack() as stack:
         rows = []
         if out is not None:
-            stack.enter_context(locked(Path(out)))
-            made_with = {key: value for key, value in identity.items() if key not in ("name", "revision")}
-            settings = asdict(config) | {"target": made_with, "prompts": loaded and digest([asdict(p) for p in loaded])}
-            claim(Path(out) / HEADER_FILE, FORMAT_VERSION, settings, target=identity)
+            made_with = {
+                "target": identity.without("name", "revision"),
+                "prompts": loaded and digest([prompt.identity() for prompt in loaded]),
+            }
+            later = later_facts(dtype=target.dtype.name) | algorithms("sampling", "corpus") | random_bits()
+            settings = options_of(config) | made_with | later
+            out = folder_of(out, HEADER_FILE, FORMAT_VERSION, settings)
+            stack.enter_context(locked(out))
+            claim(out / HEADER_FILE, FORMAT_VERSION, settings, target=identity)
             rows = resume_lines(Path(out) / SAMPLES_FILE)
         corpus = Corpus([CorpusSample.from_json(row) for row in rows], identity)
         written, first = corpus.tokens, rows[-1]["index"] + 1 if rows else 0

@@ -12,15 +12,20 @@ from jaxtyping import Array, Float
 
 from jspec.console import progress, say
 from jspec.errors import require
-from jspec.files import PathLike, digest, readable_size, require_space
+from jspec.files import PathLike, readable_size, require_space, write_json
+from jspec.identity import Shelf, algorithms, digest, is_same
+from jspec.migrations import first_layer_text
 from jspec.models.model import Model
-from jspec.models.weights import Stored, open_safetensors, weights_digest, write_tensors
+from jspec.models.weights import weights_digest
 from jspec.protocols import FINAL_TAP, Taps
 from jspec.pytrees import take_rows
+from jspec.tensor_files import read_sound, write_checked
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Rows
 from jspec.training.unroll import UnrolledAttention, span_attention_on
 from pallas_kernels.back_ends import Kernel
+
+FORMAT_VERSION, HEADER_FILE = 1, "features.json"
 
 
 @partial(jax.jit, static_argnames=("taps", "kernel"))
@@ -50,23 +55,21 @@ class FeatureCache:
     def __init__(self, folder: PathLike, target: Model, taps: Taps):
         self.taps = (*taps, FINAL_TAP)
         self._target = target
-        self._folder = Path(folder) / digest([weights_digest(target), repr(target.layer_config), target.dtype.name])
+        self._folder = _folder_for(Path(folder), target)
 
     def reserve(self, tokens: int) -> int:
         """The bytes that this many more tokens take. It is refused if they do not fit."""
         size = cache_size(self._target, tokens, self.taps)
-        self._folder.mkdir(parents=True, exist_ok=True)
         require_space(self._folder, size, "The feature cache", "Set features to 'compute', with no feature_folder.")
         return size
 
     def add(self, token_ids: np.ndarray, features: np.ndarray) -> None:
         """Nothing follows a sample's last token, so `features` need no row for it."""
         parts = np.split(features[: len(token_ids) - 1].astype(jnp.bfloat16), len(self.taps), axis=-1)
-        known = {name: tensor.read() for name, tensor in self._open(token_ids).items()}
-        write_tensors(self._path(token_ids), known | dict(zip(map(str, self.taps), parts, strict=True)))
+        write_checked(self._path(token_ids), self._open(token_ids) | dict(zip(map(str, self.taps), parts, strict=True)))
 
     def fill(self, rows: Rows, quiet: bool = False) -> None:
-        """Run the target on the rows that hold a sample with features missing."""
+        """Run the target on the rows that hold a sample whose features are missing or damaged."""
         wanted = set(map(str, self.taps))
         missing = sorted({row for row, _, ids in _samples_in(rows) if not wanted <= self._open(ids).keys()})
         size = self.reserve(len(missing) * rows.tokens.shape[1])
@@ -84,16 +87,34 @@ class FeatureCache:
         features = np.zeros((*rows.tokens.shape, len(self.taps), self._target.hidden_size), jnp.bfloat16)
         for row, start, ids in _samples_in(rows):
             stored = self._open(ids)
+            if not set(map(str, self.taps)) <= stored.keys():  # It was lost or damaged during this run.
+                self.fill(take_rows(rows, [row]), quiet=True)
+                stored = self._open(ids)
             for column, tap in enumerate(self.taps):
-                features[row, start : start + len(ids) - 1, column] = stored[str(tap)].read()
+                features[row, start : start + len(ids) - 1, column] = stored[str(tap)]
         return features.reshape(*rows.tokens.shape, -1)
 
     def _path(self, token_ids: np.ndarray) -> Path:
         return self._folder / f"{digest(token_ids.tolist())}.safetensors"
 
-    def _open(self, token_ids: np.ndarray) -> dict[str, Stored]:
-        path = self._path(token_ids)
-        return open_safetensors(path) if path.exists() else {}
+    def _open(self, token_ids: np.ndarray) -> dict[str, np.ndarray]:
+        return read_sound(self._path(token_ids), len(token_ids) - 1)
+
+
+def _folder_for(root: Path, target: Model) -> Path:
+    """Each target has a folder of its own, with a header."""
+    weights = weights_digest(target)
+    identity = algorithms("features") | {
+        "weights": weights,
+        "config": target.architecture(),
+        "dtype": target.dtype.name,
+    }
+    folder = Shelf(root).choose(HEADER_FILE, FORMAT_VERSION, identity)
+    unmarked = root / digest([weights, first_layer_text(target.layer_config), target.dtype.name])
+    if not folder.exists() and unmarked.is_dir() and is_same({}, algorithms("features")):
+        folder = unmarked  # The first release wrote no header.
+    write_json(folder / HEADER_FILE, {"format_version": FORMAT_VERSION, "settings": identity})
+    return folder
 
 
 def choose_cache(

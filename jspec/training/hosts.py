@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from jspec.errors import JspecError, require
-from jspec.files import claim, locked
+from jspec.files import locked
+from jspec.identity import claim
 from jspec.sharding import on_any_host
 
 
@@ -35,7 +36,9 @@ class Hosts:
             try:
                 # Training saves a checkpoint on SIGTERM itself, so JAX must leave the signal alone.
                 jax.config.update("jax_enable_preemption_service", False)
-                jax.distributed.initialize(address, self.count, self.index, coordinator_bind_address=address)
+                # Given an address, JAX would still look for Slurm, and then keep one GPU for each process.
+                detection = None if address is None else "deactivate"
+                jax.distributed.initialize(address, self.count, self.index, cluster_detection_method=detection)
             except (ValueError, RuntimeError) as error:
                 raise JspecError(f"Cannot connect the hosts: {error}") from None
 

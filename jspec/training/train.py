@@ -17,12 +17,15 @@ from jspec import plugins
 from jspec.console import progress, say, warn
 from jspec.errors import JspecError, out_of_memory, require
 from jspec.files import PathLike
+from jspec.fingerprints import fingerprint
+from jspec.identity import Fields, algorithms, folder_of, later_facts, options_of
 from jspec.models.corpus import Corpus, CorpusSample
 from jspec.models.eagle import ARCHITECTURES
 from jspec.models.fused_mlp import separate_mlps
 from jspec.models.head import Head, check_provenance
 from jspec.models.head_files import load_head, save_head
 from jspec.models.model import Model
+from jspec.models.shipped import head_for
 from jspec.models.weights import cast, weights_digest
 from jspec.profiling import profiled
 from jspec.pytrees import Notes, take_rows
@@ -65,10 +68,11 @@ def train(
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
     check_provenance(corpus.target, target, "The corpus")
     samples, held_out = _split(corpus, config, target)
-    length = _row_length(samples, config, target)
+    head = separate_mlps(_first_head(target, Corpus(samples), config, init))
+    config.warn_of_idle_options(len(head.token_ids()), warm_start=bool(head.notes.get("trained")))
+    length = _row_length(samples, config, target, head)
     rows = pack(samples, length, config.unroll)
     require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
-    head = separate_mlps(_first_head(target, Corpus(samples), config, init))
     loss = loss or plugins.find("loss", config.loss or head.default_loss, LOSSES).build
     objective = Objective(
         config.build_optimizer(),
@@ -81,18 +85,13 @@ def train(
         int(needed(rows.supervised, config.unroll).sum(axis=1).max()),
         config.kernel_for(target),
     )
-    settings = {key: value for key, value in dataclasses.asdict(config).items() if key not in _FREE_TO_CHANGE} | {
-        "corpus": corpus.digest(),
-        "first_weights": weights_digest(head),
-        "target_weights": weights_digest(target),
-        "dtype": target.dtype.name,
-        "source": [plugins.source_digest(type(head)), plugins.source_digest(loss)],
-    }
-    prompts = {sample.prompt for sample in samples} | set(head.notes.get("training_prompts", "").split())
+    settings = _identity(target, corpus, config, head, loss)
+    prompts = Corpus(samples).prompt_digests() | set(head.notes.get("training_prompts", "").split())
     notes = Notes(head.notes, target=target.identity(), training=settings, training_prompts=" ".join(sorted(prompts)))
 
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out)
+        place_for_run = stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out
+        folder = folder_of(place_for_run, RUN_FILE, FORMAT_VERSION, settings)
         stack.enter_context(claimed(folder / RUN_FILE, FORMAT_VERSION, settings))
         if (folder / "config.json").exists():
             say(f"{folder} is already trained." + (" There is no step to profile." if profile else ""))
@@ -106,6 +105,32 @@ def train(
                 shutil.rmtree(folder / "features", ignore_errors=True)
             on_any_host(0)
     return cast(head, target.dtype)
+
+
+def _identity(target: Model, corpus: Corpus, config: TrainConfig, head: Head, loss: Loss) -> Fields:
+    inputs: dict[str, Any] = {
+        "corpus": corpus.digest(),
+        "target_weights": weights_digest(target),
+        "dtype": target.dtype.name,
+        "source": [plugins.source_digest(type(head)), plugins.source_digest(loss)],
+    }
+    warm_start = bool(head.notes.get("trained"))
+    if warm_start:  # A new head's first weights follow from the seed, and their last bits from the processor.
+        inputs["first_weights"] = weights_digest(head)
+    else:
+        inputs["arch_options"] = options_of(_architecture(config).config(config.arch_options))
+    later = later_facts(
+        warm_start=warm_start,
+        target_config=target.architecture(),
+        head=Head.describe(head),
+        head_code=fingerprint(type(head))["code"],
+        loss_code=fingerprint(loss),
+    )
+    return options_of(config).without(*_FREE_TO_CHANGE) | inputs | later | algorithms("features", "training")
+
+
+def _architecture(config: TrainConfig) -> plugins.Factory:
+    return plugins.find("architecture", config.arch, ARCHITECTURES)
 
 
 def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[CorpusSample], list[CorpusSample]]:
@@ -122,10 +147,14 @@ def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[Cor
     return samples, held_out
 
 
-def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model) -> int:
+def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model, head: Head) -> int:
     longest = max(len(sample.token_ids) for sample in samples)
     roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
-    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), target.max_positions)
+    # Training's attention has no window, so a row must fit inside the head's.
+    most = min([target.max_positions, *filter(None, head.windows)])
+    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), most)
+    if length < (config.row_length or 0):
+        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
     if cut := sum(len(sample.token_ids) > length for sample in samples):
         warn(f"{cut} of {len(samples)} samples are cut to the row_length of {length}.")
     return length
@@ -134,14 +163,21 @@ def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model)
 def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head | None) -> Head:
     require(init is None or config.init is None, "Give init as a head or in the config, not both.")
     if config.init is not None:
-        init = load_head(config.init, target, arch=None if config.arch in ARCHITECTURES else config.arch)
+        name = head_for(target) if config.init == "shipped" else config.init
+        require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
+        init = load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
     if init is not None:
-        require(not config.arch_options, "A warm start keeps the head's own options, so arch options cannot be set.")
+        # The command line lists every option, so only one that differs from its default counts as given.
+        given = options_of(_architecture(config).config(config.arch_options)) if config.arch_options else Fields()
+        changed = [name for name, value in given.items() if value != given.defaults.get(name, value)]
+        require(not changed, f"A warm start keeps the head's own options, so {', '.join(changed)} cannot be set.")
+        if config.arch == "eagle1" and type(init) is not ARCHITECTURES["eagle1"]:
+            warn("arch has no effect, since a warm start keeps the head's own architecture.")
         init.check_fits(target)
         head = with_params(init, trainable(init))
         head.notes = nnx.static(Notes(init.notes, trained=True))
         return head
-    factory = plugins.find("architecture", config.arch, ARCHITECTURES)
+    factory = _architecture(config)
     vocabulary = corpus.draft_vocabulary(config.draft_vocab, target.vocab_size)
     head = factory(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
     require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")

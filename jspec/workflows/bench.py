@@ -8,13 +8,18 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.methods import describe, model_of
 from jspec.errors import require
 from jspec.evaluation.evaluate import describe_prompts, evaluate
+from jspec.evaluation.prompt_files import Prompt
 from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
-from jspec.files import PathLike, differences, read_json
+from jspec.files import PathLike, read_json
+from jspec.identity import Fields, differences, warn_of_unknowns
 from jspec.schema import from_mapping
 from jspec.settings import Settings
 from jspec.workflows.options import DecodingOptions, part
+
+# What a repeat must share with its original. The device and the kernel may differ.
+_INPUTS = ("target", "drafter", "verifier", "prompts", "algorithms", "jax_threefry_partitionable")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class BenchOptions(DecodingOptions):
     """A prompt file, 'spec-bench', or 'builtin' for 20 model-written prompts."""
     limit: int | None = None
     """Take this many prompts, spread evenly over the categories."""
+    subset: int | None = None
+    """Take this many prompts, with each of the set's groups in its true proportion."""
+    category: tuple[str, ...] = ()
+    """Take only these categories or groups."""
     replay: bool = False
     """Record the target once, and compute the rounds from that. Gives no speed."""
     recordings: str | None = None
@@ -30,7 +39,10 @@ class BenchOptions(DecodingOptions):
     trace: int = 0
     """Store every round's tree for this many samples."""
     baseline: bool = True
-    """In a live run, also time plain decoding and the phases of a round."""
+    """In a live run, also time plain decoding and the stages of a round."""
+
+    def load_prompts(self) -> list[Prompt]:
+        return load_prompts(self.prompts, self.limit, subset=self.subset, category=self.category)
 
 
 def bench(
@@ -42,7 +54,7 @@ def bench(
 ) -> Results:
     """`decoder` and `baseline` save loading or running again what the options describe."""
     require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
-    prompts = load_prompts(options.prompts, options.limit)
+    prompts = options.load_prompts()
     decoder = decoder or options.load()
     origin = model_of(decoder).origin
     pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.target
@@ -72,12 +84,10 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     )
     options = from_mapping(BenchOptions, manifest["options"], "option")
     decoder = options.load()
-    now = describe(decoder) | {"prompts": describe_prompts(load_prompts(options.prompts, options.limit))}
-    now["target"] |= {"name": manifest["target"]["name"]}
-    changes = [
-        line
-        for key in ("target", "drafter", "verifier", "prompts")
-        for line in differences(manifest[key], now[key], key)
-    ]
+    now = describe(decoder) | {"prompts": describe_prompts(options.load_prompts())}
+    now["target"] = now["target"].without("name")  # The options name it with its revision.
+    inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)
+    changes = differences(manifest, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
+    warn_of_unknowns(manifest, inputs, path)
     return bench(options, out, decoder, profile=profile)

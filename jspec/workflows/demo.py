@@ -14,7 +14,8 @@ from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
-from jspec.files import claim, locked, write_json
+from jspec.files import locked, write_json
+from jspec.identity import claim
 from jspec.models.loading import DEFAULT_TARGET, load_target
 from jspec.models.model import Model
 from jspec.models.shipped import head_for

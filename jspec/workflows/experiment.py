@@ -3,13 +3,12 @@
 import functools
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jspec import plugins
 from jspec.console import say
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
@@ -17,10 +16,10 @@ from jspec.engine.engine import default_policy
 from jspec.engine.kernels import platform_line
 from jspec.engine.methods import find_drafter, find_verifier, plain
 from jspec.errors import JspecError, require
-from jspec.evaluation.evaluate import describe_run, evaluate, plain_config
-from jspec.evaluation.prompts import load_prompts
+from jspec.evaluation.evaluate import RUN_FILE, evaluate, plain_config, plan_run
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, SUMMARY_FILE, Results, load_all
-from jspec.files import PathLike, claim, digest, locked, write_json
+from jspec.files import PathLike, locked, read_json, write_json
+from jspec.identity import Shelf, claim, differences, digest
 from jspec.models.eagle import ARCHITECTURES
 from jspec.models.model import Model
 from jspec.protocols import trait
@@ -48,10 +47,12 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT_VERSION, {})
+        before = {cell["name"]: out / cell["folder"] for cell in read_json(out / INDEX_FILE).get("cells", [])}
         runner, index = _Runner(out, corpus), [{"name": _name(brief), "settings": brief} for brief in shown]
         for number, place in enumerate(_running_order(cells), start=1):
             say(f"Cell {number} of {len(cells)}: {index[place]['name']}")
-            index[place]["folder"] = runner.run(*cells[place]).relative_to(out).as_posix()
+            folder = runner.run(*cells[place], before.get(str(index[place]["name"])))
+            index[place]["folder"] = folder.relative_to(out).as_posix()
             if number % CELLS_IN_MEMORY == 0:
                 jax.clear_caches()
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
@@ -95,9 +96,9 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
 def _options(cell: Point, name: str) -> BenchOptions:
     """A cell's options, checked now so that a mistake in the last cell does not wait for the first."""
     try:
-        options = options_of(cell, BenchOptions)
+        options = options_of(cell, BenchOptions).with_generation_config(given=cell)
         options.check_method()
-        load_prompts(options.prompts, options.limit)
+        options.load_prompts()
     except JspecError as error:
         raise JspecError(f"In the cell '{name}': {error}") from None
     replayable = trait(find_verifier(options.verifier).build, "same_text")  # type: ignore[arg-type]
@@ -113,47 +114,48 @@ class _Runner:
         # One target at a time, since two may not fit.
         self._target = functools.lru_cache(maxsize=1)(TargetOptions.load_target)
 
-    def run(self, options: BenchOptions, head: TrainConfig | None) -> Path:
+    def run(self, options: BenchOptions, head: TrainConfig | None, before: Path | None) -> Path:
+        """`before` is the folder that a cell of this name had in the last run."""
         target = self._target(part(options, TargetOptions))
         if head is not None and self._corpus is not None:
             own_arch = {} if head.arch in ARCHITECTURES else {"arch": head.arch}
             draft = self._train(target, self._corpus, head)
             options = replace(options, draft=str(draft), drafter_options=options.drafter_options | own_arch)
         decoder = options.build_decoder(target)
-        prompts, settings, config = (
-            load_prompts(options.prompts, options.limit),
-            part(options, Settings),
-            part(options, EngineConfig),
-        )
+        prompts, settings, config = options.load_prompts(), part(options, Settings), part(options, EngineConfig)
         default_policy(decoder, config)
-        # The hash covers weights, prompts and users' source, so any change to them is a new cell.
-        identity = describe_run(decoder, prompts, settings, config), options.replay, options.trace, options.baseline
-        folder = self._out / "cells" / digest(identity)
+        beside_plain = options.baseline and not options.replay
+        _, identity = plan_run(decoder, prompts, settings, config, options.replay, options.trace, beside_plain)
+        folder = Shelf(self._out / "cells").choose(RUN_FILE, FORMAT_VERSION, identity)
         if (folder / SUMMARY_FILE).exists():
+            claim(folder / RUN_FILE, FORMAT_VERSION, identity)
             say("Already finished.")
             return folder
+        if before is not None and before != folder and (before / RUN_FILE).exists():
+            say(f"Running it again: {'; '.join(differences(read_json(before / RUN_FILE)['settings'], identity))}.")
         say(platform_line(target, decoder.kernel))
-        live = options.baseline and not options.replay and options.drafter != "none"
+        live = beside_plain and options.drafter != "none"
         results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
         if options.drafter == "none" and not options.replay:
-            self._baselines[digest(describe_run(decoder, prompts, settings, config))] = results
+            self._baselines[digest(plan_run(decoder, prompts, settings, config)[1])] = results
         return folder
 
     def _baseline(self, decoder: Decoder, prompts: Any, settings: Settings, config: EngineConfig) -> Results:
         """Plain decoding, timed once in this process for all the cells that share it."""
         run = plain(decoder), prompts, settings, plain_config(config)
-        key = digest(describe_run(*run))
+        key = digest(plan_run(*run)[1])
         if key not in self._baselines:
             self._baselines[key] = evaluate(*run)
         return self._baselines[key]
 
-    def _train(self, target: Model, corpus: CorpusOptions, config: TrainConfig) -> Path:
-        prompts = corpus.prompts and [asdict(prompt) for prompt in load_prompts(corpus.prompts)]
-        corpus_key = digest([target.identity(), target.dtype.name, asdict(corpus), prompts])
-        users = [name for name in (config.arch, config.loss) if name and ":" in name]
-        sources = [plugins.source_digest(plugins.find("method", name, {}).build) for name in users]
-        folder = self._out / "heads" / digest([corpus_key, asdict(config), sources])
-        features = config.feature_folder or corpus.feature_folder or str(self._out / "features")
-        config = replace(config, feature_folder=features)
-        train(target, corpus.build(target, self._out / "corpora" / corpus_key), config, out=folder)
-        return folder
+    def _train(self, target: Model, options: CorpusOptions, config: TrainConfig) -> Path:
+        corpus = options.build(target, Shelf(self._out / "corpora")).first(options.tokens)  # It may have been larger.
+        features = config.feature_folder or options.feature_folder or str(self._out / "features")
+        heads = Shelf(self._out / "heads")
+        train(
+            target,
+            corpus,
+            replace(config, feature_folder=None if config.features == "compute" else features),
+            out=heads,
+        )
+        return Path(heads)

@@ -1,8 +1,9 @@
 """The options of a run as one flat record, shared by flags, experiment files and manifests."""
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from jspec.console import say, warn
 from jspec.decode import Decoder
@@ -10,6 +11,8 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.kernels import KernelName, platform_line
 from jspec.engine.methods import ControlFlowName, build_decoder, find_drafter, find_verifier, tree_shape
 from jspec.errors import require
+from jspec.models import hub
+from jspec.models.generation_config import read_generation_config, requested_settings
 from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
 from jspec.models.model import Model
 from jspec.models.shipped import head_named_for
@@ -113,16 +116,26 @@ class MethodOptions:
 
 @dataclass(frozen=True)
 class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
+    generation_config: bool = False
+    """Sample as the target's generation_config.json says. Options that are given still win."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "drafter", self.drafter_for(self.drafter, self.target))
         Settings.__post_init__(self)
         EngineConfig.__post_init__(self)
 
+    def with_generation_config(self, given: Container[str]) -> Self:
+        """If it is asked for, the target's own settings in place of those whose names are not `given`."""
+        if not self.generation_config:
+            return self
+        asked = requested_settings(read_generation_config(hub.fetch(self.target, hub.SMALL_FILES)[0]))
+        if not asked:
+            warn(f"generation_config has no effect, since {self.target} asks for no sampling settings.", once=True)
+        return dataclasses.replace(self, **{name: value for name, value in asked.items() if name not in given})
+
     def load(self) -> Decoder:
         """Check the options, load the models, and say where they will run."""
         self.check_method()
-        if self.temperature == 0 and (self.top_k or self.top_p < 1):
-            warn("top_k and top_p have no effect at temperature 0.")
         target = self.load_target()
         decoder = self.build_decoder(target)
         say(platform_line(target, decoder.kernel))

@@ -12,7 +12,7 @@ from pallas_kernels.tree_attention.blocks import Blocks, Problem, default_blocks
 from pallas_kernels.tree_attention.splits import attend_in_splits
 
 
-@partial(jax.jit, static_argnames=("kernel", "blocks"))
+@partial(jax.jit, static_argnames=("kernel", "blocks", "window"))
 def tree_attention(
     queries: Float[Array, "B T Hq D"],
     keys: Float[Array, "B Hkv S D"] | Float[Array, "B Hkv 2 S D"],
@@ -21,15 +21,21 @@ def tree_attention(
     mask: Bool[Array, "B T N"],
     kernel: Kernel = "xla",
     blocks: Blocks | None = None,
+    window: int = 0,
 ) -> Float[Array, "B T Hq D"]:
     """Query t of row b sees slots below `prefix[b]`, and slot `prefix[b] + n` if `mask[b, t, n]`.
 
     T may differ from N. Slots that no query sees may hold anything, NaN included. One array that holds each head's
     keys and then its values may be given as both `keys` and `values`, which saves the copy that slicing it costs.
+
+    With a `window`, a query sees only the last so many of those slots. Only the reference has one, so that runs
+    whenever the cache is longer than the window.
     """
     # From here on, the keys are first along axis 2 and the values last.
     keys, values = (cache.reshape(*cache.shape[:2], -1, *cache.shape[-2:]) for cache in (keys, values))
     operands = queries, keys, values, prefix, mask
+    if 0 < window < keys.shape[3]:
+        return reference.attend(*operands, window)
     if kernel == "xla":
         return (cpu if on_cpu() else reference).attend(*operands)
     blocks = blocks or default_blocks(Problem.of(kernel, queries, keys))

@@ -8,12 +8,14 @@ from pallas_kernels.common import MASKED, precision_for
 from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
 
 
-def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array) -> Array:
+def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array, window: int = 0) -> Array:
     _, length, heads, size = queries.shape
     keys, values = keys[:, :, 0], values[:, :, -1]
     _, kv_heads, slots, _ = keys.shape
     precision = precision_for(queries.dtype)
     visible = jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)
+    if window:
+        visible &= jnp.cumsum(visible[..., ::-1], axis=-1)[..., ::-1] <= window
     # A zero weight does not hide a NaN value.
     values = jnp.where(visible.any(axis=1)[:, None, :, None], values, 0)
     packed = pack_groups(queries, kv_heads)

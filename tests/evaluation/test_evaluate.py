@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 
 import jspec
+from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.metrics import summarise
 from jspec.models.corpus import prompt_digest
-from tests.support.decoding import ENDLESS, decoder_for
+from tests.support.decoding import ENDLESS, decoder_for, engine_for
 from tests.support.faults import interrupted
 from tests.support.models import random_head, random_prompts
 from tests.support.paths import read_rows
+from tests.support.training import CORPUS
 
 CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
 PROMPTS = random_prompts(9)
@@ -88,6 +90,47 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
             jspec.evaluate(decoder_for("none"), PROMPTS, ENDLESS, CONFIG, out=tmp_path)
         other.kill()
     assert jspec.evaluate(decoder_for("none"), PROMPTS, ENDLESS, CONFIG, out=tmp_path).acceptance_length == 1
+
+
+@pytest.mark.parametrize("trained_on_ids", [False, True])
+def test_a_trained_on_prompt_is_noticed_as_text_or_as_ids(target, trained_on_ids):
+    if trained_on_ids:
+        corpus, asked = jspec.Corpus.of(engine_for("none").generate(["a bad cab"], ENDLESS)), "a bad cab"
+    else:
+        corpus = jspec.build_corpus(target, 1, ["a bad cab"], CORPUS, batch_size=4)
+        asked = target.tokenizer.encode_chat("a bad cab")
+    decoder = jspec.build_decoder(target, jspec.NgramDrafter(corpus=corpus), depth=1, width=1)
+    assert jspec.evaluate(decoder, ["hi", asked], ENDLESS).manifest["in_training_corpus"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "warning"),
+    [
+        ({"top_p": 0.9}, {}, "top_k and top_p have no effect"),
+        ({"seed": 1}, {}, "seed has no effect"),
+        ({"temperature": 1, "top_k": 50}, {}, "only 24 tokens"),
+        ({"max_new_tokens": 60}, {}, "leaves 1 of 1 prompts less room"),
+        ({}, {"batch_size": 2}, "batch_size 2 has no effect"),
+        ({}, {"speculate_up_to": 1}, "speculate_up_to 1 has no effect"),
+        ({}, {}, None),
+    ],
+)
+def test_an_option_that_cannot_take_effect_is_warned_of(settings, config, warning, capsys):
+    run = replace(ENDLESS, **settings), jspec.EngineConfig(**config), jspec.load_prompts(["hi"])
+    warn_of_idle_options(decoder_for("ngram"), *run)
+    said = capsys.readouterr().err
+    assert said.count("Warning") == bool(warning) and (warning or "") in said
+
+
+def test_a_failed_write_names_the_file_and_keeps_the_old_one(tmp_path):
+    (tmp_path / "kept.json").write_text("{}")
+    script = (
+        "import pathlib, resource, sys, jspec.files; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10));"
+        "jspec.files.write_json(pathlib.Path(sys.argv[1]), list(range(99)))"
+    )
+    said = subprocess.run([sys.executable, "-c", script, tmp_path / "kept.json"], capture_output=True, text=True).stderr
+    assert f"Cannot write {tmp_path}/kept.json: File too large. Its earlier contents are intact" in said
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
 
 
 def test_a_prompt_from_the_training_corpus_gets_a_warning(target, capsys):

@@ -1,10 +1,12 @@
 import hashlib
 import json
+from collections import Counter
 
 import pytest
 
 import jspec
 from jspec.evaluation import prompts as module
+from jspec.evaluation.metrics import SPEC_BENCH_GROUPS
 
 TEXT = "Où est la gare ?"
 ROWS = {
@@ -83,3 +85,21 @@ def test_spec_bench_is_fetched_once_and_checked(tmp_path, monkeypatch):
     fetched = jspec.load_prompts("spec-bench")
     source.unlink()
     assert jspec.load_prompts("spec-bench") == fetched
+
+
+def test_a_subset_keeps_spec_benchs_groups_in_proportion_and_a_limit_says_that_it_does_not(capsys):
+    categories = [name for name, group in SPEC_BENCH_GROUPS.items() for _ in range(10 if group == "mt_bench" else 80)]
+    prompts = [jspec.Prompt(id, ("hi",), category) for id, category in enumerate(categories)]
+
+    def groups(*limit, **choice):
+        return Counter(SPEC_BENCH_GROUPS[one.category] for one in jspec.load_prompts(prompts, *limit, **choice))
+
+    assert list(groups(subset=6).values()) == [1] * 6 and list(groups(subset=48).values()) == [8] * 6
+    assert len({one.category for one in jspec.load_prompts(prompts, subset=48)}) == 13
+    assert {*jspec.load_prompts(prompts, subset=7)} < {*jspec.load_prompts(prompts, subset=20)}
+    assert groups(category=["QA", "writing"]) == {"qa": 80, "mt_bench": 10}
+    assert groups(category="mt_bench", subset=9) == {"mt_bench": 9} and not capsys.readouterr().err
+    assert groups(6) == {"mt_bench": 6} and "leaves out translation" in capsys.readouterr().err
+    assert groups(26)["mt_bench"] == 16 and "16 prompts from mt_bench" in capsys.readouterr().err
+    with pytest.raises(jspec.JspecError, match="Did you mean 'translation'"):
+        groups(category="translate")

@@ -31,10 +31,12 @@ def test_replayed_rounds_equal_live_rounds(name):
 
 
 def test_a_recording_serves_any_tree_and_fewer_taps_with_no_target_pass(monkeypatch):
+    chain = decoder_for("ngram").replace(shape=jspec.TreeShape(2, 1, 3))
+    live = jspec.evaluate(chain, PROMPTS, GREEDY, CONFIG)
     replay(decoder_for("eagle"))
     monkeypatch.setattr(Model, "forward", None)
     monkeypatch.setattr(jspec.evaluation.recordings, "_record", None)
-    assert replay(decoder_for("ngram").replace(shape=jspec.TreeShape(2, 1, 3))).acceptance_length >= 1
+    assert replay(chain).samples == live.samples and live.acceptance_length > 1
     assert len(list_recordings()) == 1
 
 
@@ -54,6 +56,20 @@ def test_an_interrupted_recording_goes_on(monkeypatch, tmp_path):
     interrupted(monkeypatch, jspec.Request, "sample", 3, lambda: replay(decoder_for("eagle")))
     assert list_recordings()[0]["recorded"] == 3
     assert replay(decoder_for("eagle")).samples == replay(decoder_for("eagle"), recordings=tmp_path / "fresh").samples
+
+
+def test_damaged_or_missing_files_of_a_recording_are_made_again(tmp_path):
+    expected = replay(decoder_for("eagle"), recordings=tmp_path).samples
+    (folder,) = tmp_path.iterdir()
+    gone, short, flipped, *_ = sorted(folder.glob("features/*"))
+    gone.unlink()
+    short.write_bytes(short.read_bytes()[:-9])
+    flipped.write_bytes(flipped.read_bytes()[:-400] + bytes(400))
+    before = flipped.read_bytes()
+    (folder / "samples.jsonl").write_text("{oops\n[]\n" + (folder / "samples.jsonl").read_text().partition("\n")[2])
+    (folder / "recording.json").write_text("{")
+    assert replay(decoder_for("eagle"), recordings=tmp_path).samples == expected
+    assert gone.exists() and flipped.read_bytes() != before and list(tmp_path.iterdir()) == [folder]
 
 
 def test_a_recording_that_will_not_fit_is_refused(monkeypatch, capsys):

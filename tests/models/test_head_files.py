@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,14 @@ import torch
 from flax import nnx
 
 import jspec
+from jspec.cli import main
+from jspec.models import weights
 from jspec.models.eagle import Eagle3, Eagle3Config
+from jspec.models.head_formats import TAPS_KEY
 from jspec.models.rope import Rope
+from jspec.models.weights import Stored
 from tests.support.decoding import ENDLESS, engine_for
-from tests.support.heads import draft_logits
+from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, random_prompts, tiny_target, write_model, write_tokenizer
 from tests.support.paths import edit_json
 
@@ -52,10 +57,12 @@ def test_an_export_gives_the_same_rounds(target, format, tmp_path):
         ("safeailab", {"arch": "eagle1"}),
         ("safeailab", {"arch": "eagle1", "bias": False}),
         ("safeailab", {"vocabulary": False}),
-        ("specforge", {"fc_norm": True, "norm_logits": False, "taps": (1, 3, 7)}),
+        ("specforge", {"fc_norm": True, "taps": (1, 3, 7)}),
+        ("safeailab", {"arch": "eagle1", "layers": 2}),
+        ("speculators", {"layers": 2, "windows": (0, 64), "taps": (0, 2, 5, 8)}),
         ("speculators", {"norm_before_residual": True, "norm_output": True, "taps": (0, 3, 7)}),
         ("speculators", {"norm_before_fc": True, "vocabulary": False}),
-        (None, {"fc_norm": True, "norm_output": True, "taps": (8,)}),
+        (None, {"fc_norm": True, "norm_output": True, "taps": (8,), "layers": 2, "norm_logits": False}),
     ],
 )
 def test_every_option_survives(target, format, options, tmp_path):
@@ -71,6 +78,92 @@ def test_formats_number_taps_differently(target, saved):
     assert jspec.load_head(saved, target).taps == (2, 4, 5)
     edit_json(saved / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 6]})
     assert jspec.load_head(saved, target).taps == (1, 3, 7)
+
+
+def test_eagles_own_loader_is_left_to_copy_the_targets_embedding(saved):
+    assert "target_hidden_size" not in json.loads((saved / "config.json").read_text())
+
+
+@pytest.mark.parametrize("feedback", [True, False])
+def test_norm_output_means_what_the_servers_mean(target, saved, feedback, capsys):
+    (saved / "README.md").unlink()
+    edit_json(saved / "config.json", architectures=["LlamaForCausalLMEagle3"], norm_output=feedback)
+    config = jspec.load_head(saved, target).config
+    assert (config.norm_output, config.norm_logits) == (feedback, True) and "norm_output" in capsys.readouterr().err
+
+
+def test_vllms_flat_layout_keeps_its_taps_flags_and_head_size(target, tmp_path):
+    options = Eagle3Config(taps=(1, 2, 6, 8), norm_output=True, norm_before_residual=True, norm_before_fc=True)
+    head = Eagle3(options, target, None, nnx.Rngs(0), replace(target.layer_config, head_size=32))
+    jspec.save_head(head, tmp_path, compact=False)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))  # It borrows the target's.
+    edit_json(
+        tmp_path / "config.json", jspec=..., draft_vocab_size=..., architectures=["Eagle3LlamaForCausalLM"],
+        eagle_aux_hidden_state_layer_ids=[1, 2, 6, 8], norm_output=True, norm_before_residual=True,
+        eagle_config={"norm_before_fc": True},
+    )  # fmt: skip
+    np.testing.assert_allclose(draft_logits(jspec.load_head(tmp_path, target)), draft_logits(head), atol=1e-6)
+
+
+def test_an_eagle1_head_with_qkv_bias(target, tmp_path):
+    jspec.export_head(random_head(target, "eagle1"), target, "safeailab", tmp_path / "head")
+    without = draft_logits(jspec.load_head(tmp_path / "head", target))
+    biases = {
+        f"layers.0.self_attn.{name}_proj.bias": np.ones(size, "f4")
+        for name, size in zip("qkv", (32, 16, 16), strict=True)
+    }
+    edit_tensors(tmp_path / "head", lambda tensors: tensors.update(biases))
+    edit_json(tmp_path / "head/config.json", qkv_bias=True)
+    head = jspec.load_head(tmp_path / "head", target)
+    jspec.export_head(head, target, "safeailab", tmp_path / "again")
+    np.testing.assert_array_equal(draft_logits(jspec.load_head(tmp_path / "again", target)), draft_logits(head))
+    assert np.abs(draft_logits(head) - without).max() > 0.1
+
+
+def test_a_sliding_layer_sees_only_its_window(target):
+    head = random_head(target, windows=(4,))
+    drafter, (tokens, features) = jspec.EagleDrafter(head), head_inputs(head)
+
+    def state_after(start):
+        """RoPE is relative, so a head that sees 4 tokens cannot tell how many came before them."""
+        commit = jspec.Commit(tokens[None, start:11], features[:, start:11], tokens[[11]], np.array([11 - start]))
+        return drafter.observe(drafter.init(jspec.StateSpec(1, 16)), commit).hidden
+
+    np.testing.assert_allclose(state_after(0), state_after(7), atol=1e-4)
+    assert np.abs(state_after(0) - state_after(8)).max() > 0.01
+
+
+def test_export_reads_none_of_the_targets_layers(target, tmp_path):
+    folder = shutil.copytree(checkpoint(num_hidden_layers=8), tmp_path / "target")
+    edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if ".layers." in name])
+    jspec.save_head(head := random_head(target), tmp_path / "head", compact=False)
+    assert main(f"export {tmp_path}/head --target {folder} --format speculators --out {tmp_path}/out".split()) == 0
+    np.testing.assert_array_equal(draft_logits(jspec.load_head(tmp_path / "out", target)), draft_logits(head))
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "changes", "server", "problem"),
+    [
+        ("specforge", {"taps": (1, 3, 7)}, {}, "sglang", None),
+        ("specforge", {"taps": (1, 3, 7)}, {}, "vllm", None),
+        ("speculators", {"taps": (0, 1, 3, 8), "layers": 2, "vocabulary": False}, {}, "vllm", None),
+        ("specforge", {"taps": (1, 3, 7)}, {TAPS_KEY: ...}, "vllm", "reads the taps [2, 4, 5], and jspec [1, 3, 7]"),
+        ("specforge", {}, {"eagle_config": {TAPS_KEY: [3, 1, 4]}}, "sglang", "reads the taps [2, 4, 5]"),
+        ("specforge", {}, {"norm_before_residual": True}, "sglang", "takes norm_before_residual as False"),
+        ("specforge", {"vocabulary": False}, {}, "vllm", "refuses d2t"),
+        ("speculators", {}, {"norm_before_residual": ...}, "vllm", "takes norm_before_residual as True"),
+        ("speculators", {}, {}, "sglang", "only the architecture"),
+        ("safeailab", {}, {"intermediate_size": 40}, None, "jspec cannot load it: midlayer.mlp"),
+    ],
+)
+def test_check_reads_no_weights(target, format, options, changes, server, problem, tmp_path, capsys, monkeypatch):
+    jspec.export_head(random_head(target, **options), target, format, tmp_path / "head")
+    edit_json(tmp_path / "head/config.json", **changes)
+    folder = shutil.copytree(checkpoint(num_hidden_layers=8), tmp_path / "target")
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(weights, "Stored", lambda shape, read: Stored(shape, None))
+    status = main(f"check {tmp_path}/head --target {folder}{f' --for {server}' if server else ''}".split())
+    assert status == bool(problem) and (problem or "will load") in capsys.readouterr().out
 
 
 def test_rope_and_head_size_are_the_heads_own(target, saved, tmp_path):
@@ -92,6 +185,9 @@ def test_rope_and_head_size_are_the_heads_own(target, saved, tmp_path):
         ("safeailab", {"taps": (1, 2, 3)}, "taps"),
         ("specforge", {"norm_before_residual": True}, "norm_before_residual. Use the format speculators"),
         ("speculators", {"arch": "eagle1"}, "EAGLE-1"),
+        ("specforge", {"norm_logits": False}, "norm_logits"),
+        ("specforge", {"taps": (4, 2, 5)}, "taps"),
+        ("speculators", {"taps": (2, 2, 5)}, "taps"),
     ],
 )
 def test_export_refuses_what_a_format_cannot_say(target, format, options, message, tmp_path):

@@ -1,15 +1,16 @@
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
-from huggingface_hub import errors
+import torch
 
 import jspec
+from jspec.models.rope import Rope
+from jspec.models.weights import weights_digest
 from tests.support.models import checkpoint
 from tests.support.paths import edit_json
 
@@ -65,33 +66,39 @@ def test_end_tokens_come_from_the_generation_config(folder):
     assert jspec.load_target(folder).end_tokens == (1, 3)
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (errors.GatedRepoError, "gated. Accept its terms"),
-        (errors.RevisionNotFoundError, "no revision 'v2'"),
-        (errors.RepositoryNotFoundError, "neither a folder nor a model"),
-        (errors.LocalEntryNotFoundError, r"Hub \(503 Service Unavailable\)\. Check .* HF_HUB_OFFLINE"),
-    ],
-)
-def test_hub_failures(monkeypatch, error, message):
-    def refuse(repo, **_):
-        if error is errors.LocalEntryNotFoundError:
-            raise error("refused") from OSError("503 Service Unavailable\nFor more information, see elsewhere.")
-        raise error("refused", response=mock.MagicMock())
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(jspec.JspecError, match=message):
-        jspec.load_target("someone/model@v2")
+def same_weights(first, second):
+    return weights_digest(jspec.load_target(first)) == weights_digest(jspec.load_target(second))
 
 
-def test_weights_come_from_the_commit_that_the_config_came_from(monkeypatch, folder):
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda repo, revision, **_: asked.append(revision) or folder
-    )
-    assert jspec.load_target("someone/model@v2").origin.revision == folder.name
-    assert asked == ["v2", folder.name]
+def test_a_stored_output_layer_wins_over_a_config_that_ties_it(folder, capsys):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert same_weights(folder, checkpoint()) and "stored lm_head differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keep_both", [False, True])
+def test_tied_weights_may_be_stored_as_the_output_layer(tmp_path, keep_both):
+    folder = shutil.copytree(checkpoint(tie_word_embeddings=True), tmp_path / "model")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = (tensors.get if keep_both else tensors.pop)("model.embed_tokens.weight")
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert same_weights(folder, checkpoint(tie_word_embeddings=True))
+
+
+def test_a_stale_shard_index_and_pytorch_files(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert same_weights(folder, checkpoint())
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    for path in folder.glob("model.safetensors*"):
+        path.unlink()
+    torch.save({name: torch.tensor(array) for name, array in tensors.items()}, folder / "pytorch_model.bin")
+    assert same_weights(folder, checkpoint())
+
+
+def test_yarns_attn_factor_is_ignored_with_a_warning(folder, capsys):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    edit_json(folder / "config.json", rope_parameters=yarn | {"attn_factor": 0.88})
+    assert jspec.load_target(folder).layer_config.rope == Rope.from_json({"rope_parameters": yarn})
+    assert "attn_factor" in capsys.readouterr().err
 
 
 def test_system_prompt_template_and_thinking(folder, tmp_path):

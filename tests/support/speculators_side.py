@@ -29,8 +29,14 @@ for name, options in json.loads((folder / "cases.json").read_text()).items():
 
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
     layer = AutoConfig.for_model(
-        "qwen3" if name == "qwen3" else "llama", **sizes, head_dim=16, vocab_size=24, num_hidden_layers=1
+        "qwen3" if name == "qwen3" else "llama",
+        **sizes,
+        head_dim=16,
+        vocab_size=24,
+        num_hidden_layers=options.pop("layers", 1),
     )
+    if windows := options.pop("windows", None):
+        layer.layer_types, layer.sliding_window = ["sliding_attention"], windows[0]
     ids = torch.arange(3, 23)
     own = Eagle3DraftModel.from_training_args(
         layer,

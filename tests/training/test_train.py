@@ -77,6 +77,30 @@ def test_a_loss_that_is_not_finite_stops_training(target):
         jspec.train(target, tiny_corpus(), config(), loss=lambda draft, _: jnp.log(-(draft.logits[:, 0] ** 2)))
 
 
+@pytest.mark.parametrize("name", ["taps[2,4]", "plain"])
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(target, name, tmp_path, capsys):
+    run, out = config(steps=4, checkpoint_every=2), tmp_path / name
+    jspec.train(target, tiny_corpus(), run, out=out)
+    whole = (out / "model.safetensors").read_bytes()
+    (out / "config.json").unlink()
+    largest = max((path for path in (out / "checkpoints/4").rglob("*") if path.is_file()), key=os.path.getsize)
+    largest.write_bytes(largest.read_bytes()[:100])
+    jspec.train(target, tiny_corpus(), run, out=out)
+    said = capsys.readouterr().err
+    assert "step 4 cannot be read" in said and "Resuming from step 2" in said and "Traceback" not in said
+    assert (out / "model.safetensors").read_bytes() == whole
+
+
+def test_a_damaged_or_missing_file_of_a_feature_cache_is_made_again(target, tmp_path):
+    run = config(features="cache", feature_folder=str(tmp_path))
+    expected = weights_digest(jspec.train(target, tiny_corpus(), run))
+    gone, short, zeroed, *_ = sorted(tmp_path.glob("*/*.safetensors"))
+    gone.unlink()
+    short.write_bytes(short.read_bytes()[:-9])
+    zeroed.write_bytes(zeroed.read_bytes()[:-200] + bytes(200))
+    assert weights_digest(jspec.train(target, tiny_corpus(), run)) == expected
+
+
 def test_other_settings_are_refused(target, whole):
     with pytest.raises(jspec.JspecError, match="seed was 0 and is now 1"):
         jspec.train(target, tiny_corpus(), config(seed=1), out=whole)

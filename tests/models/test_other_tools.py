@@ -1,4 +1,4 @@
-"""Heads pass between jspec and the `speculators` package, which gets an environment of its own."""
+"""Heads pass between jspec and other tools' own code, which gets an environment of its own."""
 
 import json
 import os
@@ -15,17 +15,20 @@ from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
-CASES = {"plain": {}, "qwen3": {}} | {flag: {flag: True} for flag in SPECULATORS_FLAGS}
+CASES = {"plain": {}, "qwen3": {}, "two layers": {"layers": 2}, "sliding": {"windows": (2048,)}} | {
+    flag: {flag: True} for flag in SPECULATORS_FLAGS
+}
 # What its models import. Its other requirements are for images and sound, and take gigabytes.
+TOOLS = "speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0 eagle-llm==1.2.1"
 NEEDS = "torch==2.13.0 transformers==5.19.0 pydantic-settings loguru httpx openai datasets"
 
 
 @pytest.fixture(scope="module")
 def python():
-    tools = ROOT / ".speculators_cache/bin"
+    tools = ROOT / ".other_tools_cache/bin"
     if not (tools / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", tools.parent], check=True)
-        for packages in (NEEDS, "--no-deps speculators==0.9.0 hs-connectors==0.9.0"):
+        for packages in (NEEDS, f"--no-deps {TOOLS}"):
             subprocess.run([tools / "pip", "install", "--quiet", "--no-compile", *packages.split()], check=True)
         (tools / "ready").touch()
     return tools / "python"
@@ -52,3 +55,19 @@ def test_both_compute_the_same_draft_logits(exchanged, name, writer):
     ours, theirs = draft_logits(head), np.load(exchanged / writer / f"{name}.npy")
     for step in range(2):
         np.testing.assert_allclose(ours[step, 1 + step :], theirs[step, : 11 - step], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("specforge", {"fc_norm": True, "taps": (1, 3, 7)}), ("safeailab", {"arch": "eagle1", "layers": 2})],
+)
+def test_specforge_and_eagle_compute_the_same_draft_logits_from_an_export(python, format, options, tmp_path):
+    target = tiny_target(num_hidden_layers=8)
+    jspec.export_head(head := random_head(target, **options), target, format, tmp_path / "head")
+    tables = {"embedding": target.embed_tokens.weight[...], "output_rows": target.output_head.weight[...]}
+    np.savez(tmp_path / "inputs.npz", **dict(zip(("tokens", "features"), head_inputs(head), strict=True)), **tables)
+    command = [python, "-P", ROOT / "tests/support/eagle_side.py", tmp_path, format]
+    subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
+    theirs = np.load(tmp_path / "logits.npy")
+    for step, logits in enumerate(theirs):
+        np.testing.assert_allclose(draft_logits(head)[step, 1 + step :], logits[: 11 - step], atol=2e-4)

@@ -1,0 +1,73 @@
+"""Warn of what a run was asked for and will not do."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jspec.console import warn
+from jspec.decode import Decoder
+from jspec.engine.config import EngineConfig
+from jspec.engine.engine import encode
+from jspec.engine.methods import model_of
+from jspec.evaluation.conversations import turn_prompt
+from jspec.evaluation.prompt_files import Prompt
+from jspec.models.generation_config import requested_settings, unsupported_settings
+from jspec.models.model import Model
+from jspec.settings import Settings
+from jspec.sharding import DATA
+from jspec.tree import PLAIN
+from jspec.verifiers.match import Match
+
+
+def warn_of_idle_options(decoder: Decoder, settings: Settings, config: EngineConfig, prompts: Sequence[Prompt]) -> None:
+    target = model_of(decoder)
+    for message in (
+        *_of_sampling(target, settings),
+        *_of_decoding(decoder, config, len(prompts)),
+        *_of_prompts(target, settings, config, prompts),
+    ):
+        warn(message, once=True)
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+def _of_sampling(target: Model, settings: Settings) -> Iterator[str]:
+    if settings.temperature == 0 and (settings.top_k or settings.top_p < 1):
+        yield "top_k and top_p have no effect at temperature 0."
+    if settings.temperature == 0 and settings.seed:
+        yield "seed has no effect at temperature 0."
+    if settings.top_k >= target.vocab_size:
+        yield f"top_k has no effect, since the vocabulary has only {target.vocab_size} tokens."
+    file, default = f"The generation_config.json of {target.origin.name}", Settings()
+    asked = requested_settings(target.origin.generation).items()
+    if left := {name: value for name, value in asked if getattr(settings, name) == getattr(default, name)}:
+        yield f"{file} sets {_listed(left)}, which this run does not apply. --generation-config applies them."
+    if lacking := unsupported_settings(target.origin.generation):
+        yield f"{file} sets {_listed(lacking)}, which jspec cannot apply."
+
+
+def _of_decoding(decoder: Decoder, config: EngineConfig, prompts: int) -> Iterator[str]:
+    batch = min(config.batch_size or 1, prompts)
+    if decoder.shape == PLAIN and type(decoder.verifier) is not Match:
+        yield "The verifier has nothing to judge with the drafter 'none'."
+    if decoder.shape.levels == 1 and getattr(decoder.drafter, "min_confidence", None):
+        yield "min_confidence has no effect on a tree of one level."
+    if (config.batch_size or 1) > prompts:
+        yield f"batch_size {config.batch_size} has no effect beyond the number of prompts, which is {prompts}."
+    if config.speculate_up_to and config.speculate_up_to >= batch:
+        yield f"speculate_up_to {config.speculate_up_to} has no effect, since at most {batch} requests run at once."
+    if decoder.mesh is not None and config.batch_size and batch % decoder.mesh.shape[DATA]:
+        yield f"data_parallel {decoder.mesh.shape[DATA]} does not divide a batch of {batch}, so it is not split."
+
+
+def _of_prompts(target: Model, settings: Settings, config: EngineConfig, prompts: Sequence[Prompt]) -> Iterator[str]:
+    tokenizer = target.origin.tokenizer
+    if tokenizer and (tokenizer.system, tokenizer.thinking) != (None, None) and all(p.prompt_ids for p in prompts):
+        yield "system and thinking have no effect on prompts that are given as token ids."
+    if tokenizer and tokenizer.system is not None and any(prompt.system is not None for prompt in prompts):
+        yield "system replaces the system messages that the prompts have."
+    room = min(config.max_length or target.max_positions, target.max_positions) - settings.max_new_tokens
+    if cut := sum(len(encode(target, turn_prompt(prompt, []))) > room for prompt in prompts):
+        limit = room + settings.max_new_tokens
+        yield f"The limit of {limit} tokens leaves {cut} of {len(prompts)} prompts less room than max_new_tokens."

@@ -1,0 +1,20 @@
+"""How the first release named what it stored, where that is no longer how jspec names it."""
+
+from typing import Any
+
+from jspec.identity import options_of
+
+_LAYER_FIELDS = "hidden_size mlp_size heads kv_heads head_size rope norm_eps qkv_bias output_bias mlp_bias qk_norm"
+
+
+def first_layer_text(layer_config: Any) -> str | None:
+    """The `repr` that a layer's config had then, which recordings and feature caches hashed.
+
+    None if the layer uses something that was added since.
+    """
+    now, names = options_of(layer_config), _LAYER_FIELDS.split()
+    if any(now[name] != now.defaults[name] for name in now.keys() - names):
+        return None
+    rope = "Rope(theta={theta!r}, kind={kind!r}, scaling={scaling!r})".format(**now["rope"])
+    fields = (f"{name}={rope}" if name == "rope" else f"{name}={now[name]!r}" for name in names)
+    return f"LayerConfig({', '.join(fields)})"

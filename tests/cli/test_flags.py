@@ -1,0 +1,92 @@
+"""Every flag of the commands that make things, given on the command line. test_identity.py has those of `bench`."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+import jspec
+from jspec.cli import main
+from jspec.cli.corpus import Corpus
+from jspec.cli.train import Train
+from jspec.models import shipped
+from jspec.models.eagle import Eagle3Config
+from jspec.models.weights import weights_digest
+from tests.support.heads import shipping
+from tests.support.models import checkpoint, deep_checkpoint, random_head
+from tests.support.paths import write_rows
+from tests.support.training import tiny_corpus
+
+CORPUS = {
+    "tokens": 30, "max_new_tokens": 9, "max_length": 60, "temperature": 0.5, "own_prompts": 0.2, "keep_replies": True,
+    "seed": 2, "prompts": "rows.jsonl", "batch_size": 2, "kernel": "xla", "feature_folder": "features",
+    "feature_taps": [0, 1, 2], "system": "be", "chat_template": "chat.jinja", "thinking": "True",
+}  # fmt: skip
+TRAIN = {
+    "arch": "eagle3", "steps": 2, "batch_tokens": 128, "accumulate": 2, "row_length": 64, "unroll": 2,
+    "unroll_decay": 0.5, "draft_vocab": 20, "sampled_vocab": 18, "loss": "sharpened", "input_noise": 0.1,
+    "optimizer": "muon", "learning_rate": 0.01, "weight_decay": 0.1, "features": "cache", "feature_folder": "features",
+    "remat": "True", "kernel": "xla", "validation_samples": 1, "validate_every": 2, "checkpoint_every": 1,
+    "tensorboard": True, "seed": 1, "corpus": "corpus",
+}  # fmt: skip
+ARCH = {
+    "taps": [0, 1, 2], "own_lm_head": True, "norm_before_residual": True, "norm_before_fc": True, "fc_norm": True,
+    "norm_output": True, "norm_logits": False, "kv_heads": 2, "rope_theta": 99.0, "wired": False, "layers": 2,
+    "windows": [0, 64],
+}  # fmt: skip
+# These are given below, or in the tests of sharding and profiling.
+ELSEWHERE = {"target", "dtype", "out", "init", "arch_options", "data_parallel", "tensor_parallel", "hosts", "profile"}
+
+
+def flags(values, prefix=""):
+    for name, value in values.items():
+        yield f"--{prefix}{'no-' if value is False else ''}{name.replace('_', '-')}"
+        yield from () if isinstance(value, bool) else map(str, value if isinstance(value, list) else [value])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("options", "given"), [(Corpus, CORPUS), (Train, TRAIN), (Eagle3Config, ARCH)])
+def test_no_flag_is_left_out(options, given):
+    assert {field.name for field in dataclasses.fields(options)} - ELSEWHERE == given.keys()
+
+
+@pytest.mark.slow
+def test_each_flag_reaches_what_is_stored():
+    Path("chat.jinja").write_text((checkpoint() / "chat_template.jinja").read_text() + "{{ 'a' if enable_thinking }}")
+    chats = [
+        [{"role": "user", "content": word}, {"role": "assistant", "content": word * 2}]
+        for word in ("hi", "cab", "big", "ok", "lemon")
+    ]
+    write_rows(Path("rows.jsonl"), [{"messages": chat} for chat in chats])
+    common = "--target", str(checkpoint()), "--dtype", "float32"
+    assert main(["corpus", *common, *flags(CORPUS), "--out", "corpus"]) == 0
+    assert main(["train", *common, *flags(TRAIN), *flags(ARCH, "arch."), "--out", "head"]) == 0
+    corpus, training = (
+        json.loads(Path(path).read_text())["settings"] for path in ("corpus/corpus.json", "head/training.json")
+    )
+    for stored, given in ((corpus | corpus["target"], CORPUS), (training, TRAIN), (training["arch_options"], ARCH)):
+        for name in (stored.keys() & given.keys()) - {"prompts", "corpus", "chat_template"}:
+            assert str(stored[name]) == str(given[name]), name
+    assert (
+        Path("head/checkpoints/1").is_dir()
+        and any(Path("head/tensorboard").iterdir())
+        and any(Path("features").iterdir())
+    )
+
+
+@pytest.mark.parametrize("init", ["start", "shipped"])
+def test_a_warm_start(init, monkeypatch, capsys):
+    target = jspec.load_target(deep_checkpoint())
+    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
+    jspec.save_head(random_head(target, seed=1, fc_norm=True), "start")
+    tiny_corpus().save("corpus")
+    line = f"train --target {deep_checkpoint()} --corpus corpus --init {init} --steps 0"
+    assert main(f"{line} --out head".split()) == 0
+    expected = jspec.load_head(shipped.FOLDER / "head" if init == "shipped" else init, target)
+    assert weights_digest(jspec.load_head("head", target)) == weights_digest(expected)
+    assert main(f"{line} --arch.wired --out other".split()) == 2 and "wired cannot be set" in capsys.readouterr().err

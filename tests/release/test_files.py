@@ -1,0 +1,127 @@
+"""What a release stored opens, resumes and repeats. That release wrote these files, by write_files.py."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jspec
+from jspec.cli import main
+from jspec.engine.batch import Batch
+from jspec.engine.tuning_file import read_tuning, tuning_file
+from jspec.evaluation import recordings
+from jspec.models.weights import weights_digest
+from jspec.training import features
+from tests.support.heads import draft_logits
+from tests.support.paths import edit_json, read_rows
+
+RELEASE = Path(__file__).with_name("6d2745a")
+LINES = json.loads(RELEASE.with_name("commands.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+
+
+def run(line, out=None):
+    assert main((line if out is None else f"{line.rpartition('--out')[0]} --out {out}").split()) == 0
+
+
+def assert_same_samples(folder, released):
+    keys = "id", "turn", "prompt_ids", "token_ids", "text", "finish_reason", "rounds"
+    ours, theirs = (read_rows(Path(one, "samples.jsonl")) for one in (folder, RELEASE / released))
+    assert [[row[key] for key in keys] for row in ours] == [[row[key] for key in keys] for row in theirs]
+
+
+def test_the_hash_of_weights_is_the_releases():
+    released = json.loads((RELEASE / "surface.json").read_text())["target_weights"]
+    assert weights_digest(jspec.load_target("target")) == released
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
+    before = sorted(Path(name).rglob("samples.jsonl")), sorted(Path(name).rglob("model.safetensors"))
+    monkeypatch.setattr(Batch, "__init__", None)
+    monkeypatch.setattr("jspec.training.train._fit", None)
+    run(LINES[name])
+    assert (sorted(Path(name).rglob("samples.jsonl")), sorted(Path(name).rglob("model.safetensors"))) == before
+
+
+@pytest.mark.parametrize("name", ["results", "rejection"])
+def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(name):
+    run(f"bench --repeat {name} --out again")
+    assert_same_samples("again", name)
+
+
+def test_results_traces_and_an_experiment_open():
+    results, stored = jspec.Results.load("results"), json.loads(Path("results/summary.json").read_text())
+    assert json.loads(json.dumps(results.summary)).items() >= stored.items()
+    assert results.traces == read_rows("results/traces.jsonl") != []
+    for folder in ("results", "rejection", "experiment"):
+        assert "acceptance length" in jspec.write_report(folder).read_text()
+
+
+def test_an_unfinished_run_goes_on():
+    run(LINES["results"], "unfinished-results")
+    assert_same_samples("unfinished-results", "results")
+    assert jspec.Results.load("unfinished-results").summary["timed_samples"] == 2
+
+
+def test_a_recording_serves_with_no_target_pass(monkeypatch):
+    monkeypatch.setattr(recordings, "_record", None)
+    run(LINES["replayed"], "again")
+    assert_same_samples("again", "replayed")
+
+
+def test_a_recording_does_not_serve_a_tokenizer_that_has_changed():
+    edit_json(Path("target/tokenizer.json"), normalizer={"type": "Replace", "pattern": {"String": "i"}, "content": "a"})
+    run(LINES["replayed"], "again")
+    assert len(recordings.list_recordings("recordings")) == 2
+
+
+def test_a_corpus_is_extended_and_written_alike():
+    run(LINES["corpus"].replace("--tokens 60", "--tokens 90"))
+    run(LINES["corpus"].replace("--tokens 60", "--tokens 90"), "fresh")
+    released, extended = read_rows(RELEASE / "corpus/samples.jsonl"), read_rows("corpus/samples.jsonl")
+    assert released == extended[: len(released)] != extended == read_rows("fresh/samples.jsonl")
+
+
+@pytest.mark.parametrize("folder", ["unfinished-head", "taps[2,4]"])
+def test_training_resumes_from_a_checkpoint_and_a_feature_cache(folder, monkeypatch, capsys):
+    Path("unfinished-head").rename(folder)
+    if "[" in folder:  # Under such a path the release wrote only the parts.
+        Path(folder, "checkpoints/2/default/manifest.ocdbt").unlink()
+        shutil.rmtree(Path(folder, "checkpoints/2/default/d"))
+    monkeypatch.setattr(features, "compute_features", None)
+    run(LINES["head"], folder)
+    assert "Resuming from step 2" in capsys.readouterr().err
+    ours, theirs = (jspec.load_head(one, jspec.load_target("target")) for one in (folder, "head"))
+    np.testing.assert_allclose(draft_logits(ours), draft_logits(theirs), atol=1e-3)
+
+
+def test_an_export_with_no_final_norm_keeps_its_meaning():
+    exported, own = (jspec.load_head(one, jspec.load_target("target")) for one in ("export", "exported-head"))
+    np.testing.assert_allclose(draft_logits(exported), draft_logits(own), atol=1e-6)
+
+
+def test_a_tuning_file_opens():
+    tuning_file().parent.mkdir(parents=True)
+    shutil.copy("tuning.json", tuning_file())
+    assert [(entry.problem.slots, entry.blocks.splits, entry.seconds) for entry in read_tuning()] == [(1024, 3, 1e-5)]
+
+
+@pytest.mark.slow
+def test_the_plug_ins_of_its_docs_run():
+    assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
+    head = "plugins/two_layers.py:TwoLayers"
+    run(
+        f"train --target target --corpus corpus --arch {head} --arch.tap 1 --steps 2 --out own "
+        "--loss plugins/two_layers.py:squared_error"
+    )
+    line = "bench --target target --prompts prompts.jsonl --max-new-tokens 12 --replay --drafter eagle --draft own"
+    run(f"{line} --drafter.arch {head} --out own-results")
+    texts = [[row["token_ids"] for row in read_rows(f"{one}/samples.jsonl")] for one in ("own-results", "replayed")]
+    assert texts[0] == texts[1]

@@ -1,0 +1,186 @@
+"""A folder never gives the results of another run, and never refuses its own."""
+
+import dataclasses
+import importlib
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+import jspec
+from jspec import identity
+from jspec.cli import main
+from jspec.engine.methods import describe
+from jspec.workflows.bench import BenchOptions
+from tests.support.models import checkpoint, random_head
+from tests.support.paths import edit_json, read_rows, write_rows
+
+PLUG_IN = """
+import jspec, helper
+from jspec.drafters.plain import NoDrafter
+SCALE = {"trust": 1}
+class Mine(NoDrafter):
+    def __init__(self, bias=0):
+        self.bias = bias
+    def observe(self, state, commit):
+        return commit.next_token * SCALE["trust"] + helper.offset()
+"""
+
+
+def changes(first, second):
+    return identity.differences(json.loads(json.dumps(describe(first))), describe(second))
+
+
+def test_drafter_objects_differ_by_any_option(target):
+    head = random_head(target)
+
+    def decoder(confidence=None, breadth=64):
+        parts = jspec.EagleDrafter(head, confidence), jspec.NgramDrafter(jspec.NgramConfig(breadth=breadth))
+        return jspec.build_decoder(target, jspec.MergedDrafter(*parts))
+
+    assert changes(decoder(), decoder()) == []
+    assert changes(decoder(), decoder(confidence=0.5)) == ["drafter.state.first.min_confidence was None and is now 0.5"]
+    assert changes(decoder(), decoder(breadth=2)) == ["drafter.state.second.breadth was 64 and is now 2"]
+
+
+def test_a_plug_ins_code_counts_wherever_it_lies(target, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "helper.py").write_text("def offset():\n    return 0\n")
+    (tmp_path / "mine.py").write_text(PLUG_IN)
+    mine, seen = importlib.import_module("mine"), []
+
+    def is_new(drafter):
+        described = describe(jspec.build_decoder(target, jspec.MergedDrafter(drafter, jspec.NgramDrafter())))
+        seen.append(identity.digest(described))
+        return seen.count(seen[-1]) == 1
+
+    assert is_new(mine.Mine()) and not is_new(mine.Mine()) and is_new(mine.Mine(bias=1))
+    mine.SCALE["trust"] = 2
+    assert is_new(mine.Mine())
+    (tmp_path / "helper.py").write_text("def offset():\n    return 10\n")
+    assert is_new(mine.Mine())  # The file has changed, and the old code still runs.
+    importlib.reload(sys.modules["helper"])
+    assert is_new(mine.Mine())
+    for code, expected in ((PLUG_IN, True), (PLUG_IN, False), (PLUG_IN.replace("] +", "] -"), True)):
+        exec(code, cell := {"__name__": "a notebook"})
+        assert is_new(cell["Mine"]()) == expected
+    del sys.modules["mine"], sys.modules["helper"]
+
+
+def test_a_new_option_orphans_nothing_unless_it_is_set():
+    newer = dataclasses.make_dataclass("Newer", [("added", int, 3)], bases=(jspec.Settings,), frozen=True)
+    stored = json.loads(json.dumps(identity.options_of(jspec.Settings())))
+    assert identity.differences(stored, identity.options_of(newer())) == []
+    assert identity.differences(stored, identity.options_of(newer(added=4))) == ["added was 3 and is now 4"]
+
+
+def change_a_weight(folder):
+    tensors = safetensors.numpy.load_file(f"{folder}/model.safetensors")
+    name = next(name for name in tensors if "down_proj" in name)
+    safetensors.numpy.save_file(tensors | {name: tensors[name] * 1.01}, f"{folder}/model.safetensors")
+
+
+def edit(path, **values):
+    return lambda: edit_json(Path(path), **values)
+
+
+def edit_head(**options):
+    def change():
+        notes = json.loads(Path("head/config.json").read_text())["jspec"]
+        edit_json(Path("head/config.json"), jspec=notes | {"options": notes["options"] | options})
+
+    return change
+
+
+# Each change, under the words that a refusal must have. Those of the target also call for a new recording.
+FILES = {
+    "target.config.rope.theta": edit("target/config.json", rope_parameters={"rope_type": "default", "rope_theta": 9.0}),
+    "target.config.norm_eps": edit("target/config.json", rms_norm_eps=0.1),
+    "target.config.max_positions": edit("target/config.json", max_position_embeddings=63),
+    "target.end_tokens": edit("target/generation_config.json", eos_token_id=[1, 9]),
+    "target.tokenizer_steps.normalizer": edit("target/tokenizer.json", normalizer={"type": "Lowercase"}),
+    "target.tokenizer_steps.decoder": edit("target/tokenizer.json", decoder=None),
+    "target.tokenizer_steps.named_tokens": edit("target/tokenizer_config.json", bos_token="<bot>"),
+    "target.chat_template": lambda: Path("target/chat_template.jinja").write_text("{{ messages[0].content }}"),
+    "target.weights": lambda: change_a_weight("target"),
+    "drafter.weights": lambda: change_a_weight("head"),
+    "head.layer.rope.theta": edit("head/config.json", rope_theta=9.0),
+    "head.layer.norm_eps": edit("head/config.json", rms_norm_eps=0.1),
+    "head.taps": edit_head(taps=[0, 1, 3]),
+    "head.options.norm_output": edit_head(norm_output=True),
+    "prompts.digest": lambda: write_rows(Path("prompts.jsonl"), [{"prompt": "ok", "category": "a"}] * 2),
+    "algorithms.sampling": lambda: identity.ALGORITHMS.update(sampling=2),
+}
+FLAGS = {
+    "target": "./other", "dtype": "bfloat16", "data_parallel": "2", "tensor_parallel": "2", "system": "be",
+    "chat_template": "none", "thinking": "True", "drafter": "eagle", "draft": "./head", "depth": "2", "width": "3",
+    "nodes": "5", "verifier": "typical", "kernel": "pallas", "drafter_options": "--drafter.min-match 2",
+    "temperature": "1", "top_k": "2", "top_p": "0.5", "repetition_penalty": "2", "seed": "1", "max_new_tokens": "3",
+    "stop": "a", "end_tokens": "9", "logprobs": "", "batch_size": "2", "max_length": "32", "prefill_chunk": "4",
+    "rounds_per_call": "1", "overlap": "--no-overlap", "speculate_up_to": "1", "adaptive": "", "max_queue": "9",
+    "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
+    "trace": "1", "baseline": "--baseline", "control_flow": "unrolled",
+    "verifier_options": "--verifier typical --verifier.delta 0.1",
+}  # fmt: skip
+BENCH = (
+    "bench --target target --prompts prompts.jsonl --drafter eagle+ngram --draft head --max-new-tokens 6 --no-baseline"
+)
+EXPERIMENT = 'target = "target"\nprompts = "prompts.jsonl"\ndrafter = "eagle"\ndraft = "head"\nmax_new_tokens = 6\n'
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("finished"))
+        for name, seed in (("target", 0), ("other", 1)):
+            shutil.copytree(checkpoint(num_key_value_heads=2, seed=seed), name)
+        with Path("target/chat_template.jinja").open("a") as template:
+            template.write("{{ 'a' if enable_thinking }}")
+        edit_json(Path("target/generation_config.json"), repetition_penalty=1.2)
+        jspec.save_head(random_head(jspec.load_target("target")), "head")
+        rows = [{"prompt": "Hi", "category": "a"}, {"prompt": "a Big cab", "category": "b"}]
+        write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
+        Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\n')
+        assert main(f"{BENCH} --out bench".split()) == main(["run", "run.toml", "--out", "run"]) == 0
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "copy"))
+    monkeypatch.setattr(identity, "ALGORITHMS", dict(identity.ALGORITHMS))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("copy")
+@pytest.mark.parametrize("name", FILES)
+def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, capsys):
+    FILES[name]()
+    for line in (f"{BENCH} --out bench", "bench --repeat bench --out again"):
+        assert main(line.split()) == 2 and f"{name} was" in capsys.readouterr().err
+    (results,) = jspec.run_experiment("run.toml", "run").values()
+    assert re.search(f"Running it again: .*{name} was", capsys.readouterr().err)
+    assert len(list(Path("recordings").iterdir())) == 1 + (not name.startswith(("head", "drafter")) or "taps" in name)
+    assert main(f"{BENCH} --drafter eagle --batch-size 2 --out live".split()) == 0
+    assert [sample.to_json() for sample in results.samples] == read_rows("live/samples.jsonl")
+
+
+def test_every_option_is_tried():
+    assert {field.name for field in dataclasses.fields(BenchOptions)} - FLAGS.keys() == {"recordings"}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("copy")
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_changed_option_is_refused_by_name(name, capsys):
+    flag = FLAGS[name] if FLAGS[name].startswith("--") else f"--{name.replace('_', '-')} {FLAGS[name]}"
+    assert main(f"{BENCH} {flag} --out bench".split()) == 2
+    aliases = {"generation_config": "repetition_penalty", "drafter_options": "min_match", "verifier_options": "delta"}
+    aliases |= dict.fromkeys(("limit", "subset", "category"), "prompts") | dict.fromkeys(
+        ("data_parallel", "tensor_parallel"), "mesh"
+    )
+    assert aliases.get(name, name) in capsys.readouterr().err.partition("made with other settings")[2]
