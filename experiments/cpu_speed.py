@@ -1,6 +1,6 @@
 """jspec beside transformers in float32, at batch 1, on the first turn of each prompt.
 
-    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --limit 13]
+    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --subset 6]
 
 jspec speculates as `jspec generate` would. The contenders take turns on each prompt, so that a noisy machine slows all
 of them alike. Finished prompts are kept in `--out`, and the same command goes on from them.
@@ -17,12 +17,13 @@ import tyro
 
 import jspec
 from jspec.cli.generate import Generate
+from jspec.common.option_groups import from_flat
 from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
-from jspec.files import append_line, locked, resume_lines, write_text
-from jspec.identity import claim
-from jspec.models.loading import DEFAULT_TARGET
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.storage.files import append_line, locked, resume_lines, write_text
+from jspec.storage.identity import claim
 
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
 
@@ -33,7 +34,7 @@ class Options:
     draft: str | None = None
     """A small model, which then drafts for both tools."""
     prompts: str = "spec-bench"
-    limit: int = 52
+    subset: int = 24
     max_new_tokens: int = 128
     out: Path = Path("runs/cpu-speed")
 
@@ -73,8 +74,8 @@ def contenders(options, target, max_length):
 
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
-    generate = Generate(prompt="", target=options.target, draft=options.draft, **method)
-    decoder = generate.for_this_platform().build_decoder(target)
+    generate = from_flat(Generate, {"prompt": "", "target": options.target, "draft": options.draft, **method})
+    decoder = generate.for_this_platform().method.build_decoder(target)
     found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
     if options.draft:
         return found | {"transformers, assisted": partial(theirs, assistant_model=load(options.draft))}
@@ -98,7 +99,7 @@ def summary(rows):
 
 def main(options):
     target, journal = jspec.load_target(options.target, dtype="float32"), options.out / "times.jsonl"
-    prompts = [prompt.turns[0] for prompt in jspec.load_prompts(options.prompts, options.limit)]
+    prompts = [prompt.turns[0] for prompt in jspec.load_prompts(options.prompts, subset=options.subset)]
     settings = jspec.Settings(max_new_tokens=options.max_new_tokens)
     runners = contenders(options, target, check_prompts(target, jspec.load_prompts(prompts), settings, None))
     for run in runners.values():

@@ -19,8 +19,8 @@ import tyro
 import jspec
 from jspec.decode import run_rounds
 from jspec.evaluation.tables import Table
-from jspec.files import write_text
-from jspec.models.loading import DEFAULT_TARGET
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.storage.files import write_text
 
 
 @dataclass(frozen=True)

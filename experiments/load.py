@@ -17,7 +17,7 @@ import jspec
 from jspec.decode import run_rounds
 from jspec.evaluation import plots
 from jspec.evaluation.tables import Table
-from jspec.files import write_text
+from jspec.storage.files import write_text
 
 MAX_LENGTH, LONGEST, ROLLOUT_ROWS = 512, 256, 16
 

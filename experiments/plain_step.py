@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import jspec
 from jspec.decode import run_rounds
 from jspec.evaluation.tables import Table
+from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.layers import project
-from jspec.models.loading import DEFAULT_TARGET
 
 CONTEXT, STEPS, TURNS = 256, 16, 15
 

@@ -15,7 +15,11 @@ from jspec.evaluation.tables import Table
 
 TURNS = 3
 RUN = "import sys; {}from jspec.cli import main; sys.exit(main(['generate', 'Why is the sea salty?']))"
-SCRIPTS = {"as installed": RUN.format(""), "hidden": RUN.format("sys.modules['torch'] = None; ")}
+HIDE_TORCH = (
+    "from importlib.machinery import PathFinder; find = PathFinder.find_spec; "
+    "PathFinder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest); "
+)
+SCRIPTS = {"as installed": RUN.format(""), "hidden": RUN.format(HIDE_TORCH)}
 
 
 def seconds(folder, script):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jspec
-from jspec.models.eagle import Eagle3, Eagle3Config
-from jspec.models.llama import Llama
-from jspec.models.random_weights import LLAMA_8B
+from jspec.heads.eagle import Eagle3, Eagle3Config
+from jspec.heads.random_weights import LLAMA_8B
+from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import Rows

@@ -1,60 +1,76 @@
 """The public API. Use these names as `jspec.NAME`; everything else may change."""
 
-from jspec.cache import StateSpec
+from jspec.build import build_decoder
+from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.spec import StateSpec
+from jspec.common.errors import JspecError
+from jspec.core.growth import Candidates, Growth
+from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
+from jspec.core.sampling import Sampling, draw, uniform
+from jspec.core.settings import Settings
+from jspec.core.tree import Tree, TreeShape
+from jspec.data.corpus import Corpus, CorpusSample
+from jspec.data.prompt_files import Prompt
+from jspec.data.prompts import load_prompts
 from jspec.decode import Decoder, Round, State, prefill, start, step
 from jspec.drafters.eagle import EagleDrafter
-from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.drafters.growth import Beam
+from jspec.drafters.growth.choices import Choices, Frontier
+from jspec.drafters.growth.levels import grow
 from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter
 from jspec.drafters.ngram import NgramConfig, NgramDrafter
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.methods import build_decoder
 from jspec.engine.policy import Bandit, Call, Policy
 from jspec.engine.requests import Request, Sample
 from jspec.engine.traces import explain_step
-from jspec.errors import JspecError
 from jspec.evaluation.audit import AuditReport, audit
 from jspec.evaluation.evaluate import evaluate
-from jspec.evaluation.prompt_files import Prompt
-from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import Results
-from jspec.models.corpus import Corpus
-from jspec.models.export import export_head
-from jspec.models.head import Head
-from jspec.models.head_files import load_head, save_head
-from jspec.models.layers import DecoderLayer, Linear, RMSNorm
+from jspec.heads.export import export_head
+from jspec.heads.files import load_head, save_head
+from jspec.heads.head import Anchors, Head
+from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.loading import load_target
 from jspec.models.model import Model
-from jspec.protocols import FINAL_TAP, Commit, Drafter, Verifier
-from jspec.sampling import Sampling, draw, uniform
-from jspec.settings import Settings
+from jspec.models.rope import Rope
 from jspec.training.config import TrainConfig
-from jspec.training.corpus import CorpusConfig, build_corpus
+from jspec.training.corpus_writer import CorpusConfig, build_corpus
 from jspec.training.losses import Prediction
 from jspec.training.train import train
-from jspec.tree import Tree, TreeShape
 from jspec.workflows.experiment import run_experiment
 
 __all__ = [
     "FINAL_TAP",
+    "MLP",
+    "Anchors",
+    "Attention",
     "AuditReport",
     "Bandit",
+    "Beam",
+    "CachedAttention",
     "Call",
+    "Candidates",
     "Choices",
     "Commit",
     "Corpus",
     "CorpusConfig",
+    "CorpusSample",
     "Decoder",
     "DecoderLayer",
     "Drafter",
     "EagleDrafter",
+    "Embedding",
     "Engine",
     "EngineConfig",
     "Frontier",
+    "Growth",
     "Head",
     "JspecError",
+    "KVCache",
+    "LayerConfig",
     "Linear",
     "MergedDrafter",
     "Model",
@@ -67,6 +83,7 @@ __all__ = [
     "RMSNorm",
     "Request",
     "Results",
+    "Rope",
     "Round",
     "Sample",
     "Sampling",
@@ -80,6 +97,7 @@ __all__ = [
     "audit",
     "build_corpus",
     "build_decoder",
+    "causal_mask",
     "draw",
     "evaluate",
     "explain_step",

@@ -11,16 +11,17 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jspec.cache import StateSpec, causal_mask, lay_out
-from jspec.control_flow import ControlFlow, control_flow
-from jspec.errors import require
-from jspec.node_probs import NodeProbs
-from jspec.protocols import Commit, Drafter, Target, Verifier, taps_of
-from jspec.pytrees import Notes, Record, pick, static
-from jspec.sampling import distribution, draft_key, draw, only_if, penalise
-from jspec.sequences import Emitted, Sequences, check_prompt, length_limit
-from jspec.settings import Settings
-from jspec.tree import USUAL_SCRATCH, Tree, TreeShape
+from jspec.cache.keys_values import causal_mask
+from jspec.cache.spec import StateSpec, lay_out
+from jspec.common.errors import require
+from jspec.common.pytrees import Notes, Record, pick, static
+from jspec.core.control_flow import ControlFlow, control_flow
+from jspec.core.node_probs import NodeProbs
+from jspec.core.protocols import Commit, Drafter, Target, Verifier, taps_of
+from jspec.core.sampling import distribution, draft_key, draw, only_if, penalise
+from jspec.core.sequences import Emitted, Sequences, check_prompt, length_limit
+from jspec.core.settings import Settings
+from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu
 from pallas_kernels.tree_attention.blocks import Tuning
@@ -36,40 +37,75 @@ GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_
 
 
 class Decoder(Record):
-    """A method of decoding, with its weights. Pass it to `jit` as an argument; do not close over it."""
+    """A method of decoding with its weights, from `build_decoder`. Pass it to `jit` as an argument; do not close
+    over it.
+    """
 
     target: Target
+    """The model whose output is wanted."""
     drafter: Drafter
+    """What guesses."""
     verifier: Verifier
+    """What judges the guesses."""
     shape: TreeShape = static()
+    """The bounds of the tree."""
     kernel: Kernel = static()
-    notes: Notes = static()  # How it was built, for the manifest.
+    """The back end of attention."""
+    notes: Notes = static()
+    """How it was built, for the manifest."""
     mesh: Mesh | None = static(None)
+    """The devices that it runs on, if there are several."""
     control_flow: ControlFlow = static("loops")
+    """The form of the round's loops."""
     tuning: Tuning = static(())
+    """Block sizes from `jspec tune`."""
+
+    def __repr__(self) -> str:
+        shape, names = self.shape, (type(one).__name__ for one in (self.drafter, self.verifier))
+        tree = f"depth {shape.depth}, width {shape.width}, {shape.nodes} nodes"
+        return f"Decoder({self.target.origin.name}, {', '.join(names)}, {tree}, kernel {self.kernel})"
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
+        """What to allocate for `batch` rows of up to `max_length` tokens."""
         return StateSpec(batch, max_length + self.shape.scratch, self.kernel, self.mesh, self.tuning)
 
 
 class State(Record):
-    """All that changes while decoding. Every array is batch-first."""
+    """All that changes while decoding. The first axis of every array is the batch."""
 
     sequences: Sequences
+    """Each row's tokens and settings. `outputs()` lists the new tokens, and `active` [B] says which rows still run."""
     cache: Any
+    """The target's cache."""
     drafter: Any
+    """The drafter's state."""
 
 
 class Round(Record):
     """What one round did."""
 
     tree: Tree
-    path: Int[Array, "B P"]  # The accepted nodes from the root down; the first `emitted.count` are real.
+    """The tree that was drafted."""
+    path: Int[Array, "B P"]
+    """The accepted nodes from the root down. The first `emitted.count` are real."""
     emitted: Emitted
+    """The `tokens` [B, P] that were added, their `count` [B], and their `logprobs` [B, P]."""
 
 
 def step(decoder: Decoder, state: State) -> tuple[State, Round]:
-    """One round: draft a tree, run the target under its mask, accept a path, gather it, observe it."""
+    """One round: draft a tree, run the target on it, accept a path, and keep that path. It is a pure function, fit
+    for `jit`.
+
+    This is speculative decoding (Leviathan et al., 2023, arXiv:2211.17192) over a tree (Miao et al., 2024,
+    arXiv:2305.09781).
+
+    Args:
+        decoder: The method and its weights.
+        state: From `prefill`, or from the round before.
+
+    Returns:
+        The next state, and what the round did. A row that has finished emits nothing.
+    """
     _check_room(decoder, state)
     tree, drafter_state = propose(decoder, state)
     logits, features, cache = run_target(decoder, state.cache, tree)
@@ -178,7 +214,16 @@ def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emi
 
 @partial(jax.jit, static_argnames="chunk", donate_argnames="state")
 def prefill(decoder: Decoder, state: State, chunk: int = 64) -> State:
-    """Run every prompt, a chunk at a time, and emit each row's first token."""
+    """Run the target on every prompt, and emit each row's first token.
+
+    Args:
+        decoder: The method and its weights.
+        state: From `start`. Its memory is reused, so it cannot be used afterwards.
+        chunk: Prompt tokens for each pass.
+
+    Returns:
+        A state that is ready for `step`.
+    """
     return lax.while_loop(
         lambda state: (state.cache.length < state.sequences.prompt_length).any(),
         lambda state: prefill_chunk(decoder, state, chunk)[0],
@@ -226,7 +271,17 @@ def allocate(decoder: Decoder, sequences: Sequences) -> State:
 def start(
     decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings, max_length: int | None = None
 ) -> State:
-    """A state for `prefill`, with one row per prompt. Row i has the sample id i."""
+    """Allocate a batch.
+
+    Args:
+        decoder: The method and its weights.
+        prompts: The token ids of each row. Row i has the sample id i.
+        settings: Sampling and stopping, for all rows.
+        max_length: The longest prompt plus output. The default fits the prompts.
+
+    Returns:
+        A state that is ready for `prefill`.
+    """
     target = decoder.target
     max_length = length_limit(target.max_positions, max_length, max(map(len, prompts)) + settings.max_new_tokens)
     settings = settings.ending_with(target.end_tokens)

@@ -25,7 +25,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def fresh_warnings(monkeypatch):
-    monkeypatch.setattr("jspec.console._warned", set())
+    monkeypatch.setattr("jspec.common.console._warned", set())
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,9 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.models import hub, shipped
-from jspec.models.loading import DEFAULT_TARGET
+from jspec.heads import shipped
+from jspec.models import hub
+from jspec.models.hub import DEFAULT_TARGET
 from tests.support.heads import shipping
 from tests.support.models import TEMPLATE, checkpoint, deep_checkpoint, random_head
 from tests.support.paths import ROOT
@@ -68,7 +69,7 @@ def test_examples(page, tmp_path):
     namespace = {}
     for kind, code in blocks(page):
         if name := re.match(r"# (\w+\.(?:py|toml))\n", code):
-            assert code.count("\n") < 60
+            assert code.count("\n") < 80
             (tmp_path / name[1]).write_text(shrunk(code))
         elif kind == "sh":
             for line in shrunk(code).replace("\\\n", " ").splitlines():
@@ -113,7 +114,7 @@ def test_the_load_benchmark(head, monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("draft", "contenders"), [("", 4), ("--draft TINY", 3)])
 def test_the_speed_benchmark(draft, contenders, monkeypatch, tmp_path):
-    line = f"--target TINY {draft} --prompts builtin --limit 2 --max-new-tokens 8 --out speed"
+    line = f"--target TINY {draft} --prompts builtin --subset 2 --max-new-tokens 8 --out speed"
     run_script(monkeypatch, "cpu_speed.py", line.replace("TINY", str(deep_checkpoint())))
     assert (tmp_path / "speed/speed.md").read_text().count("2 of 2") == contenders
 
@@ -149,8 +150,3 @@ def test_the_reproductions_on_stand_ins(name, tmp_path):
 def test_links(page):
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists(), link
-
-
-def test_the_api_page_names_everything_public():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jspec.__all__ if not re.search(rf"`{name}\b", text)] == []

@@ -12,9 +12,10 @@ import pytest
 import safetensors.numpy
 
 import jspec
-from jspec import identity
+from jspec.build import describe
 from jspec.cli import main
-from jspec.engine.methods import describe
+from jspec.common.option_groups import flat_fields
+from jspec.storage import identity
 from jspec.workflows.bench import BenchOptions
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
@@ -28,6 +29,17 @@ class Mine(NoDrafter):
         self.bias = bias
     def observe(self, state, commit):
         return commit.next_token * SCALE["trust"] + helper.offset()
+"""
+RULE = """
+import dataclasses, jspec
+@dataclasses.dataclass(frozen=True)
+class Config:
+    bonus: float = 1
+class Rule(jspec.Growth):
+    def __init__(self, config: Config):
+        self.config = config
+    def priority(self, candidates, shape):
+        return candidates.scores + self.config.bonus * candidates.depth
 """
 
 
@@ -123,7 +135,8 @@ FLAGS = {
     "stop": "a", "end_tokens": "9", "logprobs": "", "batch_size": "2", "max_length": "32", "prefill_chunk": "4",
     "rounds_per_call": "1", "overlap": "--no-overlap", "speculate_up_to": "1", "adaptive": "", "max_queue": "9",
     "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
-    "trace": "1", "baseline": "--baseline", "control_flow": "unrolled",
+    "trace": "1", "baseline": "--baseline", "control_flow": "unrolled", "growth": "rule.py:Rule",
+    "growth_options": "--growth rule.py:Rule --growth.bonus 2",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
 }  # fmt: skip
 BENCH = (
@@ -144,6 +157,7 @@ def finished(tmp_path_factory):
         jspec.save_head(random_head(jspec.load_target("target")), "head")
         rows = [{"prompt": "Hi", "category": "a"}, {"prompt": "a Big cab", "category": "b"}]
         write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
+        Path("rule.py").write_text(RULE)
         Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\n')
         assert main(f"{BENCH} --out bench".split()) == main(["run", "run.toml", "--out", "run"]) == 0
     return folder
@@ -170,7 +184,7 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 
 def test_every_option_is_tried():
-    assert {field.name for field in dataclasses.fields(BenchOptions)} - FLAGS.keys() == {"recordings"}
+    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings"}
 
 
 @pytest.mark.slow
@@ -179,7 +193,12 @@ def test_every_option_is_tried():
 def test_a_changed_option_is_refused_by_name(name, capsys):
     flag = FLAGS[name] if FLAGS[name].startswith("--") else f"--{name.replace('_', '-')} {FLAGS[name]}"
     assert main(f"{BENCH} {flag} --out bench".split()) == 2
-    aliases = {"generation_config": "repetition_penalty", "drafter_options": "min_match", "verifier_options": "delta"}
+    aliases = {
+        "generation_config": "repetition_penalty",
+        "drafter_options": "min_match",
+        "verifier_options": "delta",
+        "growth_options": "bonus",
+    }
     aliases |= dict.fromkeys(("limit", "subset", "category"), "prompts") | dict.fromkeys(
         ("data_parallel", "tensor_parallel"), "mesh"
     )

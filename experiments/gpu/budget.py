@@ -20,11 +20,11 @@ from experiments.gpu.absent_card import compile_for
 from experiments.gpu.cards import bandwidth_of
 from experiments.gpu.launches import read_schedule
 from jspec import decode
-from jspec.cache import KVCache
+from jspec.cache.keys_values import KVCache
 from jspec.evaluation.tables import Table
-from jspec.files import write_json, write_text
-from jspec.models.random_weights import LLAMA_8B, random_head, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
+from jspec.storage.files import write_json, write_text
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import Rows
 from jspec.training.step import Learned, Objective, train_step, trainable

@@ -12,8 +12,8 @@ import numpy as np
 import jspec
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
-from jspec.models.corpus import CorpusSample
-from jspec.models.random_weights import LLAMA_8B, random_head, random_target
+from jspec.data.corpus import CorpusSample
+from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy

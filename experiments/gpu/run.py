@@ -21,9 +21,9 @@ import tyro
 
 from experiments.gpu import measurements as measure
 from experiments.gpu import peers
-from jspec.engine.kernels import card_generation
-from jspec.files import read_json, write_json
-from jspec.models.random_weights import random_target
+from jspec.devices.kernels import card_generation
+from jspec.heads.random_weights import random_target
+from jspec.storage.files import read_json, write_json
 from pallas_kernels.back_ends import unmet_need
 from pallas_kernels.tree_attention import tree_attention
 from pallas_kernels.tree_attention.tuning import Workload

@@ -1,4 +1,4 @@
-"""Write the shipped head's training prompts. jspec/heads/README.md says where the three inputs come from."""
+"""Write the shipped head's training prompts. jspec/heads/shipped/README.md says where the three inputs come from."""
 
 import bz2
 import random
@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import mwparserfromhell
 import tyro
 
-from jspec.evaluation.prompts import load_prompts
-from jspec.files import write_lines
+from jspec.data.prompts import load_prompts
+from jspec.storage.files import write_lines
 
 FROM_FILE = {
     "gsm8k-train": 1400, "gpteacher-toolformer": 1200, "gpteacher-roleplay": 700, "self-instruct": 426,

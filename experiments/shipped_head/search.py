@@ -12,7 +12,7 @@ import tyro
 
 import jspec
 from jspec.evaluation.tables import Table
-from jspec.files import read_lines, write_text
+from jspec.storage.files import read_lines, write_text
 from jspec.training.packing import pack
 
 BUDGET = 95_000  # Supervised tokens seen.

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from jspec.console import say
-from jspec.errors import JspecError, unknown
+from jspec.common.console import say
+from jspec.common.errors import JspecError, unknown
 
 COMMANDS = {
     "demo": "write a corpus, train a head and measure it, in a few minutes",
@@ -61,7 +61,7 @@ def _configure() -> None:
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and little garbage.
     import jax
 
-    from jspec.files import cache_home
+    from jspec.storage.files import cache_home
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))

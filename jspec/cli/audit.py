@@ -3,18 +3,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jspec.cli.parsing import parse
-from jspec.console import printable
+from jspec.common.console import printable
 from jspec.evaluation.audit import audit
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Check a drafter or a verifier on a toy target. Exits with 1 if a check fails."""
+    """Check a drafter, a growth rule or a verifier on a toy target. Exits with 1 if a check fails."""
 
     drafter: str | None = None
     """A name or module:attr. The default is to try both model and ngram."""
     verifier: str | None = None
     """A name or module:attr. The default is to try both match and rejection."""
+    growth: str | None = None
+    """A growth rule to try the drafter with: a name or module:attr."""
+    growth_options: dict[str, Any] = field(default_factory=dict)
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
 
@@ -24,7 +27,12 @@ def main(arguments: Sequence[str]) -> int:
     for drafter in [options.drafter] if options.drafter else ["model", "ngram"]:
         for verifier in [options.verifier] if options.verifier else ["match", "rejection"]:
             report = audit(
-                drafter, verifier, drafter_options=options.drafter_options, verifier_options=options.verifier_options
+                drafter,
+                verifier,
+                drafter_options=options.drafter_options,
+                verifier_options=options.verifier_options,
+                growth=options.growth,
+                growth_options=options.growth_options,
             )
             print(printable(f"drafter {drafter}, verifier {verifier}\n{report}\n"), flush=True)
             passed &= report.passed

@@ -3,8 +3,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jspec.cli.parsing import parse
-from jspec.console import say
-from jspec.errors import require
+from jspec.common.console import say
+from jspec.common.errors import require
 from jspec.evaluation.report.contents import headline, labelled, stages
 from jspec.workflows.bench import BenchOptions, bench, repeat
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import tyro
 
 from jspec.cli.parsing import parse
-from jspec.console import printable
-from jspec.models.head_check import Server, check_head
+from jspec.common.console import printable
+from jspec.heads.check import Server, check_head
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jspec.cli.parsing import parse
-from jspec.console import say
-from jspec.engine.kernels import platform_line, resolve_kernel
-from jspec.workflows.corpus import CorpusOptions
+from jspec.common.console import say
+from jspec.common.option_groups import group
+from jspec.devices.kernels import platform_line, resolve_kernel
+from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.options import TargetOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus(CorpusOptions, TargetOptions):
+class Corpus(CorpusOptions):
     """Have the target write training text. The same command resumes."""
 
+    model: TargetOptions = group(TargetOptions)
     out: Path
     """The corpus's folder."""
 
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Corpus, "corpus", arguments)
-    target = options.load_target()
+    target = options.model.load_target()
     say(platform_line(target, resolve_kernel(options.kernel, target)))
     corpus = options.build(target, options.out)
     print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")

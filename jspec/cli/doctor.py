@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from jspec.cli.parsing import parse
-from jspec.console import printable
+from jspec.common.console import printable
 from jspec.workflows.doctor import FAILED, DoctorOptions, examine
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import tyro
 
 from jspec.cli.parsing import parse
-from jspec.models.export import FormatName, export_head
-from jspec.models.head_files import load_head
-from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
+from jspec.heads.export import FormatName, export_head
+from jspec.heads.files import load_head
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.models.loading import DTypeName, load_target
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from pathlib import Path
 import tyro
 
 from jspec.cli.parsing import parse
-from jspec.console import printable
+from jspec.common.console import printable
+from jspec.data.corpus import Corpus
 from jspec.evaluation.tables import Cell, Table
-from jspec.models.corpus import Corpus
 from jspec.training.inspection import marked_sample, vocabulary_coverage
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from jspec.cli.parsing import parse
 from jspec.evaluation.recordings import clear_recordings, list_recordings, recordings_folder
 from jspec.evaluation.tables import Table
-from jspec.files import readable_size
+from jspec.storage.files import readable_size
 
 
 @dataclass(frozen=True)

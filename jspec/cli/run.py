@@ -5,7 +5,7 @@ from pathlib import Path
 import tyro
 
 from jspec.cli.parsing import parse
-from jspec.console import say
+from jspec.common.console import say
 from jspec.evaluation.report.contents import headline, labelled
 from jspec.workflows.experiment import run_experiment
 

@@ -3,19 +3,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jspec.cli.parsing import parse
-from jspec.console import say
-from jspec.engine.kernels import platform_line
-from jspec.models.corpus import Corpus
+from jspec.common.console import say
+from jspec.common.option_groups import group
+from jspec.data.corpus import Corpus
+from jspec.devices.kernels import platform_line
 from jspec.training.config import TrainConfig
 from jspec.training.hosts import Hosts
 from jspec.training.train import train
-from jspec.workflows.options import ModelOptions, part
+from jspec.workflows.options import ModelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(TrainConfig, ModelOptions):
+class Train:
     """Train a draft head. The same command resumes."""
 
+    model: ModelOptions = group(ModelOptions)
+    config: TrainConfig = group(TrainConfig)
     corpus: Path
     """A folder from `jspec corpus`."""
     out: Path
@@ -29,7 +32,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Train, "train", arguments)
     options.hosts.connect()
     corpus = Corpus.load(options.corpus)
-    target = options.load_target()
-    say(platform_line(target, options.kernel_for(target)))
-    train(target, corpus, part(options, TrainConfig), out=options.out, profile=options.profile)
-    print(f"The head is in {options.out}. Use it with: --drafter eagle --draft {options.out}")
+    target = options.model.load_target()
+    say(platform_line(target, options.config.kernel_for(target)))
+    train(target, corpus, options.config, out=options.out, profile=options.profile)
+    own = f" --drafter.arch {options.config.arch}" if ":" in options.config.arch else ""
+    print(f"The head is in {options.out}. Use it with: --drafter head --draft {options.out}{own}")

@@ -3,10 +3,10 @@ from collections.abc import Sequence
 import jax
 
 from jspec.cli.parsing import parse
-from jspec.console import say
-from jspec.engine.kernels import platform_line, resolve_kernel
-from jspec.engine.tuning_file import tuning_file
-from jspec.errors import require
+from jspec.common.console import say
+from jspec.common.errors import require
+from jspec.devices.kernels import platform_line, resolve_kernel
+from jspec.devices.tuning_file import tuning_file
 from jspec.workflows.tune import TuneOptions, tune_kernels
 
 

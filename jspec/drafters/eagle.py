@@ -1,22 +1,23 @@
 """Drafting with an EAGLE head, or any other `Head`."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
-from jspec.drafters.grow import Choices, Frontier, checked_confidence, choices_from, grow
-from jspec.errors import JspecError
-from jspec.models.head import Head
-from jspec.models.head_files import load_head
-from jspec.models.model import Model
-from jspec.models.shipped import head_for
-from jspec.protocols import Commit, Drafter
-from jspec.pytrees import Record, pick
-from jspec.sampling import Sampling
-from jspec.tree import Tree, TreeShape
+from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.spec import StateSpec
+from jspec.common.pytrees import Record, pick
+from jspec.core.growth import Growth
+from jspec.core.protocols import Commit, Drafter
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
+from jspec.drafters.growth import Beam
+from jspec.drafters.growth.choices import Choices, Frontier, choices_from
+from jspec.drafters.growth.levels import checked_confidence, grow
+
+if TYPE_CHECKING:
+    from jspec.heads.head import Head
 
 LONG_COMMIT = 16  # Tokens. Prompt chunks and backlogs are this long, and accepted paths seldom are.
 
@@ -37,20 +38,23 @@ class NeuralState(Record):
 
 
 class EagleDrafter(Drafter):
-    """Row i of the head's cache holds the target's features at position i with token i + 1."""
+    """Drafts with a head that reads one token at a time (EAGLE; Li et al., 2024, arXiv:2401.15077).
 
-    def __init__(self, head: Head, min_confidence: float | None = None):
+    Slot i of the head's cache is made from the target's features at position i and from token i + 1.
+
+    Args:
+        head: From `train` or `load_head`.
+        min_confidence: Draft no further level once every new path is less likely than this.
+    """
+
+    growth: Growth | None = Beam()
+
+    def __init__(self, head: "Head", min_confidence: float | None = None):
         self.head, self.min_confidence = head, checked_confidence(min_confidence)
         self.taps = tuple(head.taps)
 
-    def check(self, target: Model) -> None:
-        self.head.check_fits(target)
-
     def describe(self) -> dict[str, Any]:
         return {"head": self.head, "min_confidence": self.min_confidence}
-
-    def training_prompts(self) -> set[str]:
-        return set(self.head.notes.get("training_prompts", "").split())
 
     def init(self, spec: StateSpec) -> NeuralState:
         head, config = self.head, self.head.layer_config
@@ -59,19 +63,18 @@ class EagleDrafter(Drafter):
         return NeuralState.empty(cache, config.hidden_size)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
-        def run(cache: KVCache, tokens: Array, fused: Array, offset: Array | int) -> tuple[Array, KVCache]:
-            attend = CachedAttention(cache.advance(jnp.asarray(offset)), causal_mask(*tokens.shape))
-            positions = attend.cache.length[:, None] + jnp.arange(tokens.shape[1])
-            return self.head(tokens, fused, positions, attend), attend.cache.replace(length=cache.length)
+        def run(cache: KVCache, tokens: Array, fused: Array) -> tuple[Array, KVCache]:
+            attend = CachedAttention(cache, causal_mask(*tokens.shape))
+            return self.head(tokens, fused, cache.length[:, None] + jnp.arange(tokens.shape[1]), attend), attend.cache
 
         tokens, fused, last = commit.following(), self.head.fuse(commit.features), jnp.maximum(commit.count - 1, 0)
-        hidden, cache = run(state.cache, tokens, fused, 0)
-        hidden = pick(hidden, last)
-        if tokens.shape[1] >= LONG_COMMIT:
-            # Run the last token again alone. Of the pass above, the compiler then keeps only the keys and values.
-            hidden, cache = run(cache, pick(tokens, last[:, None]), pick(fused, last[:, None]), last)
-            hidden = hidden[:, 0]
-        return state.after(commit, cache.advance(commit.count), hidden)
+        hidden, cache = run(state.cache, tokens, fused)
+        if tokens.shape[1] < LONG_COMMIT:
+            return state.after(commit, cache.advance(commit.count), pick(hidden, last))
+        # Only the last token's output is needed, so it is run again alone. The first pass is then needed only for
+        # its keys and values, and XLA drops its attention and MLP.
+        hidden, cache = run(cache.advance(last), pick(tokens, last[:, None]), pick(fused, last[:, None]))
+        return state.after(commit, cache.advance(commit.count - last), hidden[:, 0])
 
     def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
         head = self.head
@@ -90,23 +93,6 @@ class EagleDrafter(Drafter):
         carry = state.cache, jnp.repeat(hidden, shape.width, axis=1)
         tree, (cache, _) = grow(
             key, shape, sampling, state.root, choices(hidden), expand, carry,
-            vocab_size=head.target_sizes[1], min_confidence=self.min_confidence,
+            vocab_size=head.target_sizes[1], min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
         return tree, state.replace(cache=cache)
-
-
-@dataclass(frozen=True)
-class EagleConfig:
-    draft: str | None = None
-    """The head: a folder or a Hugging Face name. The default is the one that ships for the target."""
-    arch: str | None = None
-    """The architecture of a user's own head, as module:attr."""
-    min_confidence: float | None = None
-    """Draft no further level once every new path is less likely than this."""
-
-
-def load_eagle(config: EagleConfig, target: Model) -> EagleDrafter:
-    draft = head_for(target) if config.draft is None else config.draft
-    if draft is None:
-        raise JspecError(f"No head ships for {target.origin.name}. Name one with --draft, or train one: jspec train.")
-    return EagleDrafter(load_head(draft, target, arch=config.arch), config.min_confidence)

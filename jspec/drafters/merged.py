@@ -1,24 +1,35 @@
 """Any two drafters as one: their trees are joined, and the likeliest nodes fill one budget."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jspec.cache import StateSpec
-from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.cache.spec import StateSpec
+from jspec.common.pytrees import as_pytree, pick
+from jspec.core.growth import Growth
+from jspec.core.protocols import Commit, Drafter, Taps, drafter_hook, select_taps, taps_of
+from jspec.core.sampling import Sampling
+from jspec.core.sequences import NO_TOKEN
+from jspec.core.tree import Tree, TreeShape
+from jspec.drafters.growth import Beam
+from jspec.drafters.growth.choices import Choices, Frontier
+from jspec.drafters.growth.levels import grow
 from jspec.models.model import Model
-from jspec.protocols import Commit, Drafter, Taps, select_taps, taps_of
-from jspec.pytrees import as_pytree, pick
-from jspec.sampling import Sampling
-from jspec.sequences import NO_TOKEN
-from jspec.tree import Tree, TreeShape
 
 
 class MergedDrafter(Drafter):
-    """Both parts must score nodes by their chance of acceptance, so that the scores compare."""
+    """Joins two drafters' trees, and keeps the likeliest nodes of both. Their scores must be log chances of
+    acceptance.
+
+    Args:
+        first: A drafter.
+        second: Another.
+    """
+
+    growth: Growth | None = Beam()
 
     def __init__(self, first: Drafter, second: Drafter):
         self.first, self.second = as_pytree(first), as_pytree(second)
@@ -26,6 +37,7 @@ class MergedDrafter(Drafter):
 
     @property
     def parts(self) -> tuple[Drafter, Drafter]:
+        """The two drafters."""
         return self.first, self.second
 
     def describe(self) -> dict[str, Any]:
@@ -33,10 +45,17 @@ class MergedDrafter(Drafter):
 
     def check(self, target: Model) -> None:
         for part in self.parts:
-            getattr(part, "check", lambda _: None)(target)
+            drafter_hook(part, "check")(target)
 
     def training_prompts(self) -> set[str]:
-        return set().union(*(getattr(part, "training_prompts", set)() for part in self.parts))
+        return set().union(*(drafter_hook(part, "training_prompts")() for part in self.parts))
+
+    def with_growth(self, growth: Growth) -> Self:
+        changed = super().with_growth(growth)
+        changed.first, changed.second = (
+            drafter_hook(part, "with_growth")(growth) if getattr(part, "growth", None) else part for part in self.parts
+        )
+        return changed
 
     def init(self, spec: StateSpec) -> tuple[Any, ...]:
         return tuple(part.init(spec) for part in self.parts)
@@ -64,7 +83,9 @@ class MergedDrafter(Drafter):
             return choices(frontier.columns), None
 
         root = joined.tokens[:, 0]
-        tree, _ = grow(key, shape, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None)
+        tree, _ = grow(
+            key, shape, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
+        )
         return tree, (first_state, second_state)
 
 

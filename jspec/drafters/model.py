@@ -6,20 +6,35 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jspec.cache import CachedAttention, KVCache, StateSpec, causal_mask
+from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
+from jspec.common.pytrees import pick
+from jspec.core.growth import Growth
+from jspec.core.protocols import Commit, Drafter
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.eagle import NeuralState
-from jspec.drafters.grow import Choices, Frontier, checked_confidence, choices_from, grow
-from jspec.errors import require
+from jspec.drafters.growth import Beam
+from jspec.drafters.growth.choices import Choices, Frontier, choices_from
+from jspec.drafters.growth.levels import checked_confidence, grow
 from jspec.models.loading import load_target
 from jspec.models.model import Model
-from jspec.protocols import Commit, Drafter
-from jspec.pytrees import pick
-from jspec.sampling import Sampling
-from jspec.tree import Tree, TreeShape
 
 
 class ModelDrafter(Drafter):
-    """Its cache holds the root as well, so the pass that observes also drafts the first level."""
+    """Drafts with a small language model (Leviathan et al., 2023, arXiv:2211.17192; Chen et al., 2023,
+    arXiv:2302.01318).
+
+    Its cache holds the root as well, so the pass that observes also drafts the first level.
+
+    Args:
+        model: The small model, from `load_target`. Its token ids must mean what the target's do.
+        target: The model that it drafts for.
+        min_confidence: Draft no further level once every new path is less likely than this.
+    """
+
+    growth: Growth | None = Beam()
 
     def __init__(self, model: Model, target: Model, min_confidence: float | None = None):
         ours, theirs = model.origin.tokenizer, target.origin.tokenizer
@@ -37,13 +52,14 @@ class ModelDrafter(Drafter):
         return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
-        # The commit begins with the old root. Running it again is cheaper than a pass of its own
-        # for the first token of a prompt, which has not been seen yet.
-        tokens = jnp.concatenate([commit.tokens[:, :1], commit.following()], axis=1)
-        cache = state.cache.advance(-jnp.minimum(state.cache.length, 1) * (commit.count > 0))
-        positions = cache.length[:, None] + jnp.arange(tokens.shape[1])
-        hidden, _, cache = self.model(tokens, positions, causal_mask(*tokens.shape), cache)
-        return state.after(commit, cache.advance(commit.count + (commit.count > 0)), pick(hidden, commit.count))
+        # The cache has the old root already, so only what follows it is run. A prompt's first token has had no turn
+        # as a root, so it is put in front.
+        is_new, following = (state.cache.length == 0) & (commit.count > 0), commit.following()
+        with_first = jnp.concatenate([commit.tokens[:, :1], following], axis=1)
+        tokens, count = jnp.where(is_new[:, None], with_first, jnp.roll(with_first, -1, axis=1)), commit.count + is_new
+        positions = state.cache.length[:, None] + jnp.arange(tokens.shape[1])
+        hidden, _, cache = self.model(tokens, positions, causal_mask(*tokens.shape), state.cache)
+        return state.after(commit, cache.advance(count), pick(hidden, jnp.maximum(count - 1, 0)))
 
     def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
         shared = min(self.vocab_size, self.model.vocab_size)  # Past this there is only padding.
@@ -58,7 +74,7 @@ class ModelDrafter(Drafter):
 
         tree, cache = grow(
             key, shape, sampling, state.root, choices(state.hidden[:, None]), expand, state.cache,
-            vocab_size=self.vocab_size, min_confidence=self.min_confidence,
+            vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
         return tree, state.replace(cache=cache)
 

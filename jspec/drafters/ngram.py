@@ -8,19 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.cache import StateSpec
-from jspec.drafters.grow import Choices, Frontier, grow
+from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
+from jspec.common.pytrees import Notes, Record, pick
+from jspec.core.growth import Growth
+from jspec.core.protocols import Commit, Drafter
+from jspec.core.sampling import Sampling
+from jspec.core.sequences import NO_TOKEN
+from jspec.core.tree import Tree, TreeShape
+from jspec.data.corpus import Corpus
+from jspec.drafters.growth import Beam
+from jspec.drafters.growth.choices import Choices, Frontier
+from jspec.drafters.growth.levels import grow
 from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
-from jspec.errors import require
-from jspec.identity import options_of
-from jspec.models.corpus import Corpus
-from jspec.models.head import check_provenance
 from jspec.models.model import Model
-from jspec.protocols import Commit, Drafter
-from jspec.pytrees import Notes, Record, pick
-from jspec.sampling import Sampling
-from jspec.sequences import NO_TOKEN
-from jspec.tree import Tree, TreeShape
+from jspec.storage.identity import options_of
 
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
 # One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
@@ -31,6 +33,8 @@ _CORPUS_VOTE = 0.25  # Another text's habits say less than this text's own.
 
 @dataclass(frozen=True)
 class NgramConfig:
+    """The options of `NgramDrafter`."""
+
     min_match: int = 0
     """The shortest ending that counts as a match. With 0, spare nodes go to tokens that were common lately."""
     max_match: int = 12
@@ -52,11 +56,24 @@ class History(Record):
 
 
 class NgramDrafter(Drafter):
+    """Drafts with no network: it finds where the text's ending has occurred before, and proposes what followed.
+
+    This is prompt lookup (Saxena, 2023) with many matches merged into a tree, as in REST (He et al., 2024,
+    arXiv:2311.08252).
+
+    Args:
+        config: Its options.
+        target: If given, a corpus is checked against its tokenizer.
+        corpus: More text to search, beside each row's own.
+    """
+
+    growth: Growth | None = Beam()
+
     def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Corpus | None = None):
         self.config = config = config or NgramConfig()
         corpus = Corpus.load(config.corpus) if config.corpus else corpus
         if corpus is not None and target is not None:
-            check_provenance(corpus.target, target, "The n-gram corpus")
+            target.check_provenance(corpus.target, "The n-gram corpus")
         self.index = None if corpus is None else CorpusIndex.of(corpus, config.max_match)
         self.notes = Notes(prompts=corpus.prompt_digests() if corpus else set())
 
@@ -101,7 +118,9 @@ class NgramDrafter(Drafter):
         found = (lengths >= self.config.min_match)[:, None]
         root, first = pick(state.tokens, state.root), choices(found, jnp.int32(0))
         unsampled = replace(shape, sampled=False)
-        return grow(key, unsampled, sampling, root, first, expand, jnp.repeat(found, shape.width, axis=1))[0], state
+        return grow(
+            key, unsampled, sampling, root, first, expand, jnp.repeat(found, shape.width, axis=1), growth=self.growth
+        )[0], state
 
     def _matches(self, history: History, depth: int) -> tuple[Int[Array, "C"], Float[Array, "C"], Int[Array, "C P"]]:
         """One row's best matches: their lengths, their weights, and the tokens that followed each."""

@@ -5,10 +5,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jspec.control_flow import unrolled
-from jspec.models.corpus import Corpus
-from jspec.pytrees import Record
-from jspec.sequences import NO_TOKEN
+from jspec.common.pytrees import Record
+from jspec.core.control_flow import unrolled
+from jspec.core.sequences import NO_TOKEN
+from jspec.data.corpus import Corpus
 
 
 def read_back(tokens: Int[Array, "S"], ends: Int[Array, "*C"], length: int) -> Int[Array, "*C length"]:

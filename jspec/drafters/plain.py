@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jspec.cache import StateSpec
-from jspec.protocols import Commit, Drafter
-from jspec.sampling import Sampling
-from jspec.tree import Tree, TreeShape
+from jspec.cache.spec import StateSpec
+from jspec.core.protocols import Commit, Drafter
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
 
 
 class NoDrafter(Drafter):

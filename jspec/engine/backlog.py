@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jspec.cache import StateSpec
-from jspec.protocols import Commit, Drafter, Taps, taps_of
-from jspec.pytrees import Record, static
-from jspec.sampling import Sampling
-from jspec.tree import Tree, TreeShape
+from jspec.cache.spec import StateSpec
+from jspec.common.pytrees import Record, static
+from jspec.core.protocols import Commit, Drafter, Taps, taps_of
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
 
 BACKLOG = 16  # Tokens per row. The engine catches the drafter up before more are owed.
 

@@ -11,19 +11,18 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jspec import decode
-from jspec.cache import lay_out
+from jspec.cache.spec import lay_out
+from jspec.common.errors import require
+from jspec.common.pytrees import Record, static, take_rows
+from jspec.common.sharding import place
+from jspec.core.protocols import SampleKey, taps_of
+from jspec.core.sequences import Emitted, Sequences
+from jspec.core.settings import Settings
+from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import BACKLOG, Backlogged
 from jspec.engine.config import EngineConfig
-from jspec.engine.methods import model_of
-from jspec.errors import require
-from jspec.files import readable_size
-from jspec.protocols import taps_of
-from jspec.pytrees import Record, static, take_rows
-from jspec.sequences import Emitted, Sequences
-from jspec.settings import Settings
-from jspec.sharding import place
-from jspec.tree import PLAIN, TreeShape
+from jspec.storage.files import readable_size
 
 
 class Flat(Record):
@@ -46,7 +45,7 @@ class Flat(Record):
 def _begin(flat: Flat, cache: Any, sequences: Sequences) -> State:
     decoder = flat.decoder
     drafter_state = decoder.drafter.init(decoder.spec(*sequences.tokens.shape))
-    return lay_out(State(sequences, cache.advance(-cache.length), drafter_state), decoder.mesh)
+    return lay_out(State(sequences, cache.reset(), drafter_state), decoder.mesh)
 
 
 @partial(jax.jit, static_argnames="size", donate_argnames="state")
@@ -103,7 +102,7 @@ class Batch:
     def use(self, decoder: Decoder) -> None:
         decoder = decoder.replace(shape=max(decoder.shape, *self._shapes, key=lambda shape: shape.scratch))
         if self._backlog:
-            target = model_of(decoder)
+            target = decoder.target
             features = len(taps_of(decoder.drafter)) * target.hidden_size
             decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
         self._decoder, self._flat = decoder, Flat.of(decoder)
@@ -131,8 +130,9 @@ class Batch:
     def size(self) -> int:
         return len(self.state.sequences.length)
 
-    def begin(self, sequences: Sequences) -> None:
-        self.staging = _begin(self._flat, self.staging.cache, sequences)
+    def begin(self, sequences: Sequences, sample: SampleKey | None = None) -> None:
+        cache = self.staging.cache if sample is None else self._decoder.target.prepare_row(self.staging.cache, sample)
+        self.staging = _begin(self._flat, cache, sequences)
 
     def prefill(self) -> Emitted:
         self.staging, emitted = _prefill(self._flat, self.staging, self.chunk)
@@ -141,7 +141,7 @@ class Batch:
     def insert(self, slot: int) -> None:
         self.state = _insert(self.state, self.staging, np.int32(slot), self._decoder.mesh)
 
-    def fit(self, rows: list[int], wanted: int) -> bool:
+    def fit(self, rows: list[int], wanted: int) -> None:
         """Change to the smallest compiled size with room for `wanted`. If it changed, `rows` now come first."""
         start = self._sizes.index(self.size)
         end = next(index for index, size in enumerate(self._sizes) if size >= wanted)
@@ -149,7 +149,6 @@ class Batch:
         for index in range(start, end, direction):  # By neighbours, so that few programs are needed.
             order = np.array(rows + [0] * (self._sizes[index + direction] - len(rows)), np.int32)
             self.state, rows = _take_rows(self.state, order, self._decoder.mesh), list(range(len(rows)))
-        return start != end
 
     def run(self, occupied: list[bool], rounds: int, shape: TreeShape) -> Round:
         deferred = rounds if self._backlog and shape == PLAIN else 0
@@ -166,7 +165,7 @@ class Batch:
         self.state, self._owed = self.state.replace(drafter=_catch_up(self._flat, self.state.drafter)), 0
 
     def compile(self) -> None:
-        """Run every program once. One row is live, since a loop's first turn costs several later ones."""
+        """Run every program once. One row really decodes, since even a compiled round is slow the first time."""
         self.begin(Sequences.of([0], Settings(), self._max_length, 0, 0))
         self.prefill()
         for size in self._sizes:

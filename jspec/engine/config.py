@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import jax
 
-from jspec.errors import require
+from jspec.common.errors import require
 
 MAX_ROUNDS_PER_CALL = 16
 
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """How an `Engine` batches."""
+
     batch_size: int | None = None
     """The most requests that run at once. The default is 1, or 16 for a recording and its replay."""
     max_length: int | None = None
@@ -40,6 +42,7 @@ class EngineConfig:
 
     @property
     def chunk(self) -> int:
+        """`prefill_chunk`, or its default."""
         return self.prefill_chunk or (64 if jax.default_backend() == "cpu" else 512)
 
     @property

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jspec.cache import StateSpec
-from jspec.decode import Decoder
+from jspec.build import plain
+from jspec.cache.spec import StateSpec
+from jspec.common.pytrees import Record, static
+from jspec.core.protocols import Commit, Taps
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
+from jspec.decode import Decoder, State
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.methods import model_of, plain
 from jspec.engine.requests import Request
-from jspec.protocols import Commit, Taps
-from jspec.pytrees import Record, static
-from jspec.sampling import Sampling
-from jspec.tree import Tree, TreeShape
 
 
 class _Recorder(Record):
@@ -37,16 +37,11 @@ class _Recorder(Record):
         return Tree.chain(jnp.zeros_like(state[1])[:, None]), state
 
 
-class FeatureEngine(Engine):
-    """Gives a finished request its `features`: a row for every token but the last, which is never run."""
+def feature_engine(decoder: Decoder, config: EngineConfig, taps: Taps) -> Engine:
+    """It gives a finished request its `features`: a row for every token but the last, which is never run."""
 
-    def __init__(self, decoder: Decoder, config: EngineConfig, taps: Taps):
-        target = model_of(decoder)
-        recorder = _Recorder(taps, len(taps) * target.hidden_size, target.dtype)
-        super().__init__(plain(decoder).replace(drafter=recorder), config)
+    def keep_features(request: Request, state: State, row: int) -> None:
+        request.features = np.asarray(state.drafter[0][row])[: len(request.prompt_ids) + len(request.token_ids) - 1]
 
-    def _retire(self, request: Request) -> None:
-        if request in self._slots:
-            features = np.asarray(self.regain_memory().state.drafter[0][self._slots.index(request)])
-            request.features = features[: len(request.prompt_ids) + len(request.token_ids) - 1]
-        super()._retire(request)
+    recorder = _Recorder(taps, len(taps) * decoder.target.hidden_size, decoder.target.dtype)
+    return Engine(plain(decoder).replace(drafter=recorder), config, on_finish=keep_features)

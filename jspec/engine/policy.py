@@ -7,31 +7,43 @@ from typing import Protocol
 
 import numpy as np
 
+from jspec.core.tree import PLAIN, TreeShape
 from jspec.engine.speeds import Speeds
-from jspec.tree import PLAIN, TreeShape
 
 REST = 3  # Calls of the best tree between trials. A trial means something only beside a fresh measurement of that.
 
 
 @dataclass(frozen=True)
 class Call:
-    """One run of rounds on the device, as the engine logs it."""
+    """One run of a few rounds on the device, as the engine reports it to a `Policy`."""
 
-    at: float  # Seconds since the engine was made.
+    at: float
+    """Seconds since the engine was made."""
     running: int
+    """Requests in the batch."""
     shape: TreeShape
+    """The tree that was used."""
     rounds: int
-    row_rounds: int  # Rounds summed over the rows that took part.
+    """Rounds that were run."""
+    row_rounds: int
+    """Rounds summed over the rows that took part."""
     tokens: int
+    """Tokens that were emitted."""
     seconds: float
+    """The time that it took."""
 
 
 class Policy(Protocol):
-    shapes: tuple[TreeShape, ...]  # Everything `choose` may return, so that it can be compiled ahead.
+    """Chooses the tree for an engine's next rounds."""
 
-    def choose(self, running: int) -> TreeShape: ...
+    shapes: tuple[TreeShape, ...]
+    """Everything that `choose` may return, so that it can be compiled ahead."""
 
-    def record(self, call: Call) -> None: ...
+    def choose(self, running: int) -> TreeShape:
+        """The tree to use while `running` requests are in the batch."""
+
+    def record(self, call: Call) -> None:
+        """Learn from a `call` that has finished."""
 
 
 class Fixed:
@@ -48,11 +60,15 @@ class Fixed:
         pass
 
 
-class Bandit:
-    """The tree with the most tokens per second at this load, with short trials of those that may be better."""
+class Bandit(Policy):
+    """The policy of `adaptive`: the tree with the most tokens per second at this load, with short trials of others.
+
+    Args:
+        shapes: The trees to choose from, from small to large.
+        exploration: The share of time that may be lost to slower ones.
+    """
 
     def __init__(self, shapes: tuple[TreeShape, ...], exploration: float = 0.01):
-        """`shapes` go from small to large. `exploration` is the share of time that may be lost to slower ones."""
         self.shapes, self.exploration = shapes, exploration
         self._speeds = Speeds([shape.nodes for shape in shapes])
         self._since_trial, self._checks = 0, itertools.count()
@@ -60,7 +76,7 @@ class Bandit:
 
     @classmethod
     def below(cls, largest: TreeShape) -> "Bandit":
-        """Plain decoding, `largest`, and trees with each power of two of nodes from four up to it."""
+        """A bandit over plain decoding, `largest`, and trees with each power of two of nodes from four up to it."""
         smaller = [
             TreeShape(min(largest.depth, nodes - 1), min(largest.width, nodes // 2), nodes)
             for nodes in (4, 8, 16, 32, 64, 128, 256)

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from jspec.core.settings import Settings
 from jspec.models.tokenizer import Tokenizer
-from jspec.settings import Settings
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
@@ -16,20 +16,33 @@ class Sample:
     """One turn's result: a row of samples.jsonl."""
 
     id: int | str
+    """The prompt's id."""
     turn: int
+    """Which turn of the conversation, from 0."""
     category: str | None
+    """The prompt's category."""
     prompt_ids: list[int]
-    token_ids: list[int]  # The new tokens, with the end token if there was one.
-    text: str | None  # None if the target has no tokenizer.
+    """The tokens that the target was given."""
+    token_ids: list[int]
+    """The new tokens, with the end token if there was one."""
+    text: str | None
+    """Their text. None if the target has no tokenizer."""
     finish_reason: FinishReason
-    rounds: list[int]  # Tokens emitted by each round. The first token comes from prefill.
-    text_ends: list[int] | None = None  # How much of `text` stood after prefill and after each round.
+    """"stop", "length", "error" or "cancelled"."""
+    rounds: list[int]
+    """Tokens emitted by each round. The first token of all comes from prefill, and is in no round."""
+    text_ends: list[int] | None = None
+    """How much of `text` stood after prefill and after each round."""
     logprobs: list[float] | None = None
+    """The target's log-probability of each token, if the settings asked."""
     error: str | None = None
+    """Why it failed."""
     same_as_plain: bool | None = None
+    """Whether plain decoding gave the same tokens, if that was run."""
 
     @property
     def ok(self) -> bool:
+        """Whether it finished by stop or length."""
         return self.finish_reason in ("stop", "length")
 
     def pieces(self) -> list[str]:
@@ -40,11 +53,13 @@ class Sample:
         return ["".join(f"{token} " for token in self.token_ids[start:end]) for start, end in itertools.pairwise(ends)]
 
     def to_json(self) -> dict[str, Any]:
+        """Its row of samples.jsonl."""
         optional = {item.name for item in fields(self) if item.default is None}
         return {key: value for key, value in vars(self).items() if value is not None or key not in optional}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Sample":
+        """The sample in a `row` of samples.jsonl."""
         return cls(**{item.name: row[item.name] for item in fields(cls) if item.name in row})
 
 
@@ -63,26 +78,41 @@ class Request:
     """What `Engine.submit` returns. Its lists grow as the engine steps."""
 
     id: int | str
+    """With the seed and the turn, it fixes the random numbers."""
     turn: int
+    """Which turn of a conversation."""
     prompt_ids: list[int]
+    """The prompt's tokens."""
     settings: Settings
-    limit: int  # The most new tokens that the settings and the cache allow.
+    """Its sampling and stopping."""
+    limit: int
+    """The most new tokens that the settings and the cache allow."""
     tokenizer: Tokenizer | None = field(repr=False)
+    """The target's."""
     trace: list[dict[str, Any]] | None = field(default=None, repr=False)
-    features: Any = field(default=None, repr=False)  # Set by a FeatureEngine.
+    """Each round's tree, if it was asked for."""
+    features: Any = field(default=None, repr=False)
+    """The target's features, in a recording or a corpus."""
     token_ids: list[int] = field(default_factory=list)
+    """The new tokens so far."""
     logprobs: list[float] = field(default_factory=list)
+    """Their log-probabilities, if the settings ask."""
     rounds: list[int] = field(default_factory=list)
+    """Tokens emitted by each round so far."""
     finish_reason: FinishReason | None = None
+    """As in `Sample`. None while it runs."""
     error: str | None = None
+    """Why it failed."""
     times: dict[str, float] = field(default_factory=lambda: {"submitted": time.perf_counter()}, repr=False)
+    """When it was submitted, started, gave its first token and finished, by `time.perf_counter`."""
 
     @property
     def done(self) -> bool:
+        """Whether it has finished."""
         return self.finish_reason is not None
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> None:
-        """Take the tokens of one pass, up to the one that completes a stop string."""
+        """For the engine: take one pass's `tokens` and `logprobs`, up to the one that completes a stop string."""
         before, stopped = len(self.token_ids), False
         for token, logprob in zip(tokens, logprobs, strict=True):
             self.token_ids.append(token)
@@ -98,10 +128,12 @@ class Request:
             self.finish("length")
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        """For the engine: end it for a `reason`, with an `error` message if it failed."""
         self.finish_reason, self.error = reason, error
         self.mark("finished")
 
     def mark(self, event: str) -> None:
+        """For the engine: note the time of an `event`."""
         self.times.setdefault(event, time.perf_counter())
 
     def _decoded(self) -> str:
@@ -121,6 +153,7 @@ class Request:
         return text[: len(text) - max(begun, default=0)]
 
     def sample(self, category: str | None = None) -> Sample:
+        """The finished request as a `Sample`, in this `category`."""
         if self.finish_reason is None:
             raise RuntimeError("The request is still running. Step the engine until it is done.")
         text = None if self.tokenizer is None else self.text
@@ -138,6 +171,8 @@ class Request:
         return [*(min(end, len(text)) for end in itertools.accumulate(ends, max)), len(text)]
 
     def stats(self) -> RequestStats:
+        """Its queueing time, time to first token, time per token and acceptance length."""
+
         def between(start: str, end: str) -> float | None:
             return self.times[end] - self.times[start] if start in self.times and end in self.times else None
 

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from jspec import decode
+from jspec.common.pytrees import take_rows
+from jspec.core.node_probs import NodeProbs
 from jspec.decode import Decoder, Round, State
-from jspec.engine.methods import model_of
-from jspec.node_probs import NodeProbs
-from jspec.pytrees import take_rows
 
 
 def trace_entry(round: Round, emitted: int) -> dict[str, Any]:
@@ -33,10 +32,17 @@ def round_off(score: float) -> float | None:
 
 
 def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, str]:
-    """Run one round without `jit`, and draw a row's tree with the accepted path starred.
+    """Run one round without `jit`, so that `print` and a debugger work in your method, and draw its tree.
 
-    `draft` is the drafter's probability of a token given its parent. `target` is the target's under
-    the request's settings, or its plain softmax if they are greedy.
+    Args:
+        decoder: The method.
+        state: From `prefill`, or from the round before.
+        row: The row of the batch to draw.
+
+    Returns:
+        The next state, and the drawing. Stars mark the accepted path. `draft` is the drafter's probability of a
+        token given its parent. `target` is the target's under the row's settings, or its plain softmax if they are
+        greedy.
     """
     trees, _ = decode.propose(decoder, state)
     logits = decode.run_target(decoder, state.cache, trees)[0][row]
@@ -45,7 +51,7 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
     probs_after = NodeProbs(sequence, take_rows(trees, row), logits)
     state, info = decode.step(decoder, state)
     info = jax.device_get(take_rows(info, row))
-    tree, count, tokenizer = info.tree, int(info.emitted.count), model_of(decoder).origin.tokenizer
+    tree, count, tokenizer = info.tree, int(info.emitted.count), decoder.target.origin.tokenizer
 
     def show(tokens: Any) -> str:
         return " ".join(repr(tokenizer.piece(int(token))) if tokenizer else str(token) for token in tokens)

@@ -9,26 +9,29 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jspec import decode, plugins
+from jspec import decode
+from jspec.build import DRAFTERS, build_decoder, find_drafter, find_verifier, plain
+from jspec.common.console import announced
+from jspec.common.errors import JspecError, require
+from jspec.common.pytrees import take_rows
+from jspec.core import plugins
+from jspec.core.protocols import Commit, taps_of, verifier_flag
+from jspec.core.settings import Settings
+from jspec.core.tree import Tree, TreeShape
 from jspec.decode import Decoder, Round, State
-from jspec.drafters import MergedDrafter, NgramDrafter
-from jspec.drafters.eagle import EagleDrafter
-from jspec.drafters.model import ModelDrafter
-from jspec.engine.methods import build_decoder, find_drafter, find_verifier, model_of, plain
-from jspec.errors import JspecError, require
-from jspec.evaluation.toy import exact_law, greedy_outputs, toy_model
-from jspec.models.eagle import ARCHITECTURES
+from jspec.drafters.merged import MergedDrafter
+from jspec.drafters.model import ModelDrafter, load_model_drafter
+from jspec.drafters.ngram import NgramDrafter
+from jspec.evaluation.toy import exact_distribution, greedy_outputs, toy_model
+from jspec.heads.drafting import drafter_of, load_head_and_ngram, load_head_drafter
+from jspec.heads.eagle import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from jspec.models.model import Model
-from jspec.protocols import Commit, taps_of, trait
-from jspec.pytrees import take_rows
-from jspec.settings import Settings
-from jspec.tree import Tree, TreeShape
 
 ROWS, MAX_LENGTH, CHUNK = 128, 32, 8
-SAMPLES = 8192  # For each law.
+SAMPLES = 8192  # For each distribution.
 FALSE_ALARM = 1e-6  # For each comparison of counts.
-LAW_PROMPT = (0, 1, 2, 0, 1, 3, 4, 2, 1, 0, 4, 4, 1)  # With repeats, so that matching drafters propose.
-LAWS = (
+SAMPLED_PROMPT = (0, 1, 2, 0, 1, 3, 4, 2, 1, 0, 4, 4, 1)  # With repeats, so that matching drafters propose.
+SAMPLINGS = (
     Settings(temperature=1.0, max_new_tokens=4),
     Settings(temperature=1.4, top_k=4, top_p=0.9, repetition_penalty=1.3, max_new_tokens=4),
 )
@@ -42,14 +45,19 @@ class Check:
 
 @dataclass(frozen=True)
 class AuditReport:
+    """What `audit` found. It is true if every check passed, and prints a line for each."""
+
     checks: tuple[Check, ...]
+    """Each with its `name`, and a `failure` that is None or says why."""
 
     @property
     def failed(self) -> list[str]:
+        """The names of the checks that failed."""
         return [check.name for check in self.checks if check.failure]
 
     @property
     def passed(self) -> bool:
+        """Whether none failed."""
         return not self.failed
 
     def __bool__(self) -> bool:
@@ -65,41 +73,63 @@ def audit(
     *,
     drafter_options: Mapping[str, Any] | None = None,
     verifier_options: Mapping[str, Any] | None = None,
+    growth: Any = None,
+    growth_options: Mapping[str, Any] | None = None,
 ) -> AuditReport:
-    """Each method is a name, an object, or a class or function that builds one from `target`.
+    """Check that a method is sound and lossless, on a toy target with five tokens whose outputs can be enumerated.
 
-    Built-in drafters get random weights. The report is true if every check passed.
+    Args:
+        drafter: A name, an object, or a class or function that builds one from `target`. Built-in drafters get
+            random weights.
+        verifier: Likewise.
+        drafter_options: For a drafter that is built here. For your own head, use "head" with `{"arch":
+            "file.py:Class"}`.
+        verifier_options: For a verifier that is built here.
+        growth: A growth rule for the drafter, by name or as an object.
+        growth_options: For a growth rule that is given by name.
+
+    Returns:
+        The outcome of each check.
     """
     target = toy_model()
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _stand_in(drafter, drafter_options, target) or _build(drafter, find_drafter, drafter_options, target)
-    chain = trait(verifier, "chains_only")
+    chain = verifier_flag(verifier, "chains_only")
     decoder = build_decoder(
-        target, drafter, verifier, depth=3, width=1 if chain else 3, nodes=4 if chain else 8, kernel="xla"
+        target,
+        drafter,
+        verifier,
+        depth=3,
+        width=1 if chain else 3,
+        nodes=4 if chain else 8,
+        kernel="xla",
+        growth=growth,
+        growth_options=growth_options,
     )
     checks: dict[str, Callable[[_Runs], None]] = {
         "stable state": _stable_state,
         "well-formed trees": _well_formed_trees,
         "independent rows": _independent_rows,
         "greedy output": _greedy_output,
-        "sampled law": _sampled_law,
-        **({"same text as plain decoding": _same_text} if trait(verifier, "same_text") else {}),
+        "sampled law": _sampled_distribution,
+        **({"same text as plain decoding": _same_text} if verifier_flag(verifier, "same_text") else {}),
         "one compilation": _one_compilation,
     }
-    runs, results = _Runs(decoder), []
-    for name, check in checks.items():
-        try:
-            check(runs)
-            results.append(Check(name, None))
-        except JspecError as error:
-            results.append(Check(name, str(error)))
-        except Exception as error:  # Whatever a user's code raises is a finding.
-            frames = [
-                frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename
-            ]
-            where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-            results.append(Check(name, f"{type(error).__name__}{where}: {str(error).partition(chr(10))[0]}"))
-    return AuditReport(tuple(results))
+    runs = _Runs(decoder)
+    with announced("Compiling, and auditing on a toy target"):
+        return AuditReport(tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items()))
+
+
+def _failure_of(check: Callable[["_Runs"], None], runs: "_Runs") -> str | None:
+    try:
+        check(runs)
+    except JspecError as error:
+        return str(error)
+    except Exception as error:  # Whatever a user's code raises is a finding.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        return f"{type(error).__name__}{where}: {str(error).partition(chr(10))[0]}"
+    return None
 
 
 def _build(method: Any, find: Callable[[str], plugins.Factory], options: Any, target: Model) -> Any:
@@ -111,17 +141,18 @@ def _build(method: Any, find: Callable[[str], plugins.Factory], options: Any, ta
 
 def _stand_in(name: Any, options: Any, target: Model) -> Any:
     """A built-in drafter that needs weights, with random ones that fit the toy target."""
-    if name not in ("model", "eagle", "eagle+ngram"):
+    build = DRAFTERS.get(name) if isinstance(name, str) else None
+    if build not in (load_model_drafter, load_head_drafter, load_head_and_ngram):
         return None
     config = find_drafter(name).config(options)
     require(config.draft is None, "The audit runs on a toy target with random weights, so it takes no draft.")
-    if name == "model":
+    if build is load_model_drafter:
         return ModelDrafter(toy_model(layers=1, seed=1), target, config.min_confidence)
-    factory = plugins.find("architecture", config.arch or "eagle3", ARCHITECTURES)
-    taps = {"taps": (0, 1, 2)} if factory.name == "eagle3" else {}
-    head = factory(taps, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0))
-    eagle = EagleDrafter(head, config.min_confidence)
-    return eagle if name == "eagle" else MergedDrafter(eagle, NgramDrafter(config, target))
+    factory = plugins.find("architecture", config.arch or DEFAULT_ARCHITECTURE, ARCHITECTURES)
+    own_options = getattr(factory.build, "audit_options", {})
+    head = factory(own_options, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0))
+    drafter = drafter_of(head, config.min_confidence)
+    return drafter if build is load_head_drafter else MergedDrafter(drafter, NgramDrafter(config, target))
 
 
 class _Runs:
@@ -156,7 +187,7 @@ class _Runs:
 
 
 def _stable_state(runs: _Runs) -> None:
-    decoder, state = runs.decoder, decode.start(runs.decoder, runs.prompts, LAWS[0], MAX_LENGTH)
+    decoder, state = runs.decoder, decode.start(runs.decoder, runs.prompts, SAMPLINGS[0], MAX_LENGTH)
     drafter = decoder.drafter
 
     def layout(tree: Any) -> dict[str, str]:
@@ -168,7 +199,7 @@ def _stable_state(runs: _Runs) -> None:
             f"state{jax.tree_util.keystr(path)} has shape {array.shape}: it is not batch-first.",
         )
     tokens = np.zeros((ROWS, 3), np.int32)
-    features = np.zeros((ROWS, 3, len(taps_of(drafter)) * model_of(decoder).hidden_size), np.float32)
+    features = np.zeros((ROWS, 3, len(taps_of(drafter)) * decoder.target.hidden_size), np.float32)
     commit, keys = Commit(tokens, features, tokens[:, 0], tokens[:, 0]), state.sequences.key  # type: ignore[arg-type]
     after = {
         "observe": jax.eval_shape(drafter.observe, state.drafter, commit),
@@ -182,7 +213,7 @@ def _stable_state(runs: _Runs) -> None:
             f"{method} turns the state from {layout(state.drafter)} into {layout(result)}.",
         )
 
-    state = runs.start(runs.prompts, LAWS[0])
+    state = runs.start(runs.prompts, SAMPLINGS[0])
     tree, proposed = _raw_tree(decoder, state)
     idle = jax.jit(type(drafter).observe)(drafter, state.drafter, commit.replace(next_token=state.sequences.newest))
     for cause, own in (("Proposing", proposed), ("Observing a commit whose count is 0", idle)):
@@ -197,7 +228,7 @@ def _raw_tree(decoder: Decoder, state: State) -> tuple[Tree, Any]:
 
 def _well_formed_trees(runs: _Runs) -> None:
     decoder = runs.decoder
-    for settings in (Settings(max_new_tokens=10), replace(LAWS[1], max_new_tokens=10)):
+    for settings in (Settings(max_new_tokens=10), replace(SAMPLINGS[1], max_new_tokens=10)):
         state = runs.start(runs.prompts, settings)
         for _ in range(3):
             trees = jax.device_get(_raw_tree(decoder, state)[0])
@@ -240,7 +271,7 @@ def check_tree(tree: Tree, root: int, shape: TreeShape, vocab_size: int) -> None
 
 
 def _independent_rows(runs: _Runs) -> None:
-    for settings in (Settings(max_new_tokens=10), replace(LAWS[0], max_new_tokens=10)):
+    for settings in (Settings(max_new_tokens=10), replace(SAMPLINGS[0], max_new_tokens=10)):
         outputs, rounds = runs.finish(runs.start(runs.prompts, settings))
         # Half of the rows again, from their prompts on, in other places and each beside a copy of itself.
         order = np.repeat(np.arange(ROWS // 2)[::-1], 2)
@@ -252,12 +283,12 @@ def _independent_rows(runs: _Runs) -> None:
 
 def _greedy_output(runs: _Runs) -> None:
     for settings in (Settings(max_new_tokens=10), Settings(max_new_tokens=10, repetition_penalty=1.5)):
-        expected = greedy_outputs(model_of(runs.decoder), runs.prompts, settings)
+        expected = greedy_outputs(toy_model(), runs.prompts, settings)
         _require_same(runs.prompts, runs.finish(runs.start(runs.prompts, settings))[0], expected)
 
 
 def _same_text(runs: _Runs) -> None:
-    settings, reference = replace(LAWS[1], max_new_tokens=10), _Runs(plain(runs.decoder))
+    settings, reference = replace(SAMPLINGS[1], max_new_tokens=10), _Runs(plain(runs.decoder))
     _require_same(runs.prompts, *(each.finish(each.start(runs.prompts, settings))[0] for each in (runs, reference)))
 
 
@@ -266,26 +297,26 @@ def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequ
         require(ours == theirs, f"After {prompt} the output is {ours}, but plain decoding gives {theirs}.")
 
 
-def _sampled_law(runs: _Runs) -> None:
-    lossy = "" if trait(runs.decoder.verifier, "lossless") else " This verifier declares itself lossy."
-    for settings in LAWS:
-        law = exact_law(model_of(runs.decoder), LAW_PROMPT, settings)
-        counts = np.zeros(law.shape)
+def _sampled_distribution(runs: _Runs) -> None:
+    lossy = "" if verifier_flag(runs.decoder.verifier, "lossless") else " This verifier declares itself lossy."
+    for settings in SAMPLINGS:
+        distribution = exact_distribution(toy_model(), SAMPLED_PROMPT, settings)
+        counts = np.zeros(distribution.shape)
         for seed in range(SAMPLES // ROWS):
-            outputs, _ = runs.finish(runs.start([LAW_PROMPT] * ROWS, replace(settings, seed=seed)))
+            outputs, _ = runs.finish(runs.start([SAMPLED_PROMPT] * ROWS, replace(settings, seed=seed)))
             np.add.at(counts, tuple(np.array(outputs).T), 1)
-        if bias := find_bias(counts, law):
+        if bias := find_bias(counts, distribution):
             used = f"temperature {settings.temperature}, top_k {settings.top_k}, top_p {settings.top_p}"
             raise JspecError(f"With {used} and repetition_penalty {settings.repetition_penalty}, {bias}{lossy}")
 
 
-def find_bias(counts: np.ndarray, law: np.ndarray) -> str | None:
+def find_bias(counts: np.ndarray, distribution: np.ndarray) -> str | None:
     """Chi-square tests on each start of the output, since a bias is plainest in the shortest that has it."""
     from scipy import stats
 
-    for length in range(1, law.ndim + 1):
-        later = tuple(range(length, law.ndim))
-        seen, expected = counts.sum(axis=later), law.sum(axis=later) * counts.sum()
+    for length in range(1, distribution.ndim + 1):
+        later = tuple(range(length, distribution.ndim))
+        seen, expected = counts.sum(axis=later), distribution.sum(axis=later) * counts.sum()
         common = expected >= 8
         observed, wanted = (np.append(x[common], x[~common].sum()) for x in (seen, expected))
         chance = stats.chi2.sf(((observed - wanted) ** 2 / np.maximum(wanted, 8)).sum(), common.sum())
@@ -298,7 +329,7 @@ def find_bias(counts: np.ndarray, law: np.ndarray) -> str | None:
 
 
 def _one_compilation(runs: _Runs) -> None:
-    runs.finish(runs.start(runs.prompts, LAWS[1]))
+    runs.finish(runs.start(runs.prompts, SAMPLINGS[1]))
     require(
         runs.traces == 1,
         f"The round was compiled {runs.traces} times. "

@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 
-from jspec.engine.engine import Engine, PromptLike, check_request, encode
+from jspec.core.protocols import SampleKey, Target
+from jspec.core.sequences import length_limit
+from jspec.core.settings import Settings
+from jspec.data.prompt_files import Prompt
+from jspec.engine.engine import Engine
+from jspec.engine.prompting import PromptLike, check_request, encode
 from jspec.engine.requests import Request, Sample
-from jspec.evaluation.prompt_files import Prompt
-from jspec.models.model import Model
-from jspec.sequences import length_limit
-from jspec.settings import Settings
-
-SampleKey = tuple[str, int]  # The id as a string, and the turn.
 
 
 def key_of(sample: Sample | Request) -> SampleKey:
@@ -21,13 +20,13 @@ def turn_prompt(prompt: Prompt, replies: Sequence[str]) -> PromptLike:
     return prompt.prompt_ids if prompt.prompt_ids and not replies else prompt.messages(replies)
 
 
-def longest_turns(target: Model, prompt: Prompt, settings: Settings) -> list[int]:
+def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
     """For each turn, about the most tokens that its prompt and output can reach."""
     bare = (len(encode(target, turn_prompt(prompt, [""] * turn))) for turn in range(prompt.turn_count))
     return [length + (turn + 1) * settings.max_new_tokens for turn, length in enumerate(bare)]
 
 
-def check_prompts(target: Model, prompts: Sequence[Prompt], settings: Settings, max_length: int | None) -> int:
+def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings, max_length: int | None) -> int:
     """Refuse a first turn that cannot run, and return the `max_length` to use."""
     # A reply can grow when its text is tokenised again, so later turns get room to spare.
     spare = 2 * settings.max_new_tokens

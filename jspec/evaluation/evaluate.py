@@ -9,26 +9,28 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from jspec.console import progress, say, warn
+from jspec.build import describe, plain
+from jspec.common.console import progress, say, warn
+from jspec.common.errors import require
+from jspec.core.protocols import drafter_hook
+from jspec.core.settings import Settings
+from jspec.core.tree import PLAIN
+from jspec.data.corpus import prompt_digest
+from jspec.data.prompt_files import Prompt
+from jspec.data.prompts import PromptSource, load_prompts
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine, encode
-from jspec.engine.methods import describe, model_of, plain
+from jspec.engine.engine import Engine
+from jspec.engine.prompting import encode
 from jspec.engine.requests import Sample
-from jspec.errors import require
 from jspec.evaluation import timing
 from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_prompt
 from jspec.evaluation.idle_options import warn_of_idle_options
-from jspec.evaluation.prompt_files import Prompt
-from jspec.evaluation.prompts import PromptSource, load_prompts
-from jspec.evaluation.recordings import open_recording
-from jspec.evaluation.replay import ReplayEngine, check_replayable
+from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
+from jspec.evaluation.replay import check_replayable, replaying
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
-from jspec.files import PathLike, append_line, locked, resume_lines
-from jspec.identity import Fields, claim, differences, digest, options_of
-from jspec.models.corpus import prompt_digest
-from jspec.settings import Settings
-from jspec.tree import PLAIN
+from jspec.storage.files import PathLike, append_line, locked, resume_lines
+from jspec.storage.identity import Fields, claim, differences, digest, options_of
 
 RUN_FILE, PROGRESS_FILE = "run.json", "progress.jsonl"
 REPLAY_BATCH = 16
@@ -48,17 +50,32 @@ def evaluate(
     out: PathLike | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Results:
-    """Decode every turn of every prompt.
+    """Decode every turn of every prompt, and measure acceptance and speed.
 
-    `replay` computes the rounds from a recording kept under `recordings`, and gives no speed.
-    `baseline` also runs plain decoding, or takes its results, for the speed-up and the share of
-    identical outputs. `trace` keeps the trees of that many samples. With `out` the results are
-    saved, and a run that was cut short goes on. `options` are noted in the manifest.
+    Args:
+        decoder: The method.
+        prompts: Whatever `load_prompts` takes.
+        settings: Sampling and stopping.
+        config: How to batch.
+        replay: Record the target once, and compute the rounds from that. It gives no speed.
+        recordings: The folder for recordings. The default is in the user's cache.
+        baseline: Also run plain decoding, or take these results of it, for the speed-up and the share of equal
+            outputs.
+        trace: Keep every round's tree for this many samples.
+        out: A folder to save the results in. A run that was cut short goes on from there.
+        options: Anything to note in the manifest.
+
+    Returns:
+        The samples and their metrics.
     """
     loaded, settings, config = load_prompts(prompts), settings or Settings(), config or EngineConfig()
     require(trace >= 0, f"trace must be 0 or more, not {trace}.")
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
+    if replay:
+        recall_weights(decoder.target, recordings)
+    else:
+        with_layers(decoder.target)
     asked, (config, identity) = config, plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline))
     warn_of_idle_options(decoder, settings, asked, loaded)
     versions = {name: metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
@@ -75,10 +92,9 @@ def evaluate(
                 return Results.load(folder)
         if replay:
             recording = stack.enter_context(open_recording(decoder, loaded, settings, config, recordings))
-            engine: Engine = ReplayEngine(decoder, config, recording.lookup)
-        else:
-            engine = Engine(decoder, config)
-            engine.warm_up()
+            manifest |= {"recorded_on": recording.device}
+        engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config)
+        engine.warm_up()
         results = _run(engine, loaded, settings, trace, folder and folder / PROGRESS_FILE, manifest)
         engine.release_memory()
         if replay:
@@ -94,6 +110,7 @@ def evaluate(
         if folder is not None:
             results.save(folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
+    say(f"Finished: {results!r}")
     return results
 
 
@@ -104,7 +121,7 @@ def plan_run(
     """The config with its sizes settled, and the run's identity."""
     if replay:
         check_replayable(decoder, settings, config)
-    max_length = check_prompts(model_of(decoder), prompts, settings, config.max_length)
+    max_length = check_prompts(decoder.target, prompts, settings, config.max_length)
     batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts))
     config = replace(config, batch_size=batch_size, max_length=max_length)
     run = {"prompts": describe_prompts(prompts), "settings": options_of(settings), "engine": options_of(config)}
@@ -120,13 +137,13 @@ def plain_config(config: EngineConfig) -> EngineConfig:
 
 
 def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
-    seen: set[str] = getattr(decoder.drafter, "training_prompts", set)()
+    seen: set[str] = drafter_hook(decoder.drafter, "training_prompts")()
 
     def forms(prompt: Prompt) -> set[str]:
         """A corpus may know a prompt by its text or by its ids."""
         return {
             *map(prompt_digest, prompt.turns[:1]),
-            prompt_digest(encode(model_of(decoder), turn_prompt(prompt, []))),
+            prompt_digest(encode(decoder.target, turn_prompt(prompt, []))),
         }
 
     ids = [prompt.id for prompt in prompts if seen and forms(prompt) & seen]
@@ -148,7 +165,7 @@ def _run(
     done = {key_of(sample): sample for sample in map(Sample.from_json, rows)}
     traces = {key: row["trace"] for key, row in zip(done, rows, strict=True) if row.get("trace")}
     traced = {order[index * len(order) // trace] for index in range(trace)} if trace else set()
-    tokenizer = model_of(engine.decoder).origin.tokenizer
+    tokenizer = engine.decoder.target.origin.tokenizer
     fresh, started = [], time.perf_counter()
     with progress("Decoding", len(order), len(done)) as update:
         for sample, request in converse(engine, prompts, settings, done, traced):

@@ -3,23 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jspec.console import warn
+from jspec.common.console import warn
+from jspec.common.sharding import DATA
+from jspec.core.protocols import Target
+from jspec.core.settings import Settings
+from jspec.core.tree import PLAIN
+from jspec.data.prompt_files import Prompt
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import encode
-from jspec.engine.methods import model_of
+from jspec.engine.prompting import encode
 from jspec.evaluation.conversations import turn_prompt
-from jspec.evaluation.prompt_files import Prompt
 from jspec.models.generation_config import requested_settings, unsupported_settings
-from jspec.models.model import Model
-from jspec.settings import Settings
-from jspec.sharding import DATA
-from jspec.tree import PLAIN
 from jspec.verifiers.match import Match
 
 
 def warn_of_idle_options(decoder: Decoder, settings: Settings, config: EngineConfig, prompts: Sequence[Prompt]) -> None:
-    target = model_of(decoder)
+    target = decoder.target
     for message in (
         *_of_sampling(target, settings),
         *_of_decoding(decoder, config, len(prompts)),
@@ -32,7 +31,7 @@ def _listed(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items())
 
 
-def _of_sampling(target: Model, settings: Settings) -> Iterator[str]:
+def _of_sampling(target: Target, settings: Settings) -> Iterator[str]:
     if settings.temperature == 0 and (settings.top_k or settings.top_p < 1):
         yield "top_k and top_p have no effect at temperature 0."
     if settings.temperature == 0 and settings.seed:
@@ -61,7 +60,7 @@ def _of_decoding(decoder: Decoder, config: EngineConfig, prompts: int) -> Iterat
         yield f"data_parallel {decoder.mesh.shape[DATA]} does not divide a batch of {batch}, so it is not split."
 
 
-def _of_prompts(target: Model, settings: Settings, config: EngineConfig, prompts: Sequence[Prompt]) -> Iterator[str]:
+def _of_prompts(target: Target, settings: Settings, config: EngineConfig, prompts: Sequence[Prompt]) -> Iterator[str]:
     tokenizer = target.origin.tokenizer
     if tokenizer and (tokenizer.system, tokenizer.thinking) != (None, None) and all(p.prompt_ids for p in prompts):
         yield "system and thinking have no effect on prompts that are given as token ids."

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jspec.common.errors import require
+from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.engine.requests import Sample
-from jspec.errors import require
 
-MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
-SPEC_BENCH_GROUPS = dict.fromkeys(MT_BENCH, "mt_bench") | {
-    name: name for name in ("translation", "summarization", "qa", "math_reasoning", "rag")
-}
 POSITION_BUCKET = 16
 LOOP_TOKENS, LOOP_REPEATS = 16, 3
 RESAMPLES = 2000

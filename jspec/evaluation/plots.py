@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jspec.files import atomic
+from jspec.storage.files import atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,17 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.console import progress, say
+from jspec.build import random_bits
+from jspec.common.console import progress, say
+from jspec.common.errors import require
+from jspec.core.protocols import SampleKey, Taps, Target, select_taps, taps_of
+from jspec.core.settings import Settings
+from jspec.data.prompt_files import Prompt
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import encode
-from jspec.engine.features import FeatureEngine
-from jspec.engine.methods import model_of, random_bits
+from jspec.engine.features import feature_engine
+from jspec.engine.prompting import encode
 from jspec.engine.requests import Sample
-from jspec.errors import require
-from jspec.evaluation.conversations import SampleKey, converse, key_of, longest_turns, turn_prompt
-from jspec.evaluation.prompt_files import Prompt
-from jspec.files import (
+from jspec.evaluation.conversations import converse, key_of, longest_turns, turn_prompt
+from jspec.models.checkpoint import digest_of_files, read_weights
+from jspec.models.model import Model
+from jspec.storage.files import (
     PathLike,
     append_line,
     cache_home,
@@ -32,12 +36,9 @@ from jspec.files import (
     write_json,
     write_lines,
 )
-from jspec.identity import Fields, algorithms, digest, is_same, options_of, stored_identities
-from jspec.migrations import first_layer_text
-from jspec.models.model import Model
-from jspec.protocols import Taps, select_taps, taps_of
-from jspec.settings import Settings
-from jspec.tensor_files import read_sound, write_checked
+from jspec.storage.identity import Fields, algorithms, digest, is_same, options_of, stored_identities
+from jspec.storage.migrations import first_layer_text
+from jspec.storage.tensor_files import read_sound, write_checked
 
 FORMAT_VERSION = 1
 HEADER_FILE, SAMPLES_FILE = "recording.json", "samples.jsonl"
@@ -58,6 +59,7 @@ class Recording:
     samples: dict[SampleKey, Sample]
     recorded_taps: Taps
     taps: Taps  # Those that `lookup` returns.
+    device: str  # Where the target ran.
 
     def lookup(self, key: SampleKey) -> tuple[list[int], np.ndarray]:
         sample = self.samples[key]
@@ -73,34 +75,59 @@ def recordings_folder(folder: PathLike | None = None) -> Path:
     return cache_home() / "recordings" if folder is None else Path(folder)
 
 
+def with_layers(target: Target) -> None:
+    """Read the layers of a model that was loaded without them, since it now has to run."""
+    if isinstance(target, Model):
+        read_weights(target)
+
+
+def recall_weights(target: Target, folder: PathLike | None) -> None:
+    """A Hub commit's weights never change, so a recording of that commit spares downloading them to hash them."""
+    if isinstance(target, Model) and target.origin.revision and not target.origin.has_layers:
+        for path, stored in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT_VERSION):
+            same_commit = read_json(path / HEADER_FILE).get("revision") == target.origin.revision
+            if same_commit and stored["dtype"] == target.dtype.name:
+                digest_of_files(target, known=stored["weights"])
+
+
 @contextlib.contextmanager
 def open_recording(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, folder: PathLike | None
 ) -> Iterator[Recording]:
     """The recording for this run, made or finished first if need be, and locked while it is in use."""
-    root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), model_of(decoder)
+    root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
-    serving = (
-        (path, tuple(stored["taps"]))
-        for path, stored in stored_identities(root, HEADER_FILE, FORMAT_VERSION)
-        # A recording with more taps than this drafter needs serves just as well.
-        if set(taps) <= set(stored["taps"]) and _was_made_with(identity, path, stored, target, prompts)
-    )
-    path, recorded = next(serving, (root / f"{digest(identity)}-{digest(taps)[:6]}", taps))
+    # A recording with more taps than this drafter needs serves just as well.
+    known = [one for one in stored_identities(root, HEADER_FILE, FORMAT_VERSION) if set(taps) <= set(one[1]["taps"])]
+    own = next((one for one in known if _was_made_with(identity, *one, target, prompts)), None)
+    if own is None and folder is not None and (brought := _brought_along(identity, known, turns, taps)):
+        say(f"Using the recording {brought.folder}, which was made on {brought.device}.")
+        yield brought
+        return
+    path, recorded = (own[0], tuple(own[1]["taps"])) if own else (root / f"{digest(identity)}-{digest(taps)[:6]}", taps)
     with locked(path, wait=True):
-        notes = {"target": target.origin.name, "turns": turns}
-        write_json(
-            path / HEADER_FILE, {"format_version": FORMAT_VERSION, "settings": identity | {"taps": recorded}} | notes
-        )
+        notes = {"target": target.origin.name, "revision": target.origin.revision, "turns": turns}
+        header = {"format_version": FORMAT_VERSION, "settings": identity | {"taps": recorded}}
+        write_json(path / HEADER_FILE, header | notes)
         samples = _sound_samples(path, has_features=bool(recorded))
         write_lines(path / SAMPLES_FILE, (sample.to_json() for sample in samples.values()))
         if len(samples) < turns:
             _record(path, decoder, recorded, prompts, settings, config, samples)
-        yield Recording(path, samples, recorded, taps)
+        yield Recording(path, samples, recorded, taps, identity["device"])
+
+
+def _brought_along(identity: Fields, known: Sequence[tuple[Path, Any]], turns: int, taps: Taps) -> Recording | None:
+    """A whole recording of this run from another kind of device. Its text is that device's, so it is never added to."""
+    for path, stored in known:
+        if stored["device"] != identity["device"] and is_same(stored, identity.without("device", "kernel", "batching")):
+            samples = _sound_samples(path, has_features=bool(stored["taps"]))
+            if len(samples) == turns:
+                return Recording(path, samples, tuple(stored["taps"]), taps, stored["device"])
+    return None
 
 
 def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig) -> Fields:
-    target = model_of(decoder)
+    target = decoder.target
     run = {
         "dtype": target.dtype.name,
         "kernel": decoder.kernel,
@@ -115,12 +142,12 @@ def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, c
 
 
 def _was_made_with(
-    identity: Fields, folder: Path, stored: dict[str, Any], target: Model, prompts: Sequence[Prompt]
+    identity: Fields, folder: Path, stored: dict[str, Any], target: Target, prompts: Sequence[Prompt]
 ) -> bool:
     if not isinstance(stored.get("config"), str):
         return is_same(stored, identity)
     # The first release hashed the config, and recorded too little of the tokenizer. Its samples show the rest.
-    same_config = stored["config"] == digest(first_layer_text(target.layer_config))
+    same_config = stored["config"] == digest(first_layer_text(identity["config"]))
     if not (same_config and is_same(stored, identity.without("config"))):
         return False
     samples, tokenizer = _sound_samples(folder, has_features=False), target.origin.tokenizer
@@ -151,7 +178,7 @@ def _record(
     folder: Path, decoder: Decoder, taps: Taps, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig,
     samples: dict[SampleKey, Sample],
 ) -> None:  # fmt: skip
-    target = model_of(decoder)
+    target = decoder.target
     tokens = sum(
         length
         for prompt in prompts
@@ -161,7 +188,9 @@ def _record(
     size = tokens * (len(taps) * target.hidden_size * target.dtype.itemsize + 16)
     say(f"Recording the target in {folder}, which takes up to {readable_size(size)}.")
     require_space(folder, size, "The recording", "Choose another folder with --recordings, or use fewer prompts.")
-    engine = FeatureEngine(decoder, config, taps)
+    with_layers(target)
+    engine = feature_engine(decoder, config, taps)
+    say("The first prompts are slow, while the model compiles.")
     with progress("Recording", sum(prompt.turn_count for prompt in prompts), len(samples)) as update:
         for sample, request in converse(engine, prompts, settings, samples):
             if taps and request.features is not None:

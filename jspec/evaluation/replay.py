@@ -12,19 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jspec.cache import StateSpec
+from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
+from jspec.common.pytrees import Notes, Record, as_pytree, pick, static
+from jspec.core.protocols import SampleKey, Taps, taps_of, verifier_flag
+from jspec.core.settings import Settings
 from jspec.decode import Decoder
-from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine
-from jspec.engine.methods import model_of
-from jspec.engine.requests import Request
-from jspec.errors import require
-from jspec.evaluation.conversations import SampleKey, key_of
-from jspec.models.model import Origin
-from jspec.protocols import Taps, taps_of, trait
-from jspec.pytrees import Record, as_pytree, pick, static
-from jspec.settings import Settings
+from jspec.models.origin import Origin
+from jspec.storage.identity import Fields
 from jspec.verifiers.match import Match
 
 # A sample's prompt and output, and the features at the drafter's taps for all but its last token.
@@ -41,6 +37,9 @@ class ReplayCache(Record):
 
     def advance(self, count: Array) -> "ReplayCache":
         return self.replace(length=self.length + count)
+
+    def reset(self) -> "ReplayCache":
+        return self.replace(length=jnp.zeros_like(self.length))
 
 
 class RecordedLogits(Record):
@@ -62,16 +61,27 @@ class RecordedMatch(Match):
 
 
 class ReplayTarget(Record):
+    """A target with no weights. It has the facts of the model that was recorded, and looks up what that did."""
+
     vocab_size: int = static()
+    hidden_size: int = static()
     max_positions: int = static()
     end_tokens: tuple[int, ...] = static()
-    features: int = static()
     dtype: Any = static()
     origin: Origin = static()
+    features: int = static()
+    sources: Notes = static()  # The functions `lookup` and `identity`, which play no part in a compiled program.
 
-    @property
-    def tokenizer(self) -> Any:
-        return self.origin.require_tokenizer("text")
+    def identity(self) -> Fields:
+        return self.sources["identity"]()
+
+    def prepare_row(self, cache: ReplayCache, sample: SampleKey) -> ReplayCache:
+        tokens, features = self.sources["lookup"](sample)
+        filled = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), cache)
+        filled.tokens[0, : len(tokens)] = tokens
+        if features.size:
+            filled.features[0, : len(features)] = features
+        return jax.device_put(filled)
 
     def init_cache(self, spec: StateSpec) -> ReplayCache:
         tokens = jnp.zeros((spec.batch, spec.slots), jnp.int32)
@@ -89,7 +99,7 @@ class ReplayTarget(Record):
 
 def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig) -> None:
     require(
-        trait(decoder.verifier, "same_text"),
+        verifier_flag(decoder.verifier, "same_text"),
         "replay needs the verifier 'match', whose text is the same for every drafter.",
     )
     require(
@@ -99,20 +109,11 @@ def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig)
     require(not settings.logprobs, "replay cannot give logprobs, since it never runs the target.")
 
 
-class ReplayEngine(Engine):
-    def __init__(self, decoder: Decoder, config: EngineConfig, lookup: Lookup):
-        target = model_of(decoder)
-        features = len(taps_of(decoder.drafter)) * target.hidden_size
-        stand_in = ReplayTarget(
-            target.vocab_size, target.max_positions, target.end_tokens, features, target.dtype, target.origin
-        )
-        verifier = as_pytree(RecordedMatch()) if type(decoder.verifier) is Match else decoder.verifier
-        super().__init__(decoder.replace(target=stand_in, verifier=verifier), config)
-        self._lookup = lookup
-
-    def _begin(self, batch: Batch, request: Request) -> None:
-        tokens, features = self._lookup(key_of(request))
-        cache = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), batch.staging.cache)
-        cache.tokens[0, : len(tokens)], cache.features[0, : len(features)] = tokens, features
-        batch.staging = batch.staging.replace(cache=jax.device_put(cache))
-        super()._begin(batch, request)
+def replaying(decoder: Decoder, lookup: Lookup) -> Decoder:
+    """The same decoder, with a recording for its target."""
+    target = decoder.target
+    facts = target.vocab_size, target.hidden_size, target.max_positions, target.end_tokens, target.dtype, target.origin
+    features = len(taps_of(decoder.drafter)) * target.hidden_size
+    recorded = ReplayTarget(*facts, features, Notes(lookup=lookup, identity=target.identity))
+    verifier = as_pytree(RecordedMatch()) if type(decoder.verifier) is Match else decoder.verifier
+    return decoder.replace(target=recorded, verifier=verifier)

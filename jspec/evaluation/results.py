@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
-from jspec.errors import JspecError, require
 from jspec.evaluation import metrics
-from jspec.files import PathLike, read_json, read_lines, write_json, write_lines
+from jspec.storage.files import PathLike, read_json, read_lines, write_json, write_lines
 
 FORMAT_VERSION = 1
 SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summary.json", "traces.jsonl", "choices.jsonl"
@@ -22,19 +22,55 @@ SPEED_KEYS = (
 
 @dataclass(frozen=True)
 class Results:
+    """What `evaluate` measured."""
+
     samples: list[Sample]
+    """One for each turn, in the prompts' order."""
     manifest: dict[str, Any]
-    speed: dict[str, Any] = field(default_factory=dict)  # Empty for a replay.
+    """What is needed to repeat the run."""
+    speed: dict[str, Any] = field(default_factory=dict)
+    """Rates and times. A replay has none."""
     traces: list[dict[str, Any]] = field(default_factory=list)
-    choices: list[dict[str, Any]] = field(default_factory=list)  # The trees that a policy chose, call by call.
-    cell: dict[str, Any] = field(default_factory=dict)  # What sets it apart within an experiment.
+    """The trees of the traced samples."""
+    choices: list[dict[str, Any]] = field(default_factory=list)
+    """The trees that a policy chose, call by call."""
+    cell: dict[str, Any] = field(default_factory=dict)
+    """The settings that set it apart within an experiment."""
+
+    def __repr__(self) -> str:
+        acceptance = (
+            "no rounds" if self.acceptance_length is None else f"acceptance length {self.acceptance_length:.3f}"
+        )
+        return f"Results({self.manifest.get('drafter', {}).get('name')}, {len(self.samples)} samples, {acceptance})"
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A flat row for each sample, with the run's `cell`, for `pandas.DataFrame(results.rows())`."""
+        return [
+            self.cell
+            | {key: getattr(sample, key) for key in ("id", "turn", "category", "finish_reason", "text")}
+            | {
+                "prompt_tokens": len(sample.prompt_ids),
+                "new_tokens": len(sample.token_ids),
+                "rounds": len(sample.rounds),
+            }
+            | {"acceptance_length": metrics.acceptance_length([sample])}
+            for sample in self.samples
+        ]
+
+    def summary_row(self) -> dict[str, Any]:
+        """One flat row for the whole run: its `cell`, every single number of `summary`, and the interval's ends."""
+        low, high = self.summary["acceptance_interval"] or (None, None)
+        numbers = {key: value for key, value in self.summary.items() if isinstance(value, int | float)}
+        return self.cell | numbers | {"acceptance_low": low, "acceptance_high": high}
 
     @property
     def acceptance_length(self) -> float | None:
+        """Tokens emitted by rounds, divided by rounds. None if there were no rounds."""
         return metrics.acceptance_length(self.samples)
 
     @property
     def lossless(self) -> bool:
+        """Whether the verifier keeps the target's distribution."""
         return self.manifest["verifier"]["lossless"]
 
     @functools.cached_property
@@ -45,13 +81,15 @@ class Results:
         return head | metrics.summarise(self.samples) | speed | {"manifest": self.manifest}
 
     def manifest_text(self) -> str:
+        """The manifest as JSON."""
         return json.dumps(self.manifest, indent=2, ensure_ascii=False, default=str)
 
     def minus(self, other: "Results") -> metrics.Difference:
-        """This acceptance length less another's on the same prompts, with a paired interval."""
+        """This acceptance length less that of `other` on the same prompts: a `value`, and a paired 95% `interval`."""
         return metrics.paired_difference(self.samples, other.samples)
 
     def save(self, folder: PathLike) -> None:
+        """Write the results into `folder`."""
         folder = Path(folder)
         write_lines(folder / SAMPLES_FILE, (sample.to_json() for sample in self.samples))
         for name, rows in ((TRACES_FILE, self.traces), (CHOICES_FILE, self.choices)):
@@ -61,6 +99,7 @@ class Results:
 
     @classmethod
     def load(cls, folder: PathLike) -> "Results":
+        """The results in `folder`."""
         folder = Path(folder)
         summary = read_json(folder / SUMMARY_FILE, FORMAT_VERSION)
         try:

@@ -11,7 +11,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from jspec.console import printable
+from jspec.common.console import printable
 
 Cell = str | int | float | None
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 
 from jspec import decode
+from jspec.common.errors import out_of_memory
+from jspec.common.profiling import profiled
+from jspec.core.settings import Settings
 from jspec.decode import Decoder, State
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import LOWER_MEMORY, Engine
-from jspec.errors import out_of_memory
 from jspec.evaluation.results import Results
-from jspec.files import PathLike
-from jspec.profiling import profiled
-from jspec.settings import Settings
+from jspec.storage.files import PathLike
 
 ROUNDS = 9
 PROFILED_TOKENS = 32

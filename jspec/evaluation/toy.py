@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jspec.cache import StateSpec, causal_mask
-from jspec.models.llama import Llama
-from jspec.models.model import Model, Origin
+from jspec.cache.keys_values import causal_mask
+from jspec.cache.spec import StateSpec
+from jspec.core.settings import Settings
+from jspec.models.families.llama import Llama
+from jspec.models.model import Model
+from jspec.models.origin import Origin
 from jspec.models.weights import named_variables
-from jspec.settings import Settings
 
 
 def toy_model(vocab_size: int = 5, layers: int = 3, seed: int = 0, max_positions: int = 64) -> Model:
@@ -55,15 +57,15 @@ def exact_probs(logits: np.ndarray, context: Sequence[int], settings: Settings) 
     return probs / probs.sum()
 
 
-def exact_law(model: Model, prompt: Sequence[int], settings: Settings) -> np.ndarray:
+def exact_distribution(model: Model, prompt: Sequence[int], settings: Settings) -> np.ndarray:
     """The probability of every output, with one axis per new token."""
-    vocabulary, law = range(model.vocab_size), np.ones(())
+    vocabulary, distribution = range(model.vocab_size), np.ones(())
     paths = [path for length in range(settings.max_new_tokens) for path in itertools.product(vocabulary, repeat=length)]
     logits = dict(zip(paths, next_logits(model, [[*prompt, *path] for path in paths]), strict=True))
     for length in range(settings.max_new_tokens):
         steps = [exact_probs(logits[path], [*prompt, *path], settings) for path in paths if len(path) == length]
-        law = law[..., None] * np.reshape(steps, (*law.shape, -1))
-    return law
+        distribution = distribution[..., None] * np.reshape(steps, (*distribution.shape, -1))
+    return distribution
 
 
 def greedy_outputs(model: Model, prompts: Sequence[Sequence[int]], settings: Settings) -> list[list[int]]:

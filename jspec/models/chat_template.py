@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jinja2.ext
 import jinja2.sandbox
 
-from jspec.errors import JspecError
+from jspec.common.errors import JspecError
 
 # Some templates print today's date, which would change every result from day to day.
 PINNED_DATE = datetime.datetime(2024, 7, 26)

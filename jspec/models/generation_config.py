@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jspec.files import read_json
+from jspec.storage.files import read_json
 
 # Settings of transformers that change the text and that jspec does not have, with the value that turns each off.
 _UNSUPPORTED: dict[str, Any] = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "num_beams": 1}

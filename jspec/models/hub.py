@@ -9,10 +9,10 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
-from jspec.console import warn
-from jspec.errors import JspecError, require
-from jspec.files import PathLike, read_json
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require
 from jspec.models.weights import TORCH_FILE, WEIGHTS_FILE, Stored, open_tensors, weight_files
+from jspec.storage.files import PathLike, read_json
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The shipped head and the published figures are for this commit, and a branch can move.

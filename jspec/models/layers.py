@@ -12,9 +12,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.errors import JspecError, require
+from jspec.common.errors import JspecError, require
+from jspec.core.protocols import Attend
 from jspec.models.rope import Rope
-from jspec.protocols import Attend
 from pallas_kernels.common import on_cpu, precision_for
 
 _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its weights does.
@@ -25,12 +25,14 @@ _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its we
 def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
     """`x @ weight.T`, in the form that is fastest on this platform."""
     x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
+    if on_cpu() and weight.ndim > 2:  # A CPU would copy stacked weights at every call.
+        return project(x, weight.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], *weight.shape[:-1])
     if on_cpu() and 1 < rows <= _FEW_ROWS:
         # With the weights on the left a CPU passes 8 tokens in 1.5 times the time of one, not 3
-        # times, which is what makes a tree pay. The barriers stop XLA from turning it back round.
+        # times, which is what makes a tree pay. The barriers stop XLA from swapping the operands back.
         columns = lax.optimization_barrier(x.reshape(rows, -1).T)
         product = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
-        return jnp.moveaxis(product, -1, 0).reshape(*x.shape[:-1], *weight.shape[:-1])
+        return product.T.reshape(*x.shape[:-1], -1)
     return jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype))
 
 
@@ -48,21 +50,36 @@ def _random_matrix(key: Array, outputs: int, inputs: int) -> Array:
 
 @dataclass(frozen=True)
 class LayerConfig:
+    """The sizes of a Llama-style layer. A target's is `target.layer_config`; `dataclasses.replace` makes a smaller
+    one.
+    """
+
     hidden_size: int
+    """H, the size of the residual stream."""
     mlp_size: int
+    """The MLP's inner size."""
     heads: int
+    """Hq, the query heads."""
     kv_heads: int
+    """Hkv, the key-value heads, which must divide them."""
     head_size: int
+    """D, the size of a head."""
     rope: Rope = Rope()
+    """The position embedding."""
     norm_eps: float = 1e-6
+    """The epsilon of its norms."""
     qkv_bias: bool = False
+    """Whether queries, keys and values have biases."""
     output_bias: bool = False
+    """Whether attention's output has one."""
     mlp_bias: bool = False
+    """Whether the MLP has them."""
     qk_norm: bool = False
+    """Whether queries and keys are normalised, as in Qwen3."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "LayerConfig":
-        """Read a Llama-style Hugging Face config."""
+        """From a Hugging Face `config`."""
         activation = config.get("hidden_act", "silu")
         require(activation == "silu", f"The activation {activation!r} is not supported, only 'silu'.")
         try:
@@ -83,6 +100,7 @@ class LayerConfig:
             raise JspecError(f"config.json has no {error}.") from None
 
     def to_json(self) -> dict[str, Any]:
+        """As part of a Hugging Face config."""
         return {
             "model_type": "qwen3" if self.qk_norm else "llama",
             "hidden_act": "silu",
@@ -99,53 +117,96 @@ class LayerConfig:
 
 
 class Linear(nnx.Module):
+    """A matrix product, with `weight` [outputs, inputs] and perhaps `bias` [outputs]. Write to them as `weight[...]
+    = values`.
+
+    Args:
+        inputs: The size of its input.
+        outputs: The size of its output.
+        rngs: For the first weights, which are uniform within 1 / sqrt(inputs).
+        bias: Whether it has a bias, which starts at 0.
+    """
+
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False):
         self.weight = nnx.Param(_random_matrix(rngs.params(), outputs, inputs))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Array) -> Array:
+        """[..., outputs], from `x` [..., inputs]."""
         y = project(x, self.weight[...])
         return y if self.bias is None else y + self.bias[...]
 
 
 class Embedding(nnx.Module):
-    """A table with one row per token, read by index or, as an output head, by product."""
+    """A table with one row for each token, read by index or, as an output layer, by product.
+
+    Args:
+        weight: [V, H], as an `nnx.Param`.
+    """
 
     def __init__(self, weight: nnx.Variable):
         self.weight = weight
 
     @classmethod
     def random(cls, tokens: int, size: int, rngs: nnx.Rngs) -> "Embedding":
+        """A random table of `tokens` rows of `size`, drawn from `rngs`."""
         return cls(nnx.Param(jax.random.normal(rngs.params(), (tokens, size)) * size**-0.5))
 
     def __call__(self, tokens: Int[Array, "*B"]) -> Float[Array, "*B H"]:
+        """[..., H], the rows of `tokens` [...]."""
         # Two models may pad one vocabulary differently, so an id can lie past the last row.
         return jnp.take(self.weight[...], tokens, axis=0, mode="clip")
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
+        """Float32 logits [..., V], from `hidden` [..., H]."""
         return project(hidden, self.weight[...]).astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):
+    """Root-mean-square normalisation (Zhang and Sennrich, 2019, arXiv:1910.07467), with a learned `weight` [size].
+
+    Args:
+        size: That of the last axis.
+        eps: Added to the mean square.
+    """
+
     def __init__(self, size: int, eps: float):
         self.weight = nnx.Param(jnp.ones(size))
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
+        """`x` [..., size], normalised."""
         return _rms_norm(x, self.weight[...], self.eps)
 
 
 class MLP(nnx.Module):
+    """A gated MLP (SwiGLU; Shazeer, 2020, arXiv:2002.05202).
+
+    Args:
+        config: Its sizes.
+        rngs: For the first weights.
+    """
+
     def __init__(self, config: LayerConfig, rngs: nnx.Rngs):
         self.gate_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
         self.down_proj = Linear(config.mlp_size, config.hidden_size, rngs, config.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
+        """[..., H], from `x` [..., H]."""
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Attention(nnx.Module):
+    """Grouped-query attention with RoPE. Its `attend` function decides what each token sees.
+
+    Args:
+        config: Its sizes.
+        index: Its number among the layers that share a cache, from 0.
+        inputs: The size of its input.
+        rngs: For the first weights.
+    """
+
     def __init__(self, config: LayerConfig, index: int, inputs: int, rngs: nnx.Rngs):
         self.config, self.index = config, index
         size = config.head_size
@@ -157,6 +218,9 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(size, config.norm_eps) if config.qk_norm else None
 
     def __call__(self, x: Array, positions: Array, attend: Attend) -> Array:
+        """[B, T, H], from `x` [B, T, inputs] at `positions` [B, T]. `attend` is a `CachedAttention`, or what a head
+        is given.
+        """
         split = (*x.shape[:2], -1, self.config.head_size)
         queries, keys, values = (linear(x).reshape(split) for linear in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
@@ -167,7 +231,15 @@ class Attention(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
-    """A Llama layer. `index` is its place in the cache, and `inputs` the size its attention reads."""
+    """A Llama layer: attention and an MLP, each after a norm and added to the residual stream.
+
+    Args:
+        config: Its sizes.
+        index: Its number among the layers that share a cache, from 0.
+        rngs: For the first weights.
+        inputs: The size that its attention reads, if `update` is to be given more than H.
+        input_norm: Whether it has the first norm.
+    """
 
     def __init__(
         self, config: LayerConfig, index: int, rngs: nnx.Rngs, inputs: int | None = None, input_norm: bool = True
@@ -178,11 +250,18 @@ class DecoderLayer(nnx.Module):
         self.mlp = MLP(config, rngs)
 
     def __call__(self, x: Float[Array, "B T H"], positions: Int[Array, "B T"], attend: Attend) -> Array:
+        """[B, T, H], from `x` [B, T, H] at `positions` [B, T]. `attend` is a `CachedAttention`, or what a head is
+        given.
+        """
         return self.update(x, self.norm_input(x), positions, attend)
 
     def norm_input(self, x: Array) -> Array:
+        """`x` [B, T, H] after the first norm."""
         return x if self.input_layernorm is None else self.input_layernorm(x)
 
     def update(self, residual: Array, attention_input: Array, positions: Array, attend: Attend) -> Array:
+        """The layer from its attention on: that reads `attention_input` [B, T, inputs], and is added to `residual`
+        [B, T, H]. `positions` and `attend` are as above.
+        """
         x = residual + self.self_attn(attention_input, positions, attend)
         return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,34 +1,28 @@
 """Load a target by Hugging Face name or folder."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jspec.console import warn
-from jspec.errors import JspecError, out_of_memory, require, unknown
-from jspec.files import PathLike, read_json
-from jspec.identity import remembered
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require, unknown
+from jspec.common.sharding import MODEL, checked_mesh
 from jspec.models import hub
-from jspec.models.fused_mlp import fuse_mlps
+from jspec.models.checkpoint import read_weights
+from jspec.models.families import FAMILIES
 from jspec.models.generation_config import read_generation_config
-from jspec.models.gpt2 import GPT2
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.models.layers import Embedding
-from jspec.models.llama import Llama
-from jspec.models.model import Model, Origin
+from jspec.models.model import Model
+from jspec.models.origin import Origin
 from jspec.models.tokenizer import Tokenizer
-from jspec.models.weights import Stored, fill, named_variables
-from jspec.sharding import MODEL, checked_mesh, place
-
-FAMILIES: dict[str, type[Model]] = {"llama": Llama, "mistral": Llama, "qwen2": Llama, "qwen3": Llama, "gpt2": GPT2}
-_OUTPUT_ROWS, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+from jspec.models.weights import named_variables
+from jspec.storage.files import PathLike, read_json
+from jspec.storage.identity import remembered
 
 DTypeName = Literal["auto", "float32", "bfloat16"]
 
@@ -50,12 +44,20 @@ def load_target(
     mesh: Mesh | None = None,
     layers: bool = True,
 ) -> Model:
-    """Load a model with its tokenizer and end tokens. `name` is a folder, a Hub name, or `name@revision`.
+    """Load a language model with its tokenizer.
 
-    `system` replaces the template's system prompt. `chat_template` is a Jinja file, or "none" for
-    plain text. `thinking` sets the switch of templates that have one. `mesh` splits the weights
-    along its axis "model", and batches along its axis "data". With `layers` false, only the embedding,
-    the final norm and the output rows are read, which is enough to load and export a head.
+    Args:
+        name: A folder, a Hugging Face name, or `name@revision`.
+        dtype: "float32" or "bfloat16". "auto" is float32 on a CPU and bfloat16 elsewhere.
+        system: A system prompt, in place of the template's own.
+        chat_template: A Jinja file, or "none" for plain text. The default is the model's own.
+        thinking: The thinking switch of templates that have one.
+        mesh: Splits the weights along its axis "model", and batches along its axis "data".
+        layers: If false, the layers' weights stay on the disk until `evaluate`, `train` or `build_corpus` needs
+            them. Exporting a head and replaying a recording never do.
+
+    Returns:
+        The model.
     """
     # The small files come first, so that an unsupported model costs no large download.
     model = outline_of(name, dtype, system=system, chat_template=chat_template, thinking=thinking, mesh=mesh)
@@ -98,43 +100,6 @@ def outline_of(
         str(name), revision, tokenizer, end_tokens, architectures, generation, tuple(corrections), False, folder
     )
     return model
-
-
-@out_of_memory("loading the model", "Raise tensor_parallel, or set dtype to bfloat16.")
-def read_weights(model: Model, layers: bool = True) -> Model:
-    """Fill an outline in place. Without `layers`, theirs are neither read nor downloaded."""
-    origin = model.origin
-
-    def is_wanted(key: str) -> bool:
-        return layers or not key.startswith("layers.")
-
-    def is_wanted_as_stored(key: str) -> bool:
-        return is_wanted((model.adopt(key, Stored((), np.zeros(()).copy)) or (key,))[0])
-
-    def to_device(key: str, array: Any) -> jax.Array:
-        return jax.device_put(array) if model.mesh is None else place(array, model.mesh, *model.mesh_axes(key))
-
-    stored = hub.fetch_tensors(origin.name, origin.folder, origin.revision, is_wanted_as_stored)
-    tensors = dict(adopted for item in stored.items() if (adopted := model.adopt(*item)))
-    if model.lm_head is None and _OUTPUT_ROWS in tensors:
-        _settle_tied_rows(model, tensors)
-    variables = {key: variable for key, variable in named_variables(model).items() if is_wanted(key)}
-    fill(variables, tensors, model.dtype, origin.name, to_device)
-    model.origin = replace(origin, has_layers=layers)
-    return fuse_mlps(model) if layers else model
-
-
-def _settle_tied_rows(model: Model, tensors: dict[str, Stored]) -> None:
-    """The config ties the output rows to the embedding, yet they are stored. Do as transformers does."""
-    if _EMBEDDING not in tensors:
-        tensors[_EMBEDDING] = tensors.pop(_OUTPUT_ROWS)
-    elif np.array_equal(tensors[_EMBEDDING].read(), tensors[_OUTPUT_ROWS].read()):
-        del tensors[_OUTPUT_ROWS]
-    else:
-        warn(
-            f"The config of {model.origin.name} ties its embeddings, but its stored lm_head differs. That one is used."
-        )
-        model.lm_head = nnx.data(Embedding(nnx.Param(model.embed_tokens.weight.get_value())))
 
 
 class _OneKey(nnx.Rngs):

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jspec.console import warn
-from jspec.errors import require
+from jspec.common.console import warn
+from jspec.common.errors import require
 from pallas_kernels.common import on_cpu
 
 _REQUIRED_KEYS = {
@@ -26,13 +26,18 @@ _OPTIONAL_KEYS = {"yarn": ("attention_factor", "beta_fast", "beta_slow", "trunca
 
 @dataclass(frozen=True)
 class Rope:
+    """Rotary position embeddings (Su et al., 2021, arXiv:2104.09864)."""
+
     theta: float = 10_000.0
+    """The base of the frequencies."""
     kind: str = "default"
+    """The scaling: "default", "linear", "llama3" or "yarn"."""
     scaling: tuple[tuple[str, float], ...] = ()
+    """That scaling's options, as sorted pairs."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "Rope":
-        """Read transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`."""
+        """From a `config` of transformers 4 or 5."""
         given = config.get("rope_parameters") or config.get("rope_scaling") or {}
         given = {key: value for key, value in given.items() if value is not None}
         theta = given.pop("rope_theta", None) or config.get("rope_theta") or cls.theta
@@ -53,6 +58,7 @@ class Rope:
         return cls(float(theta), kind, tuple(sorted(given.items())))
 
     def to_json(self) -> dict[str, Any]:
+        """As part of a Hugging Face config."""
         scaling = None if self.kind == "default" else {"rope_type": self.kind, **dict(self.scaling)}
         return {"rope_theta": self.theta, "rope_scaling": scaling}
 
@@ -80,6 +86,7 @@ class Rope:
 
     @partial(jax.jit, static_argnums=0)
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
+        """`heads` [B, T, heads, D], rotated for `positions` [B, T]."""
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
         cos, sin = (_computed_once(wave(angles), gain)[..., None, :] for wave in (jnp.cos, jnp.sin))

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from jspec.console import warn
-from jspec.errors import JspecError, require
-from jspec.identity import digest, remembered
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require
 from jspec.models import chat_template
 from jspec.models.hub import SMALL_FILES
+from jspec.storage.identity import digest, remembered
 
 Message = Mapping[str, str]  # {"role": ..., "content": ...}
 
@@ -32,6 +32,9 @@ class Tokenizer:
     template: str | None  # None takes plain text.
     system: str | None = None
     thinking: bool | None = None
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.core.get_vocab_size():,} tokens, {'a' if self.template else 'no'} chat template)"
 
     @classmethod
     def load(cls, folder: Path, system: str | None, template: str | None, thinking: bool | None) -> "Tokenizer | None":

@@ -17,11 +17,11 @@ import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jspec.errors import JspecError, require
-from jspec.files import atomic, read_json
-from jspec.fingerprints import checksum
-from jspec.identity import digest
+from jspec.common.errors import JspecError, require
 from jspec.models.fused_mlp import FusedMLP
+from jspec.storage.files import atomic, read_json
+from jspec.storage.fingerprints import checksum
+from jspec.storage.identity import digest
 
 WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
 _READERS = 2  # Tensors that are read at once.
@@ -141,9 +141,9 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
-def weights_digest(tree: Any) -> str:
-    """A hash of every value in a pytree, summed where the arrays lie. It tells runs apart; it is no signature."""
-    return digest([(array.shape, int(checksum(array))) for array in _as_stored(tree)])
+def weights_digest(tree: Any, read: Callable[[Any], Any] = lambda array: array) -> str:
+    """A hash of every value in a pytree. It tells runs apart; it is no signature. `read` fetches a leaf's values."""
+    return digest([(array.shape, int(checksum(read(array)))) for array in _as_stored(tree)])
 
 
 def _as_stored(tree: Any) -> Iterator[Any]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
-from jspec.console import warn
-from jspec.errors import JspecError
-from jspec.files import require_space
-from jspec.sharding import on_any_host
+from jspec.common.console import warn
+from jspec.common.errors import JspecError
+from jspec.common.sharding import on_any_host
+from jspec.storage.files import require_space
 from jspec.training.hosts import is_first_host
 from jspec.training.step import Learned
 

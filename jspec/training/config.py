@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import optax
 
-from jspec.console import warn
-from jspec.engine.kernels import KernelName, resolve_kernel
-from jspec.errors import require
+from jspec.common.console import warn
+from jspec.common.errors import require
+from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.models.model import Model
 from pallas_kernels.back_ends import Kernel
 
@@ -17,12 +17,16 @@ _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """How `train` trains a head."""
+
     arch: str = "eagle3"
     """eagle3, eagle1, or module:attr. Its own options are --arch.NAME."""
     arch_options: dict[str, Any] = field(default_factory=dict)
+    """The fields of the architecture's config."""
     init: str | None = None
     """Start from this head, or from 'shipped' for the one that ships, and keep its architecture and vocabulary."""
     steps: int = 1000
+    """Optimiser steps."""
     batch_tokens: int = 2048
     """Tokens per step, prompts included, rounded to whole packed rows."""
     accumulate: int = 1
@@ -42,9 +46,11 @@ class TrainConfig:
     input_noise: float | None = None
     """Add uniform noise of up to this size to the features. The default is the architecture's."""
     optimizer: Literal["adamw", "muon"] = "adamw"
+    """The optimiser."""
     learning_rate: float | None = None
     """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon."""
     weight_decay: float = 0.0
+    """Decoupled weight decay."""
     features: Literal["auto", "compute", "cache"] = "auto"
     """Run the target in every step, or once into a cache on disk. auto caches on a CPU, if rows recur."""
     feature_folder: str | None = None
@@ -56,10 +62,13 @@ class TrainConfig:
     validation_samples: int = 0
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
     validate_every: int = 200
+    """Steps between measurements of held-out acceptance."""
     checkpoint_every: int = 200
+    """Steps between checkpoints."""
     tensorboard: bool = False
     """Also write metrics for TensorBoard, which needs the tensorboard extra."""
     seed: int = 0
+    """For the first weights, the order of rows and the noise."""
 
     def __post_init__(self) -> None:
         for name in ("batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"):
@@ -73,6 +82,7 @@ class TrainConfig:
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
     def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool) -> None:
+        """Warn of options that have no effect with this `vocabulary_size`, or in a `warm_start`."""
         reasons = {
             "validate_every": not self.validation_samples and "without validation_samples",
             "unroll_decay": self.unroll == 1 and "with unroll 1",
@@ -85,6 +95,7 @@ class TrainConfig:
                 warn(f"{name} has no effect {reason}.")
 
     def kernel_for(self, target: Model) -> Kernel:
+        """The back end that `kernel` means for `target` on this device."""
         return resolve_kernel(self.kernel, target, training=True)
 
     def schedule(self) -> Callable[[Any], Any]:
@@ -94,6 +105,7 @@ class TrainConfig:
         return optax.warmup_cosine_decay_schedule(peak / 20, peak, warm_up, max(self.steps, warm_up + 1), peak / 20)
 
     def build_optimizer(self) -> optax.GradientTransformation:
+        """The optax optimiser, with gradients clipped to a norm of 1."""
         if self.optimizer == "muon":
             update = optax.contrib.muon(self.schedule(), weight_decay=self.weight_decay)
         else:

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jspec.console import progress, say
-from jspec.errors import require
-from jspec.files import PathLike, readable_size, require_space, write_json
-from jspec.identity import Shelf, algorithms, digest, is_same
-from jspec.migrations import first_layer_text
+from jspec.common.console import progress, say
+from jspec.common.errors import require
+from jspec.common.pytrees import take_rows
+from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
-from jspec.protocols import FINAL_TAP, Taps
-from jspec.pytrees import take_rows
-from jspec.tensor_files import read_sound, write_checked
+from jspec.storage.files import PathLike, readable_size, require_space, write_json
+from jspec.storage.identity import Shelf, algorithms, digest, is_same
+from jspec.storage.migrations import first_layer_text
+from jspec.storage.tensor_files import read_sound, write_checked
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Rows
 from jspec.training.unroll import UnrolledAttention, span_attention_on
@@ -110,7 +110,7 @@ def _folder_for(root: Path, target: Model) -> Path:
         "dtype": target.dtype.name,
     }
     folder = Shelf(root).choose(HEADER_FILE, FORMAT_VERSION, identity)
-    unmarked = root / digest([weights, first_layer_text(target.layer_config), target.dtype.name])
+    unmarked = root / digest([weights, first_layer_text(target.architecture()), target.dtype.name])
     if not folder.exists() and unmarked.is_dir() and is_same({}, algorithms("features")):
         folder = unmarked  # The first release wrote no header.
     write_json(folder / HEADER_FILE, {"format_version": FORMAT_VERSION, "settings": identity})

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from jspec.errors import JspecError, require
-from jspec.files import locked
-from jspec.identity import claim
-from jspec.sharding import on_any_host
+from jspec.common.errors import JspecError, require
+from jspec.common.sharding import on_any_host
+from jspec.storage.files import locked
+from jspec.storage.identity import claim
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jspec.errors import require
+from jspec.common.errors import require
+from jspec.data.corpus import Corpus
 from jspec.models import hub
-from jspec.models.corpus import Corpus
 from jspec.models.tokenizer import Tokenizer
 
 

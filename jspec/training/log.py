@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from jspec.errors import JspecError
+from jspec.common.errors import JspecError
 from jspec.evaluation import plots
-from jspec.files import append_line, read_lines, write_lines
+from jspec.storage.files import append_line, read_lines, write_lines
 
 METRICS_FILE = "metrics.jsonl"
 

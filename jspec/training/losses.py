@@ -7,12 +7,21 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jspec.pytrees import Record
+from jspec.common.pytrees import Record
 
 
 class Prediction(Record):
-    logits: Float[Array, "T C"]  # Over the draft vocabulary.
-    hidden: Float[Array, "T H"]  # The head's output, or the target's last hidden state after its norm.
+    """What the head, or the target, predicts for T tokens.
+
+    A loss is a function `loss(draft, target)` of two of these, which returns [T]. Row t of both is about the same
+    token, so a loss need shift nothing. It is called once for each step after the root. jspec masks what is not
+    supervised, averages over tokens, and weights step s by `unroll_decay` to the power s.
+    """
+
+    logits: Float[Array, "T C"]
+    """Float32, over the head's C draft tokens, for the target too."""
+    hidden: Float[Array, "T H"]
+    """The head's output, or the target's last hidden state after its norm."""
 
 
 Loss = Callable[[Prediction, Prediction], Float[Array, "T"]]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jspec.models.corpus import CorpusSample
-from jspec.pytrees import Record
+from jspec.common.pytrees import Record
+from jspec.data.corpus import CorpusSample
 
 PADDING = -1
 _KEY_COST = 0.1  # The work of a token that gives only a key and a value, against one that is unrolled.
@@ -22,16 +22,18 @@ class Rows(Record):
     supervised: Bool[Array, "*B T"]
 
 
-def needed(supervised: Bool[Array | np.ndarray, "*B T"], unroll: int) -> Bool[Array, "*B T"]:
-    """The tokens that the head must be unrolled on: those supervised, and the few before that draft them."""
+def anchor_mask(supervised: Bool[Array | np.ndarray, "*B T"], unroll: int) -> Bool[Array, "*B T"]:
+    """The anchors, which are the tokens that the head must draft from: those supervised, and the few before that draft
+    them.
+    """
     roll = supervised.__array_namespace__().roll
     return functools.reduce(operator.or_, (roll(supervised, -shift, axis=-1) for shift in range(unroll + 2)))
 
 
 def pack(samples: Sequence[CorpusSample], length: int, unroll: int = 1) -> Rows:
-    """Rows of NumPy arrays, each with about as many `needed` tokens, since a step pays for the row with most."""
+    """Rows of NumPy arrays, each with about as many anchors, since a step pays for the row with most."""
     sizes = np.array([min(len(sample.token_ids), length) for sample in samples])
-    costs = np.array([needed(sample.supervised[:length], unroll).sum() for sample in samples])
+    costs = np.array([anchor_mask(sample.supervised[:length], unroll).sum() for sample in samples])
     groups = np.split(np.arange(len(samples)), range(_PACKED_TOGETHER, len(samples), _PACKED_TOGETHER))
 
     def work(budget: int) -> float:

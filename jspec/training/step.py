@@ -11,16 +11,16 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.models.head import Borrowed, Head
+from jspec.common.pytrees import Record, pick
+from jspec.common.sharding import constrain
+from jspec.heads.head import Borrowed, Head
 from jspec.models.layers import Embedding
 from jspec.models.model import Model
 from jspec.models.weights import cast
-from jspec.pytrees import Record, pick
-from jspec.sharding import constrain
 from jspec.training.features import compute_features
 from jspec.training.losses import Loss
-from jspec.training.packing import Rows, needed
-from jspec.training.unroll import label_mask, span_attention_on, step_losses, unroll
+from jspec.training.packing import Rows, anchor_mask
+from jspec.training.unroll import label_mask, predict, span_attention_on, step_losses
 from pallas_kernels.back_ends import Kernel
 
 
@@ -40,7 +40,7 @@ class Objective:
     input_noise: float = 0.0
     accumulate: int = 1
     remat: bool = False
-    queries: int | None = None  # The most tokens in a row that `needed` marks. The default is the whole row.
+    queries: int | None = None  # The most tokens in a row that `anchor_mask` marks. The default is the whole row.
     kernel: Kernel = "xla"
 
 
@@ -74,8 +74,10 @@ def train_step(
         taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
         if objective.input_noise:
             taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
-        places = jnp.argsort(~needed(rows.supervised, objective.unroll), axis=1, stable=True)[:, : objective.queries]
-        outputs = unroll(current, rows, taps, objective.unroll, places, spans, objective.remat)
+        places = jnp.argsort(~anchor_mask(rows.supervised, objective.unroll), axis=1, stable=True)[
+            :, : objective.queries
+        ]
+        outputs = predict(current, rows, taps, objective.unroll, places, spans, objective.remat)
         mask = pick(label_mask(rows, objective.unroll).transpose(1, 2, 0), places).transpose(2, 0, 1)
         losses, right = step_losses(current, objective.loss, outputs, mask, pick(hidden, places), target_rows)
         return (losses / labels) @ weights / weights.sum(), right / labels

@@ -13,30 +13,31 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jspec import plugins
-from jspec.console import progress, say, warn
-from jspec.errors import JspecError, out_of_memory, require
-from jspec.files import PathLike
-from jspec.fingerprints import fingerprint
-from jspec.identity import Fields, algorithms, folder_of, later_facts, options_of
-from jspec.models.corpus import Corpus, CorpusSample
-from jspec.models.eagle import ARCHITECTURES
+from jspec.common.console import announced, progress, say, warn
+from jspec.common.errors import JspecError, out_of_memory, require
+from jspec.common.profiling import profiled
+from jspec.common.pytrees import Notes, take_rows
+from jspec.common.sharding import DATA, on_any_host, place, to_host
+from jspec.core import plugins
+from jspec.data.corpus import Corpus, CorpusSample
+from jspec.heads.eagle import ARCHITECTURES
+from jspec.heads.files import load_head, save_head
+from jspec.heads.head import Head
+from jspec.heads.shipped import head_for
+from jspec.models.checkpoint import read_weights
 from jspec.models.fused_mlp import separate_mlps
-from jspec.models.head import Head, check_provenance
-from jspec.models.head_files import load_head, save_head
 from jspec.models.model import Model
-from jspec.models.shipped import head_for
 from jspec.models.weights import cast, weights_digest
-from jspec.profiling import profiled
-from jspec.pytrees import Notes, take_rows
-from jspec.sharding import DATA, on_any_host, place, to_host
+from jspec.storage.files import PathLike
+from jspec.storage.fingerprints import fingerprint
+from jspec.storage.identity import Fields, algorithms, folder_of, later_facts, options_of
 from jspec.training.checkpoints import Checkpoints
 from jspec.training.config import TrainConfig
 from jspec.training.features import choose_cache, compute_features
 from jspec.training.hosts import claimed, is_first_host
 from jspec.training.log import Log, MetricsLog
 from jspec.training.losses import LOSSES, Loss
-from jspec.training.packing import Rows, columns_for_step, needed, pack, rows_for_step
+from jspec.training.packing import Rows, anchor_mask, columns_for_step, pack, rows_for_step
 from jspec.training.signals import deferred_signals
 from jspec.training.step import Learned, Objective, train_step, trainable, with_params
 from jspec.training.validation import Validation
@@ -58,22 +59,36 @@ def train(
     loss: Loss | None = None,
     profile: PathLike | None = None,
 ) -> Head:
-    """Train a head for a frozen target. `init` and `loss` are objects in place of the config's names.
+    """Train a head for a frozen target.
 
-    With `out`, the head, its metrics and checkpoints are saved there, and the same call resumes. With
-    `profile`, a trace of one step for JAX's profiler is written to that folder.
+    Args:
+        target: The model that the head will draft for.
+        corpus: From `build_corpus`, `Corpus.load` or `Corpus.of`.
+        config: The architecture, the steps and the rest.
+        out: A folder for the head, its metrics and checkpoints. The same call then resumes.
+        init: A head to start from, in place of a new one.
+        loss: A function of two `Prediction`s, in place of the one that `config` names.
+        profile: A folder for a trace of one step, for JAX's profiler.
+
+    Returns:
+        The head, in the target's dtype. `head.drafter()` runs it.
     """
-    config = config or TrainConfig()
+    config, target = config or TrainConfig(), read_weights(target)
     require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
-    check_provenance(corpus.target, target, "The corpus")
+    target.check_provenance(corpus.target, "The corpus")
     samples, held_out = _split(corpus, config, target)
     head = separate_mlps(_first_head(target, Corpus(samples), config, init))
     config.warn_of_idle_options(len(head.token_ids()), warm_start=bool(head.notes.get("trained")))
+    if head.predicted_tokens is not None:
+        if config.unroll not in (head.predicted_tokens, TrainConfig.unroll):
+            warn(f"unroll has no effect, since this head always predicts {head.predicted_tokens} tokens.")
+        config = dataclasses.replace(config, unroll=head.predicted_tokens)
     length = _row_length(samples, config, target, head)
     rows = pack(samples, length, config.unroll)
     require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
-    loss = loss or plugins.find("loss", config.loss or head.default_loss, LOSSES).build
+    chosen = loss or config.loss or vars(head).get("default_loss") or type(head).default_loss
+    loss = plugins.find("loss", chosen, LOSSES).build if isinstance(chosen, str) else chosen
     objective = Objective(
         config.build_optimizer(),
         loss,
@@ -82,7 +97,7 @@ def train(
         head.default_input_noise if config.input_noise is None else config.input_noise,
         config.accumulate,
         jax.default_backend() != "cpu" if config.remat is None else config.remat,
-        int(needed(rows.supervised, config.unroll).sum(axis=1).max()),
+        int(anchor_mask(rows.supervised, config.unroll).sum(axis=1).max()),
         config.kernel_for(target),
     )
     settings = _identity(target, corpus, config, head, loss)
@@ -141,7 +156,7 @@ def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[Cor
     largest = max(int(sample.token_ids.max()) for sample in corpus.samples)
     require(largest < target.vocab_size, f"The corpus has the token id {largest}, which the target does not.")
     held_out = corpus.samples[:count]  # The first, so that they stay the same when a corpus is extended.
-    asked = {sample.prompt for sample in held_out}
+    asked = {sample.prompt for sample in held_out} - {""}
     samples = [sample for sample in corpus.samples[count:] if sample.prompt not in asked]
     require(samples, "Every sample shares its prompt with a held-out one. Lower validation_samples.")
     return samples, held_out
@@ -171,7 +186,11 @@ def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head |
         given = options_of(_architecture(config).config(config.arch_options)) if config.arch_options else Fields()
         changed = [name for name, value in given.items() if value != given.defaults.get(name, value)]
         require(not changed, f"A warm start keeps the head's own options, so {', '.join(changed)} cannot be set.")
-        if config.arch == "eagle1" and type(init) is not ARCHITECTURES["eagle1"]:
+        if (
+            config.arch != TrainConfig.arch
+            and config.arch in ARCHITECTURES
+            and type(init) is not ARCHITECTURES[config.arch]
+        ):
             warn("arch has no effect, since a warm start keeps the head's own architecture.")
         init.check_fits(target)
         head = with_params(init, trainable(init))
@@ -227,6 +246,7 @@ def _fit(
 
     with (
         contextlib.closing(MetricsLog(folder, first, config.tensorboard) if is_first_host() else Log()) as log,
+        announced("Compiling the training step, and training"),
         progress("Training", config.steps, first) as update,
         deferred_signals() as signals,
     ):

@@ -6,6 +6,7 @@ the target's distribution at position i + 1 + s, which is over token i + 2 + s.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.models.head import Head
+from jspec.common.errors import require
+from jspec.common.pytrees import pick
+from jspec.common.sharding import per_shard
+from jspec.heads.head import Anchors, Head
 from jspec.models.layers import project
-from jspec.pytrees import pick
-from jspec.sharding import per_shard
 from jspec.training.losses import Loss, Prediction
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
@@ -72,9 +74,9 @@ def unroll(
     head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], spans: SpanAttention,
     remat: bool = False,
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
-    """The head's outputs for the tokens at `places`, each moved to the position of its label.
+    """The head's outputs for the tokens at `places`, after each step.
 
-    The other tokens give only keys and values, and XLA drops the rest of their pass.
+    The first pass, over all tokens, is needed only for its keys and values, so XLA drops its attention and MLP.
     """
     hidden, context = head.fuse(features), UnrolledAttention(rows, spans)
     head(jnp.roll(rows.tokens, -1, axis=1), hidden, rows.positions, context)
@@ -88,8 +90,20 @@ def unroll(
     hidden, history, outputs = pick(hidden, places), context.history, []
     for step in range(steps):
         hidden, history = run(head, hidden, history, step)
-        outputs.append(jnp.roll(hidden, 1 + step, axis=1))
+        outputs.append(hidden)
     return jnp.stack(outputs)
+
+
+def predict(
+    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], spans: SpanAttention,
+    remat: bool = False,
+) -> Float[Array, "steps B Q H"]:  # fmt: skip
+    """What the head predicts from the anchors at `places`, with each entry moved to the place of its label."""
+    run = partial(unroll, rows=rows, features=features, steps=steps, places=places, spans=spans, remat=remat)
+    outputs = head.predict(Anchors(pick(features, places), pick(jnp.roll(rows.tokens, -1, axis=1), places), steps, run))
+    wanted = (steps, *places.shape)
+    require(outputs.shape[:3] == wanted, f"predict gave the shape {outputs.shape}, which must begin with {wanted}.")
+    return jnp.stack([jnp.roll(output, 1 + step, axis=1) for step, output in enumerate(outputs)])
 
 
 def label_mask(rows: Rows, steps: int) -> Bool[Array, "steps B T"]:

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jspec.drafters.eagle import EagleDrafter
+from jspec.build import build_decoder
+from jspec.common.sharding import to_host
+from jspec.core.settings import Settings
+from jspec.data.corpus import CorpusSample
 from jspec.engine.config import EngineConfig
-from jspec.engine.methods import build_decoder
+from jspec.engine.engine import Engine
 from jspec.evaluation.metrics import acceptance_length
-from jspec.evaluation.replay import ReplayEngine
-from jspec.models.corpus import CorpusSample
-from jspec.models.head import Head
+from jspec.evaluation.replay import replaying
+from jspec.heads.head import Head
 from jspec.models.model import Model
-from jspec.settings import Settings
-from jspec.sharding import to_host
 from jspec.training.packing import Rows, pack
 
 
@@ -31,10 +31,10 @@ class Validation:
         """With the default tree: depth 4, width 4 and 16 nodes."""
         ids = [sample.token_ids[: self._length].tolist() for sample in self._samples]
         spans = [sample.spans[0] for sample in self._samples]
-        engine = ReplayEngine(
-            build_decoder(self._target, EagleDrafter(to_host(head))).replace(mesh=None),  # Each host on its own.
+        decoder = build_decoder(self._target, to_host(head).drafter()).replace(mesh=None)  # Each host on its own.
+        engine = Engine(
+            replaying(decoder, lambda key: (ids[int(key[0])], self._features[int(key[0])])),
             EngineConfig(batch_size=min(16, len(ids)), max_length=self._length),
-            lambda key: (ids[int(key[0])], self._features[int(key[0])]),
         )
         prompts = [tokens[:start] for tokens, (start, _) in zip(ids, spans, strict=True)]
         return acceptance_length(

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jspec.control_flow import by_node, while_loop
-from jspec.protocols import TargetProbs, Verifier
-from jspec.sampling import draw, uniform
-from jspec.tree import Tree
+from jspec.core.control_flow import by_node, while_loop
+from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.sampling import draw, uniform
+from jspec.core.tree import Tree
 from jspec.verifiers.rejection import drawn_from
 
 

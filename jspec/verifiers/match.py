@@ -2,15 +2,17 @@
 
 from jaxtyping import Array
 
-from jspec.control_flow import descend
-from jspec.node_probs import NodeProbs
-from jspec.protocols import TargetProbs, Verifier
-from jspec.sampling import draw
-from jspec.tree import Tree
+from jspec.core.control_flow import descend
+from jspec.core.node_probs import NodeProbs
+from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.sampling import draw
+from jspec.core.tree import Tree
 
 
 class Match(Verifier):
-    """Exact for any tree, and the best exact rule for one whose children were not sampled."""
+    """Exact for any tree, and the best exact rule for children that were not sampled (SpecInfer calls it naive
+    sampling; arXiv:2305.09781).
+    """
 
     same_text = True
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jspec.control_flow import descend, while_loop
-from jspec.protocols import TargetProbs, Verifier
-from jspec.sampling import draw, uniform
-from jspec.tree import Tree
+from jspec.core.control_flow import descend, while_loop
+from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.sampling import draw, uniform
+from jspec.core.tree import Tree
 
 
 def drawn_from(tree: Tree, child: Array, vocab_size: int) -> Float[Array, "V"]:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jspec.control_flow import by_node, unrolled
-from jspec.errors import require
-from jspec.protocols import TargetProbs, Verifier
-from jspec.sampling import draw
-from jspec.tree import Tree
+from jspec.common.errors import require
+from jspec.core.control_flow import by_node, unrolled
+from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.sampling import draw
+from jspec.core.tree import Tree
 
 
 @dataclass(frozen=True)

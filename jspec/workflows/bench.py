@@ -1,22 +1,21 @@
 """A benchmark from options, and its repeat from a manifest."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+from jspec.build import describe
+from jspec.common.errors import require
+from jspec.common.option_groups import flat_fields, from_flat, to_flat
+from jspec.data.prompt_files import Prompt
+from jspec.data.prompts import load_prompts
 from jspec.decode import Decoder
-from jspec.engine.config import EngineConfig
-from jspec.engine.methods import describe, model_of
-from jspec.errors import require
 from jspec.evaluation.evaluate import describe_prompts, evaluate
-from jspec.evaluation.prompt_files import Prompt
-from jspec.evaluation.prompts import load_prompts
+from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
-from jspec.files import PathLike, read_json
-from jspec.identity import Fields, differences, warn_of_unknowns
-from jspec.schema import from_mapping
-from jspec.settings import Settings
-from jspec.workflows.options import DecodingOptions, part
+from jspec.storage.files import PathLike, read_json
+from jspec.storage.identity import Fields, differences, warn_of_unknowns
+from jspec.workflows.options import DecodingOptions
 
 # What a repeat must share with its original. The device and the kernel may differ.
 _INPUTS = ("target", "drafter", "verifier", "prompts", "algorithms", "jax_threefry_partitionable")
@@ -55,20 +54,22 @@ def bench(
     """`decoder` and `baseline` save loading or running again what the options describe."""
     require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
     prompts = options.load_prompts()
-    decoder = decoder or options.load()
-    origin = model_of(decoder).origin
-    pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.target
+    decoder = decoder or options.load(layers=not options.replay)
+    origin = decoder.target.origin
+    pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.model.target
+    own = flat_fields(BenchOptions)  # A command adds options of its own, such as where to write.
+    flat = to_flat(options) | {"target": pinned, "dtype": decoder.target.dtype.name}
     results = evaluate(
         decoder,
         prompts,
-        part(options, Settings),
-        part(options, EngineConfig),
+        options.settings,
+        options.engine,
         replay=options.replay,
         recordings=options.recordings,
         baseline=options.baseline and not options.replay and (baseline or True),
         trace=options.trace,
         out=out,
-        options=asdict(replace(part(options, BenchOptions), target=pinned, dtype=model_of(decoder).dtype.name)),
+        options={key: value for key, value in flat.items() if key in own},
     )
     if profile is not None:
         profile_rounds(decoder, results, profile)
@@ -82,8 +83,9 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     require(
         manifest.get("options"), f"{path} comes from objects in a Python script, so only that script can repeat it."
     )
-    options = from_mapping(BenchOptions, manifest["options"], "option")
-    decoder = options.load()
+    options = from_flat(BenchOptions, manifest["options"])
+    decoder = options.load(layers=not options.replay)
+    recall_weights(decoder.target, options.recordings)
     now = describe(decoder) | {"prompts": describe_prompts(options.load_prompts())}
     now["target"] = now["target"].without("name")  # The options name it with its revision.
     inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)

@@ -1,30 +1,29 @@
 """The whole of jspec in a few minutes: write a corpus, train a head, and measure it."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
-from jspec.console import say
+from jspec.common.console import say
+from jspec.common.option_groups import changed
+from jspec.devices.kernels import platform_line, resolve_kernel
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.kernels import platform_line, resolve_kernel
 from jspec.evaluation.conversations import check_prompts
-from jspec.evaluation.prompts import load_prompts
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
-from jspec.files import locked, write_json
-from jspec.identity import claim
-from jspec.models.loading import DEFAULT_TARGET, load_target
+from jspec.heads.shipped import head_for
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.models.loading import load_target
 from jspec.models.model import Model
-from jspec.models.shipped import head_for
-from jspec.settings import Settings
+from jspec.storage.files import locked, write_json
+from jspec.storage.identity import claim
 from jspec.training.config import TrainConfig
-from jspec.training.corpus import CorpusConfig, build_corpus
+from jspec.training.corpus_writer import CorpusConfig, build_corpus
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
-from jspec.workflows.options import part
 
 _QUESTION = "How do I make a cup of tea?"
 _NAMES = {
@@ -56,11 +55,11 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         claim(out / INDEX_FILE, FORMAT_VERSION, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
 
-        plain = BenchOptions(target=options.target, drafter="none", limit=8, max_new_tokens=48)
-        eagle = replace(plain, drafter="eagle", draft=str(out / "head"), trace=3)
-        methods = {"plain": plain, "chain": replace(eagle, depth=3, width=1), "tree": replace(eagle, nodes=16)}
+        plain = changed(BenchOptions(), target=options.target, drafter="none", limit=8, max_new_tokens=48)
+        eagle = changed(plain, drafter="eagle", draft=str(out / "head"), trace=3)
+        methods = {"plain": plain, "chain": changed(eagle, depth=3, width=1), "tree": changed(eagle, nodes=16)}
         if head_for(target):
-            methods["shipped"] = replace(methods["tree"], draft=None)
+            methods["shipped"] = changed(methods["tree"], draft=None)
             if not (out / "shipped").exists():
                 _show_rounds(methods["shipped"], target)
 
@@ -76,8 +75,8 @@ def demo(options: DemoOptions) -> dict[str, Results]:
 
         say("3/3  Each method answers prompts that no head has seen.")
         results: dict[str, Results] = {}
-        for name, method in methods.items():
-            results[name] = bench(method, out / name, method.build_decoder(target), results.get("plain"))
+        for name, run in methods.items():
+            results[name] = bench(run, out / name, run.method.build_decoder(target), results.get("plain"))
 
         cells = [{"name": _NAMES[folder], "settings": {}, "folder": folder} for folder in methods]
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": settings, "cells": cells})
@@ -85,12 +84,12 @@ def demo(options: DemoOptions) -> dict[str, Results]:
     return {_NAMES[folder]: result for folder, result in results.items()}
 
 
-def _show_rounds(method: BenchOptions, target: Model) -> None:
+def _show_rounds(run: BenchOptions, target: Model) -> None:
     say("First, the head that ships with jspec drafts an answer. A bar stands between passes of the target.")
-    settings = part(method, Settings)
+    settings = run.settings
     # With the benchmark's max_length, what compiles here serves there too.
-    max_length = check_prompts(target, load_prompts(method.prompts, method.limit), settings, None)
-    engine = Engine(method.build_decoder(target), EngineConfig(max_length=max_length))
+    max_length = check_prompts(target, run.load_prompts(), settings, None)
+    engine = Engine(run.method.build_decoder(target), EngineConfig(max_length=max_length))
     sample = engine.generate([_QUESTION], settings)[0]
     say(f"\n  {_QUESTION}\n  {'|'.join(sample.pieces())}\n")
     say(f"That was {len(sample.token_ids)} tokens in {1 + len(sample.rounds)} passes.")

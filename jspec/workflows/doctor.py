@@ -9,19 +9,19 @@ from typing import get_args
 import jax
 from jax.extend.backend import get_backend
 
+from jspec.build import build_decoder
+from jspec.core.settings import Settings
 from jspec.decode import Decoder
+from jspec.devices.kernel_checks import remembered_check
+from jspec.devices.kernels import card_generation, resolve_kernel, why_not
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.kernel_checks import remembered_check
-from jspec.engine.kernels import card_generation, resolve_kernel, why_not
-from jspec.engine.methods import build_decoder
-from jspec.files import readable_size
+from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.loading import DTypeName, load_target, resolve_dtype
 from jspec.models.model import Model
-from jspec.models.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
-from jspec.settings import Settings
+from jspec.storage.files import readable_size
 from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for
 
 FAILED = "FAILED"

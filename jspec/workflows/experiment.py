@@ -9,34 +9,44 @@ from typing import Any
 
 import jax
 
-from jspec.console import say
+from jspec.build import find_drafter, find_verifier, plain
+from jspec.common.console import say
+from jspec.common.errors import JspecError, require
+from jspec.common.option_groups import changed
+from jspec.core.protocols import verifier_flag
+from jspec.core.settings import Settings
 from jspec.decode import Decoder
+from jspec.devices.kernels import platform_line
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
-from jspec.engine.kernels import platform_line
-from jspec.engine.methods import find_drafter, find_verifier, plain
-from jspec.errors import JspecError, require
 from jspec.evaluation.evaluate import RUN_FILE, evaluate, plain_config, plan_run
+from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, SUMMARY_FILE, Results, load_all
-from jspec.files import PathLike, locked, read_json, write_json
-from jspec.identity import Shelf, claim, differences, digest
-from jspec.models.eagle import ARCHITECTURES
+from jspec.heads.eagle import ARCHITECTURES
+from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
-from jspec.protocols import trait
-from jspec.settings import Settings
+from jspec.storage.files import PathLike, locked, read_json, write_json
+from jspec.storage.identity import Shelf, claim, differences, digest
 from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
-from jspec.workflows.corpus import CorpusOptions
+from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.grid import Experiment, Point, distinguish, options_of, read_experiment
-from jspec.workflows.options import TargetOptions, part
 
 # Each compiled program holds memory maps, and a long grid would use up the system's allowance.
 CELLS_IN_MEMORY = 8
 
 
 def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
-    """Run the cells that `out` does not hold yet, and return all the file's results by name."""
+    """Run the cells of an experiment that are new or have changed.
+
+    Args:
+        file: The experiment, in TOML.
+        out: The folder for its corpus, heads and results.
+
+    Returns:
+        The results of all its cells, by name.
+    """
     experiment, out = read_experiment(Path(file)), Path(out)
     planned = list(_with_heads(experiment))
     shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
@@ -62,8 +72,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
 
 def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:
     """Target by target, with replayed heads first, since their recording also serves drafters that tap nothing."""
-    targets = [part(options, TargetOptions) for options, _ in cells]
-    runs_later = [not (options.replay and (head or options.draft)) for options, head in cells]
+    targets = [options.model for options, _ in cells]
+    runs_later = [not (options.replay and (head or options.method.draft)) for options, head in cells]
     return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), runs_later[place]))
 
 
@@ -84,12 +94,12 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
         takes_head = {"draft", "arch"} <= set(find_drafter(cell["drafter"]).option_names)
         if takes_head and experiment.heads and "draft" not in cell:
             used = True
-            yield from ((cell, {"arch": "eagle3"} | head) for head in experiment.heads)
+            yield from ((cell, {"arch": TrainConfig.arch} | head) for head in experiment.heads)
         else:
             yield cell, None
     require(
         used or not experiment.corpus,
-        "[corpus] and [train] need each other, and a drafter that takes the head, such as 'eagle'.",
+        "[corpus] and [train] need each other, and a drafter that takes the head, such as 'head'.",
     )
 
 
@@ -97,12 +107,12 @@ def _options(cell: Point, name: str) -> BenchOptions:
     """A cell's options, checked now so that a mistake in the last cell does not wait for the first."""
     try:
         options = options_of(cell, BenchOptions).with_generation_config(given=cell)
-        options.check_method()
+        options.method.check()
         options.load_prompts()
     except JspecError as error:
         raise JspecError(f"In the cell '{name}': {error}") from None
-    replayable = trait(find_verifier(options.verifier).build, "same_text")  # type: ignore[arg-type]
-    replayable &= not (options.adaptive or options.speculate_up_to or options.logprobs)
+    replayable = verifier_flag(find_verifier(options.method.verifier).build, "same_text")
+    replayable &= not (options.engine.adaptive or options.engine.speculate_up_to or options.settings.logprobs)
     replay = cell.get("replay", replayable)
     return replace(options, replay=replay, recordings=options.recordings if replay else None)
 
@@ -111,18 +121,19 @@ class _Runner:
     def __init__(self, out: Path, corpus: CorpusOptions | None):
         self._out, self._corpus = out, corpus
         self._baselines: dict[str, Results] = {}
-        # One target at a time, since two may not fit.
-        self._target = functools.lru_cache(maxsize=1)(TargetOptions.load_target)
+        # One target at a time, since two may not fit. Its layers are read when a cell first needs them.
+        self._target = functools.lru_cache(maxsize=1)(lambda options: options.load_target(layers=False))
 
     def run(self, options: BenchOptions, head: TrainConfig | None, before: Path | None) -> Path:
         """`before` is the folder that a cell of this name had in the last run."""
-        target = self._target(part(options, TargetOptions))
+        target = self._target(options.model)
         if head is not None and self._corpus is not None:
             own_arch = {} if head.arch in ARCHITECTURES else {"arch": head.arch}
             draft = self._train(target, self._corpus, head)
-            options = replace(options, draft=str(draft), drafter_options=options.drafter_options | own_arch)
-        decoder = options.build_decoder(target)
-        prompts, settings, config = options.load_prompts(), part(options, Settings), part(options, EngineConfig)
+            options = changed(options, draft=str(draft), drafter_options=options.method.drafter_options | own_arch)
+        recall_weights(target, options.recordings) if options.replay else read_weights(target)
+        decoder = options.method.build_decoder(target)
+        prompts, settings, config = options.load_prompts(), options.settings, options.engine
         default_policy(decoder, config)
         beside_plain = options.baseline and not options.replay
         _, identity = plan_run(decoder, prompts, settings, config, options.replay, options.trace, beside_plain)
@@ -134,9 +145,9 @@ class _Runner:
         if before is not None and before != folder and (before / RUN_FILE).exists():
             say(f"Running it again: {'; '.join(differences(read_json(before / RUN_FILE)['settings'], identity))}.")
         say(platform_line(target, decoder.kernel))
-        live = beside_plain and options.drafter != "none"
+        live = beside_plain and options.method.drafter != "none"
         results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
-        if options.drafter == "none" and not options.replay:
+        if options.method.drafter == "none" and not options.replay:
             self._baselines[digest(plan_run(decoder, prompts, settings, config)[1])] = results
         return folder
 

@@ -1,6 +1,5 @@
 """Read an experiment file, and expand its lists into cells."""
 
-import dataclasses
 import itertools
 import tomllib
 import typing
@@ -9,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jspec import plugins
-from jspec.engine.methods import find_drafter, find_verifier
-from jspec.errors import JspecError, require, unknown
-from jspec.models.eagle import ARCHITECTURES
-from jspec.models.loading import DEFAULT_TARGET
-from jspec.schema import from_mapping
+from jspec.build import find_drafter, find_growth, find_verifier
+from jspec.common.errors import JspecError, require, unknown
+from jspec.common.option_groups import flat_fields, from_flat
+from jspec.core import plugins
+from jspec.heads.eagle import ARCHITECTURES
+from jspec.models.hub import DEFAULT_TARGET
 from jspec.training.config import TrainConfig
 from jspec.workflows.bench import BenchOptions
-from jspec.workflows.corpus import CorpusOptions
+from jspec.workflows.corpus_options import CorpusOptions
 
 MAX_CELLS = 2000
 _STAGES = ("corpus", "train", "bench")
@@ -25,9 +24,22 @@ _STAGES = ("corpus", "train", "bench")
 METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
     "drafter_options": ("drafter", find_drafter),
     "verifier_options": ("verifier", find_verifier),
+    "growth_options": ("growth", find_growth),
     "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
 }
-_PATH_KEYS = ("target", "draft", "prompts", "chat_template", "init", "drafter", "verifier", "arch", "loss", "corpus")
+_PATH_KEYS = (
+    "target",
+    "draft",
+    "prompts",
+    "chat_template",
+    "init",
+    "drafter",
+    "verifier",
+    "arch",
+    "loss",
+    "corpus",
+    "growth",
+)
 
 Point = dict[str, Any]  # One value for each key. A method's own options have dotted keys.
 
@@ -73,7 +85,7 @@ def _expand(document: dict[str, Any], base: Path) -> Experiment:
 
 
 def _check_keys(table: Mapping[str, Any], cls: type, what: str, also: tuple[str, ...] = ()) -> None:
-    known = [*(field.name for field in dataclasses.fields(cls)), *also]
+    known = [*flat_fields(cls), *also]
     for key in table:
         if key not in known:
             raise unknown(what, key, known)
@@ -104,18 +116,19 @@ def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
             yield dict(zip(keys, values, strict=True))
 
     offered: set[str] = set()
-    for point in product(typing.get_type_hints(cls)):
+    fields = flat_fields(cls)
+    for point in product({name: hint for name, (hint, _) in fields.items()}):
         hints: dict[str, Any] = {}
         if cls is BenchOptions:
             target = str(point.get("target", DEFAULT_TARGET))
             point["drafter"] = BenchOptions.drafter_for(point.get("drafter", "auto"), target)
         for options, (kind, find) in METHODS.items():
-            if hasattr(cls, kind):
-                config = find(str(point.get(kind, getattr(cls, kind)))).config_type
-                hints |= {f"{options}.{name}": hint for name, hint in typing.get_type_hints(config).items()}
+            if options in fields and (name := point.get(kind, fields[kind][1])):
+                config = find(str(name)).config_type
+                hints |= {f"{options}.{option}": hint for option, hint in typing.get_type_hints(config).items()}
         unused = [] if "drafter_options.draft" in hints else ["draft"]
         if point.get("drafter") == "none":
-            unused += ["depth", "width", "nodes", "adaptive", "speculate_up_to"]
+            unused += ["depth", "width", "nodes", "growth", "adaptive", "speculate_up_to"]
         kept = {key: value for key, value in point.items() if key not in unused}
         offered |= {*hints, *kept}
         yield from (kept | own for own in product(hints))
@@ -142,7 +155,7 @@ def options_of(point: Point, cls: type) -> Any:
     for key, value in point.items():
         table, dot, name = key.partition(".")
         nested[table] = nested.get(table, {}) | {name: value} if dot else value
-    return from_mapping(cls, nested, "key")
+    return from_flat(cls, nested, "key")
 
 
 def distinguish(points: list[Point]) -> list[Point]:

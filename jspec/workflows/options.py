@@ -1,30 +1,27 @@
-"""The options of a run as one flat record, shared by flags, experiment files and manifests."""
+"""The options of a run, in groups. They are shared by flags, experiment files and manifests."""
 
+import contextlib
 import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
-from jspec.console import say, warn
+from jspec.build import ControlFlowName, build_decoder, find_drafter, find_growth, find_verifier, tree_shape
+from jspec.common.console import say, warn
+from jspec.common.errors import require
+from jspec.common.option_groups import changed, group
+from jspec.common.sharding import make_mesh
+from jspec.core.settings import Settings
 from jspec.decode import Decoder
+from jspec.devices.kernels import KernelName, platform_line
 from jspec.engine.config import EngineConfig
-from jspec.engine.kernels import KernelName, platform_line
-from jspec.engine.methods import ControlFlowName, build_decoder, find_drafter, find_verifier, tree_shape
-from jspec.errors import require
+from jspec.heads.shipped import head_named_for
 from jspec.models import hub
+from jspec.models.checkpoint import holds_unread_weights, read_weights
 from jspec.models.generation_config import read_generation_config, requested_settings
-from jspec.models.loading import DEFAULT_TARGET, DTypeName, load_target
+from jspec.models.hub import DEFAULT_TARGET
+from jspec.models.loading import DTypeName, load_target
 from jspec.models.model import Model
-from jspec.models.shipped import head_named_for
-from jspec.settings import Settings
-from jspec.sharding import make_mesh
-
-T = TypeVar("T")
-
-
-def part(options: Any, cls: type[T]) -> T:
-    """The fields of `options` that it inherits from the dataclass `cls`."""
-    return cls(**{item.name: getattr(options, item.name) for item in dataclasses.fields(cls)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,9 @@ class ModelOptions:
     tensor_parallel: int = 1
     """Split the target and its cache over this many devices."""
 
-    def load_target(self, **chat: Any) -> Model:
+    def load_target(self, layers: bool = True, **chat: Any) -> Model:
         mesh = make_mesh(self.data_parallel, self.tensor_parallel)
-        return load_target(self.target, dtype=self.dtype, mesh=mesh, **chat)
+        return load_target(self.target, dtype=self.dtype, mesh=mesh, layers=layers, **chat)
 
 
 @dataclass(frozen=True)
@@ -52,14 +49,15 @@ class TargetOptions(ModelOptions):
     thinking: bool | None = None
     """The thinking switch of templates that have one, such as Qwen3's."""
 
-    def load_target(self, **_: Any) -> Model:
-        return super().load_target(system=self.system, chat_template=self.chat_template, thinking=self.thinking)
+    def load_target(self, layers: bool = True, **_: Any) -> Model:
+        return super().load_target(layers, system=self.system, chat_template=self.chat_template, thinking=self.thinking)
 
 
 @dataclass(frozen=True)
 class MethodOptions:
     drafter: str = "auto"
-    """none, eagle, model, ngram, eagle+ngram, or module:attr. Its own options are --drafter.NAME.
+    """none, head (or eagle, its other name), model, ngram, eagle+ngram, or module:attr. Its own options are
+    --drafter.NAME.
     auto is none, or if a head ships for the target, eagle+ngram for generate and eagle elsewhere."""
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name."""
@@ -71,19 +69,15 @@ class MethodOptions:
     """Tree size, root included. The default is 16, or all that depth and width can fill."""
     verifier: str = "match"
     """match, rejection, block, typical, or module:attr. Its own options are --verifier.NAME."""
+    growth: str | None = None
+    """How the tree grows: beam, or module:attr. Its own options are --growth.NAME. The default is the drafter's."""
     kernel: KernelName = "auto"
     """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     control_flow: ControlFlowName = "auto"
     """The form of a round's loops, which changes only speed. auto is loops on a CPU and unrolled elsewhere."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
-
-    shipped_drafter: ClassVar[str] = "eagle"
-
-    @classmethod
-    def drafter_for(cls, drafter: str, target: str) -> str:
-        """The drafter's name, with "auto" settled."""
-        return drafter if drafter != "auto" else cls.shipped_drafter if head_named_for(target) else "none"
+    growth_options: dict[str, Any] = field(default_factory=dict)
 
     def all_drafter_options(self) -> dict[str, Any]:
         if self.draft is None:
@@ -98,45 +92,72 @@ class MethodOptions:
         )
         return self.drafter_options | {"draft": self.draft}
 
-    def check_method(self) -> None:
+    def check(self) -> None:
         """Refuse what can be refused without the target, which may take minutes to load."""
         find_drafter(self.drafter).config(self.all_drafter_options())
         verifier = find_verifier(self.verifier)
         verifier.config(self.verifier_options)
+        if self.growth is not None:
+            find_growth(self.growth).config(self.growth_options)
         if self.drafter != "none":
             tree_shape(verifier.build, self.depth, self.width, self.nodes)  # type: ignore[arg-type]
 
     def build_decoder(self, target: Model) -> Decoder:
+        """The layers of a target that was loaded without them are read only if a method turns out to use them."""
+        if (
+            not target.origin.has_layers
+            and ":" in f"{self.drafter}{self.verifier}{self.drafter_options.get('arch')}{self.growth}"
+        ):
+            with contextlib.suppress(Exception):  # A user's code may fail in any way on weights that are only shapes.
+                decoder = self._build(target)
+                if not holds_unread_weights((decoder.drafter, decoder.verifier)):
+                    return decoder
+            read_weights(target)
+        return self._build(target)
+
+    def _build(self, target: Model) -> Decoder:
         return build_decoder(
             target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes,
             kernel=self.kernel, control_flow=self.control_flow, drafter_options=self.all_drafter_options(),
-            verifier_options=self.verifier_options,
+            verifier_options=self.verifier_options, growth=self.growth, growth_options=self.growth_options,
         )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class DecodingOptions(EngineConfig, Settings, MethodOptions, TargetOptions):
+class DecodingOptions:
+    model: TargetOptions = group(TargetOptions)
+    method: MethodOptions = group(MethodOptions)
+    settings: Settings = group(Settings)
+    engine: EngineConfig = group(EngineConfig)
     generation_config: bool = False
     """Sample as the target's generation_config.json says. Options that are given still win."""
 
+    shipped_drafter: ClassVar[str] = "eagle"
+
+    @classmethod
+    def drafter_for(cls, drafter: str, target: str) -> str:
+        """The drafter's name, with "auto" settled."""
+        return drafter if drafter != "auto" else cls.shipped_drafter if head_named_for(target) else "none"
+
     def __post_init__(self) -> None:
-        object.__setattr__(self, "drafter", self.drafter_for(self.drafter, self.target))
-        Settings.__post_init__(self)
-        EngineConfig.__post_init__(self)
+        drafter = self.drafter_for(self.method.drafter, self.model.target)
+        object.__setattr__(self, "method", dataclasses.replace(self.method, drafter=drafter))
 
     def with_generation_config(self, given: Container[str]) -> Self:
         """If it is asked for, the target's own settings in place of those whose names are not `given`."""
         if not self.generation_config:
             return self
-        asked = requested_settings(read_generation_config(hub.fetch(self.target, hub.SMALL_FILES)[0]))
+        asked = requested_settings(read_generation_config(hub.fetch(self.model.target, hub.SMALL_FILES)[0]))
         if not asked:
-            warn(f"generation_config has no effect, since {self.target} asks for no sampling settings.", once=True)
-        return dataclasses.replace(self, **{name: value for name, value in asked.items() if name not in given})
+            warn(
+                f"generation_config has no effect, since {self.model.target} asks for no sampling settings.", once=True
+            )
+        return changed(self, **{name: value for name, value in asked.items() if name not in given})
 
-    def load(self) -> Decoder:
+    def load(self, layers: bool = True) -> Decoder:
         """Check the options, load the models, and say where they will run."""
-        self.check_method()
-        target = self.load_target()
-        decoder = self.build_decoder(target)
+        self.method.check()
+        target = self.model.load_target(layers)
+        decoder = self.method.build_decoder(target)
         say(platform_line(target, decoder.kernel))
         return decoder

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.engine.kernels import why_not
-from jspec.engine.tuning_file import add_tuning, tuning_for
-from jspec.errors import require
+from jspec.common.errors import require
+from jspec.core.tree import MAX_NODES, USUAL_SCRATCH
+from jspec.devices.kernels import why_not
+from jspec.devices.tuning_file import add_tuning, tuning_for
 from jspec.models.model import Model
-from jspec.tree import MAX_NODES, USUAL_SCRATCH
 from jspec.workflows.options import ModelOptions
 from pallas_kernels.back_ends import BACK_ENDS, Kernel
 from pallas_kernels.common import round_up

@@ -12,7 +12,7 @@ from jspec.cli import COMMANDS, main
 from jspec.cli.generate import Generate
 from jspec.cli.parsing import parse
 from jspec.engine.batch import Batch
-from jspec.models import shipped
+from jspec.heads import shipped
 from tests.support.decoding import greedy
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
@@ -62,7 +62,7 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
 )
 def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platform, expected, monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: platform)
-    options = parse(Generate, "generate", ["hi", *flags.split()]).for_this_platform()
+    options = parse(Generate, "generate", ["hi", *flags.split()]).for_this_platform().method
     assert (options.drafter, options.nodes, options.drafter_options.get("min_confidence")) == expected
 
 

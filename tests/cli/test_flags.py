@@ -1,6 +1,5 @@
 """Every flag of the commands that make things, given on the command line. test_identity.py has those of `bench`."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -10,8 +9,9 @@ import jspec
 from jspec.cli import main
 from jspec.cli.corpus import Corpus
 from jspec.cli.train import Train
-from jspec.models import shipped
-from jspec.models.eagle import Eagle3Config
+from jspec.common.option_groups import flat_fields
+from jspec.heads import shipped
+from jspec.heads.eagle import Eagle3Config
 from jspec.models.weights import weights_digest
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head
@@ -52,7 +52,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("options", "given"), [(Corpus, CORPUS), (Train, TRAIN), (Eagle3Config, ARCH)])
 def test_no_flag_is_left_out(options, given):
-    assert {field.name for field in dataclasses.fields(options)} - ELSEWHERE == given.keys()
+    assert flat_fields(options).keys() - ELSEWHERE == given.keys()
 
 
 @pytest.mark.slow

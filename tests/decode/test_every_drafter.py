@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.cache import KVCache
+from jspec.cache.keys_values import KVCache
 from jspec.evaluation.toy import greedy_outputs, next_logits
 from jspec.models.weights import cast
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy, row_paths, step

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import jspec
-from jspec.sampling import distribution, penalise
+from jspec.core.sampling import distribution, penalise
 
 
 def test_the_distribution_is_that_of_transformers():

@@ -69,7 +69,7 @@ def test_low_confidence_ends_drafting_and_saves_the_passes(target):
         tree, drafted = decoder.drafter.propose(
             state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling
         )
-        return int(tree.valid.sum()) - 1, int(drafted.cache.keys[0][0, 0, 3:].any(axis=-1).sum())
+        return int(tree.valid.sum()) - 1, int((drafted.cache.keys[0] != state.drafter.cache.keys[0]).any(axis=-1).sum())
 
     assert levels_and_passes(0.0) == (4, 3)
     assert levels_and_passes(0.99) == (1, 0)

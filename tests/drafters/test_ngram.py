@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.common.pytrees import as_pytree
+from jspec.data.corpus import CorpusSample
 from jspec.drafters.ngram_index import CorpusIndex
-from jspec.models.corpus import CorpusSample
-from jspec.pytrees import as_pytree
 from tests.support.decoding import row_paths
 
 

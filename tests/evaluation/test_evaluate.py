@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 import jspec
+from jspec.data.corpus import prompt_digest
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.metrics import summarise
-from jspec.models.corpus import prompt_digest
 from tests.support.decoding import ENDLESS, decoder_for, engine_for
 from tests.support.faults import interrupted
 from tests.support.models import random_head, random_prompts
@@ -81,7 +81,7 @@ def test_a_folder_made_with_other_settings_is_refused(tmp_path):
 
 
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
-    script = "import sys, pathlib, jspec.files\nwith jspec.files.locked(pathlib.Path(sys.argv[1])): input('held\\n')"
+    script = "import sys, pathlib, jspec.storage.files as f\nwith f.locked(pathlib.Path(sys.argv[1])): input('held\\n')"
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as other:
@@ -125,8 +125,8 @@ def test_an_option_that_cannot_take_effect_is_warned_of(settings, config, warnin
 def test_a_failed_write_names_the_file_and_keeps_the_old_one(tmp_path):
     (tmp_path / "kept.json").write_text("{}")
     script = (
-        "import pathlib, resource, sys, jspec.files; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10));"
-        "jspec.files.write_json(pathlib.Path(sys.argv[1]), list(range(99)))"
+        "import pathlib, resource, sys, jspec.storage.files; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10));"
+        "jspec.storage.files.write_json(pathlib.Path(sys.argv[1]), list(range(99)))"
     )
     said = subprocess.run([sys.executable, "-c", script, tmp_path / "kept.json"], capture_output=True, text=True).stderr
     assert f"Cannot write {tmp_path}/kept.json: File too large. Its earlier contents are intact" in said

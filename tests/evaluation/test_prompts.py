@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 import jspec
-from jspec.evaluation import prompts as module
-from jspec.evaluation.metrics import SPEC_BENCH_GROUPS
+from jspec.data import prompts as module
+from jspec.data.prompts import SPEC_BENCH_GROUPS
 
 TEXT = "Où est la gare ?"
 ROWS = {
@@ -28,7 +28,7 @@ def read(tmp_path, content, name="prompts.jsonl"):
 @pytest.mark.parametrize("form", ROWS)
 def test_every_form_in_every_encoding(form, encoding, tmp_path):
     row = json.dumps(ROWS[form], ensure_ascii=False)
-    for text, name in ((f"\r\n{row}\r\n\r\n", "a.jsonl"), (f"[\n{row}\n]", "a.json"), (f"{TEXT}\r\n\r\n", "a.txt")):
+    for text, name in ((f"\r\n{row}\r\n\r\n", "a.jsonl"), (f"[\n{row},\n]", "a.json"), (f"{TEXT}\r\n\r\n", "a.txt")):
         assert [prompt.turns for prompt in read(tmp_path, text.encode(encoding), name)] == [(TEXT,)]
 
 
@@ -53,8 +53,8 @@ def test_a_row_with_no_id_gets_its_place(tmp_path):
         ("first\nsecond\0\n", "line 2: there is a NUL"),
         ('{"id": 1, "prompt": "a"}\n\n{"id": "1", "prompt": "b"}', "line 3: the id '1' is already used on line 1"),
         ('{"prompt": "a"}\n{"prompt": "b"', "line 2: this row is not valid JSON"),
-        ('[{"prompt": "a"},\n{"answer": "b"}]', "line 2: there is no prompt"),
-        ('[{"prompt": "a"}', "not closed"),
+        ('[{"prompt": "a"},\n{"answer": "b"}]', "row 2: there is no prompt"),
+        ('[{"prompt": "a"}', "not a whole JSON array"),
         ('{"prompt": "a", "question": "b"}', "line 1: prompt and question give different prompts"),
         ('{"turns": []}', "line 1: turns is empty"),
         ('{"messages": [{"role": "tool", "content": "a"}]}', "the role 'tool'"),

@@ -1,14 +1,19 @@
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 
 import jspec
+from jspec.cli import main
 from jspec.evaluation.recordings import clear_recordings, list_recordings
+from jspec.models import hub
 from jspec.models.model import Model
+from jspec.models.weights import weights_digest
 from tests.support.decoding import decoder_for
 from tests.support.faults import interrupted
-from tests.support.models import DRAFTERS, tiny_target
+from tests.support.models import DRAFTERS, checkpoint, random_head, tiny_target
+from tests.support.paths import edit_json
 
 CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
 PROMPTS = [
@@ -38,6 +43,30 @@ def test_a_recording_serves_any_tree_and_fewer_taps_with_no_target_pass(monkeypa
     monkeypatch.setattr(jspec.evaluation.recordings, "_record", None)
     assert replay(chain).samples == live.samples and live.acceptance_length > 1
     assert len(list_recordings()) == 1
+
+
+def test_a_recording_from_a_gpu_is_swept_with_no_layer_read(tmp_path, monkeypatch):
+    def bench(out):
+        line = (
+            f"bench --target {checkpoint()} --prompts {tmp_path}/p.txt --drafter head --draft {tmp_path}/head --replay"
+        )
+        assert main(f"{line} --max-new-tokens 9 --recordings {tmp_path}/r --out {tmp_path / out}".split()) == 0
+        return jspec.Results.load(tmp_path / out)
+
+    def fetch_tensors(*arguments):
+        asked.extend(tensors := real_fetch(*arguments))
+        return tensors
+
+    (tmp_path / "p.txt").write_text("a big cab\nlemon")
+    jspec.save_head(random_head(tiny_target()), tmp_path / "head")
+    first, real_fetch, asked = bench("first"), hub.fetch_tensors, []
+    assert first.manifest["target"]["weights"] == weights_digest(tiny_target())
+    (header,) = tmp_path.glob("r/*/recording.json")
+    edit_json(header, settings=json.loads(header.read_text())["settings"] | {"device": "H100", "kernel": "mosaic"})
+    monkeypatch.setattr(hub, "fetch_tensors", fetch_tensors)
+    second = bench("second")
+    assert second.samples == first.samples and second.manifest["recorded_on"] == "H100"
+    assert "model.embed_tokens.weight" in asked and not [name for name in asked if "model.layers" in name]
 
 
 def test_whatever_changes_the_text_or_features_makes_a_new_recording(tmp_path):

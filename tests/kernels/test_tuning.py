@@ -4,10 +4,10 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec.engine import kernel_checks, kernels
-from jspec.engine.methods import describe
-from jspec.engine.tuning_file import add_tuning, read_tuning, tuning_file
-from jspec.models.llama import Llama
+from jspec.build import describe
+from jspec.devices import kernel_checks, kernels
+from jspec.devices.tuning_file import add_tuning, read_tuning, tuning_file
+from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels
 from pallas_kernels import self_check

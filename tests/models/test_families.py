@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import jspec
-from jspec.cache import causal_mask
+from jspec.cache.keys_values import causal_mask
 from tests.support.decoding import engine_for
 from tests.support.models import VOCAB, write_model
 from tests.support.paths import SMOLLM2, SMOLLM2_COMMIT, edit_json

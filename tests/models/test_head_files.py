@@ -10,9 +10,9 @@ from flax import nnx
 
 import jspec
 from jspec.cli import main
+from jspec.heads.eagle import Eagle3, Eagle3Config
+from jspec.heads.formats.shared import TAPS_KEY
 from jspec.models import weights
-from jspec.models.eagle import Eagle3, Eagle3Config
-from jspec.models.head_formats import TAPS_KEY
 from jspec.models.rope import Rope
 from jspec.models.weights import Stored
 from tests.support.decoding import ENDLESS, engine_for

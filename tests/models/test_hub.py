@@ -78,11 +78,18 @@ def test_a_cached_model_loads_when_the_hub_fails_and_says_so(hub, failing, capsy
     assert jspec.load_target(NAME).origin.revision == COMMIT and "cached commit" in capsys.readouterr().err
 
 
-def test_without_its_layers_a_model_needs_only_some_shards(hub):
-    jspec.load_target(NAME, layers=False)
-    assert (
-        0 < len(list(hub.cache.rglob("*.safetensors"))) < len(list(checkpoint(shard_size="20KB").glob("*.safetensors")))
-    )
+def test_a_recording_spares_a_new_machine_the_layers(hub, tmp_path, monkeypatch):
+    def replay():
+        decoder = jspec.build_decoder(jspec.load_target(NAME, layers=False), "ngram")
+        return jspec.evaluate(decoder, ["hi"], jspec.Settings(max_new_tokens=8), replay=True, recordings=tmp_path / "r")
+
+    first = replay()
+    all_shards = len(list(hub.cache.rglob("*.safetensors")))
+    shutil.rmtree(hub.cache)
+    monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "new"))
+    second = replay()
+    assert (second.samples, second.manifest["target"]) == (first.samples, first.manifest["target"])
+    assert len(list(hub.cache.rglob("*.safetensors"))) < all_shards
 
 
 @pytest.mark.parametrize(

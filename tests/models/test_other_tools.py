@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.models.head_formats import SPECULATORS_FLAGS
+from jspec.heads.formats.shared import NORM_FLAGS
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 CASES = {"plain": {}, "qwen3": {}, "two layers": {"layers": 2}, "sliding": {"windows": (2048,)}} | {
-    flag: {flag: True} for flag in SPECULATORS_FLAGS
+    flag: {flag: True} for flag in NORM_FLAGS
 }
 # What its models import. Its other requirements are for images and sound, and take gigabytes.
 TOOLS = "speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0 eagle-llm==1.2.1"

@@ -4,9 +4,10 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.models import shipped
-from jspec.models.corpus import prompt_digest
-from jspec.models.loading import DEFAULT_TARGET
+from jspec.common.option_groups import from_flat
+from jspec.data.corpus import prompt_digest
+from jspec.heads import shipped
+from jspec.models.hub import DEFAULT_TARGET
 from jspec.workflows.bench import BenchOptions
 from jspec.workflows.grid import read_experiment
 from tests.support.heads import shipping
@@ -17,8 +18,11 @@ SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
 
 
 def test_the_default_drafter_is_the_one_that_ships(tmp_path):
-    assert BenchOptions().drafter == BenchOptions(target=f"{DEFAULT_TARGET.lower()}@main").drafter == "eagle"
-    assert BenchOptions(target="Qwen/Qwen3-8B").drafter == BenchOptions(drafter="none").drafter == "none"
+    def drafter(**options):
+        return from_flat(BenchOptions, options).method.drafter
+
+    assert drafter() == drafter(target=f"{DEFAULT_TARGET.lower()}@main") == "eagle"
+    assert drafter(target="Qwen/Qwen3-8B") == drafter(drafter="none") == "none"
     (tmp_path / "run.toml").write_text(f'target = ["{DEFAULT_TARGET}", "Qwen/Qwen3-8B"]\nnodes = 8')
     cells = read_experiment(tmp_path / "run.toml").cells
     assert [(cell["drafter"], cell.get("nodes")) for cell in cells] == [("eagle", 8), ("none", None)]

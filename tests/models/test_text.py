@@ -131,7 +131,9 @@ def test_generation_config_is_named_or_applied(folder, capsys):
     assert applied == tokenizer.decode(expected.tolist()) + "\n" != plain and "does not apply" not in said
 
     edit_json(folder / "generation_config.json", do_sample=True, top_k=5)
-    options = parse(Generate, "generate", f"hi --target {folder} --generation-config --repetition-penalty=1".split())
+    options = parse(
+        Generate, "generate", f"hi --target {folder} --generation-config --repetition-penalty=1".split()
+    ).settings
     assert (options.temperature, options.top_k, options.repetition_penalty) == (1, 5, 1)
     assert jspec.load_target(folder).generation_settings(top_k=2) == jspec.Settings(1, 2, repetition_penalty=1.7)
 

@@ -4,9 +4,9 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec.models.corpus import CorpusSample
-from jspec.models.eagle import Eagle3, Eagle3Config
-from jspec.models.llama import Llama
+from jspec.data.corpus import CorpusSample
+from jspec.heads.eagle import Eagle3, Eagle3Config
+from jspec.models.families.llama import Llama
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
 from tests.support.heads import unroll

@@ -9,8 +9,8 @@ import pytest
 
 import jspec
 from jspec.cli import main
+from jspec.devices.tuning_file import read_tuning, tuning_file
 from jspec.engine.batch import Batch
-from jspec.engine.tuning_file import read_tuning, tuning_file
 from jspec.evaluation import recordings
 from jspec.models.weights import weights_digest
 from jspec.training import features

@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 
 import jspec
-from jspec.models.corpus import CorpusSample
-from jspec.pytrees import Notes
+from jspec.common.pytrees import Notes
+from jspec.data.corpus import CorpusSample
 from jspec.training import unroll as module
 from jspec.training.packing import pack
 from tests.support.models import deep_checkpoint, random_head
@@ -23,7 +23,7 @@ def head_inputs(head, length=12):
 
 def unroll(head, rows, features, steps):
     everywhere = np.broadcast_to(np.arange(rows.tokens.shape[1]), rows.tokens.shape)
-    return module.unroll(head, rows, features, steps, everywhere, module.span_attention_on(None, "xla"))
+    return module.predict(head, rows, features, steps, everywhere, module.span_attention_on(None, "xla"))
 
 
 @jax.jit

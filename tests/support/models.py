@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 import jspec
-from jspec.models.eagle import Eagle1, Eagle1Config, Eagle3, Eagle3Config
+from jspec.heads.eagle import Eagle1, Eagle1Config, Eagle3, Eagle3Config
 from jspec.models.weights import named_variables
 
 SPECIAL = ["<s>", "<end>", "<user>", "<bot>", "<system>", "<unk>"]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import jspec
-from jspec.training import corpus as module
+from jspec.training import corpus_writer as module
 from jspec.training.inspection import marked_sample
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted

@@ -5,11 +5,11 @@ import optax
 import pytest
 
 import jspec
+from jspec.data.corpus import CorpusSample
 from jspec.drafters import eagle
-from jspec.models.corpus import CorpusSample
 from jspec.training import losses
 from jspec.training.features import compute_features
-from jspec.training.packing import columns_for_step, needed, pack
+from jspec.training.packing import anchor_mask, columns_for_step, pack
 from jspec.training.step import Learned, Objective, train_step, trainable
 from jspec.training.unroll import label_mask, step_losses
 from tests.support.heads import head_inputs, unroll
@@ -53,6 +53,8 @@ def test_feature_token_label_and_mask_line_up_on_a_two_turn_chat():
     class Echo:
         """Its state is the position of the feature it began with, and the token it last read."""
 
+        predict = jspec.Head.predict
+
         def fuse(self, features):
             return features
 
@@ -91,7 +93,7 @@ def one_step(target, rows, columns=None, **options):
 def test_leaving_prompts_out_of_the_unroll_changes_no_gradient(target, kernel):
     chat = CorpusSample(np.arange(30) % 20, ((9, 12), (25, 30)), "")
     rows = pack([chat, *tiny_corpus().samples[:4]], 64, unroll=2)
-    queries = int(needed(rows.supervised, 2).sum(axis=1).max())
+    queries = int(anchor_mask(rows.supervised, 2).sum(axis=1).max())
     assert queries < 56
     for few, every in zip(one_step(target, rows, queries=queries, kernel=kernel), one_step(target, rows), strict=True):
         np.testing.assert_allclose(few, every, atol=1e-5)
@@ -103,7 +105,7 @@ def test_packing_keeps_every_sample_and_evens_out_the_work():
     samples = [CorpusSample(np.full(a + b, index), ((a, a + b),), "") for index, (a, b) in enumerate(sizes)]
     rows = pack(samples, 256, unroll=2)
     assert np.bincount(rows.tokens[rows.samples >= 0]).tolist() == [len(sample.token_ids) for sample in samples]
-    work = needed(rows.supervised, 2).sum(axis=1)
+    work = anchor_mask(rows.supervised, 2).sum(axis=1)
     assert work.mean() > 0.85 * work.max()
 
 

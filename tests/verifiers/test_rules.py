@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.common.pytrees import take_rows
+from jspec.core.node_probs import NodeProbs
+from jspec.core.sequences import Sequences
 from jspec.evaluation.toy import exact_probs
-from jspec.node_probs import NodeProbs
-from jspec.pytrees import take_rows
-from jspec.sequences import Sequences
 from jspec.verifiers import Block, Rejection, Typical
 
 KEYS = jax.random.split(jax.random.PRNGKey(0), 40_000)

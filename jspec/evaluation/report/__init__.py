@@ -9,13 +9,21 @@ import jinja2
 from jspec.evaluation import plots
 from jspec.evaluation.report import contents
 from jspec.evaluation.results import Results, load_all
-from jspec.files import PathLike, write_text
+from jspec.storage.files import PathLike, write_text
 
 PAGE = "report.html"
 
 
 def write_report(folder: PathLike, results: Mapping[str, Results] | None = None) -> Path:
-    """Report on the results in `folder`, or on named results in memory. Returns the page's path."""
+    """Write report.html, tables/ and plots/ beside some results.
+
+    Args:
+        folder: That of one run, of an experiment, or of several runs.
+        results: Results by name, to report in place of those in the folder.
+
+    Returns:
+        The path of report.html.
+    """
     folder = Path(folder)
     runs = contents.labelled(load_all(folder) if results is None else results)
     tables, images = contents.tables(runs), {}

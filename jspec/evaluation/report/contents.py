@@ -8,7 +8,7 @@ from typing import Any
 from jspec.evaluation import plots
 from jspec.evaluation.results import Results
 from jspec.evaluation.tables import Cell, Table
-from jspec.identity import digest
+from jspec.storage.identity import digest
 
 Runs = Mapping[str, Results]
 SHOWN_SAMPLES = 6

@@ -1,0 +1,182 @@
+"""Put a decoder together from names or objects, and refuse what cannot work before anything compiles."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, get_args
+
+import jax
+
+from jspec.common.console import warn
+from jspec.common.errors import require, unknown
+from jspec.common.pytrees import Notes, as_pytree
+from jspec.core import plugins
+from jspec.core.growth import Growth
+from jspec.core.protocols import Drafter, Verifier, drafter_hook, taps_of, verifier_flag
+from jspec.core.tree import PLAIN, TreeShape
+from jspec.decode import Decoder
+from jspec.devices.kernels import KernelName, resolve_kernel
+from jspec.devices.tuning_file import tuning_digest, tuning_for
+from jspec.drafters.growth import GROWTH_RULES
+from jspec.drafters.model import load_model_drafter
+from jspec.drafters.ngram import NgramDrafter
+from jspec.drafters.plain import NoDrafter
+from jspec.heads.drafting import load_head_and_ngram, load_head_drafter
+from jspec.heads.head import Head
+from jspec.models.model import Model
+from jspec.models.weights import weights_digest
+from jspec.storage.fingerprints import fingerprint
+from jspec.storage.identity import Fields, algorithms, later_facts, later_option, options_of
+from jspec.verifiers import VERIFIERS
+
+DEFAULT_DEPTH = DEFAULT_WIDTH = 4
+ControlFlowName = Literal["auto", "loops", "unrolled"]
+
+DRAFTERS: dict[str, Callable[..., Any]] = {
+    "none": NoDrafter,
+    "head": load_head_drafter,
+    "eagle": load_head_drafter,
+    "model": load_model_drafter,
+    "ngram": NgramDrafter,
+    "eagle+ngram": load_head_and_ngram,
+}
+
+find_growth = partial(plugins.find, "growth rule", built_in=GROWTH_RULES)
+find_drafter = partial(plugins.find, "drafter", built_in=DRAFTERS)
+find_verifier = partial(plugins.find, "verifier", built_in=VERIFIERS)
+
+
+def build_decoder(
+    target: Model,
+    drafter: str | Drafter = "none",
+    verifier: str | Verifier = "match",
+    *,
+    depth: int | None = None,
+    width: int | None = None,
+    nodes: int | None = None,
+    kernel: KernelName = "auto",
+    control_flow: ControlFlowName = "auto",
+    drafter_options: Mapping[str, Any] | None = None,
+    verifier_options: Mapping[str, Any] | None = None,
+    growth: str | Growth | None = None,
+    growth_options: Mapping[str, Any] | None = None,
+) -> Decoder:
+    """Join a target, a drafter, a verifier and the bounds of a tree.
+
+    A method is an object, a built-in name, or `module:attr` or `path/file.py:attr` for your own.
+
+    Args:
+        target: From `load_target`.
+        drafter: "none", "head" (or "eagle"), "model", "ngram", "eagle+ngram", or your own.
+        verifier: "match", "rejection", "block", "typical", or your own.
+        depth: Levels below the root. The default is 4.
+        width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
+        nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.
+        kernel: The back end of attention: "auto", "xla", "pallas" or "mosaic".
+        control_flow: "loops" or "unrolled", which changes only speed. "auto" is "loops" on a CPU.
+        drafter_options: For a drafter that is given by name, such as `{"draft": "runs/head"}`.
+        verifier_options: For a verifier that is given by name.
+        growth: How the tree grows: "beam", or your own. The default is the drafter's.
+        growth_options: For a growth rule that is given by name.
+
+    Returns:
+        A decoder for `evaluate`, `Engine` or `step`.
+    """
+    if control_flow not in get_args(ControlFlowName):
+        raise unknown("control_flow", control_flow, get_args(ControlFlowName))
+    if control_flow == "auto":
+        control_flow = "loops" if jax.default_backend() == "cpu" else "unrolled"
+    built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target, ("verify",))
+    shape = tree_shape(built_verifier, depth, width, nodes) if drafter != "none" else PLAIN
+    built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
+    if isinstance(built_drafter, NoDrafter):
+        shape = PLAIN
+        if (depth, width, nodes) != (None, None, None):
+            warn("depth, width and nodes have no effect with the drafter 'none'.")
+    elif max(depth or 0, width or 0) >= shape.nodes:
+        warn(
+            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Set nodes.",
+            once=True,
+        )
+    target.check_taps(taps_of(built_drafter))
+    drafter_hook(built_drafter, "check")(target)
+    notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
+    require(growth is not None or not growth_options, "growth_options need a growth rule's name.")
+    if growth is not None:
+        rule = _build("growth", growth, growth_options, target, ("priority",))[0]
+        built_drafter = drafter_hook(built_drafter, "with_growth")(rule)
+    kernel = resolve_kernel(kernel, target)
+    return Decoder(
+        target, built_drafter, built_verifier, shape, kernel, notes, target.mesh, control_flow, tuning_for(kernel)
+    )
+
+
+def tree_shape(verifier: Verifier, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
+    depth, width = DEFAULT_DEPTH if depth is None else depth, DEFAULT_WIDTH if width is None else width
+    require(
+        width == 1 or not verifier_flag(verifier, "chains_only"),
+        f"This verifier takes chains only: set width 1, not {width}.",
+    )
+    return TreeShape.checked(depth, width, nodes, verifier_flag(verifier, "samples_children"))
+
+
+def _build(
+    kind: str, method: Any, options: Mapping[str, Any] | None, target: Model | None, needs: tuple[str, ...]
+) -> tuple[Any, dict[str, Any]]:
+    if isinstance(method, str):
+        factory = {"drafter": find_drafter, "verifier": find_verifier, "growth": find_growth}[kind](method)
+        name, config, method = factory.name, factory.config(options), factory(options, target=target)
+        sources = [factory.build, type(method)]
+    else:
+        require(not options, f"{kind}_options go with a {kind}'s name. An object carries its own.")
+        require(not isinstance(method, type), f"The {kind} must be an instance, not the class {method!r}.")
+        name, config, sources = type(method).__name__, getattr(method, "config", None), [type(method)]
+    for needed in needs:
+        require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
+    return as_pytree(method), {
+        "name": name,
+        "options": options_of(config) if config and dataclasses.is_dataclass(type(config)) else {},
+        "source": sorted({found for source in sources if (found := plugins.source_digest(source))}),
+    }
+
+
+def plain(decoder: Decoder) -> Decoder:
+    """Plain decoding with the same target and kernel."""
+    drafter, drafter_notes = _build("drafter", "none", None, None, ())
+    verifier, verifier_notes = _build("verifier", "match", None, None, ())
+    notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
+    return decoder.replace(drafter=drafter, verifier=verifier, shape=PLAIN, notes=notes)
+
+
+def describe(decoder: Decoder) -> Fields:
+    """Everything about a decoder that can change a result."""
+    shape, drafter, verifier = decoder.shape, decoder.drafter, decoder.verifier
+    described = {
+        "target": decoder.target.identity(),
+        "drafter": _describe_method(decoder.notes["drafter"], drafter) | {"weights": weights_digest(drafter)},
+        "verifier": _describe_method(decoder.notes["verifier"], verifier)
+        | {"lossless": verifier_flag(verifier, "lossless")},
+        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
+        "dtype": decoder.target.dtype.name,
+        "kernel": decoder.kernel,
+        "tuning": tuning_digest(decoder.tuning),
+        "device": jax.devices()[0].device_kind,
+        "mesh": decoder.mesh and dict(decoder.mesh.shape),
+    }
+    form = later_facts(control_flow=decoder.control_flow)  # It changes only the speed that a run reports.
+    return Fields(described) | form | algorithms("sampling", "decoding") | random_bits()
+
+
+def random_bits() -> Fields:
+    """JAX's one setting that changes the text of a seed."""
+    return later_option("jax_threefry_partitionable", jax.config.values.get("jax_threefry_partitionable", True), True)
+
+
+def _describe_method(notes: Mapping[str, Any], method: Any) -> Fields:
+    """How it was built, and what it is now."""
+    corrections = sorted({one for head in _heads_in(method) for one in head.notes.get("corrections", ())})
+    return Fields(notes) | later_facts(**fingerprint(method)) | later_option("corrections", corrections, [])
+
+
+def _heads_in(method: Any) -> list[Head]:
+    return [leaf for leaf in jax.tree.leaves(method, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]

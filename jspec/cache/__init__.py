@@ -1,0 +1,1 @@
+"""Caches: one kind for each kind of layer."""

@@ -1,0 +1,36 @@
+"""What to allocate, and where it lies on a mesh."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jspec.common.sharding import DATA, constrain
+from pallas_kernels.back_ends import Kernel
+from pallas_kernels.tree_attention.blocks import Tuning
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What a drafter's `init` must allocate. Give it whole to `KVCache.empty`."""
+
+    batch: int
+    """Rows of the batch, B."""
+    slots: int
+    """Places for tokens in each row, S: the longest sequence, and room after it for the largest tree."""
+    kernel: Kernel = "xla"
+    """The back end that attention runs on."""
+    mesh: Mesh | None = None
+    """The devices that the state is split over, if there are several."""
+    tuning: Tuning = ()
+    """The block sizes that `jspec tune` found."""
+
+
+def lay_out(state: Any, mesh: Mesh | None) -> Any:
+    """Split every array by row, so that all programs agree on where it lies. A cache may name further `mesh_axes`."""
+
+    def one(node: Any) -> Any:
+        return constrain(node, mesh, *getattr(node, "mesh_axes", (DATA,)))
+
+    return jax.tree.map(one, state, is_leaf=lambda node: hasattr(node, "mesh_axes"))

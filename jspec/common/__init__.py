@@ -1,0 +1,1 @@
+"""Errors, notices and small helpers that every layer uses."""

@@ -1,0 +1,96 @@
+"""Arrays on a mesh with the axes "data", for rows of a batch, and "model", for attention heads and MLP columns.
+
+With no mesh, every function here leaves things as they are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jspec.common.errors import require
+
+DATA, MODEL = "data", "model"
+T = TypeVar("T")
+
+
+def make_mesh(data: int = 1, model: int = 1) -> Mesh | None:
+    require(min(data, model) >= 1, f"data_parallel and tensor_parallel must be at least 1, not {data} and {model}.")
+    needed, present = data * model, jax.device_count()
+    require(
+        needed == present or (needed < present and jax.process_count() == 1),
+        f"data_parallel {data} x tensor_parallel {model} takes {needed} devices, but JAX has {present}.",
+    )
+    return None if needed == 1 else Mesh(np.array(jax.devices()[:needed]).reshape(data, model), (DATA, MODEL))
+
+
+def checked_mesh(mesh: Mesh) -> Mesh:
+    """A user's mesh with both axes, over which XLA places whatever is not placed here."""
+    names = mesh.axis_names
+    require(set(names) <= {DATA, MODEL}, f"A mesh's axes must be named {DATA!r} or {MODEL!r}, not {names}.")
+    devices = mesh.devices.T if names == (MODEL, DATA) else mesh.devices
+    return Mesh(devices.reshape(mesh.shape.get(DATA, 1), -1), (DATA, MODEL), axis_types=(AxisType.Auto,) * 2)
+
+
+def split(mesh: Mesh, shape: Sequence[int], *axes: str | None) -> PartitionSpec:
+    """The leading dimensions along `axes`. One that does not divide evenly is held whole by every device."""
+    pairs = zip(shape, axes, strict=False)
+    return PartitionSpec(*(axis if axis and size % mesh.shape[axis] == 0 else None for size, axis in pairs))
+
+
+def constrain(tree: T, mesh: Mesh | None, *axes: str | None) -> T:
+    """Inside `jit`, lay every array out along `axes`."""
+    if mesh is None:
+        return tree
+    shardings = jax.tree.map(lambda array: NamedSharding(mesh, split(mesh, array.shape, *axes)), tree)
+    return jax.lax.with_sharding_constraint(tree, shardings)
+
+
+def per_shard(
+    function: Callable[..., Any], mesh: Mesh | None, inputs: tuple[int | None, ...], outputs: tuple[int | None, ...]
+) -> Callable[..., Any]:
+    """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
+
+    Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, or None. If
+    any has heads, the first argument has the KV heads, at 1.
+    """
+    if mesh is None:
+        return function
+
+    def sharded(*arguments: Any) -> Any:
+        rows, heads = split(mesh, jax.tree.leaves(arguments)[0].shape, DATA, MODEL)
+        specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
+        in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)
+
+    return sharded
+
+
+def place(tree: Any, mesh: Mesh | None, *axes: str | None) -> Any:
+    """Send each device only its part of arrays that every host holds. Arrays already on the mesh stay."""
+
+    def send(array: Any) -> jax.Array:
+        if mesh is None or len(getattr(getattr(array, "sharding", None), "device_set", ())) == mesh.size > 1:
+            return jax.numpy.asarray(array)
+        sharding = NamedSharding(mesh, split(mesh, array.shape, *axes))
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+    return jax.tree.map(send, tree)
+
+
+def to_host(tree: T) -> T:
+    """Whole NumPy copies. With several hosts, all of them must call this."""
+
+    def fetch(array: Any) -> np.ndarray:
+        local = getattr(array, "is_fully_addressable", True) or array.is_fully_replicated
+        return np.asarray(array if local else multihost_utils.process_allgather(array, tiled=True))
+
+    return jax.tree.map(fetch, tree)
+
+
+def on_any_host(value: int) -> int:
+    """The largest of every host's `value`, so that all take the same turn. It also waits for them."""
+    return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())

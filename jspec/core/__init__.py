@@ -1,0 +1,1 @@
+"""The records and protocols of a round, and sampling."""

@@ -1,0 +1,49 @@
+"""What a growth rule is asked, and what it is shown."""
+
+from typing import Protocol
+
+from jaxtyping import Array, Float, Int
+
+from jspec.common.pytrees import Record
+from jspec.core.tree import TreeShape
+
+
+class Candidates(Record):
+    """The C possible nodes of one level of a tree: the `width` likeliest children of each expanded node."""
+
+    tokens: Int[Array, "B C"]
+    """Each candidate's token id."""
+    scores: Float[Array, "B C"]
+    """The log of the drafter's probability of the whole path from the root. Minus infinity marks an empty place."""
+    log_probs: Float[Array, "B C"]
+    """The log of the drafter's probability of this token alone, given its parent."""
+    ranks: Int[Array, "B C"]
+    """Its place among its siblings. The likeliest has 0."""
+    parent_priority: Float[Array, "B C"]
+    """What the rule gave its parent. The root has 0."""
+    depth: Int[Array, ""]
+    """The level: 1 for the root's children. It is a traced value, so use `jnp.where` on it and not `if`."""
+
+
+class Growth(Protocol):
+    """A rule for how a tree grows. Subclass it, and give it to `build_decoder` or `--growth`.
+
+    A tree grows level by level. The rule gives each candidate a priority. The `width` candidates with the highest are
+    expanded into the next level, and at the end the `nodes` highest of all levels are kept. A rule changes only which
+    tokens are guessed, so it cannot change the target's text.
+    """
+
+    def priority(self, candidates: Candidates, shape: TreeShape) -> Float[Array, "B C"]:
+        """Rank one level's candidates. It runs under `jit`.
+
+        Below the first level, a priority above the parent's is lowered to that, so no node is kept without its
+        parent. Under a verifier that samples children, priorities choose only what is expanded, since dropping a
+        sampled child would bias the text.
+
+        Args:
+            candidates: The level's candidates.
+            shape: The tree's bounds.
+
+        Returns:
+            [B, C]. Higher is better, and minus infinity rules a candidate out.
+        """

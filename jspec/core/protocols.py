@@ -1,0 +1,228 @@
+"""What the decoding loop asks of a target, a drafter and a verifier."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
+from jspec.common.pytrees import Record, pick
+from jspec.core.growth import Growth
+from jspec.core.sampling import Sampling
+from jspec.core.tree import Tree, TreeShape
+from jspec.storage.identity import Fields
+
+if TYPE_CHECKING:
+    from jspec.models.model import Model
+    from jspec.models.origin import Origin
+
+SampleKey = tuple[str, int]  # A sample's id as a string, and its turn.
+
+# Tap i is the residual stream entering layer i, and tap L the last layer's output.
+Taps = tuple[int, ...]
+FINAL_TAP = -1  # The last hidden state, after the final norm.
+
+# (layer index, queries [B T Hq D], keys [B T Hkv D], values) -> [B T Hq D]. A model is handed this
+# function, which is how one definition serves decoding, with a cache, and training, without one.
+Attend = Callable[[int, Array, Array, Array], Array]
+
+TargetProbs = Callable[[Int[Array, ""]], Float[Array, "V"]]
+
+
+class Commit(Record):
+    """Tokens that have become final: an accepted path, or a chunk of the prompt. A drafter's `observe` is given one."""
+
+    tokens: Int[Array, "B T"]
+    """The tokens that the target has just run. A path begins with the old root."""
+    features: Float[Array, "B T F"]
+    """The target's hidden states at those tokens, for each of the drafter's `taps`, side by side."""
+    next_token: Int[Array, "B"]
+    """The token after them, which the target has not run yet. It is the root of the next tree."""
+    count: Int[Array, "B"]
+    """How many of the T tokens are real. The state of a row with 0 must stay as it is."""
+
+    def following(self) -> Int[Array, "B T"]:
+        """[B, T], the token that follows each of `tokens`."""
+        last = jnp.arange(self.tokens.shape[1]) >= self.count[:, None] - 1
+        return jnp.where(last, self.next_token[:, None], jnp.roll(self.tokens, -1, axis=1))
+
+    def last(self, values: Float[Array, "B T F"], otherwise: Float[Array, "B F"]) -> Float[Array, "B F"]:
+        """Each row's entry of `values` [B, T, F] at its last real token, or of `otherwise` [B, F] if it has none."""
+        return jnp.where(self.count[:, None] > 0, pick(values, jnp.maximum(self.count - 1, 0)), otherwise)
+
+
+class Cache(Protocol):
+    """What one kind of layer remembers. A pass writes only scratch, and `length` never goes back but by `reset`."""
+
+    @property
+    def length(self) -> Int[Array, "B"]:
+        """The tokens that are final in each row."""
+
+    def gather(self, path: Int[Array, "B P"]) -> Self:
+        """Keep, of the last pass, only the nodes on `path`, as if they had been run in a row."""
+
+    def advance(self, count: Int[Array, "B"]) -> Self:
+        """Make the first `count` tokens of the last pass final."""
+
+    def reset(self) -> Self:
+        """The same memory, with every row empty."""
+
+
+class Target(Protocol):
+    """The model whose output is wanted, or a recording of it."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]: ...
+
+    @property
+    def origin(self) -> "Origin":
+        """Its name and tokenizer."""
+
+    def identity(self) -> Fields:
+        """All about it that can change a result."""
+
+    def init_cache(self, spec: StateSpec) -> Cache: ...
+
+    def prepare_row(self, cache: Any, sample: SampleKey) -> Any:
+        """A one-row cache, made ready for this sample. The engine calls it on the host, and then resets the cache."""
+
+    def __call__(
+        self,
+        tokens: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        mask: Bool[Array, "B T T"],
+        cache: Any,
+        taps: Taps,
+    ) -> tuple[Float[Array, "B T H"], Float[Array, "B T F"], Any]:
+        """Hidden states, tapped features, and the cache with these tokens in its scratch slots."""
+
+    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]: ...
+
+
+class Drafter(Protocol):
+    """Proposes a tree of guesses for each row of a batch. Subclass it, and define `init`, `observe` and `propose`.
+
+    Those three run under `jit`. What changes from round to round lives in the state, a pytree of arrays whose first
+    axis is the batch. Weights are attributes, and are passed to `jit` as arguments. As a plug-in, its `__init__` may
+    take `target`, and a `config` that is annotated with a dataclass.
+    """
+
+    taps: Taps = ()
+    """The target's layers whose input it wants in `Commit.features`. `FINAL_TAP` is the last hidden state."""
+    growth: Growth | None = None
+    """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
+
+    def init(self, spec: StateSpec) -> Any:
+        """The state of `spec.batch` empty rows. Its shapes and dtypes must stay the same from then on."""
+
+    def observe(self, state: Any, commit: Commit) -> Any:
+        """The new state, from `state` and a `commit` of tokens that have become final."""
+
+    def propose(self, key: UInt32[Array, "B 2"], state: Any, shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
+        """Draft a tree for each row.
+
+        Args:
+            key: [B, 2], a random key for each row.
+            state: What `observe` last returned.
+            shape: The tree's bounds.
+            sampling: Each row's sampling settings.
+
+        Returns:
+            A tree of `shape.nodes` nodes, and the state. Only a cache's scratch slots may differ in that.
+        """
+
+    def check(self, target: "Model") -> None:
+        """Raise a `JspecError` if it cannot draft for `target`. The default checks its `head`, if it has one."""
+        for head in _heads_of(self):
+            head.check_fits(target)
+
+    def training_prompts(self) -> set[str]:
+        """Hashes of the prompts that it learned from, so that `evaluate` can warn. The default is its `head`'s."""
+        return {prompt for head in _heads_of(self) for prompt in head.notes.get("training_prompts", "").split()}
+
+    def with_growth(self, growth: Growth) -> Self:
+        """A copy whose trees grow by the rule `growth`."""
+        require(getattr(self, "growth", None), f"The drafter {type(self).__name__} takes no growth rule.")
+        changed = copy.copy(self)
+        changed.growth = growth
+        return changed
+
+    def describe(self) -> Mapping[str, Any]:
+        """All that can change its results, for a run's identity. The default is every attribute."""
+        return dict(vars(self))
+
+
+class Verifier(Protocol):
+    """Judges one sequence's tree: which guesses are accepted, and which token follows. Subclass it, and define
+    `verify`.
+    """
+
+    lossless: bool = True
+    """Whether the output follows the target's distribution."""
+    same_text: bool = False
+    """Whether the output is, token for token, that of plain decoding. Replay needs this."""
+    samples_children: bool = False
+    """Whether drafters should draw children at random, and give `Tree.draft_probs`, if they can."""
+    chains_only: bool = False
+    """Whether it needs a width of 1."""
+
+    def verify(
+        self, key: UInt32[Array, "2"], position: Int[Array, ""], tree: Tree, target_probs: TargetProbs
+    ) -> tuple[Int[Array, ""], Int[Array, ""]]:
+        """Judge one tree, under `jit` and `vmap`.
+
+        Args:
+            key: [2], the sample's key, for `draw` and `uniform`.
+            position: The root's position in the sequence.
+            tree: One row's tree, with no batch axis.
+            target_probs: `target_probs(node)` is the target's distribution [V] after that node, under the request's
+                settings.
+
+        Returns:
+            The last accepted node, which is 0 if none is, and the token that follows it.
+        """
+
+
+def _heads_of(drafter: Any) -> list[Any]:
+    return [drafter.head] if hasattr(getattr(drafter, "head", None), "check_fits") else []
+
+
+def drafter_hook(drafter: Any, name: str) -> Any:
+    """One of the protocol's methods. A drafter need not subclass it, and then gets the default too."""
+    return getattr(drafter, name, None) or functools.partial(getattr(Drafter, name), drafter)
+
+
+def taps_of(drafter: Drafter) -> Taps:
+    return tuple(getattr(drafter, "taps", Drafter.taps))
+
+
+def verifier_flag(verifier: Any, name: str) -> bool:
+    """One of the protocol's flags, or its default."""
+    return getattr(verifier, name, getattr(Verifier, name))
+
+
+def select_taps(features: Any, have: Taps, want: Taps) -> Any:
+    """The columns of `features`, which holds the taps `have`, that hold the taps `want`."""
+    if have == want:
+        return features
+    size = features.shape[-1] // len(have)
+    by_tap = features.reshape(*features.shape[:-1], len(have), size)
+    chosen = by_tap[..., np.array([have.index(tap) for tap in want], int), :]
+    return chosen.reshape(*features.shape[:-1], len(want) * size)

@@ -1,0 +1,67 @@
+"""Which back end runs on this device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, get_args
+
+import jax
+
+from jspec.common.console import warn
+from jspec.common.errors import require, unknown
+from jspec.devices.kernel_checks import remembered_check
+from jspec.devices.tuning_file import read_tuning
+from jspec.models.model import Model
+from pallas_kernels.back_ends import BACK_ENDS, Kernel, unmet_need
+from pallas_kernels.tree_attention.tuning import Tuned
+
+KernelName = Literal["auto", "xla", "pallas", "mosaic"]
+
+
+def card_generation() -> int | None:
+    """NVIDIA's major compute capability: 0 on any other accelerator, and None on a CPU."""
+    if jax.default_backend() == "cpu":
+        return None
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return int(capability) if capability.isdigit() else 0
+
+
+def why_not(kernel: Kernel, target: Model) -> str | None:
+    """What a kernel needs and lacks here. A CPU can interpret any of them."""
+    return unmet_need(kernel, target.layer_config.head_size, target.dtype, card_generation())
+
+
+def resolve_kernel(kernel: KernelName, target: Model, training: bool = False) -> Kernel:
+    """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check."""
+    if kernel not in get_args(KernelName):
+        raise unknown("kernel", kernel, get_args(KernelName))
+    if kernel != "auto":
+        need = why_not(kernel, target)
+        require(need is None, f"The kernel {kernel!r} needs {need}. Use the kernel 'auto'.")
+        return kernel
+    if card_generation() is None:
+        return "xla"
+    candidates = [name for name in BACK_ENDS if not why_not(name, target)]
+    if "pallas" in candidates and not training and mosaic_lost(read_tuning(), target.layer_config.head_size):
+        candidates.sort(key=lambda name: name != "pallas")
+    for name in candidates[:-1]:
+        failure = remembered_check(name, target, training)
+        if failure is None:
+            return name
+        warn(f"The kernel {name!r} is not used, since {failure}. `jspec doctor` checks it again.", once=True)
+    return "xla"
+
+
+def mosaic_lost(tuned: Sequence[Tuned], head_size: int) -> bool:
+    """Whether `jspec tune` found Mosaic GPU wrong on some shape, or by geometric mean slower than Triton."""
+    seconds = {entry.problem: entry.seconds for entry in tuned if entry.problem.head_size == head_size}
+    tried = [problem for problem in seconds if problem.kernel == "mosaic"]
+    pairs = [(seconds[problem], seconds.get(replace(problem, kernel="pallas"))) for problem in tried]
+    return not all(own for own, _ in pairs) or sum(math.log(own / other) for own, other in pairs if own and other) > 0
+
+
+def platform_line(target: Model, kernel: Kernel) -> str:
+    interpreted = kernel != "xla" and jax.default_backend() == "cpu"
+    note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
+    mesh = "".join(f" x {size} {axis}" for axis, size in target.mesh.shape.items()) if target.mesh else ""
+    return f"device {jax.devices()[0].device_kind}{mesh}, dtype {target.dtype.name}, kernel {kernel}{note}"

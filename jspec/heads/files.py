@@ -1,0 +1,123 @@
+"""Load and save draft heads."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jspec.common.errors import JspecError, require
+from jspec.common.pytrees import Notes
+from jspec.core import plugins
+from jspec.heads.eagle import ARCHITECTURES
+from jspec.heads.formats import describe_head
+from jspec.heads.formats.native import FORMAT_VERSION
+from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
+from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
+from jspec.models import hub
+from jspec.models.layers import Embedding
+from jspec.models.model import Model
+from jspec.models.weights import (
+    WEIGHTS_FILE,
+    Stored,
+    fill,
+    write_tensors,
+)
+from jspec.storage.files import PathLike, read_json, write_json
+
+HEAD_FILES = ("*.json", "README.md")
+
+
+def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head:
+    """Load a head in any known format.
+
+    Args:
+        name: A folder or a Hugging Face name.
+        target: The model that it drafts for.
+        arch: For your own architecture, its class as `module:attr`. A checkpoint never chooses code to run.
+
+    Returns:
+        The head, in the target's dtype. `head.drafter()` runs it.
+    """
+    folder, revision = hub.fetch(name, HEAD_FILES)
+    config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
+    files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()})
+    found = describe_head(files)
+    check_sizes(files.target_sizes(target.vocab_size), target, f"The head {name}")
+    require(
+        arch or found.arch in ARCHITECTURES,
+        f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
+        "names, so give it yourself: --drafter.arch module:attr, or arch= in Python.",
+    )
+    tensors = {ours: stored[theirs] for theirs, ours in found.own_names.items()}
+    vocabulary = _read_vocabulary(tensors, target.vocab_size, f"The head {name}")
+
+    def is_its_own(key: str, borrowed: nnx.Variable) -> bool:
+        """Other tools need copies of the target's tables. One that is still the target's stays borrowed."""
+        if key in tensors and np.array_equal(tensors[key].read().astype(target.dtype), borrowed[...]):
+            del tensors[key]
+        return key in tensors
+
+    head = empty_head(replace(found, arch=arch or found.arch), target, vocabulary, name, is_its_own)
+    fill(stored_variables(head), tensors, target.dtype, name)
+    return head
+
+
+def empty_head(
+    found: HeadDescription, target: Model, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
+) -> Head:
+    """The head that `found` describes, with a place for each tensor. `is_its_own` settles which tables it stores."""
+    target.check_provenance(found.notes.get("target"), f"The head {name}")
+    factory = plugins.find("architecture", found.arch, ARCHITECTURES)
+    head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
+    head.notes = nnx.static(Notes(found.notes, arch=factory.name, options=found.options, trained=True))
+    if isinstance(head.lm_head.weight, Borrowed) and is_its_own("lm_head.weight", head.lm_head.weight):
+        head.lm_head = Embedding(nnx.Param(head.lm_head.weight[...]))
+    size, embedding = head.layer_config.hidden_size, head.embed_tokens.weight
+    if isinstance(embedding, Borrowed) and (is_its_own("embed_tokens.weight", embedding) or size != target.hidden_size):
+        head.embed_tokens = Embedding(Fixed(jnp.zeros((target.vocab_size, size), target.dtype)))
+    return head
+
+
+def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
+    """Write a head for `load_head`.
+
+    Args:
+        head: The head.
+        folder: Where config.json and model.safetensors go.
+        compact: Store bfloat16, and leave out the output rows that are the target's.
+    """
+    arch = head.notes.get("arch") or next((key for key, cls in ARCHITECTURES.items() if type(head) is cls), None)
+    config: Any = getattr(head, "config", None)
+    options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
+    notes = {key: value for key, value in head.notes.items() if key not in ("trained", "corrections")}
+    notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
+    tensors = head_tensors(head, output_rows=not compact)
+    if compact:
+        tensors = {key: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x for key, x in tensors.items()}
+    write_tensors(Path(folder) / WEIGHTS_FILE, tensors)
+    config = llama_config(head) | {"jspec": {"format_version": FORMAT_VERSION, **notes}}
+    write_json(Path(folder) / "config.json", config)
+
+
+def _read_vocabulary(tensors: dict[str, Stored], vocab_size: int, what: str) -> np.ndarray | None:
+    """Take `d2t` and `t2d` out of `tensors`, as target ids."""
+    offsets, members = tensors.pop("d2t", None), tensors.pop("t2d", None)
+    if offsets is None:
+        if members is not None and not members.read().all():
+            raise JspecError(f"{what} has t2d but no d2t.")
+        return None
+    ids = np.arange(offsets.shape[0]) + offsets.read()
+    require(
+        ids.min() >= 0 and ids.max() < vocab_size and len(np.unique(ids)) == len(ids),
+        f"{what} has a d2t that does not map to distinct ids below {vocab_size}. It must hold offsets, not ids.",
+    )
+    require(
+        members is None or np.array_equal(np.flatnonzero(members.read()), np.sort(ids)),
+        f"{what} has d2t and t2d that name different tokens.",
+    )
+    return ids

@@ -1,0 +1,27 @@
+"""One file for each layout that heads are stored in.
+
+Each has `recognises(config)` and `read(files)`. One that jspec exports to also has `READERS`, `obstacles(head,
+target)`, and `write(head, target)`, which gives a config and tensors.
+"""
+
+from types import ModuleType
+
+from jspec.heads.formats import native, safeailab, specforge, speculators, vllm
+from jspec.heads.formats.shared import HeadDescription, HeadFiles
+
+# The first that recognises a config reads it.
+FORMATS: dict[str, ModuleType] = {
+    "jspec": native,
+    "speculators": speculators,
+    "specforge": specforge,
+    "vllm": vllm,
+    "safeailab": safeailab,
+}
+
+
+def format_of(files: HeadFiles) -> str:
+    return next(name for name, format in FORMATS.items() if format.recognises(files.config))
+
+
+def describe_head(files: HeadFiles) -> HeadDescription:
+    return FORMATS[format_of(files)].read(files)

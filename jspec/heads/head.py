@@ -1,0 +1,171 @@
+"""What all draft heads share. One definition serves training and decoding."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jspec.common.errors import require
+from jspec.common.pytrees import Notes
+from jspec.core.protocols import Attend, Drafter, Taps
+from jspec.drafters.eagle import EagleDrafter
+from jspec.models.layers import Embedding, LayerConfig
+from jspec.models.model import Model
+from jspec.storage.identity import Fields, options_of
+
+
+class Borrowed(nnx.Variable):
+    """Weights that belong to the target: not trained, and not stored with the head."""
+
+
+class Fixed(nnx.Variable):
+    """An array that is part of the head but is not trained."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchors:
+    """The Q places in each training row from which a head must draft.
+
+    An anchor at position i stands for a round whose root is token i + 1: the target has run up to position i, and has
+    chosen the next token.
+    """
+
+    features: Float[Array, "B Q F"]
+    """The target's hidden states at position i, for each of the head's `taps`, side by side."""
+    roots: Int[Array, "B Q"]
+    """Token i + 1."""
+    steps: int
+    """How many tokens to predict after the root."""
+    unroll: Callable[["Head"], Float[Array, "steps B Q H"]]
+    """`unroll(head)` runs a head with attention as it will run when it drafts. It is the default `Head.predict`."""
+
+
+class Head(nnx.Module):
+    """A small network that drafts from the target's hidden states. Subclass it for an architecture of your own.
+
+    The subclass's `__init__` may take any of `config` (annotated with a dataclass, whose fields become options),
+    `target`, `vocabulary` and `rngs` (an `nnx.Rngs`). It calls this `__init__`, sets `taps`, and builds its layers;
+    every `nnx.Param` in them is trained and stored. Then there are two ways to go on:
+
+    - A head like EAGLE, which reads a token and gives the next state, defines `fuse` and `__call__`.
+    - Any other defines `predict` for training, and `drafter` for decoding.
+
+    Args:
+        target: The model that it drafts for. Its embedding becomes `self.embed_tokens`, and its output rows
+            `self.lm_head`.
+        vocabulary: [C], the target's ids of the tokens that it can draft. None is all of them.
+        layer_config: The sizes of its attention layers, as `self.layer_config`. The default is the target's.
+    """
+
+    taps: Taps
+    """The layers whose input it reads. `FINAL_TAP` is the last hidden state."""
+    cache_layers: int = 1
+    """How many attention layers `__call__` runs. They are numbered from 0."""
+    windows: tuple[int, ...] = ()
+    """For each of those layers, how many of the latest tokens it sees. 0, or no entry, is all of them."""
+    predicted_tokens: int | None = None
+    """How many tokens after the root it predicts in training, if that is fixed. Otherwise the option `unroll` says."""
+    default_loss: Any = "cross_entropy"
+    """A loss's name, or a function as `train` takes it."""
+    default_input_noise: float = 0.0
+    """The size of the uniform noise that training adds to the features."""
+    audit_options: ClassVar[Mapping[str, Any]] = {}
+    """The options to build it with for the audit's toy target, which has 3 layers of size 32."""
+
+    def __init__(self, target: Model, vocabulary: Int[Array, "C"] | None, layer_config: LayerConfig | None = None):
+        self.layer_config = layer_config or target.layer_config
+        self.target_sizes = (target.hidden_size, target.vocab_size)
+        self.target_positions = target.max_positions
+        self.vocabulary = None if vocabulary is None else Fixed(jnp.asarray(vocabulary, jnp.int32))
+        self.embed_tokens = Embedding(Borrowed(target.embed_tokens.weight[...]))
+        self.lm_head = Embedding(Borrowed(self.rows_of(target)))
+        self.notes = nnx.static(Notes())
+
+    def __repr__(self) -> str:
+        weights = sum(array.size for array in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        tokens = self.lm_head.weight.shape[0]
+        return f"{type(self).__name__}(taps {getattr(self, 'taps', ())}, {weights:,} weights, drafts {tokens:,} tokens)"
+
+    __str__ = __repr__
+
+    def fuse(self, features: Float[Array, "B T F"]) -> Float[Array, "B T H"]:
+        """The first hidden state [B, T, H], from `features` [B, T, F]: the target's taps, side by side."""
+        raise NotImplementedError
+
+    def __call__(
+        self, tokens: Int[Array, "B T"], hidden: Float[Array, "B T H"], positions: Int[Array, "B T"], attend: Attend
+    ) -> Float[Array, "B T H"]:
+        """One step of drafting.
+
+        Args:
+            tokens: [B, T], the token that follows each state.
+            hidden: [B, T, H], from `fuse` or from the step before.
+            positions: [B, T], for the layers.
+            attend: For the layers.
+
+        Returns:
+            [B, T, H]. `logits` turns it into a prediction of the token after `tokens`, and the next step is given it.
+        """
+        raise NotImplementedError
+
+    def predict(self, anchors: Anchors) -> Float[Array, "steps B Q H"]:
+        """What the head predicts in training. The default is EAGLE-3's training-time test (arXiv:2503.01840).
+
+        Args:
+            anchors: Where to draft from.
+
+        Returns:
+            [steps, B, Q, H]. `logits` of entry s, counted from 0, must predict the token s + 1 places after the root.
+        """
+        return anchors.unroll(self)
+
+    def drafter(self, min_confidence: float | None = None) -> Drafter:
+        """The drafter that runs this head. Your own need take `min_confidence` only if it supports that option."""
+        return EagleDrafter(self, min_confidence)
+
+    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B C"]:
+        """Float32 logits [..., C] over the draft vocabulary, from `hidden` [..., H]."""
+        return self.lm_head.logits(hidden)
+
+    def token_ids(self) -> Int[Array, "C"]:
+        """[C], the target's id for each column of the logits."""
+        return jnp.arange(self.target_sizes[1]) if self.vocabulary is None else self.vocabulary[...]
+
+    def calibrate(self, features: Float[Array, "T F"]) -> None:
+        """A look at real `features` [T, F] before training. It must not change what a trained head computes."""
+
+    def finish(self) -> None:
+        """Undo `calibrate` after training, again without changing what the head computes."""
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype that it computes in."""
+        return self.embed_tokens.weight.dtype
+
+    def rows_of(self, target: Model) -> Float[Array, "C H"]:
+        """[C, H], the output rows of `target` for the draft vocabulary."""
+        rows = target.output_head.weight[...]
+        return rows if self.vocabulary is None else rows[self.vocabulary[...]]
+
+    def describe(self) -> Fields:
+        """Its taps, sizes and options, for a run's identity."""
+        config = getattr(self, "config", None)
+        options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
+        return Fields({"taps": self.taps, "layer": options_of(self.layer_config), "options": options})
+
+    def check_fits(self, target: Model) -> None:
+        """Raise a `JspecError` unless `target` has the sizes and the layers that the head was built for."""
+        check_sizes(self.target_sizes, target, "The head")
+        target.check_taps(self.taps)
+
+
+def check_sizes(sizes: tuple[int, int], target: Model, what: str) -> None:
+    require(
+        sizes == (target.hidden_size, target.vocab_size),
+        f"{what} is for a target of hidden size {sizes[0]} and vocabulary {sizes[1]}, but {target.origin.name} "
+        f"has {target.hidden_size} and {target.vocab_size}. Use the target it was trained for.",
+    )

@@ -1,0 +1,38 @@
+"""Targets and heads with random weights in real shapes, for timing with no download."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jspec.heads.eagle import Eagle3, Eagle3Config
+from jspec.models.families.llama import Llama
+from jspec.models.fused_mlp import fuse_mlps
+from jspec.models.model import Model
+from jspec.models.weights import cast
+
+LLAMA_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 500_000,
+}
+
+
+def random_target(config: Mapping[str, Any], dtype: DTypeLike = "bfloat16") -> Model:
+    """Fused as `load_target` leaves it. Under `jit`, the float32 weights never exist all at once."""
+    return jax.jit(lambda: fuse_mlps(cast(Llama(config, nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype)))()
+
+
+def random_head(target: Model) -> Eagle3:
+    """An EAGLE-3 head in float32. For Llama 3 it drafts 32,000 tokens, as the published heads do."""
+    layers = len(target.layers)
+    config = Eagle3Config(taps=(0, layers // 2, layers - 1), own_lm_head=True)
+    return Eagle3(config, target, jnp.arange(min(32_000, target.vocab_size // 4)), nnx.Rngs(0))

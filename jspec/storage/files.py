@@ -1,0 +1,141 @@
+"""Reading and writing files so that a crash, or a second process, loses nothing."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jspec.common.console import say
+from jspec.common.errors import JspecError, require
+
+PathLike = str | os.PathLike[str]
+LOCK_NAME = ".lock"
+
+
+class WriteError(JspecError, OSError):
+    """A file could not be written."""
+
+
+@contextlib.contextmanager
+def writing(path: Path, kept: str) -> Iterator[None]:
+    """Turn a failed write into an error that names the file, and what was `kept`."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        raise WriteError(
+            f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}. {kept}, and what was finished before "
+            "is kept. Make room or choose another folder, and run the command again."
+        ) from cause
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path that replaces `path` if the block succeeds."""
+    temporary = path.with_name(f".{os.getpid()}.tmp.{path.name}")
+    with writing(path, "Its earlier contents are intact" if path.is_file() else "No part of it was left behind"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def append_line(path: Path, row: Any) -> None:
+    with writing(path, "Its earlier rows are intact"), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """A JSON object. With `version`, one of jspec's own files, in that format or an older one."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise JspecError(f"{path.parent} has no {path.name}.") from None
+    except ValueError as error:
+        raise JspecError(f"{path} is not valid JSON: {error}.") from None
+    require(isinstance(value, dict), f"{path} must hold a JSON object.")
+    if version is not None:
+        check_version(value, version, path)
+    return value
+
+
+def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
+    found = stored.get("format_version")
+    if not isinstance(found, int):
+        raise JspecError(f"{path} has no format_version, so jspec did not write it.")
+    require(found <= newest, f"{path} has format {found}, and this jspec reads up to {newest}. Upgrade jspec.")
+
+
+def read_lines(path: Path, skip_damaged: bool = False) -> Iterator[Any]:
+    """The rows of a JSON Lines file that jspec wrote, less a last row that a crash cut short."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError as error:
+                require(skip_damaged or not line.endswith(b"\n"), f"{path}, line {number} is damaged: {error}.")
+
+
+def resume_lines(path: Path) -> list[Any]:
+    """As `read_lines`, and leave the file ready to be appended to."""
+    rows = list(read_lines(path))
+    write_lines(path, rows)
+    return rows
+
+
+@contextlib.contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Hold a folder for this process. The system drops the lock when a process dies."""
+    require(not folder.is_file(), f"{folder} is a file, but a folder is needed.")
+    with writing(folder, "Nothing in it was changed"):
+        folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        require(wait, f"Another jspec process is using {folder}. Wait for it, or choose another folder.")
+        say(f"Waiting for another jspec process, which is using {folder}.")
+        lock.acquire(timeout=-1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_space(folder: Path, size: int, what: str, way_out: str) -> None:
+    free = shutil.disk_usage(folder).free
+    require(size < free, f"{what} needs {readable_size(size)}, but {folder} has {readable_size(free)} free. {way_out}")
+
+
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def cache_home() -> Path:
+    """Where jspec keeps what it can make again: recordings, downloads and compiled programs."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec"
+    return Path(os.environ.get("JSPEC_CACHE") or default)

@@ -1,0 +1,172 @@
+"""Whether two runs, heads, corpora or recordings are the same.
+
+An identity is a tree of plain values that holds everything a result depends on. A folder stores the identity that it
+was made with. A later jspec has more to say, so comparing first fills in what the stored identity lacks.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require
+from jspec.storage.files import PathLike, cache_home, read_json, write_json
+
+# Raise one when a change alters its results. What the earlier version made is then refused, or made again.
+ALGORITHMS = {
+    "sampling": 1,  # Which text a seed gives.
+    "decoding": 1,  # The rounds of the built-in drafters and verifiers.
+    "features": 1,  # What a tap holds.
+    "corpus": 1,
+    "training": 1,
+}
+UNKNOWN = object()  # The default of a fact that an earlier jspec did not record, and so could have been anything.
+
+
+class Fields(dict[str, Any]):
+    """Part of an identity that can gain keys. `defaults` says what it means when a stored one lacks a key."""
+
+    def __init__(self, values: Any = (), defaults: Mapping[str, Any] | None = None):
+        super().__init__(values)
+        self.defaults = dict(defaults or {})
+
+    def __or__(self, other: Any) -> "Fields":  # type: ignore[override]
+        return Fields({**self, **other}, self.defaults | getattr(other, "defaults", {}))
+
+    def without(self, *keys: str) -> "Fields":
+        return Fields({key: value for key, value in self.items() if key not in keys}, self.defaults)
+
+
+def options_of(config: Any) -> Fields:
+    """A dataclass's fields. One that was added since a folder was made had its default then."""
+    values, defaults = {}, {}
+    for field in dataclasses.fields(config):
+        values[field.name] = _plain(getattr(config, field.name))
+        if field.default is not dataclasses.MISSING:
+            defaults[field.name] = _plain(field.default)
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = _plain(field.default_factory())
+    return Fields(values, defaults)
+
+
+def _plain(value: Any) -> Any:
+    return options_of(value) if dataclasses.is_dataclass(type(value)) else value
+
+
+def later_facts(**facts: Any) -> Fields:
+    """Facts that the first release did not record."""
+    return Fields(facts, dict.fromkeys(facts, UNKNOWN))
+
+
+def later_option(name: str, value: Any, default: Any) -> Fields:
+    return Fields({name: value}, {name: default})
+
+
+def algorithms(*names: str) -> Fields:
+    """The versions of the algorithms that a result went through."""
+    versions = Fields({name: ALGORITHMS[name] for name in names}, dict.fromkeys(names, 1))
+    return later_option("algorithms", versions, {})
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def differences(stored: Any, current: Any) -> list[str]:
+    """Each way in which `current` differs from `stored`, in words."""
+    return [
+        f"{name} was {old!r:.60} and is now {new!r:.60}"
+        for name, old, new in _compare(stored, current, ())
+        if old is not UNKNOWN
+    ]
+
+
+def is_same(stored: Any, current: Any) -> bool:
+    return all(old is UNKNOWN for _, old, _ in _compare(stored, current, ()))
+
+
+def _compare(stored: Any, current: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(stored, Mapping) and isinstance(current, Mapping):
+        defaults = getattr(current, "defaults", {})
+        # A key that Fields no longer has was retired because results do not depend on it.
+        for key in current if isinstance(current, Fields) else {**stored, **current}:
+            yield from _compare(stored.get(key, defaults.get(key)), current.get(key), (*path, str(key)))
+    elif stored is UNKNOWN:
+        yield ".".join(path), UNKNOWN, current
+    elif stored != current:
+        old, new = (json.loads(json.dumps(value, default=str)) for value in (stored, current))
+        if old != new:
+            yield ".".join(path), old, new
+
+
+def warn_of_unknowns(stored: Any, current: Any, what: PathLike) -> bool:
+    """Say what an earlier jspec did not record, if there is any such thing."""
+    names = [name for name, old, _ in _compare(stored, current, ()) if old is UNKNOWN]
+    if names:
+        warn(f"The jspec that made {what} did not record {', '.join(names)}. They are taken to be unchanged.")
+    return bool(names)
+
+
+def claim(path: Path, version: int, identity: Mapping[str, Any], **notes: Any) -> None:
+    """Mark the folder of `path` as made with `identity`, or refuse one that was made otherwise."""
+    if not path.exists():
+        others = sorted(entry.name for entry in path.parent.iterdir() if not entry.name.startswith("."))
+        require(not others, f"{path.parent} already holds other files ({', '.join(others[:3])}). Use an empty folder.")
+        write_json(path, {"format_version": version, "settings": identity, **notes})
+        return
+    header = read_json(path, version)
+    stored = header.get("settings", {})
+    changes = differences(stored, identity)
+    require(
+        not changes,
+        f"{path.parent} was made with other settings: {'; '.join(changes)}. Restore them, or use another folder.",
+    )
+    if warn_of_unknowns(stored, identity, path.parent):
+        write_json(path, header | {"settings": {**stored, **identity}})  # From now on a change to them shows.
+
+
+def stored_identities(root: Path, header: str, version: int) -> Iterable[tuple[Path, dict[str, Any]]]:
+    """Each folder under `root` that has a readable header, with the identity in it."""
+    for path in sorted(root.glob(f"*/{header}")):
+        try:
+            yield path.parent, read_json(path, version)["settings"]
+        except (JspecError, KeyError):
+            continue
+
+
+@dataclasses.dataclass
+class Shelf:
+    """A folder of results of one kind. Given as a job's `out`, it finds the job's own folder, or names a new one."""
+
+    root: Path
+    chosen: Path | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.chosen)
+
+    def choose(self, header: str, version: int, identity: Mapping[str, Any]) -> Path:
+        self.chosen = self.root / digest(identity)
+        if not self.chosen.exists():  # An earlier jspec would have given it another name.
+            stored = stored_identities(self.root, header, version)
+            self.chosen = next((folder for folder, found in stored if is_same(found, identity)), self.chosen)
+        return self.chosen
+
+
+def folder_of(out: PathLike, header: str, version: int, identity: Mapping[str, Any]) -> Path:
+    return out.choose(header, version, identity) if isinstance(out, Shelf) else Path(out)
+
+
+def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+    """The JSON value of `compute()`, kept in the cache under a hash of all the `inputs` that it depends on."""
+    path = cache_home() / kind / f"{digest(inputs)}.json"
+    with contextlib.suppress(JspecError, KeyError, OSError):
+        return read_json(path, 1)["value"]
+    value = json.loads(json.dumps(compute(), default=str))
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        write_json(path, {"format_version": 1, "value": value})
+    return value

@@ -1,0 +1,18 @@
+"""How the first release named what it stored, where that is no longer how jspec names it."""
+
+from jspec.storage.identity import Fields
+
+_LAYER_FIELDS = "hidden_size mlp_size heads kv_heads head_size rope norm_eps qkv_bias output_bias mlp_bias qk_norm"
+
+
+def first_layer_text(now: Fields) -> str | None:
+    """The `repr` that a layer's config had then, which recordings and feature caches hashed.
+
+    `now` is a model's architecture. None if the layer uses something that was added since.
+    """
+    names = _LAYER_FIELDS.split()
+    if any(now[name] != now.defaults[name] for name in now.defaults.keys() - names):
+        return None
+    rope = "Rope(theta={theta!r}, kind={kind!r}, scaling={scaling!r})".format(**now["rope"])
+    fields = (f"{name}={rope}" if name == "rope" else f"{name}={now[name]!r}" for name in names)
+    return f"LayerConfig({', '.join(fields)})"
