@@ -38,11 +38,11 @@ raises `JspecError`. Records that hold arrays are immutable pytrees, and `record
 | Letter in a shape | Meaning | Letter | Meaning |
 |---|---|---|---|
 | B | Rows of a batch | V | The target's vocabulary |
-| T | Tokens in one pass | C | Choices, such as a head's draft vocabulary |
+| T | Tokens in one pass | C | Things to choose among: draft tokens, or candidates |
 | S | Slots of a cache | H | Hidden size |
 | N | Nodes of a tree | F | Features: the number of taps times H |
-| W | Nodes of a frontier | Hq, Hkv | Query heads, and key-value heads |
-| P | Steps of a path | D | Size of a head |
+| W | Nodes of a frontier | Hq, Hkv | Attention heads for queries, and for keys |
+| P | Steps of a path | D | Size of an attention head |
 | Q | Anchors in a training row | | |
 """
 

@@ -15,6 +15,7 @@ import jspec
 from jspec.build import describe
 from jspec.cli import main
 from jspec.common.option_groups import flat_fields
+from jspec.heads.eagle import Eagle1
 from jspec.storage import identity
 from jspec.workflows.bench import BenchOptions
 from tests.support.models import checkpoint, random_head
@@ -81,6 +82,19 @@ def test_a_plug_ins_code_counts_wherever_it_lies(target, tmp_path, monkeypatch):
         exec(code, cell := {"__name__": "a notebook"})
         assert is_new(cell["Mine"]()) == expected
     del sys.modules["mine"], sys.modules["helper"]
+
+
+def test_a_folder_that_holds_no_work_yet_takes_other_settings(tmp_path):
+    identity.claim(tmp_path / "run.json", 1, {"code": "with a bug"})
+    (tmp_path / "metrics.jsonl").touch()
+    identity.claim(tmp_path / "run.json", 1, {"code": "fixed"})
+    (tmp_path / "metrics.jsonl").write_text("{}")
+    with pytest.raises(jspec.JspecError, match="source code of your own method has changed"):
+        identity.claim(tmp_path / "run.json", 1, {"code": "edited"})
+
+
+def test_an_architecture_given_as_a_class_is_stored_by_name():
+    assert jspec.TrainConfig(arch=Eagle1).arch == "jspec.heads.eagle:Eagle1"
 
 
 def test_a_new_option_orphans_nothing_unless_it_is_set():

@@ -24,6 +24,8 @@ class Audit:
 
 def main(arguments: Sequence[str]) -> int:
     options, passed = parse(Audit, "audit", arguments), True
+    named = {"architecture": options.drafter_options.get("arch"), "growth": options.growth}
+    extras = "".join(f", {kind} {name}" for kind, name in named.items() if name)
     for drafter in [options.drafter] if options.drafter else ["model", "ngram"]:
         for verifier in [options.verifier] if options.verifier else ["match", "rejection"]:
             report = audit(
@@ -34,6 +36,6 @@ def main(arguments: Sequence[str]) -> int:
                 growth=options.growth,
                 growth_options=options.growth_options,
             )
-            print(printable(f"drafter {drafter}, verifier {verifier}\n{report}\n"), flush=True)
+            print(printable(f"drafter {drafter}, verifier {verifier}{extras}\n{report}\n"), flush=True)
             passed &= report.passed
     return int(not passed)

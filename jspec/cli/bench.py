@@ -29,7 +29,8 @@ def main(arguments: Sequence[str]) -> None:
         bare = parse(Bench, "bench", [f"--out={options.out}", f"--repeat={options.repeat}"])
         require(replace(options, profile=None) == bare, "--repeat takes no other options than --out and --profile.")
         results = repeat(options.repeat, options.out, options.profile)
-    runs = labelled({results.manifest["drafter"]["name"]: results})
+    growth = results.manifest["options"].get("growth") if results.manifest["options"] else None
+    runs = labelled({results.manifest["drafter"]["name"] + (f", growth {growth}" if growth else ""): results})
     for table in (headline(runs), stages(runs)):
         if table.rows:
             table.print()

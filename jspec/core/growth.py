@@ -20,7 +20,7 @@ class Candidates(Record):
     ranks: Int[Array, "B C"]
     """Its place among its siblings. The likeliest has 0."""
     parent_priority: Float[Array, "B C"]
-    """What the rule gave its parent. The root has 0."""
+    """Its parent's priority, after any lowering. The root has 0."""
     depth: Int[Array, ""]
     """The level: 1 for the root's children. It is a traced value, so use `jnp.where` on it and not `if`."""
 
@@ -29,8 +29,9 @@ class Growth(Protocol):
     """A rule for how a tree grows. Subclass it, and give it to `build_decoder` or `--growth`.
 
     A tree grows level by level. The rule gives each candidate a priority. The `width` candidates with the highest are
-    expanded into the next level, and at the end the `nodes` highest of all levels are kept. A rule changes only which
-    tokens are guessed, so it cannot change the target's text.
+    expanded into the next level, and at the end the `nodes` highest of all levels are kept, root included.
+    `Tree.scores` stay log-probabilities. A rule changes only which tokens are guessed, so it cannot change the target's
+    text.
     """
 
     def priority(self, candidates: Candidates, shape: TreeShape) -> Float[Array, "B C"]:

@@ -44,7 +44,7 @@ class Commit(Record):
     next_token: Int[Array, "B"]
     """The token after them, which the target has not run yet. It is the root of the next tree."""
     count: Int[Array, "B"]
-    """How many of the T tokens are real. The state of a row with 0 must stay as it is."""
+    """How many of the T tokens are real. A row with 0 must learn nothing, and its `next_token` is its old root."""
 
     def following(self) -> Int[Array, "B T"]:
         """[B, T], the token that follows each of `tokens`."""

@@ -44,6 +44,8 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
         The head, in the target's dtype. `head.drafter()` runs it.
     """
     folder, revision = hub.fetch(name, HEAD_FILES)
+    unfinished = (folder / "training.json").exists() and not (folder / "config.json").exists()
+    require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
     config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
     files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()})
     found = describe_head(files)
@@ -51,7 +53,7 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     require(
         arch or found.arch in ARCHITECTURES,
         f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
-        "names, so give it yourself: --drafter.arch module:attr, or arch= in Python.",
+        "names, so give it yourself: --drafter.arch FILE.py:CLASS, or arch= in Python.",
     )
     tensors = {ours: stored[theirs] for theirs, ours in found.own_names.items()}
     vocabulary = _read_vocabulary(tensors, target.vocab_size, f"The head {name}")

@@ -36,12 +36,13 @@ class Anchors:
 
     features: Float[Array, "B Q F"]
     """The target's hidden states at position i, for each of the head's `taps`, side by side."""
-    roots: Int[Array, "B Q"]
-    """Token i + 1."""
+    tokens: Int[Array, "steps B Q"]
+    """The corpus's tokens from the root on: entry s is token i + 1 + s. Step s may read entries 0 to s."""
     steps: int
     """How many tokens to predict after the root."""
-    unroll: Callable[["Head"], Float[Array, "steps B Q H"]]
-    """`unroll(head)` runs a head with attention as it will run when it drafts. It is the default `Head.predict`."""
+    unroll: Callable[["Head"], Array]
+    """A function. `unroll(head)` calls `fuse`, then the head once for each step, and gives its states [steps, B, Q, H].
+    """
 
 
 class Head(nnx.Module):
@@ -49,10 +50,10 @@ class Head(nnx.Module):
 
     The subclass's `__init__` may take any of `config` (annotated with a dataclass, whose fields become options),
     `target`, `vocabulary` and `rngs` (an `nnx.Rngs`). It calls this `__init__`, sets `taps`, and builds its layers;
-    every `nnx.Param` in them is trained and stored. Then there are two ways to go on:
+    every `nnx.Param` in them is trained and stored.
 
-    - A head like EAGLE, which reads a token and gives the next state, defines `fuse` and `__call__`.
-    - Any other defines `predict` for training, and `drafter` for decoding.
+    A head like EAGLE, which reads a token and gives the next state, then defines `fuse` and `__call__`. Any other
+    defines `predict` for training, and `drafter` for decoding. Its `predict` may still use `anchors.unroll`.
 
     Args:
         target: The model that it drafts for. Its embedding becomes `self.embed_tokens`, and its output rows
@@ -119,12 +120,13 @@ class Head(nnx.Module):
             anchors: Where to draft from.
 
         Returns:
-            [steps, B, Q, H]. `logits` of entry s, counted from 0, must predict the token s + 1 places after the root.
+            [steps, B, Q, H]. `logits` of entry s, counted from 0, must predict the token that follows
+            `anchors.tokens[s]`.
         """
         return anchors.unroll(self)
 
     def drafter(self, min_confidence: float | None = None) -> Drafter:
-        """The drafter that runs this head. Your own need take `min_confidence` only if it supports that option."""
+        """The drafter that runs this head. Leave `min_confidence` out of your own if it has no such option."""
         return EagleDrafter(self, min_confidence)
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B C"]:

@@ -79,11 +79,14 @@ def digest(value: Any) -> str:
 
 def differences(stored: Any, current: Any) -> list[str]:
     """Each way in which `current` differs from `stored`, in words."""
-    return [
-        f"{name} was {old!r:.60} and is now {new!r:.60}"
-        for name, old, new in _compare(stored, current, ())
-        if old is not UNKNOWN
-    ]
+    found = (one for one in _compare(stored, current, ()) if one[1] is not UNKNOWN)
+    return list(dict.fromkeys(_in_words(*one) for one in found))
+
+
+def _in_words(name: str, old: Any, new: Any) -> str:
+    if name.rpartition(".")[2] in ("source", "code", "head_code"):  # Two hashes would tell a reader nothing.
+        return "the source code of your own method has changed"
+    return f"{name} was {old!r:.60} and is now {new!r:.60}"
 
 
 def is_same(stored: Any, current: Any) -> bool:
@@ -122,12 +125,22 @@ def claim(path: Path, version: int, identity: Mapping[str, Any], **notes: Any) -
     header = read_json(path, version)
     stored = header.get("settings", {})
     changes = differences(stored, identity)
+    if changes and not _holds_work(path):  # A run that failed at its start has nothing to protect.
+        write_json(path, {"format_version": version, "settings": identity, **notes})
+        return
     require(
         not changes,
         f"{path.parent} was made with other settings: {'; '.join(changes)}. Restore them, or use another folder.",
     )
     if warn_of_unknowns(stored, identity, path.parent):
         write_json(path, header | {"settings": {**stored, **identity}})  # From now on a change to them shows.
+
+
+def _holds_work(header: Path) -> bool:
+    """A feature cache does not count, since it has an identity of its own."""
+    others = (entry for entry in header.parent.iterdir() if entry != header and entry.name != "features")
+    files = (file for entry in others for file in (entry, *entry.rglob("*")))
+    return any(file.is_file() and file.stat().st_size for file in files)
 
 
 def stored_identities(root: Path, header: str, version: int) -> Iterable[tuple[Path, dict[str, Any]]]:

@@ -20,7 +20,8 @@ class TrainConfig:
     """How `train` trains a head."""
 
     arch: str = "eagle3"
-    """eagle3, eagle1, or module:attr. Its own options are --arch.NAME."""
+    """eagle3, eagle1, or your own as path/file.py:Class or module:Class. Its own options are --arch.NAME.
+    In Python, it can also be the class itself."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     """The fields of the architecture's config."""
     init: str | None = None
@@ -71,6 +72,12 @@ class TrainConfig:
     """For the first weights, the order of rows and the noise."""
 
     def __post_init__(self) -> None:
+        arch: Any = self.arch
+        if not isinstance(arch, str):  # It is stored by name.
+            require(
+                "." not in getattr(arch, "__qualname__", "."), "arch must be a name, or a class at the top of its file."
+            )
+            object.__setattr__(self, "arch", f"{arch.__module__}:{arch.__qualname__}")
         for name in ("batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
         for name in ("steps", "validation_samples", "weight_decay", "input_noise", "unroll_decay", "seed"):

@@ -100,7 +100,8 @@ def predict(
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
     """What the head predicts from the anchors at `places`, with each entry moved to the place of its label."""
     run = partial(unroll, rows=rows, features=features, steps=steps, places=places, spans=spans, remat=remat)
-    outputs = head.predict(Anchors(pick(features, places), pick(jnp.roll(rows.tokens, -1, axis=1), places), steps, run))
+    tokens = jnp.stack([pick(jnp.roll(rows.tokens, -1 - step, axis=1), places) for step in range(steps)])
+    outputs = head.predict(Anchors(pick(features, places), tokens, steps, run))
     wanted = (steps, *places.shape)
     require(outputs.shape[:3] == wanted, f"predict gave the shape {outputs.shape}, which must begin with {wanted}.")
     return jnp.stack([jnp.roll(output, 1 + step, axis=1) for step, output in enumerate(outputs)])

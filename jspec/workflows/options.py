@@ -56,7 +56,7 @@ class TargetOptions(ModelOptions):
 @dataclass(frozen=True)
 class MethodOptions:
     drafter: str = "auto"
-    """none, head (or eagle, its other name), model, ngram, eagle+ngram, or module:attr. Its own options are
+    """none, head (or eagle, its other name), model, ngram, eagle+ngram, or path/file.py:attr. Its own options are
     --drafter.NAME.
     auto is none, or if a head ships for the target, eagle+ngram for generate and eagle elsewhere."""
     draft: str | None = None
@@ -68,9 +68,10 @@ class MethodOptions:
     nodes: int | None = None
     """Tree size, root included. The default is 16, or all that depth and width can fill."""
     verifier: str = "match"
-    """match, rejection, block, typical, or module:attr. Its own options are --verifier.NAME."""
+    """match, rejection, block, typical, or path/file.py:attr. Its own options are --verifier.NAME."""
     growth: str | None = None
-    """How the tree grows: beam, or module:attr. Its own options are --growth.NAME. The default is the drafter's."""
+    """How the tree grows: beam, or path/file.py:attr. Its own options are --growth.NAME. The default is the drafter's.
+    """
     kernel: KernelName = "auto"
     """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     control_flow: ControlFlowName = "auto"

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +71,16 @@ def test_feature_token_label_and_mask_line_up_on_a_two_turn_chat():
         predicted = [place for place in (3, 4, 5, 10, 11, 12, 13, 2, 3) if place >= step + 2]
         assert (label + 1).tolist() == predicted
         np.testing.assert_array_equal(output[mask].T, [label - 1 - step, 100 + label, label - 1])
+
+
+def test_anchors_hold_the_tokens_that_an_unrolled_head_reads():
+    def predict(anchors):
+        return anchors.tokens[..., None]
+
+    rows = pack([CorpusSample(np.arange(100, 110), ((1, 10),))], 12)
+    outputs = np.asarray(unroll(SimpleNamespace(predict=predict), rows, rows.positions[..., None], 3))
+    for output, mask in zip(outputs, np.asarray(label_mask(rows, 3)), strict=True):
+        assert output[mask, 0].tolist() == rows.tokens[mask].tolist() != []  # The label is for the token after it.
 
 
 def test_packed_samples_do_not_see_each_other(target):
