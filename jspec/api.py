@@ -9,9 +9,10 @@ from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
 from jspec.core.sampling import Sampling, draw, uniform
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree, TreeShape
-from jspec.data.corpus import Corpus, CorpusSample
-from jspec.data.prompt_files import Prompt
+from jspec.data.corpus import Corpus
+from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
+from jspec.data.sample import CorpusSample
 from jspec.decode import Decoder, Round, State, prefill, start, step
 from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.growth import Beam
@@ -37,9 +38,11 @@ from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.models.rope import Rope
 from jspec.training.config import TrainConfig
-from jspec.training.corpus_writer import CorpusConfig, build_corpus
 from jspec.training.losses import Prediction
 from jspec.training.train import train
+from jspec.training.writing.build import build_corpus
+from jspec.training.writing.config import CorpusConfig
+from jspec.training.writing.endpoint import Endpoint
 from jspec.workflows.experiment import run_experiment
 
 __all__ = [
@@ -63,6 +66,7 @@ __all__ = [
     "Drafter",
     "EagleDrafter",
     "Embedding",
+    "Endpoint",
     "Engine",
     "EngineConfig",
     "Frontier",

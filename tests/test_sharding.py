@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.training.checkpoints import Checkpoints
 from jspec.training.hosts import Hosts
+from jspec.training.log import MetricsLog
 from tests.support.decoding import ENDLESS, engine_for
+from tests.support.faults import interrupted
 from tests.support.models import checkpoint, make_drafter, random_prompts
 from tests.support.paths import read_rows
 from tests.support.training import CORPUS, config, tiny_corpus
@@ -73,6 +76,24 @@ def test_sharded_training_gives_the_same_losses(tmp_path, kernel):
     jspec.train(load(), tiny_corpus(), config(), out=tmp_path / "one")
     jspec.train(load((2, 2)), tiny_corpus(), config(kernel=kernel), out=tmp_path / "four")
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
+
+
+def test_each_device_holds_a_part_of_what_is_learned_and_another_mesh_resumes_it(tmp_path, monkeypatch):
+    run, held = config(checkpoint_every=5), []
+    monkeypatch.setattr(
+        Checkpoints, "save", lambda *args, save=Checkpoints.save: held.append(shares(args[2])) or save(*args)
+    )
+
+    def shares(learned):
+        return {leaf.addressable_shards[0].data.size / leaf.size for leaf in jax.tree.leaves(learned) if leaf.ndim}
+
+    interrupted(
+        monkeypatch, MetricsLog, "add", 7, lambda: jspec.train(load((2, 2)), tiny_corpus(), run, out=tmp_path / "a")
+    )
+    jspec.train(load(), tiny_corpus(), run, out=tmp_path / "a")
+    assert held == [{0.25}, {1}]
+    jspec.train(load(), tiny_corpus(), run, out=tmp_path / "b")
+    np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "b"), rtol=1e-4)
 
 
 def test_an_address_turns_off_slurms_choice_of_gpus_and_leaves_binding_to_jax(monkeypatch):

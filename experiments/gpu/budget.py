@@ -27,7 +27,7 @@ from jspec.models.weights import cast
 from jspec.storage.files import write_json, write_text
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import Rows
-from jspec.training.step import Learned, Objective, train_step, trainable
+from jspec.training.step import Objective, start_learning, train_step, without_params
 
 BUDGET_FILE = Path(__file__).with_name("budget.json")
 CONTEXT, CHUNK, DEPTH, NODES = 2048, 512, 7, 32
@@ -69,8 +69,14 @@ def training(config, batch):
 
     def build():
         head, ids = random_head(target := random_target(config)), jnp.zeros((batch, CONTEXT), jnp.int32)
-        learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
-        return learned, head, target, Rows(ids, ids, ids, ids > 0), None, jax.random.PRNGKey(0)
+        return (
+            start_learning(head, objective.optimizer),
+            without_params(head),
+            target,
+            Rows(ids, ids, ids, ids > 0),
+            None,
+            jax.random.PRNGKey(0),
+        )
 
     return jax.eval_shape(build), objective
 

@@ -12,13 +12,13 @@ import numpy as np
 import jspec
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import pack
-from jspec.training.step import Learned, Objective, train_step, trainable
+from jspec.training.step import Objective, start_learning, train_step
 from jspec.workflows.tune import TuneOptions, tune_kernels
 from pallas_kernels import self_check
 from pallas_kernels.gather_path import gather_paths
@@ -124,7 +124,7 @@ def time_training(sizes, target, kernel):
     objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, 7, remat=True, kernel=kernel)
     rows = pack([CorpusSample(np.arange(sizes.context) % 512, ((0, sizes.context),), "")], sizes.context)
     step = partial(train_step, head=head, target=target, rows=rows, features=None, key=jax.random.PRNGKey(0))
-    learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
+    learned = start_learning(head, objective.optimizer)
     return {"seconds": time_updates(lambda learned: step(learned, objective=objective)[0], learned)}
 
 

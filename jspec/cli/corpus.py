@@ -12,16 +12,20 @@ from jspec.workflows.options import TargetOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus(CorpusOptions):
-    """Have the target write training text. The same command resumes."""
+    """Make training text, from your data or by having the target write it. The same command resumes."""
 
     model: TargetOptions = group(TargetOptions)
     out: Path
     """The corpus's folder."""
+    generation_config: bool = False
+    """Sample as the target's generation_config.json says. Options that are given still win."""
 
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Corpus, "corpus", arguments)
-    target = options.model.load_target()
-    say(platform_line(target, resolve_kernel(options.kernel, target)))
+    options.method.check()
+    target = options.model.load_target(layers=False)
+    if options.server.endpoint is None:
+        say(platform_line(target, resolve_kernel(options.method.kernel, target)))
     corpus = options.build(target, options.out)
     print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")

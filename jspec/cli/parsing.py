@@ -11,7 +11,7 @@ import tyro
 from jspec.common.option_groups import flat_fields, from_flat, groups_of, to_flat
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.workflows.grid import METHODS
-from jspec.workflows.options import DecodingOptions
+from jspec.workflows.options import DecodingOptions, with_generation_config
 
 T = TypeVar("T")
 
@@ -23,10 +23,8 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
     options = from_flat(
         cls, values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in configs}
     )
-    if not isinstance(options, DecodingOptions):
-        return options
     given = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return options.with_generation_config(given)
+    return with_generation_config(options, given)
 
 
 def _configs_of_methods(cls: Any, command: str, arguments: Sequence[str]) -> dict[str, Any]:

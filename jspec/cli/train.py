@@ -19,8 +19,10 @@ class Train:
 
     model: ModelOptions = group(ModelOptions)
     config: TrainConfig = group(TrainConfig)
-    corpus: Path
-    """A folder from `jspec corpus`."""
+    corpus: tuple[Path, ...]
+    """A folder from `jspec corpus`, or several to mix."""
+    weights: tuple[float, ...] | None = None
+    """Each corpus's share of the supervised tokens. The default takes every sample once."""
     out: Path
     """The folder for the head, its metrics and its checkpoints."""
     hosts: Hosts = field(default_factory=Hosts)
@@ -31,7 +33,8 @@ class Train:
 def main(arguments: Sequence[str]) -> None:
     options = parse(Train, "train", arguments)
     options.hosts.connect()
-    corpus = Corpus.load(options.corpus)
+    corpora = [Corpus.load(folder) for folder in options.corpus]
+    corpus = corpora[0] if len(corpora) == 1 and not options.weights else Corpus.mix(corpora, options.weights)
     target = options.model.load_target()
     say(platform_line(target, options.config.kernel_for(target)))
     train(target, corpus, options.config, out=options.out, profile=options.profile)

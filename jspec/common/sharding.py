@@ -49,6 +49,19 @@ def constrain(tree: T, mesh: Mesh | None, *axes: str | None) -> T:
     return jax.lax.with_sharding_constraint(tree, shardings)
 
 
+def scattered(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
+    """One part for every device, along the first dimension that divides. This is how ZeRO holds what is learned."""
+    axis = next((axis for axis, size in enumerate(shape) if size % mesh.size == 0), None)
+    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, (DATA, MODEL)))
+
+
+def scatter(tree: T, mesh: Mesh | None) -> T:
+    """Inside `jit`, lay every array out as `scattered`."""
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, jax.tree.map(lambda array: scattered(mesh, array.shape), tree))
+
+
 def per_shard(
     function: Callable[..., Any], mesh: Mesh | None, inputs: tuple[int | None, ...], outputs: tuple[int | None, ...]
 ) -> Callable[..., Any]:

@@ -1,58 +1,33 @@
-"""A corpus: token sequences with the spans that the assistant wrote, and its files."""
+"""A corpus: token sequences with the spans that the assistant wrote."""
 
-from collections.abc import Iterable, Iterator
+import math
+import time
+import uuid
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute
 
 from jspec.common.errors import require
-from jspec.storage.files import PathLike, locked, read_json, read_lines, write_lines
-from jspec.storage.identity import claim, digest
+from jspec.data.corpus_folder import FORMAT_VERSION, HEADER_FILE, part_name, read_first_format, read_table, shard_writer
+from jspec.data.sample import CorpusSample, prompt_digest
+from jspec.data.sample_table import LazySamples, SampleTable
+from jspec.storage.files import PathLike, locked, read_json
+from jspec.storage.identity import claim
 
-FORMAT_VERSION = 1
-HEADER_FILE, SAMPLES_FILE = "corpus.json", "samples.jsonl"
-
-
-@dataclass(frozen=True, eq=False)
-class CorpusSample:
-    """One sequence to train on."""
-
-    token_ids: np.ndarray
-    """[T], the whole conversation, as a NumPy array."""
-    spans: tuple[tuple[int, int], ...]
-    """The supervised tokens, which a head learns to predict. Each span runs from its start up to its end."""
-    prompt: str = ""
-    """A hash of the first user message, to notice evaluation prompts."""
-
-    def __repr__(self) -> str:
-        return f"CorpusSample({len(self.token_ids)} tokens, supervised spans {list(self.spans)})"
-
-    @classmethod
-    def from_json(cls, row: dict[str, Any]) -> "CorpusSample":
-        """The sample in a `row` of samples.jsonl."""
-        return cls(np.array(row["token_ids"], np.int32), tuple((a, b) for a, b in row["spans"]), row["prompt"])
-
-    def to_json(self) -> dict[str, Any]:
-        """Its row of samples.jsonl."""
-        return {"token_ids": self.token_ids.tolist(), "spans": self.spans, "prompt": self.prompt}
-
-    @property
-    def supervised(self) -> np.ndarray:
-        """[T], true inside the spans."""
-        mask = np.zeros(len(self.token_ids), bool)
-        for start, end in self.spans:
-            mask[start:end] = True
-        return mask
+_MOST_MIXED = 100_000_000  # Samples, with their repeats.
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """Text to train a head on. It has a length, can be indexed and sliced, and two can be joined with `+`."""
 
-    samples: list[CorpusSample]
-    """Its sequences."""
+    samples: MutableSequence[CorpusSample]
+    """Its sequences, as a list. Those of a stored corpus are read from the disk as they are asked for."""
     target: dict[str, Any] | None = None
     """The identity of the model that it was made with, if that is known."""
 
@@ -67,17 +42,25 @@ class Corpus:
         return iter(self.samples)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Corpus(self.samples[index], self.target) if isinstance(index, slice) else self.samples[index]
+        if not isinstance(index, slice):
+            return self.samples[index]
+        return Corpus(LazySamples(self._table.take(index)) if self._is_stored else self.samples[index], self.target)
 
     def __add__(self, other: "Corpus") -> "Corpus":
         if not isinstance(other, Corpus):
             return NotImplemented
-        if self.target and other.target:
-            require(
-                self.target["tokenizer"] == other.target["tokenizer"],
-                f"The corpora for {self.target['name']} and {other.target['name']} have different tokenizers.",
-            )
-        return Corpus([*self.samples, *other.samples], self.target or other.target)
+        target = _shared_target([self.target, other.target])
+        if self._is_stored or other._is_stored:
+            return Corpus(LazySamples(SampleTable.joined([self._table, other._table])), target)
+        return Corpus([*self.samples, *other.samples], target)
+
+    @property
+    def _is_stored(self) -> bool:
+        return getattr(self.samples, "table", None) is not None
+
+    @property
+    def _table(self) -> SampleTable:
+        return SampleTable.of(self.samples)
 
     @classmethod
     def of(cls, rollouts: Iterable[Any]) -> "Corpus":
@@ -90,44 +73,84 @@ class Corpus:
         return cls(samples)
 
     @classmethod
+    def mix(cls, corpora: Sequence["Corpus"], weights: Sequence[float] | None = None) -> "Corpus":
+        """Interleave corpora. Nothing is copied, and nothing is left out.
+
+        Args:
+            corpora: With one tokenizer.
+            weights: Each one's share of the supervised tokens. A corpus that is too small for its share is repeated.
+                The default takes every sample once.
+
+        Returns:
+            The mix.
+        """
+        require(corpora and all(corpus.tokens for corpus in corpora), "Mixing needs corpora that are not empty.")
+        sizes = np.array([corpus.tokens for corpus in corpora], float)
+        shares = sizes if weights is None else np.array(weights, float)
+        require(len(shares) == len(sizes), f"There are {len(sizes)} corpora but {len(shares)} weights.")
+        require(all(0 < share < math.inf for share in shares), f"Weights must be above 0, not {weights}.")
+        repeats = shares / sizes / (shares / sizes).min()
+        counts = np.rint(repeats * [len(corpus) for corpus in corpora])
+        require(
+            counts.sum() <= _MOST_MIXED, f"These weights repeat a corpus {repeats.max():,.0f} times. Even them out."
+        )
+        tables = [one._table.take(np.arange(int(count)) % len(one)) for one, count in zip(corpora, counts, strict=True)]
+        progress = np.concatenate([(np.arange(len(table)) + 0.5) / len(table) for table in tables])
+        mixed = SampleTable.joined(tables).take(np.argsort(progress, kind="stable"))
+        return cls(LazySamples(mixed), _shared_target([corpus.target for corpus in corpora]))
+
+    @classmethod
     def load(cls, folder: PathLike) -> "Corpus":
         """The corpus in `folder`."""
         folder = Path(folder)
         require((folder / HEADER_FILE).exists(), f"{folder} is not a corpus. Make one with `jspec corpus`.")
         header = read_json(folder / HEADER_FILE, FORMAT_VERSION)
-        samples = [CorpusSample.from_json(row) for row in read_lines(folder / SAMPLES_FILE)]
+        samples = read_first_format(folder)[0] if header["format_version"] == 1 else LazySamples(read_table(folder))
         require(samples, f"The corpus {folder} is empty. Run `jspec corpus` again to fill it.")
         return cls(samples, header["target"])
 
-    def save(self, folder: PathLike) -> None:
-        """Write it into `folder`, which must be new or empty."""
-        with locked(Path(folder)):
-            claim(Path(folder) / HEADER_FILE, FORMAT_VERSION, {"samples": self.digest()}, target=self.target)
-            write_lines(Path(folder) / SAMPLES_FILE, (sample.to_json() for sample in self.samples))
+    def save(self, folder: PathLike, append: bool = False) -> None:
+        """Write it into `folder`, which must be new or empty.
+
+        With `append`, the folder may hold a corpus already, and other processes may append to it at the same time.
+        """
+        folder, name = Path(folder), part_name(0, 1)
+        header: Any = None if append else {"settings": {"samples": self.digest()}, "target": self.target}
+        if append:
+            with locked(folder, wait=True, quiet=True):
+                if not (folder / HEADER_FILE).exists():
+                    claim(folder / HEADER_FILE, FORMAT_VERSION, {"samples": "appended"}, target=self.target)
+            _shared_target([read_json(folder / HEADER_FILE, FORMAT_VERSION)["target"], self.target])
+            name = f"added-{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        with shard_writer(folder, name, header) as writer:
+            for index in range(writer.next, len(self)):
+                writer.add(index, [self.samples[index]])
 
     @property
     def tokens(self) -> int:
         """The number of supervised tokens."""
-        return sum(end - start for sample in self.samples for start, end in sample.spans)
+        return int(self._sizes().sum())
+
+    def _sizes(self) -> np.ndarray:
+        return self._table.supervised_between() if self._is_stored else np.array([sample.tokens for sample in self])
 
     def first(self, tokens: int) -> "Corpus":
         """The fewest first samples that hold `tokens` supervised tokens, or all of them."""
-        totals = np.cumsum([sample.supervised.sum() for sample in self.samples])
-        return self[: np.searchsorted(totals, tokens) + 1]
+        return self[: np.searchsorted(np.cumsum(self._sizes()), tokens) + 1]
 
     def digest(self) -> str:
         """A hash of its tokens and spans."""
-        return digest([digest([sample.token_ids.tolist(), sample.spans]) for sample in self.samples])
+        return self._table.digest()
 
     def prompt_digests(self) -> set[str]:
         """A hash of each prompt's text and one of its ids, so that it is noticed in either form."""
-        of_ids = {prompt_digest(sample.token_ids[: sample.spans[0][0]]) for sample in self.samples if sample.spans}
-        return {sample.prompt for sample in self.samples if sample.prompt} | of_ids
+        table = self._table
+        both = pa.concat_arrays([table.column("prompt"), table.column("prompt_ids")])
+        return set(pa.compute.unique(both).to_pylist()) - {""}
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
         """[vocab_size], how often each id below `vocab_size` is supervised."""
-        supervised = [sample.token_ids[sample.supervised] for sample in self.samples]
-        return np.bincount(np.concatenate(supervised), minlength=vocab_size)
+        return self._table.token_counts(vocab_size)
 
     def draft_vocabulary(self, size: int, vocab_size: int) -> np.ndarray | None:
         """The `size` most frequent supervised ids, in order. None if that would be all of `vocab_size`."""
@@ -135,6 +158,11 @@ class Corpus:
         return None if size >= vocab_size else np.sort(np.argsort(-self.token_counts(vocab_size), kind="stable")[:size])
 
 
-def prompt_digest(prompt: str | Iterable[int]) -> str:
-    """A short hash of a user message, blind to case and spacing, or of prompt ids."""
-    return digest(" ".join(prompt.casefold().split()) if isinstance(prompt, str) else list(map(int, prompt)))[:10]
+def _shared_target(targets: Sequence[dict[str, Any] | None]) -> dict[str, Any] | None:
+    known = [target for target in targets if target]
+    for other in known[1:]:
+        require(
+            known[0]["tokenizer"] == other["tokenizer"],
+            f"The corpora for {known[0]['name']} and {other['name']} have different tokenizers.",
+        )
+    return next(iter(known), None)

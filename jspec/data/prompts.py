@@ -1,65 +1,106 @@
 """Prompts for evaluation and for corpora."""
 
-import hashlib
-import http.client
 import itertools
-import urllib.request
+import operator
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from jspec.common.console import say, warn
-from jspec.common.errors import JspecError, require, unknown
-from jspec.data.prompt_files import Prompt, read_prompt_file
-from jspec.storage.files import PathLike, atomic, cache_home
+from jspec.common.console import warn
+from jspec.common.errors import require, unknown
+from jspec.data.layouts import prompt_from
+from jspec.data.named_sets import is_set_name, rows_of_set
+from jspec.data.prompt import Prompt
+from jspec.data.prompt_store import repeated_id
+from jspec.data.sources import rows_of
+from jspec.data.tally import BadRow, BadRows, Tally, check_policy
+from jspec.storage.files import PathLike
 from jspec.storage.identity import digest
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-SPEC_BENCH_URL = (
-    "https://raw.githubusercontent.com/hemingkx/Spec-Bench/"
-    "fd2c1cd7d2201ef71db4c5f4e455008f017967bf/data/spec_bench/question.jsonl"
-)
-SPEC_BENCH_SHA256 = "4b6d33e79484f9841c487ee87d1cf6aa8c6066f61d5d482ff09e5a007fafdf04"
 MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 SPEC_BENCH_GROUPS = dict.fromkeys(MT_BENCH, "mt_bench") | {
     name: name for name in ("translation", "summarization", "qa", "math_reasoning", "rag")
 }
 
-PromptSource = PathLike | Sequence[Prompt | str | Sequence[int]]
+PromptSource = PathLike | Iterable[Any]
 
 
 def load_prompts(
-    source: PromptSource, limit: int | None = None, *, subset: int | None = None, category: str | Sequence[str] = ()
+    source: PromptSource,
+    limit: int | None = None,
+    *,
+    subset: int | None = None,
+    category: str | Sequence[str] = (),
+    column: str | None = None,
+    bad_rows: BadRows = "refuse",
 ) -> list[Prompt]:
     """Read prompts, and choose among them. The same arguments always choose the same ones.
 
     Args:
-        source: A file, "builtin", "spec-bench", or a list of strings, lists of token ids or `Prompt` objects.
+        source: A file, a folder of shards, a pattern, an `hf://datasets/` path, or a set's name such as "spec-bench".
+            Or a list of `Path` objects. Or any iterable of rows, strings, lists of token ids or `Prompt` objects.
         limit: Take this many, spread evenly over the categories.
         subset: Take this many, with each group in its true proportion. Use this for a figure to publish.
         category: Take only these categories or groups.
+        column: Where a row's prompt or conversation is, if the usual names do not say.
+        bad_rows: "refuse" stops at a row that cannot be used. "skip" leaves such rows out, and counts them by cause.
 
     Returns:
         The prompts, in their source's order.
     """
     require(limit is None or subset is None, "Give limit or subset, not both.")
-    if isinstance(source, str) or not isinstance(source, Sequence):
-        path = BUILT_IN if source == "builtin" else spec_bench() if source == "spec-bench" else Path(source)
-        prompts = read_prompt_file(path)
-    else:
-        prompts = [_as_prompt(index, item) for index, item in enumerate(source)]
-        require(prompts, "There are no prompts.")
-        require(len({str(prompt.id) for prompt in prompts}) == len(prompts), "Two prompts have the same id.")
+    prompts, places = list[Prompt](), dict[str, str]()
+
+    def keep(prompt: Prompt, place: str) -> None:
+        if str(prompt.id) in places:
+            raise repeated_id(prompt, places[str(prompt.id)])
+        places[str(prompt.id)] = place
+        prompts.append(prompt)
+
+    if skipped := read_prompts(source, keep, column, bad_rows).lines():
+        warn("\n".join(["Some rows cannot be used.", *skipped]), once=True)
     prompts = _in_categories(prompts, [category] if isinstance(category, str) else category)
     return (
         _spread(prompts, limit) if limit is not None else prompts if subset is None else _in_proportion(prompts, subset)
     )
 
 
-def _as_prompt(index: int, item: Prompt | str | Sequence[int]) -> Prompt:
-    if isinstance(item, Prompt):
-        return item
-    return Prompt(index, (item,)) if isinstance(item, str) else Prompt(index, prompt_ids=tuple(map(int, item)))
+def read_prompts(
+    source: PromptSource, keep: Callable[[Prompt, str], None], column: str | None = None, bad_rows: BadRows = "refuse",
+    rows: int | None = None,
+) -> Tally:  # fmt: skip
+    """Stream the first `rows` rows to `keep(prompt, place)`, which may raise `BadRow`. It returns what was skipped."""
+    check_policy(bad_rows)
+    column, tally, kept = column and column.strip().lower(), Tally(), 0
+    require(not (column and is_set_name(source)), f"The set {source} has its own columns, so it takes no column.")
+    found = rows_of_set(str(source)) if is_set_name(source) else rows_of(source, column)
+    for index, (place, row) in enumerate(itertools.islice(found, rows)):
+        try:
+            keep(_as_prompt(row, index, column, from_file=isinstance(source, str | os.PathLike)), place)
+            kept += 1
+        except BadRow as fault:
+            tally.reject(fault, place, bad_rows)
+    nothing = f"{source} holds no prompts." if isinstance(source, str | os.PathLike) else "There are no prompts."
+    require(kept, "\n".join([nothing, *tally.lines()]))
+    return tally
+
+
+def _as_prompt(row: Any, index: int, column: str | None, from_file: bool) -> Prompt:
+    if isinstance(row, BadRow):
+        raise row
+    if isinstance(row, Prompt):
+        return row
+    if from_file or isinstance(row, Mapping):
+        return prompt_from(row, index, column)
+    if isinstance(row, str):
+        return Prompt(index, (row,))
+    if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
+        return prompt_from({"messages": list(row)}, index)
+    try:
+        return Prompt(index, prompt_ids=tuple(map(operator.index, row)))
+    except TypeError:
+        raise BadRow("this is not text, token ids, messages or a row with columns", f"{row!r:.40}") from None
 
 
 def _group(prompt: Prompt) -> str | None:
@@ -117,30 +158,3 @@ def _in_proportion(prompts: list[Prompt], count: int) -> list[Prompt]:
 def _evenly(prompts: list[Prompt], members: list[int]) -> list[int]:
     """A group's prompts in a fixed random order, with its categories in turn. A file's first rows may be odd."""
     return _in_turn(prompts, sorted(members, key=lambda index: digest(str(prompts[index].id))))
-
-
-def spec_bench() -> Path:
-    """Spec-Bench's prompts (Xia et al., 2024). Their terms are mixed, so they are fetched, not shipped."""
-    path = cache_home() / "spec_bench.jsonl"
-    content = path.read_bytes() if path.exists() else _download(path)
-    require(
-        hashlib.sha256(content).hexdigest() == SPEC_BENCH_SHA256,
-        f"{path if path.exists() else SPEC_BENCH_URL} is not the pinned Spec-Bench file, whose SHA-256 is "
-        f"{SPEC_BENCH_SHA256}. Put a good copy at {path}.",
-    )
-    if not path.exists():
-        with atomic(path) as temporary:
-            temporary.write_bytes(content)
-    return path
-
-
-def _download(path: Path) -> bytes:
-    say(f"Downloading {SPEC_BENCH_URL}")
-    try:
-        with urllib.request.urlopen(SPEC_BENCH_URL, timeout=30) as response:
-            return response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise JspecError(
-            f"Cannot download Spec-Bench ({error}). On a machine with a connection, fetch {SPEC_BENCH_URL}. "
-            f"Then save it as {path}, or give its path as the prompts."
-        ) from None

@@ -16,7 +16,6 @@ from jspec.core.protocols import Commit, Drafter
 from jspec.core.sampling import Sampling
 from jspec.core.sequences import NO_TOKEN
 from jspec.core.tree import Tree, TreeShape
-from jspec.data.corpus import Corpus
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier
 from jspec.drafters.growth.levels import grow
@@ -64,14 +63,17 @@ class NgramDrafter(Drafter):
     Args:
         config: Its options.
         target: If given, a corpus is checked against its tokenizer.
-        corpus: More text to search, beside each row's own.
+        corpus: A `Corpus` to search, beside each row's own.
     """
 
     growth: Growth | None = Beam()
 
-    def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Corpus | None = None):
+    def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Any = None):
         self.config = config = config or NgramConfig()
-        corpus = Corpus.load(config.corpus) if config.corpus else corpus
+        if config.corpus:
+            from jspec.data.corpus import Corpus  # It imports pyarrow, which `jspec generate` should not wait for.
+
+            corpus = Corpus.load(config.corpus)
         if corpus is not None and target is not None:
             target.check_provenance(corpus.target, "The n-gram corpus")
         self.index = None if corpus is None else CorpusIndex.of(corpus, config.max_match)

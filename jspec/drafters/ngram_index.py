@@ -1,5 +1,7 @@
 """Suffix matching for the n-gram drafter. An "ending" is the latest tokens, newest first."""
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -8,7 +10,7 @@ from jaxtyping import Array, Int
 from jspec.common.pytrees import Record
 from jspec.core.control_flow import unrolled
 from jspec.core.sequences import NO_TOKEN
-from jspec.data.corpus import Corpus
+from jspec.data.sample import CorpusSample
 
 
 def read_back(tokens: Int[Array, "S"], ends: Int[Array, "*C"], length: int) -> Int[Array, "*C length"]:
@@ -33,8 +35,8 @@ class CorpusIndex(Record):
     order: Int[Array, "S"]
 
     @classmethod
-    def of(cls, corpus: Corpus, max_match: int) -> "CorpusIndex":
-        tokens = np.concatenate([np.append(sample.token_ids, NO_TOKEN) for sample in corpus.samples]).astype(np.int32)
+    def of(cls, corpus: Iterable[CorpusSample], max_match: int) -> "CorpusIndex":
+        tokens = np.concatenate([np.append(sample.token_ids, NO_TOKEN) for sample in corpus]).astype(np.int32)
         padded = np.pad(tokens, (max_match - 1, 0), constant_values=NO_TOKEN)
         order = np.lexsort([padded[start : start + len(tokens)] for start in range(max_match)])
         return cls(jnp.asarray(tokens), jnp.asarray(order, jnp.int32))

@@ -9,15 +9,15 @@ from jspec.common.errors import JspecError
 from jspec.core.protocols import Target
 from jspec.core.sequences import check_prompt
 from jspec.core.settings import Settings
-from jspec.models.tokenizer import Message
+from jspec.models.tokenizer import Message, Options
 
 PromptLike = str | Sequence[Message] | Sequence[int]  # A user message, a conversation, or token ids.
 
 
-def encode(target: Target, prompt: PromptLike) -> list[int]:
+def encode(target: Target, prompt: PromptLike, options: Options = None) -> list[int]:
     try:
         if isinstance(prompt, str) or any(isinstance(item, dict) for item in prompt):
-            return target.origin.require_tokenizer("text").encode_chat(prompt)  # type: ignore[arg-type]
+            return target.origin.require_tokenizer("text").encode_chat(prompt, options)  # type: ignore[arg-type]
         return [operator.index(token) for token in prompt]  # type: ignore[arg-type]
     except (TypeError, KeyError):
         raise JspecError("A prompt is a string, a list of {role, content} messages, or a list of token ids.") from None

@@ -3,26 +3,31 @@
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+from jspec.common.errors import JspecError
 from jspec.core.protocols import SampleKey, Target
 from jspec.core.sequences import length_limit
 from jspec.core.settings import Settings
-from jspec.data.prompt_files import Prompt
+from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
-from jspec.engine.prompting import PromptLike, check_request, encode
+from jspec.engine.prompting import check_request, encode
 from jspec.engine.requests import Request, Sample
+from jspec.models.tokenizer import Message
 
 
 def key_of(sample: Sample | Request) -> SampleKey:
     return str(sample.id), sample.turn
 
 
-def turn_prompt(prompt: Prompt, replies: Sequence[str]) -> PromptLike:
-    return prompt.prompt_ids if prompt.prompt_ids and not replies else prompt.messages(replies)
+def turn_ids(target: Target, prompt: Prompt, replies: Sequence[str | Message]) -> list[int]:
+    """What the target is given for the turn after these `replies`."""
+    if prompt.prompt_ids and not replies:
+        return encode(target, prompt.prompt_ids)
+    return encode(target, prompt.messages(replies), prompt.template_options)
 
 
 def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
     """For each turn, about the most tokens that its prompt and output can reach."""
-    bare = (len(encode(target, turn_prompt(prompt, [""] * turn))) for turn in range(prompt.turn_count))
+    bare = (len(turn_ids(target, prompt, [""] * turn)) for turn in range(prompt.turn_count))
     return [length + (turn + 1) * settings.max_new_tokens for turn, length in enumerate(bare)]
 
 
@@ -33,7 +38,7 @@ def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings,
     needed = max(longest_turns(target, prompt, settings)[-1] + spare * (prompt.turn_count - 1) for prompt in prompts)
     max_length = length_limit(target.max_positions, max_length, needed)
     for prompt in prompts:
-        check_request(target, encode(target, turn_prompt(prompt, [])), settings, max_length, f"Prompt {prompt.id!r}")
+        check_request(target, turn_ids(target, prompt, []), settings, max_length, f"Prompt {prompt.id!r}")
     return max_length
 
 
@@ -55,11 +60,14 @@ def converse(
                 earlier.append(done[str(prompt.id), len(earlier)])
             if (turn := len(earlier)) == prompt.turn_count:
                 continue
-            text = turn_prompt(prompt, [sample.text or "" for sample in earlier])
-            request = engine.submit(text, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)
-            if earlier and not earlier[-1].ok:
+            try:
+                ids, failure = turn_ids(engine.decoder.target, prompt, [one.text or "" for one in earlier]), None
+            except JspecError as error:
+                ids, failure = [], str(error)
+            request = engine.submit(ids, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)
+            if failure := "An earlier turn failed." if earlier and not earlier[-1].ok else failure:
                 engine.cancel(request)
-                request.finish("error", "An earlier turn failed.")
+                request.finish("error", failure)
             running[request] = prompt, earlier
         engine.step()
         for request in [request for request in running if request.done]:

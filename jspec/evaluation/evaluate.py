@@ -15,16 +15,15 @@ from jspec.common.errors import require
 from jspec.core.protocols import drafter_hook
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
-from jspec.data.corpus import prompt_digest
-from jspec.data.prompt_files import Prompt
+from jspec.data.prompt import Prompt
 from jspec.data.prompts import PromptSource, load_prompts
+from jspec.data.sample import prompt_digest
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.prompting import encode
 from jspec.engine.requests import Sample
 from jspec.evaluation import timing
-from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_prompt
+from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_ids
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
 from jspec.evaluation.replay import check_replayable, replaying
@@ -143,7 +142,7 @@ def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
         """A corpus may know a prompt by its text or by its ids."""
         return {
             *map(prompt_digest, prompt.turns[:1]),
-            prompt_digest(encode(decoder.target, turn_prompt(prompt, []))),
+            prompt_digest(turn_ids(decoder.target, prompt, [])),
         }
 
     ids = [prompt.id for prompt in prompts if seen and forms(prompt) & seen]

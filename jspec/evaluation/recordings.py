@@ -15,13 +15,12 @@ from jspec.common.console import progress, say
 from jspec.common.errors import require
 from jspec.core.protocols import SampleKey, Taps, Target, select_taps, taps_of
 from jspec.core.settings import Settings
-from jspec.data.prompt_files import Prompt
+from jspec.data.prompt import Prompt
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.features import feature_engine
-from jspec.engine.prompting import encode
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import converse, key_of, longest_turns, turn_prompt
+from jspec.evaluation.conversations import converse, key_of, longest_turns, turn_ids
 from jspec.models.checkpoint import digest_of_files, read_weights
 from jspec.models.model import Model
 from jspec.storage.files import (
@@ -154,7 +153,7 @@ def _was_made_with(
     for prompt in prompts:
         turns = [samples[key] for turn in range(prompt.turn_count) if (key := (str(prompt.id), turn)) in samples]
         for place, sample in enumerate(turns):
-            asked = encode(target, turn_prompt(prompt, [earlier.text or "" for earlier in turns[:place]]))
+            asked = turn_ids(target, prompt, [earlier.text or "" for earlier in turns[:place]])
             written = tokenizer.decode_output(sample.token_ids) if tokenizer else ""
             if asked != sample.prompt_ids or not written.startswith(sample.text or ""):
                 return False

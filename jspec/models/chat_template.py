@@ -41,7 +41,7 @@ def _compiled(template: str) -> jinja2.Template:
     return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": PINNED_DATE.strftime})
 
 
-def render(template: str, **variables: Any) -> str:
+def render(template: str, variables: dict[str, Any]) -> str:
     try:
         return _compiled(template).render({"tools": None, "documents": None} | variables)
     except jinja2.TemplateError as error:

@@ -41,6 +41,7 @@ def read_weights(model: "Model", layers: bool = True) -> "Model":
         _settle_tied_rows(model, tensors)
     variables = {name: variable for name, variable in named_variables(model).items() if is_wanted(name)}
     fill(variables, tensors, model.dtype, model.origin.name, to_device)
+    del variables  # Or the halves of every MLP would stay in memory beside the fused one.
     model.origin = replace(model.origin, has_layers=layers)
     return fuse_mlps(model) if layers else model
 

@@ -48,7 +48,7 @@ def fetch(
             raise _explained(error, repo, revision) from None
         folder, failure = cached, error
     if failure is not None and is_first_call:
-        warn(f"The Hub did not answer for {repo} ({_cause(failure)}), so its cached commit {folder.name} is used.")
+        warn(f"The Hub did not answer for {repo} ({cause_of(failure)}), so its cached commit {folder.name} is used.")
     return folder, folder.name
 
 
@@ -100,7 +100,7 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     return None
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     return str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
 
@@ -120,5 +120,5 @@ def _explained(error: Exception, repo: str, revision: str | None) -> JspecError:
         )
     return JspecError(
         f"{repo} is not a folder, is not whole in the Hugging Face cache, and could not be fetched from the Hub "
-        f"({_cause(error)}). Check the name, the connection and HF_HUB_OFFLINE. Finished files are kept."
+        f"({cause_of(error)}). Check the name, the connection and HF_HUB_OFFLINE. Finished files are kept."
     )

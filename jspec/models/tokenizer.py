@@ -19,7 +19,8 @@ from jspec.models import chat_template
 from jspec.models.hub import SMALL_FILES
 from jspec.storage.identity import digest, remembered
 
-Message = Mapping[str, str]  # {"role": ..., "content": ...}
+Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
+Options = Mapping[str, Any] | None  # More variables for the template, such as `tools`.
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -101,7 +102,7 @@ class Tokenizer:
         """The special token with which the template closes a reply, if it has one."""
         marker = "REPLY-GOES-HERE"
         try:
-            text = self._render([user("a"), assistant(marker), user("b")], reply=False)
+            text = self._render([user("a"), assistant(marker), user("b")], reply=False, options=None)
         except JspecError:  # There is no template, or it takes only one turn.
             return None
         after = text.partition(marker)[2].lstrip()
@@ -110,8 +111,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of formatted text. A start token is added to plain text that lacks one; a template writes its own."""
-        has_start = self.template is not None or text.startswith(self.named_tokens.get("bos_token") or ())
-        return self._encode(text, not has_start)
+        return self._encode(text, self.template is None and not self.has_start(text))
+
+    def has_start(self, text: str) -> bool:
+        return text.startswith(self.named_tokens.get("bos_token") or ())
 
     def encode_piece(self, text: str) -> list[int]:
         """The ids of text from the middle of a sequence."""
@@ -143,25 +146,38 @@ class Tokenizer:
         before = self.encode_piece("a")
         return self.decode([*before, *ids], special).removeprefix(self.decode(before, special))
 
-    def format(self, messages: Sequence[Message], reply: bool = True) -> str:
+    def format(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
         """The text of a conversation. With `reply`, it ends where the assistant's answer begins."""
-        if self.template is None:
-            return "\n".join(message["content"] for message in messages)
-        if self.system is not None:
-            messages = [{"role": "system", "content": self.system}, *(m for m in messages if m["role"] != "system")]
-        text = self._render(messages, reply)
-        for message in messages:
-            if message["role"] in ("system", "user") and isinstance(content := message["content"], str):
-                self._warn_if_changed(message["role"], content, text)
+        text = self.format_quietly(messages, reply, options)
+        self.warn_of_changes(messages, options, text)
         return text
 
-    def _render(self, messages: Sequence[Message], reply: bool) -> str:
+    def format_quietly(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
+        if self.template is None:
+            return "\n".join(message["content"] for message in messages)
+        return self._render(self.with_system(messages), reply, options)
+
+    def with_system(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self.system is None:
+            return messages
+        return [{"role": "system", "content": self.system}, *(m for m in messages if m["role"] != "system")]
+
+    def with_thinking(self, options: Options) -> dict[str, Any]:
+        return dict(options or {}) | ({} if self.thinking is None else {"enable_thinking": self.thinking})
+
+    def _render(self, messages: Sequence[Message], reply: bool, options: Options) -> str:
         if self.template is None:
             raise JspecError("There is no chat template.")
-        switches = {} if self.thinking is None else {"enable_thinking": self.thinking}
-        return chat_template.render(
-            self.template, messages=list(messages), add_generation_prompt=reply, **switches, **self.named_tokens
-        )
+        own = {"messages": list(messages), "add_generation_prompt": reply}
+        return chat_template.render(self.template, {**self.with_thinking(options), **self.named_tokens, **own})
+
+    def warn_of_changes(self, messages: Sequence[Message], options: Options, formatted: str) -> None:
+        for name in options or ():
+            if name not in (self.template or ""):
+                warn(f"A prompt sets {name}, which the chat template does not use.", once=True)
+        for message in self.with_system(messages) if self.template else ():
+            if message["role"] in ("system", "user") and isinstance(content := message["content"], str):
+                self._warn_if_changed(message["role"], content, formatted)
 
     def _warn_if_changed(self, role: str, content: str, formatted: str) -> None:
         if content.strip() not in formatted:
@@ -173,9 +189,9 @@ class Tokenizer:
                 f"A {role} message contains {token!r}, which the model sees as a special token, not as text.", once=True
             )
 
-    def encode_chat(self, messages: str | Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: str | Sequence[Message], options: Options = None) -> list[int]:
         """The prompt ids for a conversation, or for one user message."""
-        return self.encode(self.format([user(messages)] if isinstance(messages, str) else messages))
+        return self.encode(self.format([user(messages)] if isinstance(messages, str) else messages, options=options))
 
 
 def _load_with_transformers(folder: Path) -> Any:

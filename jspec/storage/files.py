@@ -108,17 +108,18 @@ def resume_lines(path: Path) -> list[Any]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False, quiet: bool = False, name: str = LOCK_NAME) -> Iterator[None]:
     """Hold a folder for this process. The system drops the lock when a process dies."""
     require(not folder.is_file(), f"{folder} is a file, but a folder is needed.")
     with writing(folder, "Nothing in it was changed"):
         folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
+    lock = filelock.FileLock(folder / name, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
         require(wait, f"Another jspec process is using {folder}. Wait for it, or choose another folder.")
-        say(f"Waiting for another jspec process, which is using {folder}.")
+        if not quiet:
+            say(f"Waiting for another jspec process, which is using {folder}.")
         lock.acquire(timeout=-1)
     try:
         yield

@@ -22,6 +22,7 @@ ALGORITHMS = {
     "decoding": 1,  # The rounds of the built-in drafters and verifiers.
     "features": 1,  # What a tap holds.
     "corpus": 1,
+    "kept_replies": 2,  # Version 1 cut them where they looped, and could differ from what serving gives the target.
     "training": 1,
 }
 UNKNOWN = object()  # The default of a fact that an earlier jspec did not record, and so could have been anything.

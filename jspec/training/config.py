@@ -1,18 +1,23 @@
 """How a head is trained."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import optax
 
+from jspec.build import tree_shape
 from jspec.common.console import warn
 from jspec.common.errors import require
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.models.model import Model
+from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
 
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
+_WARM_START_RATES = {"adamw": 1e-4, "muon": 1e-3}  # The rates for a new head would wreck a trained one.
+_FLOOR = 1 / 20  # Of the peak rate, where the warm-up begins and the decay ends.
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class TrainConfig:
     optimizer: Literal["adamw", "muon"] = "adamw"
     """The optimiser."""
     learning_rate: float | None = None
-    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon."""
+    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 1e-4 and 1e-3."""
     weight_decay: float = 0.0
     """Decoupled weight decay."""
     features: Literal["auto", "compute", "cache"] = "auto"
@@ -70,6 +75,27 @@ class TrainConfig:
     """Also write metrics for TensorBoard, which needs the tensorboard extra."""
     seed: int = 0
     """For the first weights, the order of rows and the noise."""
+    epochs: float | None = None
+    """Passes over the corpus, in place of steps."""
+    warmup_steps: int | None = None
+    """Steps over which the rate rises to its peak. The default is a twentieth of all."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """After the warm-up, the rate falls like this to a twentieth of its peak, or stays."""
+    clip_norm: float = 1.0
+    """Scale the gradient down to this norm. 0 is off."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """AdamW's decay of its two moments."""
+    validation_prompts: str | None = None
+    """Measure acceptance on the target's answers to these prompts, and hold nothing out of the corpus.
+    validation_samples then says how many of them to take."""
+    validation_depth: int | None = None
+    """The depth of the tree that validation drafts. The default is 4."""
+    validation_width: int | None = None
+    """Its width. The default is 4."""
+    validation_nodes: int | None = None
+    """Its nodes. The default is 16."""
+    wandb: str | None = None
+    """Also send metrics to this project of Weights & Biases, which needs the wandb extra."""
 
     def __post_init__(self) -> None:
         arch: Any = self.arch
@@ -80,18 +106,53 @@ class TrainConfig:
             object.__setattr__(self, "arch", f"{arch.__module__}:{arch.__qualname__}")
         for name in ("batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
-        for name in ("steps", "validation_samples", "weight_decay", "input_noise", "unroll_decay", "seed"):
+        for name in (
+            "steps",
+            "validation_samples",
+            "weight_decay",
+            "input_noise",
+            "unroll_decay",
+            "seed",
+            "warmup_steps",
+            "clip_norm",
+        ):
             require((getattr(self, name) or 0) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
         require(self.sampled_vocab is None or self.sampled_vocab >= 2, "sampled_vocab must be at least 2.")
         require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
         require(self.row_length is None or self.row_length > self.unroll + 1, "row_length must exceed unroll + 1.")
         require(self.optimizer in _LEARNING_RATES, f"optimizer must be adamw or muon, not {self.optimizer!r}.")
+        require(self.epochs is None or 0 < self.epochs < math.inf, f"epochs must be above 0, not {self.epochs}.")
+        require(self.epochs is None or self.steps == TrainConfig.steps, "Give steps or epochs, not both.")
+        require(self.lr_schedule in ("cosine", "linear", "constant"), "lr_schedule must be cosine, linear or constant.")
+        require(
+            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
+            "betas must be two numbers from 0 to below 1.",
+        )
+        tree_shape(Match(), **self.validation_tree())
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
-    def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool) -> None:
-        """Warn of options that have no effect with this `vocabulary_size`, or in a `warm_start`."""
+    def validation_tree(self) -> dict[str, Any]:
+        """The `depth`, `width` and `nodes` of validation."""
+        return {name: getattr(self, f"validation_{name}") for name in ("depth", "width", "nodes")}
+
+    def settled(self, steps_per_epoch: float, warm_start: bool) -> "TrainConfig":
+        """A copy with its steps, from `steps_per_epoch`, and its learning rate, which is lower in a `warm_start`."""
+        steps = self.steps if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
+        rate = self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self.optimizer]
+        return replace(self, steps=steps, epochs=None, learning_rate=rate)
+
+    def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool, own_optimizer: bool = False) -> None:
+        """Warn of options that have no effect with this `vocabulary_size`, in a `warm_start`, or with an
+        `own_optimizer`.
+        """
+        no_validation = not (self.validation_samples or self.validation_prompts) and "without validation_samples"
+        optimizing = ("optimizer", "learning_rate", "weight_decay", "warmup_steps", "lr_schedule", "clip_norm", "betas")
         reasons = {
-            "validate_every": not self.validation_samples and "without validation_samples",
+            **dict.fromkeys(
+                ("validate_every", "validation_depth", "validation_width", "validation_nodes"), no_validation
+            ),
+            "betas": self.optimizer == "muon" and "with muon",
+            **dict.fromkeys(optimizing if own_optimizer else (), "when train is given an optimizer"),
             "unroll_decay": self.unroll == 1 and "with unroll 1",
             "draft_vocab": warm_start and "in a warm start, which keeps the head's own vocabulary",
             "sampled_vocab": (self.sampled_vocab or 0) >= vocabulary_size and "unless it is below the draft vocabulary",
@@ -106,15 +167,22 @@ class TrainConfig:
         return resolve_kernel(self.kernel, target, training=True)
 
     def schedule(self) -> Callable[[Any], Any]:
-        """A warm-up over the first twentieth of the steps, then a cosine down to a twentieth of the peak."""
+        """The learning rate as a function of the step."""
         peak = self.learning_rate or _LEARNING_RATES[self.optimizer]
-        warm_up = max(1, self.steps // 20)
-        return optax.warmup_cosine_decay_schedule(peak / 20, peak, warm_up, max(self.steps, warm_up + 1), peak / 20)
+        warm_up = max(1, self.steps // 20) if self.warmup_steps is None else self.warmup_steps
+        rest = max(self.steps - warm_up, 1)
+        decays = {
+            "cosine": optax.cosine_decay_schedule(peak, rest, _FLOOR),
+            "linear": optax.linear_schedule(peak, _FLOOR * peak, rest),
+            "constant": optax.constant_schedule(peak),
+        }
+        rising = optax.linear_schedule(_FLOOR * peak, peak, max(warm_up, 1))
+        return optax.join_schedules([rising, decays[self.lr_schedule]], [warm_up])
 
     def build_optimizer(self) -> optax.GradientTransformation:
-        """The optax optimiser, with gradients clipped to a norm of 1."""
+        """The optax optimiser, with its clipping."""
         if self.optimizer == "muon":
             update = optax.contrib.muon(self.schedule(), weight_decay=self.weight_decay)
         else:
-            update = optax.adamw(self.schedule(), b2=0.95, weight_decay=self.weight_decay)
-        return optax.chain(optax.clip_by_global_norm(1.0), update)
+            update = optax.adamw(self.schedule(), *self.betas, weight_decay=self.weight_decay)
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(), update)

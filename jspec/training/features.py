@@ -21,7 +21,7 @@ from jspec.storage.identity import Shelf, algorithms, digest, is_same
 from jspec.storage.migrations import first_layer_text
 from jspec.storage.tensor_files import read_sound, write_checked
 from jspec.training.config import TrainConfig
-from jspec.training.packing import Rows
+from jspec.training.packing import Packing, Rows
 from jspec.training.unroll import UnrolledAttention, span_attention_on
 from pallas_kernels.back_ends import Kernel
 
@@ -68,27 +68,31 @@ class FeatureCache:
         parts = np.split(features[: len(token_ids) - 1].astype(jnp.bfloat16), len(self.taps), axis=-1)
         write_checked(self._path(token_ids), self._open(token_ids) | dict(zip(map(str, self.taps), parts, strict=True)))
 
-    def fill(self, rows: Rows, quiet: bool = False) -> None:
-        """Run the target on the rows that hold a sample whose features are missing or damaged."""
-        wanted = set(map(str, self.taps))
-        missing = sorted({row for row, _, ids in _samples_in(rows) if not wanted <= self._open(ids).keys()})
-        size = self.reserve(len(missing) * rows.tokens.shape[1])
-        if not quiet:
-            say(f"Features: cached in {self._folder}, which takes {readable_size(size)} more.")
+    def fill(self, packing: Packing, rows: np.ndarray) -> None:
+        """Run the target on those of `rows` that hold a sample whose features are missing or damaged."""
+        missing = [row for row in rows if not all(self._has(ids) for *_, ids in _samples_in(packing.rows([row])))]
+        size = self.reserve(len(missing) * packing.length)
+        say(f"Features: cached in {self._folder}, which takes {readable_size(size)} more.")
         with progress("Caching features", len(missing)) as update:
-            for done, index in enumerate(missing, start=1):
-                row = take_rows(rows, [index])
-                features = np.asarray(compute_features(self._target, row, self.taps[:-1])[0])
-                for _, start, ids in _samples_in(row):
-                    self.add(ids, features[start:])
+            for done, row in enumerate(missing, start=1):
+                self._compute(packing.rows([row]))
                 update(done)
+
+    def _has(self, token_ids: np.ndarray) -> bool:
+        return set(map(str, self.taps)) <= self._open(token_ids).keys()
+
+    def _compute(self, row: Rows) -> None:
+        features = np.asarray(compute_features(self._target, row, self.taps[:-1])[0])
+        for _, start, ids in _samples_in(row):
+            self.add(ids, features[start:])
 
     def read(self, rows: Rows) -> np.ndarray:
         features = np.zeros((*rows.tokens.shape, len(self.taps), self._target.hidden_size), jnp.bfloat16)
         for row, start, ids in _samples_in(rows):
             stored = self._open(ids)
-            if not set(map(str, self.taps)) <= stored.keys():  # It was lost or damaged during this run.
-                self.fill(take_rows(rows, [row]), quiet=True)
+            if not set(map(str, self.taps)) <= stored.keys():  # It is not there yet, or is damaged.
+                self.reserve(rows.tokens.shape[1])
+                self._compute(take_rows(rows, [row]))
                 stored = self._open(ids)
             for column, tap in enumerate(self.taps):
                 features[row, start : start + len(ids) - 1, column] = stored[str(tap)]

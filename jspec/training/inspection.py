@@ -1,11 +1,22 @@
-"""Look inside a corpus."""
+"""Look inside a corpus, or at what a data file would become."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from jspec.common.errors import require
 from jspec.data.corpus import Corpus
+from jspec.data.prompt_store import PromptStore
+from jspec.data.prompts import PromptSource, read_prompts
+from jspec.data.sample import CorpusSample
+from jspec.data.tally import Tally
 from jspec.models import hub
+from jspec.models.model import Model
 from jspec.models.tokenizer import Tokenizer
+from jspec.training.writing.config import CorpusConfig
+from jspec.training.writing.conversation import Conversations
 
 
 def marked_sample(corpus: Corpus, index: int, target: str | None = None) -> str:
@@ -18,17 +29,65 @@ def marked_sample(corpus: Corpus, index: int, target: str | None = None) -> str:
         require(
             tokenizer and tokenizer.digest == recorded["tokenizer"], f"The corpus has another tokenizer than {folder}."
         )
-    sample = corpus.samples[index]
-    parts = np.split(sample.token_ids, np.ravel(sample.spans))
-    texts = [tokenizer.decode(ids.tolist(), special=True) if tokenizer else " ".join(map(str, ids)) for ids in parts]
+    return marked(corpus.samples[index], tokenizer)
+
+
+def marked(sample: CorpusSample, tokenizer: Tokenizer | None) -> str:
+    ids, bounds = sample.token_ids.tolist(), [0, *np.ravel(sample.spans), len(sample.token_ids)]
+    if tokenizer is None:
+        texts = [" ".join(map(str, ids[start:end])) for start, end in itertools.pairwise(bounds)]
+    else:  # Decoded alone, a part would lose its first space to SentencePiece.
+        so_far = [tokenizer.decode(ids[:end], special=True) for end in bounds]
+        texts = [so_far[-1][len(before) : len(after)] for before, after in itertools.pairwise(so_far)]
     return "".join(f"⟦{text}⟧" if place % 2 else text for place, text in enumerate(texts))
 
 
 def vocabulary_coverage(corpus: Corpus, sizes: tuple[int, ...] = (2048, 4096, 8192, 16384, 32768)) -> dict[int, float]:
-    """The share of every tenth sample's tokens that a vocabulary built from the others holds."""
-    if len(corpus.samples) < 2:
+    """The share of some samples' tokens that a vocabulary built from the others holds."""
+    if len(corpus) < 2:
         return {}
-    ids = 1 + max(*sizes, *(int(sample.token_ids.max()) for sample in corpus.samples))
-    held_out = Corpus(corpus.samples[::10]).token_counts(ids)
-    rest = Corpus([sample for index, sample in enumerate(corpus.samples) if index % 10])
-    return {size: held_out[rest.draft_vocabulary(size, ids)].sum() / held_out.sum() for size in sizes}
+    counts = corpus.token_counts(max(sizes))
+    held_out = corpus[:: max(10, len(corpus) // 5000)].token_counts(len(counts))
+    by_frequency = held_out[np.argsort(held_out - counts, kind="stable")]
+    return {size: by_frequency[:size].sum() / max(held_out.sum(), 1) for size in sizes}
+
+
+@dataclass
+class Preview:
+    """What a corpus would make of a file's rows."""
+
+    kept_rows: int = 0
+    to_answer: int = 0  # Rows that need a reply from the target.
+    tally: Tally = field(default_factory=Tally)
+    lengths: list[int] = field(default_factory=list)
+    supervised: list[int] = field(default_factory=list)
+    shown: list[tuple[str, str]] = field(default_factory=list)  # A few samples: each one's place and marked text.
+
+    @property
+    def skipped_rows(self) -> int:
+        return sum(count for cause, (count, _) in self.tally.counts.items() if cause.startswith("rows skipped"))
+
+
+def preview(
+    target: Model, source: PromptSource, config: CorpusConfig, column: str | None, rows: int | None, show: range
+) -> Preview:
+    """Nothing is generated: a conversation is followed as far as its first turn that has no reply."""
+    found, tokenizer = Preview(), target.origin.tokenizer
+    with contextlib.closing(PromptStore()) as store:
+        found.tally = read_prompts(source, store.add, column, "skip", rows)
+        sources = ((index, *store[index]) for index in range(len(store)))
+        for index, writer in Conversations(target, config, "skip").writers(sources):
+            try:
+                question = next(writer)
+                samples, ending = [CorpusSample(np.array(question.ids), ())], "⟦(the target's reply)⟧"
+                found.to_answer += 1
+            except StopIteration as stop:
+                samples, ending = stop.value.samples, ""
+                found.tally.update(stop.value.tally)
+            found.kept_rows += bool(samples)
+            for sample in samples:
+                if len(found.lengths) in show:
+                    found.shown.append((store[index][0], marked(sample, tokenizer) + ending))
+                found.lengths.append(len(sample.token_ids))
+                found.supervised.append(sample.tokens)
+    return found

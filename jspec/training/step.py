@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record, pick
-from jspec.common.sharding import constrain
+from jspec.common.sharding import constrain, place, scatter
 from jspec.heads.head import Borrowed, Head
 from jspec.models.layers import Embedding
 from jspec.models.model import Model
@@ -52,7 +53,21 @@ def with_params(head: Head, params: Any) -> Head:
     return nnx.merge(nnx.graphdef(head), params, nnx.state(head, nnx.Not(nnx.Param)), copy=True)
 
 
-@partial(jax.jit, static_argnames="objective")
+def without_params(head: Head) -> Head:
+    """Its structure and frozen arrays, so that no device holds a second copy of the weights."""
+    return with_params(head, jax.tree.map(lambda _: jnp.zeros(0), nnx.state(head, nnx.Param)))
+
+
+def start_learning(head: Head, optimizer: optax.GradientTransformation, mesh: Mesh | None = None) -> Learned:
+    """New arrays, scattered over the mesh. `train_step` uses them up, so they share nothing with `head`."""
+
+    def start(params: Any) -> Learned:
+        return scatter(jax.tree.map(jnp.copy, Learned(params, optimizer.init(params))), mesh)
+
+    return jax.jit(start)(place(trainable(head), mesh))
+
+
+@partial(jax.jit, static_argnames="objective", donate_argnames="learned")
 def train_step(
     learned: Learned, head: Head, target: Model, rows: Rows, features: Array | None, key: Array, objective: Objective,
     columns: Int[Array, "C"] | None = None,
@@ -69,7 +84,7 @@ def train_step(
 
     @jax.named_scope("draft")
     def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
-        current = with_params(head, cast(params, dtype))
+        current = with_params(head, constrain(cast(params, dtype), target.mesh))  # Gathered, once they are narrow.
         current.lm_head = Embedding(Borrowed(current.lm_head.weight[...][narrowed]))
         taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
         if objective.input_noise:
@@ -84,7 +99,8 @@ def train_step(
 
     def one_pass(rows: Rows, features: Array | None, key: Array) -> Any:
         features = compute_features(target, rows, head.taps, objective.kernel) if features is None else features
-        return jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
+        measured, gradients = jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
+        return measured, scatter(gradients, target.mesh)
 
     def add_pass(total: Any, inputs: Any) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, one_pass(*inputs)), None
@@ -105,4 +121,5 @@ def train_step(
     with jax.named_scope("optimizer"):
         updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
     metrics = {"loss": loss, "accuracy": accuracy, "gradient_norm": optax.tree.norm(gradients)}
-    return constrain((Learned(optax.apply_updates(learned.params, updates), optimizer), metrics), target.mesh)
+    learned = Learned(optax.apply_updates(learned.params, updates), optimizer)
+    return scatter(learned, target.mesh), constrain(metrics, target.mesh)

@@ -1,25 +1,31 @@
-"""Train a head: set up, loop, checkpoint, save."""
+"""Train a head: settle what the run is, claim its folder, run the loop, and save."""
 
 import contextlib
 import dataclasses
-import math
+import functools
+import re
 import shutil
-import signal
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
-from jspec.common.console import announced, progress, say, warn
-from jspec.common.errors import JspecError, out_of_memory, require
-from jspec.common.profiling import profiled
-from jspec.common.pytrees import Notes, take_rows
-from jspec.common.sharding import DATA, on_any_host, place, to_host
+from jspec.common.console import say, warn
+from jspec.common.errors import out_of_memory, require
+from jspec.common.pytrees import Notes
+from jspec.common.sharding import DATA, on_any_host, to_host
 from jspec.core import plugins
-from jspec.data.corpus import Corpus, CorpusSample
+from jspec.data.corpus import Corpus
+from jspec.data.prompt import Prompt
+from jspec.data.prompts import load_prompts
+from jspec.data.sample import CorpusSample
+from jspec.data.sample_table import LazySamples, SampleTable
+from jspec.evaluation.evaluate import describe_prompts
 from jspec.heads.eagle import ARCHITECTURES
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Head
@@ -30,22 +36,21 @@ from jspec.models.model import Model
 from jspec.models.weights import cast, weights_digest
 from jspec.storage.files import PathLike
 from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import Fields, algorithms, folder_of, later_facts, options_of
-from jspec.training.checkpoints import Checkpoints
+from jspec.storage.identity import Fields, algorithms, digest, folder_of, later_facts, later_option, options_of
 from jspec.training.config import TrainConfig
-from jspec.training.features import choose_cache, compute_features
+from jspec.training.data import packed, split
 from jspec.training.hosts import claimed, is_first_host
-from jspec.training.log import Log, MetricsLog
+from jspec.training.log import check_loggers
+from jspec.training.loop import Run
 from jspec.training.losses import LOSSES, Loss
-from jspec.training.packing import Rows, anchor_mask, columns_for_step, pack, rows_for_step
-from jspec.training.signals import deferred_signals
-from jspec.training.step import Learned, Objective, train_step, trainable, with_params
-from jspec.training.validation import Validation
+from jspec.training.packing import Packing
+from jspec.training.step import Objective, trainable, with_params
+from jspec.training.writing.build import build_corpus
+from jspec.training.writing.config import CorpusConfig
 
 FORMAT_VERSION = 1
 RUN_FILE = "training.json"
-MAX_AUTO_LENGTH = 2048
-_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "feature_folder")
+_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder")
 
 
 @out_of_memory("training", "Raise accumulate, or lower batch_tokens, row_length, unroll or draft_vocab.")
@@ -58,6 +63,8 @@ def train(
     init: Head | None = None,
     loss: Loss | None = None,
     profile: PathLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    on_metrics: Callable[[dict[str, Any]], None] | None = None,
 ) -> Head:
     """Train a head for a frozen target.
 
@@ -69,40 +76,38 @@ def train(
         init: A head to start from, in place of a new one.
         loss: A function of two `Prediction`s, in place of the one that `config` names.
         profile: A folder for a trace of one step, for JAX's profiler.
+        optimizer: Any optax optimiser, in place of the one that `config` describes.
+        on_metrics: Called with each row of metrics.jsonl as it is written.
 
     Returns:
-        The head, in the target's dtype. `head.drafter()` runs it.
+        The last head, in the target's dtype. `head.drafter()` runs it. With validation, the best is in `out`/best.
     """
     config, target = config or TrainConfig(), read_weights(target)
     require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
+    check_loggers(config)
     target.check_provenance(corpus.target, "The corpus")
-    samples, held_out = _split(corpus, config, target)
-    head = separate_mlps(_first_head(target, Corpus(samples), config, init))
-    config.warn_of_idle_options(len(head.token_ids()), warm_start=bool(head.notes.get("trained")))
+    table = SampleTable.of(corpus.samples)
+    samples, held_out = split(table, 0 if config.validation_prompts else config.validation_samples, target)
+    trained_on = Corpus(LazySamples(samples))
+    head = separate_mlps(_first_head(target, trained_on, config, init))
+    warm_start = bool(head.notes.get("trained"))
+    config.warn_of_idle_options(len(head.token_ids()), warm_start, optimizer is not None)
     if head.predicted_tokens is not None:
         if config.unroll not in (head.predicted_tokens, TrainConfig.unroll):
             warn(f"unroll has no effect, since this head always predicts {head.predicted_tokens} tokens.")
         config = dataclasses.replace(config, unroll=head.predicted_tokens)
-    length = _row_length(samples, config, target, head)
-    rows = pack(samples, length, config.unroll)
-    require(rows.supervised.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
-    chosen = loss or config.loss or vars(head).get("default_loss") or type(head).default_loss
-    loss = plugins.find("loss", chosen, LOSSES).build if isinstance(chosen, str) else chosen
-    objective = Objective(
-        config.build_optimizer(),
-        loss,
-        config.unroll,
-        config.unroll_decay,
-        head.default_input_noise if config.input_noise is None else config.input_noise,
-        config.accumulate,
-        jax.default_backend() != "cpu" if config.remat is None else config.remat,
-        int(anchor_mask(rows.supervised, config.unroll).sum(axis=1).max()),
-        config.kernel_for(target),
+    packing = packed(samples, config, target, head)
+    per_step = _rows_per_step(config, packing.length, target)
+    settled = config.settled(len(packing) / per_step, warm_start)
+    objective = _objective(settled, head, target, packing, loss, optimizer)
+    prompts = config.validation_prompts and load_prompts(
+        config.validation_prompts, subset=config.validation_samples or None
     )
-    settings = _identity(target, corpus, config, head, loss)
-    prompts = Corpus(samples).prompt_digests() | set(head.notes.get("training_prompts", "").split())
-    notes = Notes(head.notes, target=target.identity(), training=settings, training_prompts=" ".join(sorted(prompts)))
+    settings = _identity(target, table.digest(), config, head, objective.loss)
+    settings = settings | later_option("own_optimizer", optimizer and _program_of(optimizer, head), None)
+    settings = settings | later_option("validation_set", prompts and describe_prompts(prompts), None)
+    settings = settings | (later_facts(warm_start_rate=settled.learning_rate) if warm_start else {})
 
     with contextlib.ExitStack() as stack:
         place_for_run = stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out
@@ -111,20 +116,89 @@ def train(
         if (folder / "config.json").exists():
             say(f"{folder} is already trained." + (" There is no step to profile." if profile else ""))
             return load_head(folder, target, arch=head.notes.get("arch"))
-        head = _fit(head, target, rows, config, objective, held_out, folder, out is not None, profile)
-        head.notes = nnx.static(Notes(notes, trained=True))
+        if prompts:
+            held_out = _answers_to(prompts, target, trained_on, packing.length, config, folder)
+        elif warm_start and not held_out and settled.steps:
+            say("Nothing will measure whether this head gets better. For that, set validation_samples.")
+
+        @functools.cache
+        def notes() -> Notes:
+            seen = trained_on.prompt_digests() | set(head.notes.get("training_prompts", "").split())
+            return Notes(
+                head.notes, target=target.identity(), training=settings, training_prompts=" ".join(sorted(seen))
+            )
+
+        head.notes.pop("validation", None)  # That of the head it starts from.
+        run = Run(
+            target, settled, objective, packing, per_step, held_out, notes, folder, out is not None, profile, on_metrics
+        )
+        trained = run.fit(head)
+        trained.notes = nnx.static(Notes(notes(), trained=True))
         if out is not None:
-            whole = to_host(head)
+            whole = to_host(trained)
             if is_first_host():
                 save_head(whole, folder)
                 shutil.rmtree(folder / "features", ignore_errors=True)
             on_any_host(0)
-    return cast(head, target.dtype)
+    return cast(trained, target.dtype)
 
 
-def _identity(target: Model, corpus: Corpus, config: TrainConfig, head: Head, loss: Loss) -> Fields:
+def _rows_per_step(config: TrainConfig, length: int, target: Model) -> int:
+    per_pass = max(1, round(config.batch_tokens / length / config.accumulate))
+    devices = 1 if target.mesh is None else target.mesh.shape[DATA]
+    require(
+        per_pass % devices == 0,
+        f"{per_pass} rows a pass do not divide over data_parallel {devices}. "
+        f"Make batch_tokens a multiple of {config.accumulate * devices * length}.",
+    )
+    return config.accumulate * per_pass
+
+
+def _objective(
+    config: TrainConfig, head: Head, target: Model, packing: Packing, loss: Loss | None,
+    optimizer: optax.GradientTransformation | None,
+) -> Objective:  # fmt: skip
+    require(
+        optimizer is None or hasattr(optimizer, "update"),
+        "optimizer must be an optax optimiser, such as optax.adam(1e-4).",
+    )
+    chosen = loss or config.loss or vars(head).get("default_loss") or type(head).default_loss
+    return Objective(
+        optimizer or config.build_optimizer(),
+        plugins.find("loss", chosen, LOSSES).build if isinstance(chosen, str) else chosen,
+        config.unroll,
+        config.unroll_decay,
+        head.default_input_noise if config.input_noise is None else config.input_noise,
+        config.accumulate,
+        jax.default_backend() != "cpu" if config.remat is None else config.remat,
+        packing.most_anchors,
+        config.kernel_for(target),
+    )
+
+
+def _answers_to(
+    prompts: list[Prompt], target: Model, trained_on: Corpus, length: int, config: TrainConfig, folder: Path
+) -> list[CorpusSample]:
+    """The target's greedy answers, kept beside the run."""
+    require(jax.process_count() == 1, "On several hosts, use validation_samples and no validation_prompts.")
+    say("The target answers the validation prompts.")
+    answers = build_corpus(
+        target, None, prompts, CorpusConfig(max_length=length), out=folder / "validation", kernel=config.kernel
+    )
+    if shared := len({sample.prompt for sample in answers} & trained_on.prompt_digests()):
+        warn(f"The corpus holds {shared} of the validation prompts. That flatters acceptance.")
+    return list(answers)
+
+
+def _program_of(optimizer: optax.GradientTransformation, head: Head) -> str:
+    """An optimiser is a pair of closures, so it is known by what they compute."""
+    traced = jax.make_jaxpr(lambda params: optimizer.update(params, optimizer.init(params), params))(trainable(head))
+    return digest([re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(value).tolist() for value in traced.consts]])
+
+
+def _identity(target: Model, corpus_digest: str, config: TrainConfig, head: Head, loss: Loss) -> Fields:
     inputs: dict[str, Any] = {
-        "corpus": corpus.digest(),
+        "corpus": corpus_digest,
         "target_weights": weights_digest(target),
         "dtype": target.dtype.name,
         "source": [plugins.source_digest(type(head)), plugins.source_digest(loss)],
@@ -148,39 +222,16 @@ def _architecture(config: TrainConfig) -> plugins.Factory:
     return plugins.find("architecture", config.arch, ARCHITECTURES)
 
 
-def _split(corpus: Corpus, config: TrainConfig, target: Model) -> tuple[list[CorpusSample], list[CorpusSample]]:
-    count = config.validation_samples
-    require(
-        count < len(corpus.samples), f"validation_samples is {count}, but the corpus has only {len(corpus.samples)}."
-    )
-    largest = max(int(sample.token_ids.max()) for sample in corpus.samples)
-    require(largest < target.vocab_size, f"The corpus has the token id {largest}, which the target does not.")
-    held_out = corpus.samples[:count]  # The first, so that they stay the same when a corpus is extended.
-    asked = {sample.prompt for sample in held_out} - {""}
-    samples = [sample for sample in corpus.samples[count:] if sample.prompt not in asked]
-    require(samples, "Every sample shares its prompt with a held-out one. Lower validation_samples.")
-    return samples, held_out
-
-
-def _row_length(samples: list[CorpusSample], config: TrainConfig, target: Model, head: Head) -> int:
-    longest = max(len(sample.token_ids) for sample in samples)
-    roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
-    # Training's attention has no window, so a row must fit inside the head's.
-    most = min([target.max_positions, *filter(None, head.windows)])
-    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), most)
-    if length < (config.row_length or 0):
-        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
-    if cut := sum(len(sample.token_ids) > length for sample in samples):
-        warn(f"{cut} of {len(samples)} samples are cut to the row_length of {length}.")
-    return length
+def head_to_start_from(config: TrainConfig, target: Model) -> Head:
+    name = head_for(target) if config.init == "shipped" else config.init
+    require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
+    return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
 
 
 def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head | None) -> Head:
     require(init is None or config.init is None, "Give init as a head or in the config, not both.")
     if config.init is not None:
-        name = head_for(target) if config.init == "shipped" else config.init
-        require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
-        init = load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
+        init = head_to_start_from(config, target)
     if init is not None:
         # The command line lists every option, so only one that differs from its default counts as given.
         given = options_of(_architecture(config).config(config.arch_options)) if config.arch_options else Fields()
@@ -202,88 +253,4 @@ def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head |
     require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
     head.check_fits(target)
     head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
-    return head
-
-
-def _fit(
-    head: Head, target: Model, rows: Rows, config: TrainConfig, objective: Objective, held_out: list[CorpusSample],
-    folder: Path, keep: bool, profile: PathLike | None,
-) -> Head:  # fmt: skip
-    """`keep` says that the folder outlives the call, so that checkpoints are worth writing."""
-    total, length = rows.tokens.shape
-    per_step = config.accumulate * max(1, round(config.batch_tokens / length / config.accumulate))
-    say(f"Training {config.steps} steps of {per_step} x {length} tokens: {config.steps * per_step / total:.1f} epochs.")
-    mesh = target.mesh
-    if mesh is not None and per_step // config.accumulate % mesh.shape[DATA]:
-        whole = config.accumulate * mesh.shape[DATA] * length
-        raise JspecError(
-            f"{per_step // config.accumulate} rows a pass do not divide over data_parallel {mesh.shape[DATA]}. "
-            f"Make batch_tokens a multiple of {whole}."
-        )
-    cache = choose_cache(target, head.taps, config, folder, rows.tokens.size, recur=config.steps * per_step > total)
-
-    def taps_in(row: Rows) -> np.ndarray:
-        if cache:
-            cache.fill(row, quiet=True)
-        features = cache.read(row) if cache else to_host(compute_features(target, row, head.taps, objective.kernel))
-        return features[0, :, : -target.hidden_size].astype(target.dtype)
-
-    validation = Validation(target, held_out, taps_in, length) if held_out else None
-    head.calibrate(taps_in(take_rows(rows, [0]))[rows.samples[0] >= 0])
-    ids = to_host(head.token_ids())
-    frequency = np.bincount(rows.tokens[rows.supervised], minlength=target.vocab_size)[ids]
-    head = place(head, mesh)
-    params = trainable(head)
-    learned = place(Learned(params, objective.optimizer.init(params)), mesh)
-    checkpoints = Checkpoints(folder / "checkpoints") if keep else None
-    first, learned = checkpoints.restore(learned) if checkpoints else (0, learned)
-    if first:
-        say(f"Resuming from step {first}.")
-    batches = [rows_for_step(step, per_step, total, config.seed) for step in range(config.steps)]
-    if cache and first < config.steps:
-        cache.fill(take_rows(rows, np.unique(batches[first:])))
-    seen = np.cumsum([rows.supervised[batch].sum() for batch in batches])
-
-    with (
-        contextlib.closing(MetricsLog(folder, first, config.tensorboard) if is_first_host() else Log()) as log,
-        announced("Compiling the training step, and training"),
-        progress("Training", config.steps, first) as update,
-        deferred_signals() as signals,
-    ):
-        for step, batch in enumerate(batches[first:], start=first + 1):
-            key = jax.random.fold_in(jax.random.PRNGKey(config.seed), step)
-            chosen, columns = take_rows(rows, batch), None
-            if config.sampled_vocab:
-                in_batch = np.isin(ids, chosen.tokens[chosen.supervised])
-                columns = columns_for_step(step, config.sampled_vocab, frequency, in_batch, config.seed)
-            inputs = place((chosen, cache and cache.read(chosen)), mesh, DATA)
-            with profiled(profile if step == min(first + 2, config.steps) else None):  # The first step compiles.
-                learned, metrics = train_step(learned, head, target, *inputs, np.asarray(key), objective, columns)
-                measured = {name: value.tolist() for name, value in metrics.items()}
-            row: dict[str, Any] = {"step": step, "tokens": int(seen[step - 1]), **measured}
-            if not math.isfinite(row["loss"] + row["gradient_norm"]):
-                kept = (
-                    f" The checkpoint of step {checkpoints.latest} is intact."
-                    if checkpoints and checkpoints.latest
-                    else ""
-                )
-                raise JspecError(
-                    f"The loss or its gradient is not finite at step {step}.{kept} Try a lower learning_rate."
-                )
-            if validation and (step % config.validate_every == 0 or step == config.steps):
-                row["acceptance_length"] = validation.acceptance_length(
-                    with_params(head, cast(learned.params, target.dtype))
-                )
-                say(f"Step {step}: held-out acceptance length {row['acceptance_length'] or math.nan:.3f}.")
-            log.add(row)
-            update(step, f"loss {row['loss']:.3f}, accuracy {row['accuracy'][0]:.0%}")
-            stop = on_any_host(signals[0] if signals else 0)
-            if checkpoints and (stop or step % config.checkpoint_every == 0 or step == config.steps):
-                checkpoints.save(step, learned)
-                log.plot()
-            if stop:
-                say(f"Stopped at step {step}." + (" Run the same command to go on." if checkpoints else ""))
-                raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
-    head = with_params(head, learned.params)
-    head.finish()
     return head

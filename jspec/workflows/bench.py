@@ -6,8 +6,9 @@ from pathlib import Path
 from jspec.build import describe
 from jspec.common.errors import require
 from jspec.common.option_groups import flat_fields, from_flat, to_flat
-from jspec.data.prompt_files import Prompt
+from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
+from jspec.data.tally import BadRows
 from jspec.decode import Decoder
 from jspec.evaluation.evaluate import describe_prompts, evaluate
 from jspec.evaluation.recordings import recall_weights
@@ -24,7 +25,12 @@ _INPUTS = ("target", "drafter", "verifier", "prompts", "algorithms", "jax_threef
 @dataclass(frozen=True)
 class BenchOptions(DecodingOptions):
     prompts: str = "builtin"
-    """A prompt file, 'spec-bench', or 'builtin' for 20 model-written prompts."""
+    """A file, a folder, a pattern or an hf://datasets/ path. Or a set: spec-bench, mt-bench, gsm8k, math500,
+    humaneval, mbpp, alpaca, or builtin for 20 model-written prompts."""
+    column: str | None = None
+    """Where a row's prompt or conversation is, if the usual names do not say."""
+    bad_rows: BadRows = "refuse"
+    """skip leaves out the rows that cannot be used, and counts them by cause."""
     limit: int | None = None
     """Take this many prompts, spread evenly over the categories."""
     subset: int | None = None
@@ -41,7 +47,14 @@ class BenchOptions(DecodingOptions):
     """In a live run, also time plain decoding and the stages of a round."""
 
     def load_prompts(self) -> list[Prompt]:
-        return load_prompts(self.prompts, self.limit, subset=self.subset, category=self.category)
+        return load_prompts(
+            self.prompts,
+            self.limit,
+            subset=self.subset,
+            category=self.category,
+            column=self.column,
+            bad_rows=self.bad_rows,
+        )
 
 
 def bench(

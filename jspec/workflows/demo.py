@@ -21,8 +21,9 @@ from jspec.models.model import Model
 from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
 from jspec.training.config import TrainConfig
-from jspec.training.corpus_writer import CorpusConfig, build_corpus
 from jspec.training.train import train
+from jspec.training.writing.build import build_corpus
+from jspec.training.writing.config import CorpusConfig
 from jspec.workflows.bench import BenchOptions, bench
 
 _QUESTION = "How do I make a cup of tea?"

@@ -32,6 +32,7 @@ from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
 from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.grid import Experiment, Point, distinguish, options_of, read_experiment
+from jspec.workflows.options import with_generation_config
 
 # Each compiled program holds memory maps, and a long grid would use up the system's allowance.
 CELLS_IN_MEMORY = 8
@@ -106,7 +107,7 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
 def _options(cell: Point, name: str) -> BenchOptions:
     """A cell's options, checked now so that a mistake in the last cell does not wait for the first."""
     try:
-        options = options_of(cell, BenchOptions).with_generation_config(given=cell)
+        options = with_generation_config(options_of(cell, BenchOptions), given=cell)
         options.method.check()
         options.load_prompts()
     except JspecError as error:
@@ -160,7 +161,8 @@ class _Runner:
         return self._baselines[key]
 
     def _train(self, target: Model, options: CorpusOptions, config: TrainConfig) -> Path:
-        corpus = options.build(target, Shelf(self._out / "corpora")).first(options.tokens)  # It may have been larger.
+        corpus = options.build(target, Shelf(self._out / "corpora"))
+        corpus = corpus.first(options.tokens) if options.tokens else corpus  # An earlier run may have made it larger.
         features = config.feature_folder or options.feature_folder or str(self._out / "features")
         heads = Shelf(self._out / "heads")
         train(

@@ -1,5 +1,6 @@
 """Read an experiment file, and expand its lists into cells."""
 
+import glob
 import itertools
 import tomllib
 import typing
@@ -31,6 +32,7 @@ _PATH_KEYS = (
     "target",
     "draft",
     "prompts",
+    "validation_prompts",
     "chat_template",
     "init",
     "drafter",
@@ -147,7 +149,8 @@ def _beside(base: Path, value: Any) -> Any:
         and not (base / path / "config.json").exists()
         and not (base / path).is_file()
     )
-    return str(base / value) if not is_name and (base / path).exists() else value
+    is_there = (base / path).exists() or glob.glob(path, root_dir=base, recursive=True)
+    return str(base / value) if not is_name and is_there else value
 
 
 def options_of(point: Point, cls: type) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jspec.build import ControlFlowName, build_decoder, find_drafter, find_growth, find_verifier, tree_shape
 from jspec.common.console import say, warn
@@ -144,17 +144,6 @@ class DecodingOptions:
         drafter = self.drafter_for(self.method.drafter, self.model.target)
         object.__setattr__(self, "method", dataclasses.replace(self.method, drafter=drafter))
 
-    def with_generation_config(self, given: Container[str]) -> Self:
-        """If it is asked for, the target's own settings in place of those whose names are not `given`."""
-        if not self.generation_config:
-            return self
-        asked = requested_settings(read_generation_config(hub.fetch(self.model.target, hub.SMALL_FILES)[0]))
-        if not asked:
-            warn(
-                f"generation_config has no effect, since {self.model.target} asks for no sampling settings.", once=True
-            )
-        return changed(self, **{name: value for name, value in asked.items() if name not in given})
-
     def load(self, layers: bool = True) -> Decoder:
         """Check the options, load the models, and say where they will run."""
         self.method.check()
@@ -162,3 +151,14 @@ class DecodingOptions:
         decoder = self.method.build_decoder(target)
         say(platform_line(target, decoder.kernel))
         return decoder
+
+
+def with_generation_config(options: Any, given: Container[str]) -> Any:
+    """If `options` ask for it, the target's own settings in place of those whose names are not `given`."""
+    if not getattr(options, "generation_config", False):
+        return options
+    target = options.model.target
+    asked = requested_settings(read_generation_config(hub.fetch(target, hub.SMALL_FILES)[0]))
+    if not asked:
+        warn(f"generation_config has no effect, since {target} asks for no sampling settings.", once=True)
+    return changed(options, **{name: value for name, value in asked.items() if name not in given})

@@ -12,7 +12,7 @@ import jspec
 from experiments.gpu.absent_card import compile_for
 from experiments.gpu.launches import read_schedule
 from jspec.build import DRAFTERS
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.decode import GPU_OPTIONS
 from jspec.heads.eagle import Eagle1, Eagle1Config
 from jspec.heads.random_weights import LLAMA_8B, random_head, random_target

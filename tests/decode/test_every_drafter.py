@@ -40,8 +40,9 @@ def test_at_any_tree_size(name, tree):
 
 
 @pytest.mark.parametrize("tree", [(2, 23, 512), pytest.param((40, 5, 64), marks=pytest.mark.slow)])
-def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree):
-    engine = engine_for(decoder_for("model").replace(shape=jspec.TreeShape.checked(*tree)), batch_size=1)
+def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree, target):
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target))
+    engine = engine_for(decoder.replace(shape=jspec.TreeShape.checked(*tree)), batch_size=1)
     (sample,) = engine.generate([PROMPTS[0]], replace(ENDLESS, max_new_tokens=64))
     assert sample.token_ids == greedy(PROMPTS[0], 64 - len(PROMPTS[0])) and max(sample.rounds) > 2
 

@@ -4,7 +4,7 @@ import pytest
 
 import jspec
 from jspec.common.pytrees import as_pytree
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.drafters.ngram_index import CorpusIndex
 from tests.support.decoding import row_paths
 

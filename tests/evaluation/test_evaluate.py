@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import jspec
-from jspec.data.corpus import prompt_digest
+from jspec.data.sample import prompt_digest
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.metrics import summarise
 from tests.support.decoding import ENDLESS, decoder_for, engine_for

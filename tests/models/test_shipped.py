@@ -5,7 +5,7 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.common.option_groups import from_flat
-from jspec.data.corpus import prompt_digest
+from jspec.data.sample import prompt_digest
 from jspec.heads import shipped
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.workflows.bench import BenchOptions

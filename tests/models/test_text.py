@@ -3,8 +3,6 @@
 import shutil
 
 import pytest
-import sentencepiece
-import tokenizers
 import transformers
 
 import jspec
@@ -16,9 +14,8 @@ from jspec.models.tokenizer import Tokenizer
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.models import LETTERS, checkpoint, write_tokenizer
 from tests.support.paths import edit_json
+from tests.support.tokenizers import write_small_tokenizer
 
-TEXT = ["the sea is salty", "a b c hello world", "why is the sky blue"] * 20
-MARKS = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<end_of_turn>"]
 LOOP = "{% for m in messages %}"
 TEMPLATES = {
     "<|im_end|>": LOOP + "<|im_start|>{{ m.role }}\n{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>\n"
@@ -36,27 +33,7 @@ CHAT = [
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def files(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "byte-level":
-        core = tokenizers.ByteLevelBPETokenizer()
-        core.train_from_iterator(TEXT, vocab_size=300, special_tokens=["<s>", "</s>", *MARKS], show_progress=False)
-        core = tokenizers.Tokenizer.from_str(core.to_str())
-        transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>").save_pretrained(
-            folder
-        )
-    else:  # With tokenizer.model and no tokenizer.json, as older checkpoints have it.
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(TEXT), model_prefix=folder / "tokenizer", vocab_size=310, model_type="bpe",
-            byte_fallback=True, control_symbols=MARKS, minloglevel=2,
-        )  # fmt: skip
-        (folder / "tokenizer_config.json").write_text("{}")
-        edit_json(
-            folder / "tokenizer_config.json",
-            tokenizer_class="LlamaTokenizer",
-            add_bos_token=True,
-            extra_special_tokens=MARKS,
-        )
-    return folder
+    return write_small_tokenizer(tmp_path_factory.mktemp(request.param), request.param)
 
 
 def with_template(files, template, tmp_path, **options):

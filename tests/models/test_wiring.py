@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.heads.eagle import Eagle3, Eagle3Config
 from jspec.models.families.llama import Llama
 from jspec.training.features import compute_features

@@ -16,6 +16,7 @@ from jspec.models.weights import weights_digest
 from jspec.training import features
 from tests.support.heads import draft_logits
 from tests.support.paths import edit_json, read_rows
+from tests.support.training import rows_of
 
 RELEASE = Path(__file__).with_name("6d2745a")
 LINES = json.loads(RELEASE.with_name("commands.json").read_text())
@@ -43,11 +44,14 @@ def test_the_hash_of_weights_is_the_releases():
 
 @pytest.mark.parametrize("name", LINES)
 def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
-    before = sorted(Path(name).rglob("samples.jsonl")), sorted(Path(name).rglob("model.safetensors"))
+    def work():
+        return [sorted(Path(name).rglob(file)) for file in ("corpus.json", "summary.json", "model.safetensors")]
+
+    before = work()
     monkeypatch.setattr(Batch, "__init__", None)
-    monkeypatch.setattr("jspec.training.train._fit", None)
+    monkeypatch.setattr("jspec.training.loop.Run.fit", None)
     run(LINES[name])
-    assert (sorted(Path(name).rglob("samples.jsonl")), sorted(Path(name).rglob("model.safetensors"))) == before
+    assert work() == before
 
 
 @pytest.mark.parametrize("name", ["results", "rejection"])
@@ -85,8 +89,11 @@ def test_a_recording_does_not_serve_a_tokenizer_that_has_changed():
 def test_a_corpus_is_extended_and_written_alike():
     run(LINES["corpus"].replace("--tokens 60", "--tokens 90"))
     run(LINES["corpus"].replace("--tokens 60", "--tokens 90"), "fresh")
-    released, extended = read_rows(RELEASE / "corpus/samples.jsonl"), read_rows("corpus/samples.jsonl")
-    assert released == extended[: len(released)] != extended == read_rows("fresh/samples.jsonl")
+    released, extended, fresh = (rows_of(jspec.Corpus.load(one)) for one in (RELEASE / "corpus", "corpus", "fresh"))
+    assert released == extended[: len(released)] != extended == fresh
+    assert [row["token_ids"] for row in released] == [
+        row["token_ids"] for row in read_rows(RELEASE / "corpus/samples.jsonl")
+    ]
 
 
 @pytest.mark.parametrize("folder", ["unfinished-head", "taps[2,4]"])

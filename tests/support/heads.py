@@ -8,7 +8,7 @@ from flax import nnx
 
 import jspec
 from jspec.common.pytrees import Notes
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.training import unroll as module
 from jspec.training.packing import pack
 from tests.support.models import deep_checkpoint, random_head

@@ -3,15 +3,16 @@ from dataclasses import replace
 import pytest
 
 import jspec
-from jspec.training import corpus_writer as module
+from jspec.cli import main
+from jspec.data import corpus_folder
+from jspec.data.shard import Shard
 from jspec.training.inspection import marked_sample
+from jspec.training.writing.local import LocalAnswerer
+from jspec.training.writing.questions import Answer
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted
-from tests.support.training import CORPUS, tiny_corpus
-
-
-def rows(corpus):
-    return [sample.to_json() for sample in corpus.samples]
+from tests.support.models import checkpoint, random_prompts
+from tests.support.training import CORPUS, rows_of, tiny_corpus
 
 
 def test_the_target_writes_both_sides_and_training_ids_are_what_it_saw(target):
@@ -27,11 +28,12 @@ def test_batching_interruption_and_extension_change_nothing(target, tmp_path, mo
     def build(tokens, batch_size=4):
         return jspec.build_corpus(target, tokens, config=CORPUS, out=tmp_path, batch_size=batch_size)
 
-    interrupted(monkeypatch, module, "append_line", 3, lambda: build(100))
-    with (tmp_path / "samples.jsonl").open("a") as file:
-        file.write('{"index": 9, "tok')
+    monkeypatch.setattr(corpus_folder, "SHARD_TOKENS", 40)
+    interrupted(monkeypatch, Shard, "write", 2, lambda: build(100))  # The last rescue fails too, as in a kill.
+    (tmp_path / ".99.tmp.part-0-of-1-00002.arrow").write_text("half")
+    assert rows_of(jspec.Corpus.load(tmp_path)) == rows_of(tiny_corpus()[: len(jspec.Corpus.load(tmp_path))])
     assert 100 <= build(100, batch_size=1).tokens < 300
-    assert rows(build(300)) == rows(jspec.Corpus.load(tmp_path)) == rows(tiny_corpus())
+    assert rows_of(build(300)) == rows_of(jspec.Corpus.load(tmp_path)) == rows_of(tiny_corpus())
     with pytest.raises(jspec.JspecError, match="seed was 0 and is now 1"):
         jspec.build_corpus(target, 400, config=replace(CORPUS, seed=1), out=tmp_path)
 
@@ -42,15 +44,63 @@ def test_only_the_assistants_turns_of_a_conversation_are_supervised(target):
     assert marked_sample(corpus, 0) == "<s><user>hi<end><bot>⟦ok<end>⟧<user>and<end><bot>⟦no<end>⟧"
 
 
-def test_prompts_mix_with_the_targets_own_and_loops_are_left_out(target):
-    prompts = [jspec.Prompt(0, ("a",), replies=("ab" * 20,)), jspec.Prompt(1, ("b",), replies=("fine",))]
+def test_prompts_mix_with_the_targets_own(target):
+    prompts = [jspec.Prompt(1, ("b",), replies=("fine",))]
     corpus = jspec.build_corpus(target, 150, prompts, replace(CORPUS, keep_replies=True, own_prompts=0.5), batch_size=4)
     texts = [target.tokenizer.decode(sample.token_ids.tolist()) for sample in corpus.samples]
-    assert "bfine" in texts and len(texts) > 2 and not any("abababab" in text for text in texts)
+    assert "bfine" in texts and len(texts) > 2
 
 
-def test_a_reply_is_cut_where_it_starts_to_loop(target):
+def test_a_written_reply_is_cut_where_it_starts_to_loop_unless_the_filter_is_off(target, monkeypatch, capsys):
     opening = "a fine and clean lead line "
-    chat = jspec.Prompt(0, ("a", "b"), replies=(opening + "pq" * 12, "ok"))
-    corpus = jspec.build_corpus(target, 6, [chat], replace(CORPUS, keep_replies=True))
+    ids = target.tokenizer.encode_piece(opening + "pq" * 12)
+    monkeypatch.setattr(LocalAnswerer, "submit", lambda *_: "ticket")
+    monkeypatch.setattr(
+        LocalAnswerer, "finished", lambda _: [("ticket", Answer(ids, {"role": "assistant", "content": ""}))]
+    )
+    corpus = jspec.build_corpus(target, None, [jspec.Prompt(0, ("a", "b"))])
     assert marked_sample(corpus, 0) == f"<s><user>a<end><bot>⟦{opening}pqpq⟧"
+    said = capsys.readouterr().err
+    assert "1 replies cut where they began to loop" in said and "1 replies left out: an earlier one looped" in said
+    assert jspec.build_corpus(target, None, ["a"], jspec.CorpusConfig(loop_filter=False)).tokens == len(ids)
+
+
+def test_parts_and_a_drafter_give_the_corpus_of_one_plain_process(target, tmp_path, capsys):
+    prompts, config = random_prompts(9), replace(CORPUS, temperature=0.8, top_k=5, repetition_penalty=1.2)
+
+    def build(config=config, **options):
+        return jspec.build_corpus(target, None, prompts, config, batch_size=4, **options)
+
+    whole = build()
+    assert sorted(one.token_ids[: one.spans[0][0]].tolist() for one in whole) == sorted(prompts)
+    assert rows_of(whole) != rows_of(build(replace(config, top_k=0)))
+    build(shard=(2, 2), out=tmp_path)
+    assert len(jspec.Corpus.load(tmp_path)) == 5 and "not finished (part-1-of-2)" in capsys.readouterr().err
+    with corpus_folder.shard_writer(tmp_path, "part-0-of-2", None):  # Another process is at work on the other part.
+        assert rows_of(build(shard=(1, 2), out=tmp_path, decoder=jspec.build_decoder(target, "ngram"))) == rows_of(
+            whole
+        )
+    with pytest.raises(jspec.JspecError, match="parts was 2 and is now 3"):
+        build(shard=(1, 3), out=tmp_path)
+
+
+def test_each_written_turn_has_the_context_that_serving_gives_it(target):
+    chats = [jspec.Prompt(id, (first, "ok")) for id, first in enumerate(["hi", "a cab", "be"])]
+    corpus = jspec.build_corpus(target, None, chats, CORPUS, batch_size=4)
+    served = jspec.evaluate(
+        jspec.build_decoder(target), chats, CORPUS.settings(), jspec.EngineConfig(batch_size=4)
+    ).samples
+    ours = [
+        (one.token_ids[:start].tolist(), one.token_ids[start:end].tolist())
+        for one in corpus
+        for start, end in one.spans
+    ]
+    assert sorted(ours) == sorted((one.prompt_ids, one.token_ids) for one in served)
+
+
+def test_inspect_shows_what_a_file_would_become(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("prompt;completion\nhi;ok\n;no\nand;\n")
+    assert main(["inspect", str(tmp_path / "a.csv"), "--target", str(checkpoint())]) == 0
+    shown = capsys.readouterr().out
+    assert "hi<end><bot>⟦ok<end>⟧" in shown and "and<end><bot>⟦(the target's reply)⟧" in shown
+    assert "2 kept, 1 skipped" in shown and "a.csv, line 3" in shown and "--keep-replies and --bad-rows skip" in shown

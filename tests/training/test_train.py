@@ -1,10 +1,13 @@
 import os
 import shutil
 import signal
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jspec
@@ -158,5 +161,51 @@ def test_held_out_acceptance_is_the_live_decoders(target, tmp_path):
     live = jspec.evaluate(
         jspec.build_decoder(target, jspec.EagleDrafter(head)), prompts, replace(jspec.Settings(), max_new_tokens=12)
     )
-    assert logged.keys() == {5, 10} and logged[10] == live.acceptance_length
+    assert logged.keys() == {0, 5, 10} and logged[10] == live.acceptance_length
     assert (tmp_path / "learning_curve.png").exists() and any((tmp_path / "tensorboard").iterdir())
+
+
+def test_a_run_that_ends_worse_says_so_and_keeps_its_best_head(target, tmp_path, capsys):
+    corpus, seen = tiny_corpus(), []
+    good = jspec.train(target, corpus, config(steps=60, learning_rate=1e-2))
+    (tmp_path / "held.txt").write_text("hi\na cab\n")
+    tree = {"validation_depth": 2, "validation_width": 1}
+    run = config(steps=2, arch_options={}, validation_prompts=str(tmp_path / "held.txt"), **tree)
+    jspec.train(
+        target, corpus, run, init=good, optimizer=optax.sgd(-300.0), out=tmp_path / "out", on_metrics=seen.append
+    )
+    assert "ended worse than it began" in capsys.readouterr().err
+    assert seen == read_rows(tmp_path / "out/metrics.jsonl") and [row["step"] for row in seen] == [0, 1, 2]
+    best = jspec.load_head(tmp_path / "out/best", target)
+    np.testing.assert_array_equal(draft_logits(best), draft_logits(good))
+    assert 1 < seen[0]["acceptance_length"] <= 3 and len(jspec.Corpus.load(tmp_path / "out/validation")) == 2
+    with pytest.raises(jspec.JspecError, match="own_optimizer was"):
+        jspec.train(target, corpus, run, init=good, optimizer=optax.sgd(-200.0), out=tmp_path / "out")
+
+
+def test_epochs_count_only_rows_with_something_to_learn(target, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
+    late = [jspec.CorpusSample(np.arange(80) % 20, ((70, 80),))] * 30
+    corpus, run = tiny_corpus() + jspec.Corpus(late), config(steps=1000, epochs=2, wandb="heads")
+    jspec.train(target, corpus, run, out=tmp_path)
+    rows = read_rows(tmp_path / "metrics.jsonl")
+    assert f"30 of {len(corpus)} samples are left out" in capsys.readouterr().err and min(losses(tmp_path)) > 1
+    assert rows[-2]["tokens"] < 2 * tiny_corpus().tokens <= rows[-1]["tokens"]
+    assert [call.args[0]["loss"] for call in wandb.init().log.call_args_list] == losses(tmp_path)
+
+
+def test_the_schedule_and_the_optimisers_options():
+    released = optax.warmup_cosine_decay_schedule(1.5e-3 / 20, 1.5e-3, 50, 1000, 1.5e-3 / 20)
+    np.testing.assert_allclose(jspec.TrainConfig().schedule()(np.arange(1000)), released(np.arange(1000)), rtol=1e-5)
+    run = jspec.TrainConfig(steps=20, learning_rate=1.0, warmup_steps=10, lr_schedule="linear")
+    np.testing.assert_allclose(run.schedule()(np.array([0, 10, 15, 20])), [0.05, 1, 0.525, 0.05], rtol=1e-5)
+    run = replace(run, warmup_steps=0, lr_schedule="constant", betas=(0.5, 0.6), clip_norm=3.0, weight_decay=0.1)
+    theirs = optax.chain(optax.clip_by_global_norm(3.0), optax.adamw(1.0, 0.5, 0.6, weight_decay=0.1))
+
+    def second_update(optimizer):
+        state = optimizer.update(jnp.array([9.0]), optimizer.init(jnp.ones(1)), jnp.ones(1))[1]
+        return optimizer.update(jnp.array([-2.0]), state, jnp.ones(1))[0]
+
+    np.testing.assert_allclose(second_update(run.build_optimizer()), second_update(theirs))
+    with pytest.raises(jspec.JspecError, match="steps or epochs"):
+        jspec.TrainConfig(steps=5, epochs=1)

@@ -7,12 +7,12 @@ import optax
 import pytest
 
 import jspec
-from jspec.data.corpus import CorpusSample
+from jspec.data.sample import CorpusSample
 from jspec.drafters import eagle
 from jspec.training import losses
 from jspec.training.features import compute_features
 from jspec.training.packing import anchor_mask, columns_for_step, pack
-from jspec.training.step import Learned, Objective, train_step, trainable
+from jspec.training.step import Objective, start_learning, train_step
 from jspec.training.unroll import label_mask, step_losses
 from tests.support.heads import head_inputs, unroll
 from tests.support.models import random_head, tiny_target
@@ -97,7 +97,7 @@ def test_packed_samples_do_not_see_each_other(target):
 
 def one_step(target, rows, columns=None, **options):
     head, objective = random_head(target), Objective(optax.sgd(1.0), losses.cross_entropy, 2, **options)
-    learned = Learned(trainable(head), objective.optimizer.init(trainable(head)))
+    learned = start_learning(head, objective.optimizer)
     return jax.tree.leaves(train_step(learned, head, target, rows, None, jax.random.PRNGKey(0), objective, columns))
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import jspec
-from jspec.data import prompts as module
+from jspec.data import named_sets as module
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 
 TEXT = "Où est la gare ?"
@@ -50,13 +50,16 @@ def test_a_row_with_no_id_gets_its_place(tmp_path):
     ("content", "message"),
     [
         ("\n\n", "holds no prompts"),
-        ("first\nsecond\0\n", "line 2: there is a NUL"),
-        ('{"id": 1, "prompt": "a"}\n\n{"id": "1", "prompt": "b"}', "line 3: the id '1' is already used on line 1"),
+        ("first\nsecond\0\n", "line 1: this row is not valid JSON"),
+        (
+            '{"id": 1, "prompt": "a"}\n\n{"id": "1", "prompt": "b"}',
+            "line 3: an id is used twice .'1' is already on .*line 1",
+        ),
         ('{"prompt": "a"}\n{"prompt": "b"', "line 2: this row is not valid JSON"),
         ('[{"prompt": "a"},\n{"answer": "b"}]', "row 2: there is no prompt"),
         ('[{"prompt": "a"}', "not a whole JSON array"),
         ('{"prompt": "a", "question": "b"}', "line 1: prompt and question give different prompts"),
-        ('{"turns": []}', "line 1: turns is empty"),
+        ('{"turns": []}', "line 1: the conversation is empty"),
         ('{"messages": [{"role": "tool", "content": "a"}]}', "the role 'tool'"),
         ('{"prompt_ids": [1.5]}', "prompt_ids must list token ids"),
         (b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: this is not UTF-8"),

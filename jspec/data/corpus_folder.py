@@ -1,0 +1,165 @@
+"""A corpus on disk: a header, and shards that any number of writers add to.
+
+A writer's shards are WRITER-00000.arrow and so on. Each holds its writer's progress, so one rename commits both.
+"""
+
+import contextlib
+import itertools
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require
+from jspec.data.sample import CorpusSample
+from jspec.data.sample_table import SampleTable
+from jspec.data.shard import Shard
+from jspec.data.tally import Tally
+from jspec.storage.files import locked, read_json, read_lines, write_json
+from jspec.storage.identity import claim
+
+FORMAT_VERSION = 2
+HEADER_FILE = "corpus.json"
+FIRST_FORMAT_FILE = "samples.jsonl"
+SHARD_TOKENS, SHARD_SECONDS = 4_000_000, 60  # A shard is written when it reaches either.
+_SHARD_NAME = re.compile(r"(.+)-(\d{5,})\.arrow")
+_PART = re.compile(r"part-(\d+)-of-(\d+)")
+
+
+def part_name(index: int, count: int) -> str:
+    return f"part-{index}-of-{count}"
+
+
+def shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Path]]:
+    names = (_SHARD_NAME.fullmatch(path.name) for path in folder.glob(f"{writer}-*.arrow") if path.name[0] != ".")
+    found: dict[str, list[Path]] = {}
+    for writer, number, name in sorted((name[1], int(name[2]), name[0]) for name in names if name):
+        own = found.setdefault(writer, [])
+        require(
+            number == len(own),
+            f"The shard {folder / writer}-{len(own):05}.arrow is missing. Restore it from a copy, or delete that "
+            "writer's later shards, and run `jspec corpus` again.",
+        )
+        own.append(folder / name)
+    return found
+
+
+def read_table(folder: Path, quiet: bool = False) -> SampleTable:
+    """Parts are interleaved as one process would have written them. What was appended follows, oldest first."""
+    shards = {writer: [Shard.open(path) for path in paths] for writer, paths in shards_by_writer(folder).items()}
+    parts = [shard for writer, own in shards.items() if _PART.fullmatch(writer) for shard in own]
+    added = [shard for writer, own in shards.items() if not _PART.fullmatch(writer) for shard in own]
+    counts = {int(found[2]) for writer in shards if (found := _PART.fullmatch(writer))}
+    due = [part_name(index, count) for count in counts for index in range(count)]
+    unfinished = [name for name in due if name not in shards or not shards[name][-1].notes["finished"]]
+    if unfinished and not quiet:
+        warn(f"The corpus {folder} is not finished ({', '.join(unfinished[:5])}). What is there so far is used.")
+    table = SampleTable(parts or [Shard.of([])])
+    table = table.take(np.argsort(table.column("order").to_numpy(), kind="stable"))
+    return SampleTable.joined([table, SampleTable(added)]) if added else table
+
+
+def read_tally(shards: Sequence[Shard]) -> Tally:
+    tally = Tally()
+    for shard in shards:
+        tally.update(Tally(shard.notes.get("tally", {})))
+    return tally
+
+
+def read_first_format(folder: Path) -> tuple[list[CorpusSample], list[int]]:
+    """Its samples, and each one's place among the prompts."""
+    samples, order = list[CorpusSample](), list[int]()
+    for row in read_lines(folder / FIRST_FORMAT_FILE):
+        order.append(row.get("index", len(samples)))
+        samples.append(CorpusSample.from_json(row))
+    return samples, order
+
+
+def upgrade(folder: Path) -> None:
+    """Turn format 1 into format 2. The header changes last but one, so a kill leaves a whole corpus of either."""
+    with locked(folder, wait=True, quiet=True):
+        header = read_json(folder / HEADER_FILE, FORMAT_VERSION)
+        if header["format_version"] == 1:
+            samples, order = read_first_format(folder)
+            shard = Shard.of(samples, order, next=max(order, default=-1) + 1, finished=True)
+            shard.write(folder / f"{part_name(0, 1)}-00000.arrow")
+            write_json(folder / HEADER_FILE, header | {"format_version": FORMAT_VERSION})
+            (folder / FIRST_FORMAT_FILE).unlink(missing_ok=True)
+
+
+class ShardWriter:
+    """Gathers samples, and writes them a shard at a time. With no folder, it keeps the shards in memory."""
+
+    def __init__(self, folder: Path | None = None, name: str = "", header: Mapping[str, Any] | None = None):
+        self._folder, self._name, self._header = folder, name, header
+        paths = shards_by_writer(folder, name).get(name, []) if folder else []
+        self.shards = [Shard.open(path) for path in paths]
+        self.next = self.shards[-1].notes["next"] if paths else 0  # The first source that is not yet dealt with.
+        self.tokens = sum(shard.notes["tokens"] for shard in self.shards)
+        self._start_shard()
+
+    def _start_shard(self) -> None:
+        self._pending: list[tuple[int, Sequence[CorpusSample], Tally]] = []
+        self._size, self._started = 0, time.monotonic()
+
+    def add(self, source: int, samples: Sequence[CorpusSample], tally: Tally | None = None) -> None:
+        """All that came of one source, such as a conversation."""
+        self._pending.append((source, samples, tally or Tally()))
+        self.tokens += sum(sample.tokens for sample in samples)
+        self._size += sum(len(sample.token_ids) for sample in samples)
+        if self._size >= SHARD_TOKENS or time.monotonic() - self._started > SHARD_SECONDS:
+            self.flush()
+
+    def flush(self, finished: bool = False) -> None:
+        if not self._pending and (not finished or (self.shards and self.shards[-1].notes["finished"])):
+            return
+        tally, following = Tally(), self._pending[-1][0] + 1 if self._pending else self.next
+        for _, _, own in self._pending:
+            tally.update(own)
+        samples = list(itertools.chain.from_iterable(own for _, own, _ in self._pending))
+        order = [source for source, own, _ in self._pending for _ in own]
+        shard = Shard.of(samples, order, next=following, finished=finished, tally=tally.counts)
+        if self._folder is not None:
+            path = self._folder / f"{self._name}-{len(self.shards):05}.arrow"
+            # While a folder holds no shard, a writer with other settings may claim it.
+            with contextlib.nullcontext() if self.shards else _claimed(self._folder, self._header):
+                shard.write(path)
+            shard = Shard.open(path)
+        self.shards, self.next = [*self.shards, shard], following
+        self._start_shard()
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path, header: Mapping[str, Any] | None) -> Iterator[None]:
+    with locked(folder, wait=True, quiet=True):
+        if header is not None:
+            claim(folder / HEADER_FILE, FORMAT_VERSION, header["settings"], target=header["target"])
+        yield
+
+
+@contextlib.contextmanager
+def shard_writer(folder: Path | None, name: str, header: Mapping[str, Any] | None) -> Iterator[ShardWriter]:
+    """The only writer of its `name` in `folder`, which must be new or have this `header`. None takes any corpus.
+
+    What was gathered is written even if the block fails.
+    """
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(locked(folder, name=f".{name}.lock"))
+            with _claimed(folder, header):
+                for leftover in folder.glob(f".*.tmp.{name}-*"):
+                    leftover.unlink()
+            upgrade(folder)
+        writer = ShardWriter(folder, name, header)
+        try:
+            yield writer
+        except BaseException:
+            with contextlib.suppress(JspecError):  # The first error says more.
+                if writer.tokens:
+                    writer.flush()
+            raise
+        writer.flush(finished=True)

@@ -1,0 +1,135 @@
+"""A conversation in ShareGPT's or OpenAI's form, checked, and put in the form that chat templates take."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jspec.data.tally import BadRow
+from jspec.models.tokenizer import Message
+
+_ROLES = {
+    name: role
+    for role, names in {
+        "system": ("system", "developer"),
+        "user": ("user", "human"),
+        "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"),
+        "tool": ("tool", "function", "observation", "ipython", "function_response"),
+    }.items()
+    for name in names
+}
+_MAY_FOLLOW = {
+    None: ("system", "user"),
+    "system": ("user",),
+    "user": ("assistant",),
+    "assistant": ("user", "tool"),
+    "tool": ("tool", "assistant"),
+}
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def lowered(row: Any, what: str) -> dict[str, Any]:
+    """An object's entries that are not null, with their keys in lower case."""
+    if not isinstance(row, Mapping):
+        raise BadRow(f"{what} must be a JSON object", f"not {row!r:.40}")
+    found: dict[str, Any] = {}
+    for key, value in row.items():
+        if value is not None:
+            name = str(key).strip().lower()
+            if found.setdefault(name, value) is not value and found[name] != value:
+                raise BadRow("a key appears twice, in different case", repr(name))
+    return found
+
+
+def text_of(value: Any, what: str, may_be_empty: bool = False) -> str:
+    if isinstance(value, list):  # OpenAI's content parts.
+        parts = [lowered(part, f"each part of {what}") for part in value]
+        if not all(isinstance(part.get("text"), str) for part in parts):
+            raise BadRow("a message has a part that is not text, such as an image", what)
+        value = "".join(part["text"] for part in parts)
+    if not isinstance(value, str | None):
+        raise BadRow("a message is not text", f"{what} is {value!r:.40}")
+    if not (may_be_empty or (value and not value.isspace())):
+        raise BadRow("a message is empty", what)
+    if value and not value.isascii() and _HALF_A_CHARACTER.search(value):
+        raise BadRow("a message holds half of a surrogate pair", what)
+    return value or ""
+
+
+def decoded(value: Any, what: str) -> Any:
+    """Tables often hold a list or an object as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadRow(f"{what} is text, but not JSON", f"{value!r:.40}") from None
+
+
+def read_messages(items: list[Any], key: str) -> list[Message]:
+    messages: list[Message] = []
+    for number, item in enumerate(items, 1):
+        message = _message(lowered(item, f"each entry of {key}"), f"entry {number} of {key}")
+        role, before = message["role"], messages[-1]["role"] if messages else None
+        if role not in _MAY_FOLLOW[before]:
+            raise BadRow(_disorder(before, role), f"entry {number} of {key}")
+        if role != "system" or message["content"].strip():
+            messages.append(message)
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRow("there is no user message", key)
+    return messages
+
+
+def _disorder(before: str | None, role: str) -> str:
+    if before in (None, "system") and role != "system":
+        return f"the conversation starts with the role {role!r}"
+    return f"two {role} turns are in a row" if before == role else f"the role {role!r} follows {before!r}"
+
+
+def _message(fields: dict[str, Any], what: str) -> Message:
+    named = str(fields.get("role", fields.get("from", "user"))).strip().lower()
+    if named not in _ROLES:
+        raise BadRow("a role is unknown", f"{named!r:.40} in {what}")
+    role, content = _ROLES[named], fields.get("content", fields.get("value"))
+    extras: dict[str, Any] = {}
+    if role == "tool":
+        extras = {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
+        content = json.dumps(content, ensure_ascii=False) if isinstance(content, Mapping) else content
+    elif role == "assistant":
+        calls = fields.get("tool_calls") or fields.get("function_call")
+        if named == "function_call":  # LLaMA-Factory's ShareGPT.
+            calls, content = content, ""
+        if calls and (calls := decoded(calls, "a tool call")):
+            extras["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
+        if isinstance(reasoning, str) and reasoning.strip():
+            extras["reasoning_content"] = text_of(reasoning, what)
+    may_be_empty = role in ("system", "tool") or "tool_calls" in extras
+    return {"role": role, "content": text_of(content, what, may_be_empty)} | extras
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """OpenAI gives the arguments as JSON text, and templates want an object."""
+    fields = lowered(call, "each tool call")
+    function = lowered(fields.get("function", fields), "each tool call")
+    if not isinstance(function.get("name"), str):
+        raise BadRow("a tool call has no name")
+    arguments = decoded(function.get("arguments") or {}, "a tool call's arguments")
+    id = {"id": fields["id"]} if "id" in fields else {}
+    return id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def for_openai(message: Message) -> Message:
+    """A message as OpenAI's API takes it."""
+    calls = [
+        {"id": f"call_{number}"}
+        | call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for number, call in enumerate(message.get("tool_calls", ()))
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def read_tools(value: Any) -> list[Any]:
+    tools = decoded(value, "tools")
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise BadRow("tools must be a list of objects", f"not {tools!r:.40}")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

@@ -1,0 +1,85 @@
+"""One row of a prompt file or of training data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+from jspec.models.tokenizer import Message, assistant, user
+
+_FIRST_FIELDS = ("id", "turns", "category", "prompt_ids", "system", "replies")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The user's turns of one conversation, or the token ids of one prompt."""
+
+    id: int | str
+    """Unique within a set. With the seed, it fixes the random numbers."""
+    turns: tuple[str, ...] = ()
+    """The user's messages."""
+    category: str | None = None
+    """For breakdowns and subsets."""
+    prompt_ids: tuple[int, ...] | None = None
+    """Token ids, in place of text."""
+    system: str | None = None
+    """A system message."""
+    replies: tuple[str, ...] = ()
+    """Answers that came with the file. Only a corpus can use them."""
+    template_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Variables for the chat template, such as `tools` and `enable_thinking`."""
+    transcript: tuple[Message, ...] = field(default=(), compare=False, repr=False)
+    """The whole conversation, where `turns` and `replies` do not say it all: reasoning, tool calls and their answers.
+    """
+    is_document: bool = False
+    """Whether its one turn is running text, which a corpus takes as it is."""
+    labelled: tuple[tuple[int, ...], tuple[bool, ...]] | None = field(default=None, repr=False)
+    """The `input_ids` and `loss_mask` of a row that was tokenised elsewhere."""
+
+    @property
+    def uses_tools(self) -> bool:
+        """Whether tools are called. Their answers fit only the file's own calls, so its history is always used."""
+        return any("tool_calls" in message or message["role"] == "tool" for message in self.transcript)
+
+    @property
+    def turn_count(self) -> int:
+        """How many samples it gives."""
+        return len(self._reply_places()) if self.uses_tools else len(self.turns) or 1
+
+    @property
+    def answers(self) -> list[Message]:
+        """The assistant's messages that came with the file."""
+        if self.transcript:
+            return [message for message in self.transcript if message["role"] == "assistant"]
+        return [assistant(reply) for reply in self.replies[: self.turn_count]]
+
+    def identity(self, with_answers: bool = False) -> dict[str, Any]:
+        """Its fields for hashing. One added since the first release counts only if it is set and, for the
+        `transcript`, only if tools are called or `with_answers`.
+        """
+        found = {name: getattr(self, name) for name in _FIRST_FIELDS}
+        for name, default in _LATER_DEFAULTS.items():
+            if getattr(self, name) != default and (name != "transcript" or with_answers or self.uses_tools):
+                found[name] = getattr(self, name)
+        return found
+
+    def messages(self, replies: Sequence[str | Message]) -> list[Message]:
+        """The conversation with these `replies`, up to the user's next turn if there is one."""
+        if self.uses_tools:
+            return list(self.transcript[: [*self._reply_places(), None][len(replies)]])
+        messages: list[Message] = [] if self.system is None else [{"role": "system", "content": self.system}]
+        for index, turn in enumerate(self.turns[: len(replies) + 1]):
+            messages.append(user(turn))
+            messages += [assistant(reply) if isinstance(reply, str) else reply for reply in replies[index : index + 1]]
+        return messages
+
+    def _reply_places(self) -> list[int]:
+        """Where in the transcript the assistant speaks, or is due to."""
+        places = [place for place, message in enumerate(self.transcript) if message["role"] == "assistant"]
+        return places if self.transcript[-1]["role"] == "assistant" else [*places, len(self.transcript)]
+
+
+_LATER_DEFAULTS = {
+    one.name: one.default if one.default_factory is MISSING else one.default_factory()
+    for one in fields(Prompt)
+    if one.name not in _FIRST_FIELDS
+}

@@ -1,0 +1,223 @@
+"""Stream the rows of one file. Each comes with its place, and one that cannot be read comes as a `BadRow`."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from jspec.common.errors import JspecError, require
+from jspec.data.layouts import COLUMNS, LIST_COLUMNS
+from jspec.data.tally import BadRow
+
+MAX_ROW_SIZE = 16_000_000  # Characters in a text file, and bytes in a table.
+JSON, SHEETS, TABLES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+_CODECS = {".gz": "gzip", ".zst": "zstd"}
+_WINDOW, _TITLE_LINES, _BATCH_ROWS = 1 << 20, 50, 128
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+Row = tuple[str, Any]
+
+
+def kind_of(path: Path) -> str:
+    """The suffix that names the format, under any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
+
+
+def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
+    kind = kind_of(path)
+    require(
+        kind not in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".bz2", ".xz"),
+        f"{path}: {kind} files are not read. Unpack it, or save it as CSV, JSON Lines or Parquet.",
+    )
+    with _refusing_damage(path):
+        if kind in TABLES:
+            yield from table_rows(_batches(path))
+            return
+        with _open_text(path) as file:
+            start = file.read(4096)
+        with _open_text(path) as file:
+            if kind in SHEETS:
+                yield from _sheet_rows(file, path, column)
+            elif kind in JSON or re.match(r'\s*(\{\s*"|\[\s*[{"\]])', start):
+                yield from _json_rows(file, path)
+            else:
+                yield from _text_rows(file, path)
+
+
+def check_whole(path: Path) -> None:
+    """Refuse a table that was cut off, before hours go into the shards in front of it."""
+    if kind_of(path) in TABLES:
+        with _refusing_damage(path):
+            _batches(path)
+
+
+@contextlib.contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise JspecError(f"{path} is damaged or cut off: {str(error)[:200]}. Get a whole copy.") from None
+
+
+def _batches(path: Path) -> Iterable[pa.RecordBatch]:
+    if kind_of(path) == ".parquet":
+        file = pa.parquet.ParquetFile(path, buffer_size=_WINDOW, pre_buffer=False, page_checksum_verification=True)
+        return file.iter_batches(_BATCH_ROWS, use_threads=False)
+    source = pa.OSFile(str(path))
+    if source.read_at(6, 0) == b"ARROW1":
+        file = pa.ipc.open_file(source)
+        return map(file.get_batch, range(file.num_record_batches))
+    if source.read_at(8, max(0, source.size() - 8)) != b"\xff" * 4 + bytes(4):  # `datasets` writes such streams.
+        raise pa.ArrowInvalid("it does not end as an Arrow stream does")
+    source.seek(0)
+    return pa.ipc.open_stream(source)
+
+
+def table_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    numbers = itertools.count(1)
+    for batch in batches:
+        batch.validate(full=True)
+        for part in (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS)):
+            for rows in [part] if part.nbytes <= MAX_ROW_SIZE else [part.slice(at, 1) for at in range(len(part))]:
+                for row in without_nulls(rows.to_pylist()) if rows.nbytes <= MAX_ROW_SIZE else [_too_large()]:
+                    yield f"row {next(numbers)}", row
+
+
+def without_nulls(value: Any) -> Any:
+    """A table gives each object every key that any row has, such as other tools' arguments, with null for a value."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def _too_large() -> BadRow:
+    return BadRow(f"this row is larger than {MAX_ROW_SIZE // 10**6} MB")
+
+
+def _checked(row: Any, text: str) -> Any:
+    """`row`, unless the `text` that it was read from is unfit."""
+    if len(text) > MAX_ROW_SIZE:
+        return _too_large()
+    undecoded = not text.isascii() and _UNDECODED.search(text)
+    return BadRow("this is not UTF-8 or UTF-16 text", "save the file as UTF-8") if undecoded else row
+
+
+def _open_text(path: Path) -> TextIO:
+    codec = _CODECS.get(path.suffix.lower())
+    with pa.input_stream(str(path), compression=codec) as stream:
+        encoding = json.detect_encoding(stream.read(4))
+    return io.TextIOWrapper(pa.input_stream(str(path), compression=codec), encoding, errors="surrogateescape")
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Of a line that is too long, only enough is given to tell that it is."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), 1):
+        require("\0" not in line, f"{path}, line {number}: there is a NUL character. Is this a text file?")
+        yield line.removesuffix("\x1a")
+        while line and not line.endswith("\n"):
+            line = file.readline(_WINDOW)
+
+
+def _text_rows(file: TextIO, path: Path) -> Iterator[Row]:
+    for number, line in enumerate(_lines(file, path), 1):
+        if line.strip():
+            yield f"line {number}", _checked(line.strip(), line)
+
+
+def _sheet_rows(file: TextIO, path: Path, column: str | None) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    lines = _lines(file, path)
+    title_lines, delimiter, header = _find_header(lines, path, column)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    while True:
+        place = f"line {title_lines + 2 + reader.line_num}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:  # There is no telling where the next row begins, so this cannot be skipped.
+            cause = _too_large() if "field limit" in str(error) else f"its quotes do not match ({error})"
+            raise JspecError(f"{path}, {place}: {cause}.") from None
+        if any(cell.strip() for cell in cells[len(header) :]):
+            yield place, BadRow("this row has more cells than the header", f"quote text that holds {delimiter!r}")
+        elif any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != header:
+            row = {name: _cell(name, cell) for name, cell in zip(header, cells, strict=False) if name and cell.strip()}
+            yield place, _checked(row, "".join(cells))
+
+
+def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[int, str, list[str]]:
+    """The first line that names a known column: how many lines are above it, its delimiter and its names."""
+    wanted = {column} if column else set(COLUMNS)
+    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
+        # A single column has no delimiter, so its text needs no quotes.
+        splits = {mark: next(csv.reader([line[:_WINDOW]], delimiter=mark), []) for mark in "\x1f,;\t|"}
+        names = {mark: [cell.strip().lower() for cell in cells] for mark, cells in splits.items()}
+        if marks := [mark for mark in names if wanted.intersection(names[mark])]:
+            mark = max(marks, key=lambda mark: len(names[mark]))
+            twice = sorted({name for name in names[mark] if name and names[mark].count(name) > 1})
+            require(not twice, f"{path}, line {number + 1}: the header names {', '.join(twice)} twice.")
+            return number, mark, names[mark]
+    wish = f"the column {column!r}" if column else f"one of {', '.join(COLUMNS)}. Say which to use with --column"
+    raise JspecError(f"{path} has no header that names {wish}.")
+
+
+def _cell(name: str, text: str) -> Any:
+    if name in ("id", "question_id", "category"):
+        return int(text) if name != "category" and re.fullmatch(r"\s*(0|[1-9]\d{0,17})\s*", text) else text.strip()
+    if name in LIST_COLUMNS or re.match(r'\[\s*\{\s*"(role|from)"', text):
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(text), list):
+                return value
+    return text
+
+
+def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
+    """The values of an array, or values one after another, through a window that moves along the file."""
+    decode, text, line = json.JSONDecoder().raw_decode, file.read(_WINDOW), 1
+    array = re.match(r"\s*\[", text)
+    gap = re.compile(r"[\s,]*" if array else r"[\s\ufeff\x1a]*")
+    at, number = array.end() if array else 0, 1
+    while True:
+        end = gap.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, end), end
+        if at == len(text):
+            if not (text := file.read(_WINDOW)):
+                require(not array, f"{path} is not a whole JSON array: it is not closed, and may be cut off.")
+                return
+            at = 0
+            continue
+        if array and text[at] == "]":
+            rest = text[at + 1 :] + file.read(_WINDOW)
+            require(not rest.strip().strip("\x1a"), f"{path}: there is more text after the JSON array.")
+            return
+        place = f"row {number}" if array else f"line {line}"
+        try:
+            row, end = decode(text, at)
+            yield place, _checked(row, text[at:end])
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply, or has too long a number")
+            ran_out = cause.startswith("Unterminated") or getattr(error, "pos", -10) > len(text) - 10
+            too_large = ran_out and len(text) - at > MAX_ROW_SIZE
+            if ran_out and not too_large and (more := file.read(max(_WINDOW, len(text) - at))):
+                text, at = text[at:] + more, 0
+                continue
+            fault = _too_large() if too_large else BadRow("this row is not valid JSON", cause.removesuffix(" at"))
+            require(not array, f"{path}, {place}: {fault}. The rest of the array cannot be read.")
+            yield place, fault
+            # The next row begins a line. The lines inside a row that is spread over several are indented.
+            while not (found := re.compile(r'\n[{"]').search(text, at)) and (more := file.read(_WINDOW)):
+                line, text, at = line + text.count("\n", at, -1), text[-1] + more, 0
+            end = found.start() if found else len(text)
+        line, at, number = line + text.count("\n", at, end), end, number + 1

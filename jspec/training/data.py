@@ -1,0 +1,54 @@
+"""From a corpus to what a run trains on and what it holds out."""
+
+import numpy as np
+import pyarrow.compute
+
+from jspec.common.console import warn
+from jspec.common.errors import require
+from jspec.data.sample import CorpusSample
+from jspec.data.sample_table import SampleTable
+from jspec.heads.head import Head
+from jspec.models.model import Model
+from jspec.training.config import TrainConfig
+from jspec.training.packing import Packing
+
+MAX_AUTO_LENGTH = 2048
+_FIRST_LABEL = 2  # The head reads the state of token 0 and token 1, so token 2 is the first that it can predict.
+
+
+def split(table: SampleTable, count: int, target: Model) -> tuple[SampleTable, list[CorpusSample]]:
+    """Hold out the first `count` samples, which stay the same when a corpus is extended, and all that repeat them."""
+    require(count < len(table), f"validation_samples is {count}, but the corpus has only {len(table)}.")
+    largest = table.largest_id
+    require(largest < target.vocab_size, f"The corpus has the token id {largest}, which the target does not.")
+    if not count:
+        return table, []
+    prompts = table.column("prompt")
+    repeats = pyarrow.compute.and_(
+        pyarrow.compute.is_in(prompts, prompts[:count]), pyarrow.compute.not_equal(prompts, "")
+    )
+    rest = table.take(~(repeats.to_numpy(zero_copy_only=False) | np.isin(table.picks, table.picks[:count])))
+    require(len(rest), "Every sample shares its prompt with a held-out one. Lower validation_samples.")
+    return rest, list(table.take(slice(count)))
+
+
+def packed(table: SampleTable, config: TrainConfig, target: Model, head: Head) -> Packing:
+    length = _row_length(int(table.lengths.max()), config, target, head)
+    is_useful = table.supervised_between(_FIRST_LABEL, length) > 0
+    require(is_useful.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
+    if left_out := np.sum(~is_useful):
+        warn(f"{left_out} of {len(table)} samples are left out: their replies lie past the row_length of {length}.")
+    if cut := np.sum(is_useful & (table.lengths > length)):
+        lost = table.supervised_between(length)[is_useful].sum()
+        warn(f"{cut} of {len(table)} samples are cut to the row_length of {length}, losing {lost} supervised tokens.")
+    return Packing(table.take(is_useful), length, config.unroll)
+
+
+def _row_length(longest: int, config: TrainConfig, target: Model, head: Head) -> int:
+    roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
+    # Training's attention has no window, so a row must fit inside the head's.
+    most = min([target.max_positions, *filter(None, head.windows)])
+    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), most)
+    if length < (config.row_length or 0):
+        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
+    return length

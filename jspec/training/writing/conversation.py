@@ -1,0 +1,243 @@
+"""From one row to its samples. Every context is what the target would be given when serving."""
+
+import functools
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from jspec.common.errors import JspecError, require
+from jspec.core.settings import Settings
+from jspec.data.prompt import Prompt
+from jspec.data.replies import Exchange, check_tools_are_shown, exchange, reply_end
+from jspec.data.sample import CorpusSample, prompt_digest
+from jspec.data.segments import SegmentEncoder
+from jspec.data.tally import BadRow, BadRows, Tally
+from jspec.evaluation.conversations import turn_ids
+from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
+from jspec.models.model import Model
+from jspec.models.tokenizer import Message, user
+from jspec.training.features import FeatureCache
+from jspec.training.writing.config import CorpusConfig
+from jspec.training.writing.questions import Answer, Question
+
+_MAX_USER_TOKENS = 96
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 8_000_000  # Tokenised together.
+
+Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a prompt. None is the target's own.
+
+
+@dataclass
+class Written:
+    """What has come of one row so far."""
+
+    place: str
+    name: str = ""
+    samples: list[CorpusSample] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    features: dict[int, np.ndarray | None] = field(default_factory=dict)  # By the sample's place.
+
+    def count(self, cause: str, times: int = 1) -> None:
+        self.tally.add(cause, self.place, times)
+
+    def add_turn(self, context: list[int], reply: list[int], features: np.ndarray | None = None) -> None:
+        """A turn joins the last sample if its context begins with that. A template may have rewritten the history."""
+        ids, spans = np.array(context + reply, np.int32), ((len(context), len(context) + len(reply)),)
+        if self.samples and np.array_equal(before := self.samples[-1].token_ids, ids[: len(context)][: len(before)]):
+            spans = self.samples.pop().spans + spans  # type: ignore[assignment]
+        self.features[len(self.samples)] = features
+        self.samples.append(CorpusSample(ids, spans, self.name))
+
+
+Writer = Generator[Question, Answer, Written]  # It yields what it wants generated, and is sent the answer.
+
+
+@dataclass
+class Conversations:
+    target: Model
+    config: CorpusConfig
+    bad_rows: BadRows = "refuse"
+    cache: FeatureCache | None = None
+
+    @functools.cached_property
+    def max_length(self) -> int:
+        return min(self.config.max_length, self.target.max_positions)
+
+    @functools.cached_property
+    def _turn_end(self) -> int | None:
+        return reply_end(self.target)
+
+    @functools.cached_property
+    def user_opening(self) -> list[int]:
+        """The ids after which a user's message begins."""
+        origin, marker = self.target.origin, "MESSAGE-GOES-HERE"
+        tokenizer = origin.require_tokenizer("writing its own prompts")
+        require(tokenizer.template, f"{origin.name} has no chat template to write prompts with. Give prompts.")
+        return tokenizer.encode(tokenizer.format([user(marker)]).partition(marker)[0])
+
+    def writers(self, sources: Iterable[Source]) -> Iterator[tuple[int, Writer]]:
+        """While one batch of stored text is tokenised in a thread, the next is formatted and the last handed out."""
+        tokenizer, sources = self.target.origin.tokenizer, iter(sources)
+        with ThreadPoolExecutor(1) as pool:
+            ready: list[tuple[int, Writer]] = []
+            tokenising: Future | None = None
+            while True:
+                encoder = tokenizer and SegmentEncoder(tokenizer, self.target.end_tokens)
+                writers, chats, documents = self._next_batch(sources, encoder)
+                before, tokenising = tokenising, encoder and pool.submit(encoder.learn, chats, documents)
+                if before:
+                    before.result()
+                yield from ready
+                if not (ready := writers):
+                    return
+
+    def _next_batch(
+        self, sources: Iterator[Source], encoder: SegmentEncoder | None
+    ) -> tuple[list[tuple[int, Writer]], list[str], list[str]]:
+        """Some writers, with the formatted chats and the documents that they will ask `encoder` for."""
+        writers, chats, documents, size = [], list[str](), list[str](), 0
+        for index, place, prompt in itertools.islice(sources, _BATCH_ROWS):
+            kept: list[Exchange] | BadRow
+            try:
+                kept = self._kept_turns(prompt, encoder.end_texts if encoder else ())
+                chats += [text for one in kept for text in (one.context, one.context + one.reply)]
+                size += sum(len(one.context) + len(one.reply) for one in kept)
+            except BadRow as fault:
+                kept = fault
+            if prompt and prompt.is_document:
+                documents.append(prompt.turns[0])
+                size += len(prompt.turns[0])
+            writers.append((index, self._write((index, place, prompt), kept, encoder)))
+            if size > _BATCH_CHARACTERS:
+                break
+        return writers, chats, documents
+
+    def _kept_turns(self, prompt: Prompt | None, ends: Sequence[str]) -> list[Exchange]:
+        if prompt is None or not self.config.keep_replies or not (answers := prompt.answers):
+            return []
+        tokenizer, options, kept = self.target.tokenizer, prompt.template_options, []
+        for turn, answer in enumerate(answers):
+            before = prompt.messages(answers[:turn]) or [user("a")]
+            kept.append(exchange(tokenizer, before, answer, options, ends))
+            if len(kept[-1].context) > 64 * self.max_length:  # Surely past the limit, as all later turns are.
+                break
+        tokenizer.warn_of_changes(before, options, kept[-1].context)
+        return kept
+
+    def _write(self, source: Source, kept: list[Exchange] | BadRow, encoder: SegmentEncoder | None) -> Writer:
+        index, place, prompt = source
+        written = Written(place)
+        if prompt is None:
+            settings = Settings(temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS)
+            asked = yield Question(index, -1, self.user_opening, settings)
+            if asked.was_cut or not asked.message["content"].strip():
+                written.count("of the target's own prompts left out: empty or too long")
+                return written
+            prompt = Prompt(index, (asked.message["content"].strip(),))
+        written.name = prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ())
+        try:
+            if isinstance(kept, BadRow):
+                raise kept
+            given = prompt.labelled[0] if prompt.labelled else prompt.prompt_ids or (0,)
+            if not 0 <= min(given) <= max(given) < self.target.vocab_size:
+                raise BadRow("a token id is not in the target's vocabulary", f"it has {self.target.vocab_size} tokens")
+            if prompt.labelled or prompt.is_document:
+                self._add_whole(written, prompt, encoder)
+            elif self._add_kept(written, prompt, kept, encoder):
+                yield from self._add_generated(written, index, prompt, prompt.answers[: len(kept)])
+        except BadRow as fault:
+            written = Written(place)
+            written.tally.reject(fault, place, self.bad_rows)
+        for number, features in written.features.items():
+            if self.cache is not None and features is not None:
+                self.cache.add(written.samples[number].token_ids, features)
+        written.features.clear()
+        return written
+
+    def _add_whole(self, written: Written, prompt: Prompt, encoder: SegmentEncoder | None) -> None:
+        if prompt.labelled:
+            ids, mask = np.array(prompt.labelled[0], np.int32), np.array(prompt.labelled[1])
+            written.count("tokenised rows cut at max_length", len(ids) > self.max_length)
+            ids, mask = ids[: self.max_length], mask[: self.max_length]
+        else:
+            tokenizer = self.target.tokenizer
+            assert encoder is not None
+            end = next(iter(self.target.end_tokens), None) if tokenizer.end_token is None else tokenizer.end_token
+            ids = np.array(encoder.ended(encoder.encode(prompt.turns[0], is_plain=True), end), np.int32)
+            mask = np.ones(len(ids), bool)
+            written.count("documents split at max_length", len(ids) > self.max_length)
+        for start in range(0, len(ids), self.max_length):
+            part = slice(start, start + self.max_length)
+            # Nothing comes before a sample's first token, so it cannot be predicted.
+            bounds = np.flatnonzero(np.diff(np.r_[False, mask[part][1:], False])) + 1
+            if spans := tuple(map(tuple, bounds.reshape(-1, 2).tolist())):
+                written.samples.append(CorpusSample(ids[part], spans, written.name))  # type: ignore[arg-type]
+        written.count("rows left out: no supervised token lies within max_length", not written.samples)
+
+    def _has_room(self, written: Written, context: list[int], turns_left: int) -> bool:
+        if len(context) >= self.max_length:
+            written.count("replies left out: what comes before them fills max_length", turns_left)
+        return len(context) < self.max_length
+
+    def _add_kept(self, written: Written, prompt: Prompt, kept: list[Exchange], encoder: SegmentEncoder | None) -> bool:
+        """Returns whether there is room for more turns."""
+        for turn, (text, said, losses) in enumerate(kept):
+            assert encoder is not None
+            context = list(prompt.prompt_ids) if prompt.prompt_ids and not turn else encoder.encode(text)
+            if not self._has_room(written, context, prompt.turn_count - turn):
+                return False
+            reply, room = (
+                encoder.ended(encoder.continuation(text, said), self._turn_end),
+                self.max_length - len(context),
+            )
+            for loss in losses:
+                written.count(loss)
+            written.count("replies cut at max_length", len(reply) > room)
+            written.add_turn(context, reply[:room])
+        return True
+
+    def _add_generated(
+        self, written: Written, index: int, prompt: Prompt, answers: list[Message]
+    ) -> Generator[Question, Answer, None]:
+        for turn in range(len(answers), prompt.turn_count):
+            messages = None if prompt.prompt_ids and not turn else prompt.messages(answers)
+            context = self._context(prompt, answers, messages)
+            if not self._has_room(written, context, prompt.turn_count - turn):
+                return
+            settings, room = self.config.settings(), self.max_length - len(context)
+            settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
+            answer = yield Question(index, turn, context, settings, messages, prompt.template_options)
+            reply = answer.ids[:room]
+            written.count("replies written by the target, since the row has none", self.config.keep_replies)
+            # What comes before a loop is sound text, which took as long to write as any other.
+            sound = length_before_loop(reply) if self.config.loop_filter else len(reply)
+            if answer.refusal:
+                written.tally.add("replies left out: the request failed", f"{written.place} ({answer.refusal})")
+            elif sound == len(reply) > 0:
+                limit = "max_new_tokens" if self.config.max_new_tokens <= room else "max_length"
+                written.count(f"replies cut at {limit}", answer.was_cut or len(answer.ids) > room)
+                written.add_turn(context, reply, answer.features)
+                answers = [*answers, answer.message]
+                continue
+            elif sound >= LOOP_TOKENS:
+                written.count("replies cut where they began to loop")
+                written.add_turn(context, reply[:sound], answer.features)
+            else:
+                written.count("replies left out: empty, or looping from the start")
+            written.count("replies left out: an earlier one looped or failed", prompt.turn_count - turn - 1)
+            return
+
+    def _context(self, prompt: Prompt, answers: list[Message], messages: list[Message] | None) -> list[int]:
+        if messages is not None:
+            self.target.origin.require_tokenizer("text")
+        try:
+            if messages and (prompt.template_options or prompt.uses_tools):
+                text = self.target.tokenizer.format_quietly(messages, True, prompt.template_options)
+                check_tools_are_shown(messages, prompt.template_options, text)
+            return turn_ids(self.target, prompt, answers)
+        except BadRow:
+            raise
+        except (JspecError, TypeError) as error:
+            raise BadRow("the chat template refuses this conversation", str(error)[:200]) from None

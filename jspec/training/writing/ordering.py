@@ -1,0 +1,64 @@
+"""Which row comes when, and running many conversations at once without that changing the corpus."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from jspec.training.writing.config import CorpusConfig
+from jspec.training.writing.conversation import Writer, Written
+from jspec.training.writing.questions import Answer, Answerer
+
+_MOST_HELD = 4096  # Finished rows that may wait behind a slow one.
+
+
+def shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Iterator[int | None]:
+    """Each source's row, shuffled so that any start of a corpus is a fair mix. None is a prompt of the target's own."""
+    if count is not None:
+        rng = np.random.default_rng(config.seed)
+        for row in rng.permutation(count):
+            while rng.random() < config.own_prompts:
+                yield None
+            yield int(row)
+    if endless and (count is None or config.own_prompts):
+        yield from itertools.repeat(None)
+
+
+def in_order(
+    answerer: Answerer, writers: Iterator[tuple[int, Writer]], wanted: float = math.inf, longest: int = 2
+) -> Iterator[tuple[int, Written]]:
+    """Run writers side by side, and yield what they wrote by index. `wanted` is how many tokens will be taken."""
+    running: dict[Hashable, tuple[int, Writer]] = {}
+    started: deque[int] = deque()
+    finished: dict[int, Written] = {}
+    rows, tokens = 1, longest // 2  # A first guess at the tokens per row.
+
+    def advance(index: int, writer: Writer, answer: Answer | None) -> None:
+        nonlocal rows, tokens, wanted
+        try:
+            question = writer.send(answer)  # type: ignore[arg-type]
+        except StopIteration as stop:
+            finished[index] = stop.value
+            size = sum(sample.tokens for sample in stop.value.samples)
+            rows, tokens, wanted = rows + 1, tokens + size, wanted - size
+        else:
+            running[answerer.submit(question)] = index, writer
+
+    def has_room() -> bool:
+        """Start no more than seem needed: what is still running at the end is thrown away."""
+        return len(running) < answerer.capacity and len(started) < _MOST_HELD and len(running) * tokens / rows < wanted
+
+    while True:
+        while has_room() and (following := next(writers, None)):
+            started.append(following[0])
+            advance(*following, None)
+            if not running:
+                break
+        if not started:
+            return
+        for ticket, answer in answerer.finished() if running else ():
+            advance(*running.pop(ticket), answer)
+        while started and started[0] in finished:
+            yield started[0], finished.pop(started.popleft())
