@@ -1,32 +1,45 @@
-"""XLA's account of the memory of one training step at Llama-3.1-8B's shape. It allocates nothing."""
+"""XLA's account of the memory of one EAGLE-3 training step at Llama-3.1-8B's shape, compiled for an H100.
+
+    python -m experiments.training_memory [TOKENS ...]
+
+It allocates nothing and needs no GPU. `make test-cuda` installs what it needs.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import jspec
+from experiments.gpu.absent_card import compile_for
 from jspec.heads.eagle import Eagle3, Eagle3Config
-from jspec.heads.random_weights import LLAMA_8B
-from jspec.models.families.llama import Llama
-from jspec.models.weights import cast
+from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.training.losses import cross_entropy
 from jspec.training.packing import Rows
-from jspec.training.step import Learned, Objective, train_step, trainable
+from jspec.training.step import Objective, start_learning, train_step, without_params
 
 
-def training_step_bytes(tokens=2048, unroll=7, draft_vocab=32_000):
-    objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, unroll, remat=True)
+def training_step_bytes(tokens, layers=32, unroll=7, draft_vocab=32_000):
+    """For one row, all of it supervised, with the target's weights and its pass over the row."""
+    objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, unroll, remat=True, kernel="mosaic")
 
     def arguments():
-        target = cast(Llama(LLAMA_8B, nnx.Rngs(0)), jnp.bfloat16)
-        head = Eagle3(Eagle3Config(own_lm_head=True), target, jnp.arange(draft_vocab), nnx.Rngs(0))
-        params, ids = trainable(head), jnp.zeros((1, tokens), jnp.int32)
-        learned = Learned(params, objective.optimizer.init(params))
-        return learned, head, target, Rows(ids, ids, ids, ids > 0), None, jax.random.PRNGKey(0)
+        target = random_target(LLAMA_8B | {"num_hidden_layers": layers})
+        head = Eagle3(Eagle3Config((0, 1, 2), own_lm_head=True), target, jnp.arange(draft_vocab), nnx.Rngs(0))
+        ids, learned = jnp.zeros((1, tokens), jnp.int32), start_learning(head, objective.optimizer)
+        return learned, without_params(head), target, Rows(ids, ids, ids, ids > 0), None, jax.random.PRNGKey(0)
 
-    memory = train_step.lower(*jax.eval_shape(arguments), objective).compile().memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    with tempfile.TemporaryDirectory() as dump:
+        memory = compile_for(
+            "sm_90a", train_step, jax.eval_shape(arguments), Path(dump), (objective,)
+        ).memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
 
 
 if __name__ == "__main__":
-    print(f"{training_step_bytes() / 1e9:.1f} GB on {jax.default_backend()}")
+    for tokens in map(int, sys.argv[1:] or [8192]):
+        print(f"{tokens} tokens: {training_step_bytes(tokens) / 1e9:.1f} GB")

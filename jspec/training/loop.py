@@ -58,9 +58,9 @@ class Run:
         if first:
             say(f"Resuming from step {first}.")
         if self._cache and first < config.steps:
-            needed = np.unique(np.concatenate([self._batch(step) for step in range(first + 1, config.steps + 1)]))
+            needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, config.steps + 1)]))
             self._cache.fill(self.packing, needed)
-        seen = sum(int(self.packing.supervised[self._batch(step)].sum()) for step in range(1, first + 1))
+        seen = sum(int(self.packing.supervised[self.batch(step)].sum()) for step in range(1, first + 1))
         scores = Scores(self.folder if self.is_kept else None, self.notes, rows_until(self.folder, first))
 
         def validate(step: int) -> Metrics:
@@ -85,7 +85,7 @@ class Run:
                     learned, measured = self._take_step(step, learned, head)
                 if step == 1 and at_start:  # A step measures its loss before it changes the weights.
                     log.add({"step": 0, "tokens": 0, **measured, **at_start})
-                seen += int(self.packing.supervised[self._batch(step)].sum())
+                seen += int(self.packing.supervised[self.batch(step)].sum())
                 log.add({"step": step, "tokens": seen, **measured, **validate(step)})
                 update(step, f"loss {measured['loss']:.3f}, accuracy {measured['accuracy'][0]:.0%}")
                 stop = on_any_host(signals[0] if signals else 0)
@@ -117,12 +117,12 @@ class Run:
             self._frequency = self.packing.token_counts(target.vocab_size)[self._draft_ids]
         return Validation(target, self.held_out, taps_in, self.packing.length, self.config) if self.held_out else None
 
-    def _batch(self, step: int) -> np.ndarray:
+    def batch(self, step: int) -> np.ndarray:
         """The rows of a step, which is counted from 1."""
         return rows_for_step(step - 1, self.rows_per_step, len(self.packing), self.config.seed)
 
     def _take_step(self, step: int, learned: Learned, head: Head) -> tuple[Learned, Metrics]:
-        config, rows, columns = self.config, self.packing.rows(self._batch(step)), None
+        config, rows, columns = self.config, self.packing.rows(self.batch(step)), None
         if config.sampled_vocab:
             in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
             columns = columns_for_step(step, config.sampled_vocab, self._frequency, in_batch, config.seed)
