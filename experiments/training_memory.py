@@ -18,8 +18,9 @@ from experiments.gpu.absent_card import compile_for
 from jspec.heads.eagle import Eagle3, Eagle3Config
 from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.training.losses import cross_entropy
+from jspec.training.objectives import Objective
 from jspec.training.packing import Rows
-from jspec.training.step import Objective, start_learning, train_step, without_params
+from jspec.training.step import start_learning, train_step, without_params
 
 
 def training_step_bytes(tokens, layers=32, unroll=7, draft_vocab=32_000):

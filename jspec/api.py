@@ -14,9 +14,12 @@ from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.decode import Decoder, Round, State, prefill, start, step
+from jspec.drafters.block import BlockDrafter
 from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.growth import Beam
+from jspec.drafters.growth.best_first import BestFirst
 from jspec.drafters.growth.choices import Choices, Frontier
+from jspec.drafters.growth.fixed import FixedConfig, FixedShape
 from jspec.drafters.growth.levels import grow
 from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter
@@ -53,6 +56,8 @@ __all__ = [
     "AuditReport",
     "Bandit",
     "Beam",
+    "BestFirst",
+    "BlockDrafter",
     "CachedAttention",
     "Call",
     "Candidates",
@@ -69,6 +74,8 @@ __all__ = [
     "Endpoint",
     "Engine",
     "EngineConfig",
+    "FixedConfig",
+    "FixedShape",
     "Frontier",
     "Growth",
     "Head",

@@ -13,15 +13,16 @@ from jspec.common.pytrees import Notes, as_pytree
 from jspec.core import plugins
 from jspec.core.growth import Growth
 from jspec.core.protocols import Drafter, Verifier, drafter_hook, taps_of, verifier_flag
-from jspec.core.tree import PLAIN, TreeShape
+from jspec.core.tree import DEFAULT_DEPTH, PLAIN, TreeShape
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.devices.tuning_file import tuning_digest, tuning_for
-from jspec.drafters.growth import GROWTH_RULES
+from jspec.drafters.combining import merged_factory
+from jspec.drafters.growth import GROWTH_RULES, Beam
 from jspec.drafters.model import load_model_drafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
-from jspec.heads.drafting import load_head_and_ngram, load_head_drafter
+from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader
 from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
@@ -29,21 +30,33 @@ from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import Fields, algorithms, later_facts, later_option, options_of
 from jspec.verifiers import VERIFIERS
 
-DEFAULT_DEPTH = DEFAULT_WIDTH = 4
 ControlFlowName = Literal["auto", "loops", "unrolled"]
 
 DRAFTERS: dict[str, Callable[..., Any]] = {
     "none": NoDrafter,
-    "head": load_head_drafter,
-    "eagle": load_head_drafter,
+    **{name: HeadLoader(name).load for name in HEAD_DRAFTERS},
     "model": load_model_drafter,
     "ngram": NgramDrafter,
-    "eagle+ngram": load_head_and_ngram,
 }
 
 find_growth = partial(plugins.find, "growth rule", built_in=GROWTH_RULES)
-find_drafter = partial(plugins.find, "drafter", built_in=DRAFTERS)
 find_verifier = partial(plugins.find, "verifier", built_in=VERIFIERS)
+
+
+def drafter_parts(name: str) -> list[plugins.Factory]:
+    """One drafter, or the two of A+B. A plus sign in a path joins nothing."""
+    first, plus, second = name.partition("+")
+    names = [first, second] if plus and (first in DRAFTERS or ":" in first or ":" not in name) else [name]
+    require(
+        len(names) == 1 or ("none" not in names and "+" not in second.partition(":")[0].partition("/")[0]),
+        f"{name!r} must join two drafters, and not 'none'.",
+    )
+    return [plugins.find("drafter", one, DRAFTERS) for one in names]
+
+
+def find_drafter(name: str) -> plugins.Factory:
+    parts = drafter_parts(name)
+    return parts[0] if len(parts) == 1 else merged_factory(*parts)
 
 
 def build_decoder(
@@ -60,6 +73,7 @@ def build_decoder(
     verifier_options: Mapping[str, Any] | None = None,
     growth: str | Growth | None = None,
     growth_options: Mapping[str, Any] | None = None,
+    coupled: bool = False,
 ) -> Decoder:
     """Join a target, a drafter, a verifier and the bounds of a tree.
 
@@ -67,7 +81,8 @@ def build_decoder(
 
     Args:
         target: From `load_target`.
-        drafter: "none", "head" (or "eagle"), "model", "ngram", "eagle+ngram", or your own.
+        drafter: "none", "head" for any head, "eagle", "dflash", "dspark", "model", "ngram", your own, or any two as
+            "A+B".
         verifier: "match", "rejection", "block", "typical", or your own.
         depth: Levels below the root. The default is 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
@@ -76,8 +91,9 @@ def build_decoder(
         control_flow: "loops" or "unrolled", which changes only speed. "auto" is "loops" on a CPU.
         drafter_options: For a drafter that is given by name, such as `{"draft": "runs/head"}`.
         verifier_options: For a verifier that is given by name.
-        growth: How the tree grows: "beam", or your own. The default is the drafter's.
+        growth: How the tree grows: "beam", "best_first", "fixed", or your own. The default is the drafter's.
         growth_options: For a growth rule that is given by name.
+        coupled: Rank the drafter's choices with the noise that the target will sample with. It needs "match".
 
     Returns:
         A decoder for `evaluate`, `Engine` or `step`.
@@ -87,17 +103,7 @@ def build_decoder(
     if control_flow == "auto":
         control_flow = "loops" if jax.default_backend() == "cpu" else "unrolled"
     built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target, ("verify",))
-    shape = tree_shape(built_verifier, depth, width, nodes) if drafter != "none" else PLAIN
     built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
-    if isinstance(built_drafter, NoDrafter):
-        shape = PLAIN
-        if (depth, width, nodes) != (None, None, None):
-            warn("depth, width and nodes have no effect with the drafter 'none'.")
-    elif max(depth or 0, width or 0) >= shape.nodes:
-        warn(
-            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Set nodes.",
-            once=True,
-        )
     target.check_taps(taps_of(built_drafter))
     drafter_hook(built_drafter, "check")(target)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
@@ -105,19 +111,56 @@ def build_decoder(
     if growth is not None:
         rule = _build("growth", growth, growth_options, target, ("priority",))[0]
         built_drafter = drafter_hook(built_drafter, "with_growth")(rule)
+    shape = _shape_for(built_drafter, built_verifier, depth, width, nodes, coupled)
     kernel = resolve_kernel(kernel, target)
     return Decoder(
         target, built_drafter, built_verifier, shape, kernel, notes, target.mesh, control_flow, tuning_for(kernel)
     )
 
 
-def tree_shape(verifier: Verifier, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
-    depth, width = DEFAULT_DEPTH if depth is None else depth, DEFAULT_WIDTH if width is None else width
+def _shape_for(
+    drafter: Drafter, verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, coupled: bool
+) -> TreeShape:
+    if isinstance(drafter, NoDrafter):
+        if (depth, width, nodes, coupled) != (None, None, None, False):
+            warn("depth, width, nodes and coupled have no effect with the drafter 'none'.")
+        return PLAIN
+    rule, most = getattr(drafter, "growth", None), getattr(drafter, "max_depth", None)
     require(
-        width == 1 or not verifier_flag(verifier, "chains_only"),
-        f"This verifier takes chains only: set width 1, not {width}.",
+        rule or not coupled, f"The drafter {type(drafter).__name__} grows no tree with `grow`, so it cannot be coupled."
     )
-    return TreeShape.checked(depth, width, nodes, verifier_flag(verifier, "samples_children"))
+    if most and depth is None and not getattr(rule, "paths", None):
+        depth = min(most, DEFAULT_DEPTH)
+        if depth < most:
+            warn(f"This head can draft {most} tokens, but the depth is {depth} unless it is set.", once=True)
+    shape = tree_shape(verifier, depth, width, nodes, rule, coupled)
+    require(
+        not most or shape.depth <= most,
+        f"The head was trained to predict {most} tokens, so depth can be at most {most}, not {shape.depth}.",
+    )
+    if max(depth or 0, width or 0) >= shape.nodes and not getattr(rule, "paths", None):
+        warn(
+            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Set nodes.",
+            once=True,
+        )
+    return shape
+
+
+def tree_shape(
+    verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, growth: Growth | None = None,
+    coupled: bool = False,
+) -> TreeShape:  # fmt: skip
+    shape = growth.shape(depth, width, nodes) if hasattr(growth, "shape") else Beam().shape(depth, width, nodes)  # type: ignore[union-attr]
+    require(
+        shape.width == 1 or not verifier_flag(verifier, "chains_only"),
+        f"This verifier takes chains only: set width 1, not {shape.width}.",
+    )
+    require(
+        not coupled or verifier_flag(verifier, "same_text"),
+        "coupled needs the verifier 'match'. Any other draws with noise that the drafter has then seen, which biases "
+        "the text.",
+    )
+    return dataclasses.replace(shape, sampled=verifier_flag(verifier, "samples_children"), coupled=coupled)
 
 
 def _build(
@@ -127,6 +170,11 @@ def _build(
         factory = {"drafter": find_drafter, "verifier": find_verifier, "growth": find_growth}[kind](method)
         name, config, method = factory.name, factory.config(options), factory(options, target=target)
         sources = [factory.build, type(method)]
+        if kind == "drafter" and "head" in name.split("+"):  # The head says what it is.
+            parts = zip(name.split("+"), getattr(method, "parts", [method]), strict=False)
+            name = "+".join(
+                getattr(getattr(one, "head", None), "drafter_name", own) if own == "head" else own for own, one in parts
+            )
     else:
         require(not options, f"{kind}_options go with a {kind}'s name. An object carries its own.")
         require(not isinstance(method, type), f"The {kind} must be an instance, not the class {method!r}.")
@@ -156,7 +204,8 @@ def describe(decoder: Decoder) -> Fields:
         "drafter": _describe_method(decoder.notes["drafter"], drafter) | {"weights": weights_digest(drafter)},
         "verifier": _describe_method(decoder.notes["verifier"], verifier)
         | {"lossless": verifier_flag(verifier, "lossless")},
-        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes},
+        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes}
+        | ({"coupled": True} if shape.coupled else {}),
         "dtype": decoder.target.dtype.name,
         "kernel": decoder.kernel,
         "tuning": tuning_digest(decoder.tuning),

@@ -18,7 +18,7 @@ from jspec.common.pytrees import Notes, Record, pick, static
 from jspec.core.control_flow import ControlFlow, control_flow
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import Commit, Drafter, Target, Verifier, taps_of
-from jspec.core.sampling import distribution, draft_key, draw, only_if, penalise
+from jspec.core.sampling import Noise, distribution, draft_key, draw, only_if, penalise
 from jspec.core.sequences import Emitted, Sequences, check_prompt, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
@@ -127,11 +127,18 @@ def _check_room(decoder: Decoder, state: State) -> None:
 
 @jax.named_scope("draft")
 def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
+    tree, drafter_state = unchecked_proposal(decoder, state)
+    return tree.repaired(state.sequences.newest, decoder.target.vocab_size, decoder.shape.levels), drafter_state
+
+
+def unchecked_proposal(decoder: Decoder, state: State) -> tuple[Tree, Any]:
     sequences, shape = state.sequences, decoder.shape
     keys = jax.vmap(draft_key)(sequences.key, state.cache.length)
+    sampling = sequences.sampling
+    if shape.coupled:
+        sampling = sampling.replace(noise=Noise(sequences.key, state.cache.length, decoder.target.vocab_size))
     with control_flow(decoder.control_flow):
-        tree, drafter_state = decoder.drafter.propose(keys, state.drafter, shape, sequences.sampling)
-    return tree.repaired(sequences.newest, decoder.target.vocab_size, shape.levels), drafter_state
+        return decoder.drafter.propose(keys, state.drafter, shape.for_drafters(), sampling)
 
 
 @jax.named_scope("verify")

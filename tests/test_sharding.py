@@ -39,6 +39,7 @@ def losses(folder):
     ("shape", "drafter", "kernel"),
     [
         ((2, 2), "eagle+ngram", "xla"),
+        pytest.param((2, 2), "dspark", "xla", marks=pytest.mark.slow),
         pytest.param((1, 4), "model", "xla", marks=pytest.mark.slow),
         pytest.param((4, 1), "eagle", "xla", marks=pytest.mark.slow),
         pytest.param((2, 2), "eagle", "pallas", marks=pytest.mark.slow),

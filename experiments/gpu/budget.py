@@ -26,8 +26,9 @@ from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
 from jspec.storage.files import write_json, write_text
 from jspec.training.losses import cross_entropy
+from jspec.training.objectives import Objective
 from jspec.training.packing import Rows
-from jspec.training.step import Objective, start_learning, train_step, without_params
+from jspec.training.step import start_learning, train_step, without_params
 
 BUDGET_FILE = Path(__file__).with_name("budget.json")
 CONTEXT, CHUNK, DEPTH, NODES = 2048, 512, 7, 32

@@ -17,8 +17,9 @@ from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy
+from jspec.training.objectives import Objective
 from jspec.training.packing import pack
-from jspec.training.step import Objective, start_learning, train_step
+from jspec.training.step import start_learning, train_step
 from jspec.workflows.tune import TuneOptions, tune_kernels
 from pallas_kernels import self_check
 from pallas_kernels.gather_path import gather_paths

@@ -1,5 +1,6 @@
 """The key-value cache, addressed by position so that a rejected node needs no undoing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar
@@ -71,6 +72,14 @@ class KVCache(Record):
         """The cache with the first `count` [B] scratch slots of each row made final."""
         return self.replace(length=self.length + count)
 
+    def written(self, by_layer: Sequence[tuple[Array, Array]]) -> "KVCache":
+        """The cache with keys and values [B, T, Hkv, D] in its first T scratch slots, from `by_layer`, which has a
+        pair for each layer. This is for tokens that attend to nothing.
+        """
+        write = per_shard(lambda *operands: (_write(*operands),), self.mesh, (1, 2, 2, None), (1,))
+        pairs = zip(self.layers, by_layer, strict=True)
+        return self.replace(layers=tuple(write(layer, *new, self.length)[0] for layer, new in pairs))
+
     def reset(self) -> "KVCache":
         """The same memory, with every row empty."""
         return self.replace(length=jnp.zeros_like(self.length))
@@ -128,7 +137,13 @@ def _write_and_attend(
     kernel: Kernel, tuning: Tuning, window: int, layer: Array, queries: Array, keys: Array, values: Array,
     prefix: Array, offset: Array, mask: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
-    slots = (prefix + offset)[:, None] + jnp.arange(keys.shape[1])
+    layer = _write(layer, keys, values, prefix + offset)
+    blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
+    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window)
+
+
+def _write(layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> Array:
+    slots = start[:, None] + jnp.arange(keys.shape[1])
     # A select, unlike a stack, fuses into the write, together with RoPE before it.
     both = jnp.where(jnp.arange(2)[:, None] == 0, keys[..., None, :], values[..., None, :])
     rows, heads, halves = (
@@ -137,9 +152,7 @@ def _write_and_attend(
         jnp.arange(2),
     )
     # Only the padding of a prompt chunk can fall off the end.
-    layer = layer.at[rows, heads, halves, slots[..., None, None]].set(both, mode="drop", unique_indices=True)
-    blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
-    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window)
+    return layer.at[rows, heads, halves, slots[..., None, None]].set(both, mode="drop", unique_indices=True)
 
 
 def causal_mask(batch: int, length: int) -> Bool[Array, "B T T"]:

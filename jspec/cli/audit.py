@@ -17,6 +17,8 @@ class Audit:
     """A name or module:attr. The default is to try both match and rejection."""
     growth: str | None = None
     """A growth rule to try the drafter with: a name or module:attr."""
+    coupled: bool = False
+    """Let the drafter see the target's noise, even under a verifier that this biases."""
     growth_options: dict[str, Any] = field(default_factory=dict)
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
@@ -25,9 +27,11 @@ class Audit:
 def main(arguments: Sequence[str]) -> int:
     options, passed = parse(Audit, "audit", arguments), True
     named = {"architecture": options.drafter_options.get("arch"), "growth": options.growth}
-    extras = "".join(f", {kind} {name}" for kind, name in named.items() if name)
+    extras = "".join(f", {kind} {name}" for kind, name in named.items() if name) + ", coupled" * options.coupled
     for drafter in [options.drafter] if options.drafter else ["model", "ngram"]:
-        for verifier in [options.verifier] if options.verifier else ["match", "rejection"]:
+        for verifier in (
+            [options.verifier] if options.verifier else ["match"] if options.coupled else ["match", "rejection"]
+        ):
             report = audit(
                 drafter,
                 verifier,
@@ -35,6 +39,7 @@ def main(arguments: Sequence[str]) -> int:
                 verifier_options=options.verifier_options,
                 growth=options.growth,
                 growth_options=options.growth_options,
+                coupled=options.coupled,
             )
             print(printable(f"drafter {drafter}, verifier {verifier}{extras}\n{report}\n"), flush=True)
             passed &= report.passed

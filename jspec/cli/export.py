@@ -13,7 +13,7 @@ from jspec.models.loading import DTypeName, load_target
 
 @dataclass(frozen=True)
 class Export:
-    """Write a head for SafeAILab's EAGLE, for SGLang (specforge) or for vLLM (speculators)."""
+    """Write a head for SafeAILab's EAGLE, SGLang (specforge, or dflash for a block head) or vLLM (speculators)."""
 
     head: tyro.conf.Positional[str]
     """A folder or a Hugging Face name."""

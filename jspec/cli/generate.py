@@ -15,6 +15,8 @@ from jspec.data.prompts import load_prompts
 from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.idle_options import warn_of_idle_options
+from jspec.heads.drafting import HEAD_DRAFTERS
+from jspec.heads.files import predicted_tokens_of
 from jspec.workflows.options import DecodingOptions
 
 # At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
@@ -36,13 +38,18 @@ class Generate(DecodingOptions):
     def for_this_platform(self) -> "Generate":
         method = self.method
         has_tree = (method.depth, method.width, method.nodes) != (None, None, None)
-        if has_tree or method.drafter == "none" or jax.default_backend() != "cpu":
+        if has_tree or method.growth_options.get("paths") or method.drafter == "none" or jax.default_backend() != "cpu":
             return self
         options = method.drafter_options
         takes_it = "min_confidence" in find_drafter(method.drafter).option_names and not options.get("arch")
         if takes_it and options.get("min_confidence") is None:
             options = options | {"min_confidence": CPU_MIN_CONFIDENCE}
-        return changed(self, drafter_options=options, **CPU_TREE)
+        return changed(self, drafter_options=options, **CPU_TREE | {"depth": min(CPU_TREE["depth"], self._reach())})
+
+    def _reach(self) -> int:
+        """How deep the head can draft, from its config alone."""
+        runs_a_head = {*self.method.drafter.split("+")} & HEAD_DRAFTERS.keys()
+        return (runs_a_head and self.method.draft and predicted_tokens_of(self.method.draft)) or CPU_TREE["depth"]  # type: ignore[return-value]
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -35,9 +35,10 @@ def _configs_of_methods(cls: Any, command: str, arguments: Sequence[str]) -> dic
     for kind, _ in tables.values():
         first_pass.add_argument(f"--{kind}", default=fields[kind][1])
     first_pass.add_argument("--target", nargs="?", default=DEFAULT_TARGET)
+    first_pass.add_argument("--draft", nargs="?")
     names = vars(first_pass.parse_known_args(arguments)[0])
     if issubclass(cls, DecodingOptions):
-        names["drafter"] = cls.drafter_for(names["drafter"], names["target"] or "")
+        names["drafter"] = cls.drafter_for(names["drafter"], names["target"] or "", names["draft"])
     return {table: names[kind] and find(names[kind]).config_type for table, (kind, find) in tables.items()}
 
 

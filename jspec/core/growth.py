@@ -5,7 +5,7 @@ from typing import Protocol
 from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record
-from jspec.core.tree import TreeShape
+from jspec.core.tree import DEFAULT_DEPTH, DEFAULT_WIDTH, TreeShape
 
 
 class Candidates(Record):
@@ -33,6 +33,18 @@ class Growth(Protocol):
     `Tree.scores` stay log-probabilities. A rule changes only which tokens are guessed, so it cannot change the target's
     text.
     """
+
+    ignores_tokens: bool = False
+    """Set this if priorities depend only on ranks and depths, and never favour a sibling over an elder one. They then
+    also choose which sampled children are kept."""
+
+    def shape(self, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
+        """The tree's bounds, from the `depth`, `width` and `nodes` that were asked for, or a `JspecError`. Set the
+        result's `frontier` to expand more than `width` nodes on each level.
+        """
+        return TreeShape.checked(
+            DEFAULT_DEPTH if depth is None else depth, DEFAULT_WIDTH if width is None else width, nodes
+        )
 
     def priority(self, candidates: Candidates, shape: TreeShape) -> Float[Array, "B C"]:
         """Rank one level's candidates. It runs under `jit`.

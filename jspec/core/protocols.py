@@ -128,6 +128,8 @@ class Drafter(Protocol):
     """The target's layers whose input it wants in `Commit.features`. `FINAL_TAP` is the last hidden state."""
     growth: Growth | None = None
     """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
+    max_depth: int | None = None
+    """The deepest level that it can draft, if there is one."""
 
     def init(self, spec: StateSpec) -> Any:
         """The state of `spec.batch` empty rows. Its shapes and dtypes must stay the same from then on."""

@@ -7,11 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jspec.common.pytrees import Record
+from jspec.common.pytrees import Record, static
 from jspec.core.control_flow import repeat, unrolled
 
 # Separate streams of a sample's key, so that no noise is used twice.
 _TOKEN_STREAM, _DRAFT_STREAM, _TEST_STREAM = range(3)
+
+
+class Noise(Record):
+    """Where the noise comes from that the target will draw each row's next tokens with."""
+
+    key: UInt32[Array, "*B 2"]
+    root_position: Int[Array, "*B"]
+    vocab_size: int = static()
 
 
 class Sampling(Record):
@@ -25,6 +33,8 @@ class Sampling(Record):
     """1 is off."""
     repetition_penalty: Float[Array, "*B"]
     """1 is off."""
+    noise: Noise | None = None
+    """For `grow`, while a coupled tree is drafted."""
 
 
 @jax.custom_batching.custom_vmap
@@ -109,9 +119,13 @@ def draw(key: UInt32[Array, "2"], position: Int[Array, ""], probs: Float[Array, 
     """
 
     def perturb(probs: Array) -> Array:
-        return jnp.log(probs) + jax.random.gumbel(_stream(key, _TOKEN_STREAM, position), probs.shape, mode="low")
+        return jnp.log(probs) + token_noise(key, position, len(probs))
 
     return argmax(only_if("sampled", probs.max() < probs.sum(), perturb, probs))
+
+
+def token_noise(key: UInt32[Array, "2"], position: Int[Array, ""], vocab_size: int) -> Float[Array, "V"]:
+    return jax.random.gumbel(_stream(key, _TOKEN_STREAM, position), (vocab_size,), mode="low")
 
 
 def uniform(key: UInt32[Array, "2"], position: Int[Array, ""], node: Int[Array, ""]) -> Float[Array, ""]:

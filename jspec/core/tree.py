@@ -7,7 +7,7 @@ Axis names, used throughout jspec:
     H  hidden size           F  tapped features         D  head size       Hq, Hkv  attention heads
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -18,7 +18,7 @@ from pallas_kernels.common import round_up
 
 MAX_NODES = 512
 USUAL_SCRATCH = 128  # Spare slots of a cache. All trees that fit in them share one state and its programs.
-DEFAULT_NODES = 16
+DEFAULT_DEPTH, DEFAULT_WIDTH, DEFAULT_NODES = 4, 4, 16
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,25 @@ class TreeShape:
     """The tree's size, root included."""
     sampled: bool = False
     """Whether the verifier wants children that are drawn at random, and not the likeliest."""
+    coupled: bool = False
+    """Whether choices are ranked with the noise that the target will sample with."""
+    frontier: int | None = None
+    """The nodes expanded on each level, if the growth rule does not leave that to `width`. A drafter never sees this:
+    it is given that number as `width`."""
+    children: int | None = None
+    """In the shape that a drafter is given, the most children of a node, if that is less than `width`."""
 
     @classmethod
-    def checked(cls, depth: int, width: int, nodes: int | None = None, sampled: bool = False) -> "TreeShape":
+    def checked(
+        cls, depth: int, width: int, nodes: int | None = None, sampled: bool = False, most: int | None = None
+    ) -> "TreeShape":
         """A shape from `depth`, `width`, `nodes` and `sampled`, or a `JspecError`. `nodes` defaults to 16, or all
-        that fit.
+        that fit. That is `most`, and by default what a beam of `width` can fill.
         """
         require(depth >= 1, f"depth must be at least 1, not {depth}. For plain decoding use the drafter 'none'.")
         require(width >= 1, f"width must be at least 1, not {width}.")
         require(width < MAX_NODES, f"width must be below {MAX_NODES}, the most nodes in a tree, not {width}.")
-        most = 1 + width + (depth - 1) * width**2
+        most = most or 1 + width + (depth - 1) * width**2
         nodes = min(most, DEFAULT_NODES) if nodes is None else nodes
         require(2 <= nodes <= MAX_NODES, f"nodes must be from 2 to {MAX_NODES}, not {nodes}.")
         require(
@@ -58,9 +67,18 @@ class TreeShape:
         return min(self.depth, self.nodes - 1)
 
     @property
+    def most_children(self) -> int:
+        """The most children of a node."""
+        return self.children or self.width
+
+    def for_drafters(self) -> "TreeShape":
+        """With the size of a frontier as its `width`, which is what a drafter sizes its arrays by."""
+        return self if self.frontier is None else replace(self, width=self.frontier, frontier=None, children=self.width)
+
+    @property
     def scratch(self) -> int:
         """The spare slots that a cache needs: for the tree, and for the root and every frontier of a drafter."""
-        return round_up(max(self.nodes, 1 + self.levels * self.width), USUAL_SCRATCH)
+        return round_up(max(self.nodes, 1 + self.levels * (self.frontier or self.width)), USUAL_SCRATCH)
 
 
 PLAIN = TreeShape(depth=0, width=1, nodes=1)

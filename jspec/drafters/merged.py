@@ -34,6 +34,11 @@ class MergedDrafter(Drafter):
     def __init__(self, first: Drafter, second: Drafter):
         self.first, self.second = as_pytree(first), as_pytree(second)
         self.taps: Taps = tuple(dict.fromkeys(taps_of(first) + taps_of(second)))
+        # A block head brings its own default rule and its limit.
+        if rules := [rule for part in self.parts if type(rule := getattr(part, "growth", None) or Beam()) is not Beam]:
+            self.growth = rules[0]
+        if limits := [limit for part in self.parts if (limit := getattr(part, "max_depth", None))]:
+            self.max_depth = min(limits)
 
     @property
     def parts(self) -> tuple[Drafter, Drafter]:
@@ -83,8 +88,9 @@ class MergedDrafter(Drafter):
             return choices(frontier.columns), None
 
         root = joined.tokens[:, 0]
+        once = replace(shape, coupled=False)  # The parts' scores have the noise in them already.
         tree, _ = grow(
-            key, shape, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
+            key, once, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
         )
         return tree, (first_state, second_state)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -78,7 +78,13 @@ class Bandit(Policy):
     def below(cls, largest: TreeShape) -> "Bandit":
         """A bandit over plain decoding, `largest`, and trees with each power of two of nodes from four up to it."""
         smaller = [
-            TreeShape(min(largest.depth, nodes - 1), min(largest.width, nodes // 2), nodes)
+            replace(
+                largest,
+                depth=min(largest.depth, nodes - 1),
+                width=min(largest.width, nodes // 2),
+                nodes=nodes,
+                frontier=largest.frontier and min(largest.frontier, nodes - 2),
+            )
             for nodes in (4, 8, 16, 32, 64, 128, 256)
             if nodes < largest.nodes
         ]

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jspec import decode
-from jspec.build import DRAFTERS, build_decoder, find_drafter, find_verifier, plain
+from jspec.build import build_decoder, drafter_parts, find_drafter, find_verifier, plain
 from jspec.common.console import announced
 from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import take_rows
@@ -19,13 +19,14 @@ from jspec.core.protocols import Commit, taps_of, verifier_flag
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree, TreeShape
 from jspec.decode import Decoder, Round, State
+from jspec.drafters.combining import split_options
 from jspec.drafters.merged import MergedDrafter
-from jspec.drafters.model import ModelDrafter, load_model_drafter
-from jspec.drafters.ngram import NgramDrafter
+from jspec.drafters.model import ModelDrafter
 from jspec.evaluation.toy import exact_distribution, greedy_outputs, toy_model
-from jspec.heads.drafting import drafter_of, load_head_and_ngram, load_head_drafter
-from jspec.heads.eagle import ARCHITECTURES, DEFAULT_ARCHITECTURE
+from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.drafting import HEAD_DRAFTERS, drafter_of
 from jspec.models.model import Model
+from jspec.models.weights import named_variables
 
 ROWS, MAX_LENGTH, CHUNK = 128, 32, 8
 SAMPLES = 8192  # For each distribution.
@@ -75,6 +76,7 @@ def audit(
     verifier_options: Mapping[str, Any] | None = None,
     growth: Any = None,
     growth_options: Mapping[str, Any] | None = None,
+    coupled: bool = False,
 ) -> AuditReport:
     """Check that a method is sound and lossless, on a toy target with five tokens whose outputs can be enumerated.
 
@@ -87,25 +89,27 @@ def audit(
         verifier_options: For a verifier that is built here.
         growth: A growth rule for the drafter, by name or as an object.
         growth_options: For a growth rule that is given by name.
+        coupled: Let the drafter see the target's noise. Unlike `build_decoder`, this forces it on any verifier.
 
     Returns:
         The outcome of each check.
     """
     target = toy_model()
     verifier = _build(verifier, find_verifier, verifier_options, target)
-    drafter = _stand_in(drafter, drafter_options, target) or _build(drafter, find_drafter, drafter_options, target)
+    drafter = _toy_drafter(drafter, drafter_options, target)
     chain = verifier_flag(verifier, "chains_only")
+    tree: dict[str, Any] = {"depth": 3, "width": 1 if chain else 3, "nodes": 4 if chain else 8}
     decoder = build_decoder(
         target,
         drafter,
         verifier,
-        depth=3,
-        width=1 if chain else 3,
-        nodes=4 if chain else 8,
+        **{} if (growth_options or {}).get("paths") or getattr(growth, "paths", None) else tree,
         kernel="xla",
         growth=growth,
         growth_options=growth_options,
     )
+    if coupled:
+        decoder = decoder.replace(shape=replace(decoder.shape, sampled=False, coupled=True))
     checks: dict[str, Callable[[_Runs], None]] = {
         "stable state": _stable_state,
         "well-formed trees": _well_formed_trees,
@@ -139,20 +143,32 @@ def _build(method: Any, find: Callable[[str], plugins.Factory], options: Any, ta
     return plugins.Factory(repr(method), method)(options, target=target) if is_factory else method
 
 
-def _stand_in(name: Any, options: Any, target: Model) -> Any:
-    """A built-in drafter that needs weights, with random ones that fit the toy target."""
-    build = DRAFTERS.get(name) if isinstance(name, str) else None
-    if build not in (load_model_drafter, load_head_drafter, load_head_and_ngram):
-        return None
-    config = find_drafter(name).config(options)
+def _toy_drafter(drafter: Any, options: Any, target: Model) -> Any:
+    if not isinstance(drafter, str):
+        return _build(drafter, find_drafter, options, target)
+    parts, config = drafter_parts(drafter), find_drafter(drafter).config(options)
+    if len(parts) == 1:
+        return _stand_in(parts[0], options, target)
+    first, second = split_options(parts[0], parts[1], config)
+    return MergedDrafter(_stand_in(parts[0], first, target), _stand_in(parts[1], second, target))
+
+
+def _stand_in(factory: plugins.Factory, options: Any, target: Model) -> Any:
+    """A built-in drafter that needs weights gets random ones that fit the toy target."""
+    if factory.name not in (*HEAD_DRAFTERS, "model"):
+        return factory(options, target=target)
+    config = factory.config(options)
     require(config.draft is None, "The audit runs on a toy target with random weights, so it takes no draft.")
-    if build is load_model_drafter:
+    if factory.name == "model":
         return ModelDrafter(toy_model(layers=1, seed=1), target, config.min_confidence)
-    factory = plugins.find("architecture", config.arch or DEFAULT_ARCHITECTURE, ARCHITECTURES)
-    own_options = getattr(factory.build, "audit_options", {})
-    head = factory(own_options, target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0))
-    drafter = drafter_of(head, config.min_confidence)
-    return drafter if build is load_head_drafter else MergedDrafter(drafter, NgramDrafter(config, target))
+    build = plugins.find("architecture", config.arch or HEAD_DRAFTERS[factory.name], ARCHITECTURES)
+    head = build(
+        getattr(build.build, "audit_options", {}), target=target, vocabulary=np.array([0, 1, 3, 4]), rngs=nnx.Rngs(0)
+    )
+    for variable in named_variables(head, nnx.Param).values():  # A part that starts at 0 would go unchecked.
+        if variable.ndim == 2 and not variable[...].any():
+            variable[...] = jax.random.normal(jax.random.key(0), variable.shape)
+    return drafter_of(head, config)
 
 
 class _Runs:
@@ -200,12 +216,10 @@ def _stable_state(runs: _Runs) -> None:
         )
     tokens = np.zeros((ROWS, 3), np.int32)
     features = np.zeros((ROWS, 3, len(taps_of(drafter)) * decoder.target.hidden_size), np.float32)
-    commit, keys = Commit(tokens, features, tokens[:, 0], tokens[:, 0]), state.sequences.key  # type: ignore[arg-type]
+    commit = Commit(tokens, features, tokens[:, 0], tokens[:, 0])  # type: ignore[arg-type]
     after = {
         "observe": jax.eval_shape(drafter.observe, state.drafter, commit),
-        "propose": jax.eval_shape(
-            lambda own: drafter.propose(keys, own, decoder.shape, state.sequences.sampling)[1], state.drafter
-        ),
+        "propose": jax.eval_shape(_raw_tree, decoder, state)[1],
     }
     for method, result in after.items():
         require(
@@ -221,9 +235,7 @@ def _stable_state(runs: _Runs) -> None:
         require((again.tokens * again.valid == tree.tokens * tree.valid).all(), f"{cause} changes the next proposal.")
 
 
-@jax.jit
-def _raw_tree(decoder: Decoder, state: State) -> tuple[Tree, Any]:
-    return decoder.drafter.propose(state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling)
+_raw_tree = jax.jit(decode.unchecked_proposal)
 
 
 def _well_formed_trees(runs: _Runs) -> None:

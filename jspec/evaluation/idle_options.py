@@ -20,7 +20,7 @@ def warn_of_idle_options(decoder: Decoder, settings: Settings, config: EngineCon
     target = decoder.target
     for message in (
         *_of_sampling(target, settings),
-        *_of_decoding(decoder, config, len(prompts)),
+        *_of_decoding(decoder, settings, config, len(prompts)),
         *_of_prompts(target, settings, config, prompts),
     ):
         warn(message, once=True)
@@ -45,10 +45,12 @@ def _of_sampling(target: Target, settings: Settings) -> Iterator[str]:
         yield f"{file} sets {_listed(lacking)}, which jspec cannot apply."
 
 
-def _of_decoding(decoder: Decoder, config: EngineConfig, prompts: int) -> Iterator[str]:
+def _of_decoding(decoder: Decoder, settings: Settings, config: EngineConfig, prompts: int) -> Iterator[str]:
     batch = min(config.batch_size or 1, prompts)
     if decoder.shape == PLAIN and type(decoder.verifier) is not Match:
         yield "The verifier has nothing to judge with the drafter 'none'."
+    if decoder.shape.coupled and settings.temperature == 0:
+        yield "coupled has no effect at temperature 0."
     if decoder.shape.levels == 1 and getattr(decoder.drafter, "min_confidence", None):
         yield "min_confidence has no effect on a tree of one level."
     if (config.batch_size or 1) > prompts:

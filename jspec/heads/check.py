@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jspec.common.errors import JspecError
-from jspec.heads.eagle import ARCHITECTURES, default_taps
+from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.eagle import default_taps
 from jspec.heads.files import HEAD_FILES, empty_head
 from jspec.heads.formats import describe_head, format_of, specforge
 from jspec.heads.formats.shared import TAPS_KEY, HeadDescription, HeadFiles, stored_variables

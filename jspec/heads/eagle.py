@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from jspec.common.errors import require
 from jspec.core.protocols import FINAL_TAP, Attend, Taps
-from jspec.heads.head import Fixed, Head
+from jspec.heads.head import Head
+from jspec.heads.tap_scales import ScaledTaps
 from jspec.heads.wiring import wire
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.model import Model
@@ -70,9 +71,10 @@ class Eagle3Layer(DecoderLayer):
         self.hidden_norm = RMSNorm(config.hidden_size, config.norm_eps)
 
 
-class Eagle3(Head):
+class Eagle3(ScaledTaps, Head):
     """EAGLE-3 (Li et al., 2025, arXiv:2503.01840)."""
 
+    drafter_name = "eagle"
     audit_options: ClassVar = {"taps": (0, 1, 2)}
 
     def __init__(
@@ -107,7 +109,7 @@ class Eagle3(Head):
             [DecoderLayer(self.layer_config, index, rngs) for index in range(1, config.layers)]
         )
         self.norm = RMSNorm(size, eps)
-        self.feature_scale: Fixed | None = nnx.data(None)
+        self.feature_scale = nnx.data(None)
         if size == tap_size:
             # Start near the target: its last tap passes through, into a scaled-down copy of its final norm.
             # Short runs learn much faster from here than from random weights.
@@ -134,8 +136,7 @@ class Eagle3(Head):
         return features
 
     def fuse(self, features: Array) -> Array:
-        inputs = self._fc_input(features)
-        return self.fc(inputs if self.feature_scale is None else inputs * self.feature_scale[...])
+        return self.fc(self.scaled(features))
 
     def __call__(self, tokens: Array, hidden: Array, positions: Array, attend: Attend) -> Array:
         layer = self.midlayer
@@ -150,21 +151,6 @@ class Eagle3(Head):
         needs_norm = self.config.norm_logits and not self.config.norm_output
         return self.lm_head.logits(self.norm(hidden) if needs_norm else hidden)
 
-    def calibrate(self, features: Array) -> None:
-        # Taps differ tenfold in size, so no one learning rate suits all of `fc` until they are scaled
-        # alike. Powers of two move between the features and `fc` without rounding.
-        taps = self._fc_input(features).astype(jnp.float32).reshape(len(features), len(self.taps), -1)
-        typical = jnp.median(jnp.sqrt(jnp.mean(taps**2, axis=-1)), axis=0)
-        scale = jnp.repeat(jnp.ldexp(1.0, -jnp.round(jnp.log2(typical + 1e-9)).astype(int)), taps.shape[-1])
-        self.feature_scale = Fixed(scale)
-        if self.notes.get("trained"):
-            self.fc.weight[...] = self.fc.weight[...] / scale
-
-    def finish(self) -> None:
-        if self.feature_scale is not None:
-            self.fc.weight[...] = self.fc.weight[...] * self.feature_scale[...]
-            self.feature_scale = None
-
 
 @dataclass(frozen=True)
 class Eagle1Config:
@@ -178,6 +164,7 @@ class Eagle1(Head):
     """EAGLE (Li et al., 2024, arXiv:2401.15077)."""
 
     taps = (FINAL_TAP,)
+    drafter_name = "eagle"
     default_loss = "eagle1"
     default_input_noise = 0.1
 
@@ -205,7 +192,3 @@ class Eagle1(Head):
         for layer in self.layers:
             hidden = layer(hidden, positions, attend)
         return hidden
-
-
-DEFAULT_ARCHITECTURE = "eagle3"
-ARCHITECTURES = {"eagle3": Eagle3, "eagle1": Eagle1}

@@ -12,7 +12,7 @@ from jspec.models.model import Model
 from jspec.models.weights import WEIGHTS_FILE, write_tensors
 from jspec.storage.files import PathLike, write_json, write_text
 
-FormatName = Literal["safeailab", "specforge", "speculators"]
+FormatName = Literal["safeailab", "specforge", "speculators", "dflash"]
 
 
 def export_head(head: Head, target: Model, format: FormatName, out: PathLike) -> None:
@@ -21,7 +21,8 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
     Args:
         head: The head.
         target: The model that it drafts for.
-        format: "safeailab" for EAGLE's own code, "specforge" for SGLang, or "speculators" for vLLM.
+        format: "safeailab" for EAGLE's own code, "specforge" for SGLang, "speculators" for vLLM, or "dflash" for a
+            block head in z-lab's code and SGLang.
         out: A new or empty folder.
     """
     if format not in get_args(FormatName):
@@ -62,7 +63,7 @@ def _model_card(head: Head, target: Model, format: str) -> str:
             for key in ("steps", "batch_tokens", "unroll", "optimizer", "learning_rate", "seed")
         },
     }
-    kind = type(head).__name__
+    kind = type(head).__name__.replace("BlockHead", "DFlash")
     listed = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value is not None)
     return (
         f"---\ntags:\n- speculative-decoding\n- {kind.lower()}\n---\n\n"

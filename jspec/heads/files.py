@@ -13,7 +13,7 @@ from flax import nnx
 from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
-from jspec.heads.eagle import ARCHITECTURES
+from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.formats import describe_head
 from jspec.heads.formats.native import FORMAT_VERSION
 from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
@@ -69,11 +69,27 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     return head
 
 
+def predicted_tokens_of(name: PathLike) -> int | None:
+    """The limit of a stored block head, without reading its weights. None for any other head."""
+    folder, revision = hub.fetch(name, HEAD_FILES)
+    if not (folder / "config.json").exists():
+        return None
+    found = describe_head(
+        HeadFiles(folder, read_json(folder / "config.json"), hub.tensor_shapes(name, folder, revision))
+    )
+    return found.options["block_size"] - (not found.options["shifted"]) if found.arch in ("dflash", "dspark") else None
+
+
 def empty_head(
     found: HeadDescription, target: Model, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
 ) -> Head:
     """The head that `found` describes, with a place for each tensor. `is_its_own` settles which tables it stores."""
     target.check_provenance(found.notes.get("target"), f"The head {name}")
+    require(
+        found.target_layers in (None, len(target.layers)),
+        f"The head {name} is for a target of {found.target_layers} layers, but {target.origin.name} has "
+        f"{len(target.layers)}. Use the target it was trained for.",
+    )
     factory = plugins.find("architecture", found.arch, ARCHITECTURES)
     head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
     head.notes = nnx.static(Notes(found.notes, arch=factory.name, options=found.options, trained=True))

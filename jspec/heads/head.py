@@ -74,6 +74,10 @@ class Head(nnx.Module):
     """A loss's name, or a function as `train` takes it."""
     default_input_noise: float = 0.0
     """The size of the uniform noise that training adds to the features."""
+    drafter_name: Any = "head"
+    """What results call its drafter."""
+    trains_on: ClassVar[str] = "anchors"
+    """How it is trained: on "anchors", through `predict`. The built-in block heads train on "blocks" instead."""
     audit_options: ClassVar[Mapping[str, Any]] = {}
     """The options to build it with for the audit's toy target, which has 3 layers of size 32."""
 
@@ -136,6 +140,10 @@ class Head(nnx.Module):
     def token_ids(self) -> Int[Array, "C"]:
         """[C], the target's id for each column of the logits."""
         return jnp.arange(self.target_sizes[1]) if self.vocabulary is None else self.vocabulary[...]
+
+    def narrow(self, columns: Int[Array, "C"]) -> None:
+        """Keep only these `columns` of the logits. Training calls it on a copy, for `sampled_vocab`."""
+        self.lm_head = Embedding(Borrowed(self.lm_head.weight[...][columns]))
 
     def calibrate(self, features: Float[Array, "T F"]) -> None:
         """A look at real `features` [T, F] before training. It must not change what a trained head computes."""

@@ -221,13 +221,18 @@ class Attention(nnx.Module):
         """[B, T, H], from `x` [B, T, inputs] at `positions` [B, T]. `attend` is a `CachedAttention`, or what a head
         is given.
         """
-        split = (*x.shape[:2], -1, self.config.head_size)
-        queries, keys, values = (linear(x).reshape(split) for linear in (self.q_proj, self.k_proj, self.v_proj))
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        rope = self.config.rope
-        mixed = attend(self.index, rope.rotate(queries, positions), rope.rotate(keys, positions), values)
+        queries = self._rotated(self.q_proj(x), self.q_norm, positions)
+        mixed = attend(self.index, queries, *self.keys_and_values(x, positions))
         return self.o_proj(mixed.reshape(*x.shape[:2], -1))
+
+    def keys_and_values(self, x: Array, positions: Array) -> tuple[Array, Array]:
+        """Each [B, T, Hkv, D], from `x` [B, T, inputs] at `positions` [B, T]."""
+        keys = self._rotated(self.k_proj(x), self.k_norm, positions)
+        return keys, self.v_proj(x).reshape(keys.shape)
+
+    def _rotated(self, flat: Array, norm: RMSNorm | None, positions: Array) -> Array:
+        heads = flat.reshape(*flat.shape[:2], -1, self.config.head_size)
+        return self.config.rope.rotate(heads if norm is None else norm(heads), positions)
 
 
 class DecoderLayer(nnx.Module):

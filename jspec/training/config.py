@@ -11,6 +11,7 @@ from jspec.build import tree_shape
 from jspec.common.console import warn
 from jspec.common.errors import require
 from jspec.devices.kernels import KernelName, resolve_kernel
+from jspec.drafters.growth.best_first import BestFirst
 from jspec.models.model import Model
 from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
@@ -25,8 +26,8 @@ class TrainConfig:
     """How `train` trains a head."""
 
     arch: str = "eagle3"
-    """eagle3, eagle1, or your own as path/file.py:Class or module:Class. Its own options are --arch.NAME.
-    In Python, it can also be the class itself."""
+    """eagle3, eagle1, dflash, dspark, or your own as path/file.py:Class or module:Class. Its own options are
+    --arch.NAME. In Python, it can also be the class itself."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     """The fields of the architecture's config."""
     init: str | None = None
@@ -48,7 +49,8 @@ class TrainConfig:
     sampled_vocab: int | None = None
     """Compute each step's loss over only this many draft tokens: the batch's own, and others by their frequency."""
     loss: str | None = None
-    """cross_entropy, sharpened, eagle1, regression, acceptance, or module:attr. The default is the architecture's."""
+    """cross_entropy, sharpened, corpus_token, dspark, eagle1, regression, acceptance, or module:attr. The default is
+    the architecture's."""
     input_noise: float | None = None
     """Add uniform noise of up to this size to the features. The default is the architecture's."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -94,6 +96,8 @@ class TrainConfig:
     """Its width. The default is 4."""
     validation_nodes: int | None = None
     """Its nodes. The default is 16."""
+    anchors: int = 512
+    """For a block head, the most blocks that each step draws from each row."""
     wandb: str | None = None
     """Also send metrics to this project of Weights & Biases, which needs the wandb extra."""
 
@@ -104,7 +108,15 @@ class TrainConfig:
                 "." not in getattr(arch, "__qualname__", "."), "arch must be a name, or a class at the top of its file."
             )
             object.__setattr__(self, "arch", f"{arch.__module__}:{arch.__qualname__}")
-        for name in ("batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"):
+        for name in (
+            "anchors",
+            "batch_tokens",
+            "accumulate",
+            "unroll",
+            "draft_vocab",
+            "validate_every",
+            "checkpoint_every",
+        ):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
         for name in (
             "steps",
@@ -128,7 +140,7 @@ class TrainConfig:
             len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
             "betas must be two numbers from 0 to below 1.",
         )
-        tree_shape(Match(), **self.validation_tree())
+        tree_shape(Match(), **self.validation_tree(), growth=BestFirst())
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
     def validation_tree(self) -> dict[str, Any]:

@@ -46,8 +46,8 @@ def packed(table: SampleTable, config: TrainConfig, target: Model, head: Head) -
 
 def _row_length(longest: int, config: TrainConfig, target: Model, head: Head) -> int:
     roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
-    # Training's attention has no window, so a row must fit inside the head's.
-    most = min([target.max_positions, *filter(None, head.windows)])
+    # Unrolled attention has no window, so a row must fit inside the head's.
+    most = min([target.max_positions, *filter(None, head.windows if head.trains_on == "anchors" else ())])
     length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), most)
     if length < (config.row_length or 0):
         warn(f"row_length is lowered to {length}, the most that this target and head can see.")

@@ -24,9 +24,10 @@ from jspec.training.config import TrainConfig
 from jspec.training.features import choose_cache, compute_features
 from jspec.training.hosts import is_first_host
 from jspec.training.log import Log, Metrics, MetricsLog, rows_until
+from jspec.training.objectives import Objective
 from jspec.training.packing import Packing, Rows, columns_for_step, rows_for_step
 from jspec.training.signals import deferred_signals
-from jspec.training.step import Learned, Objective, start_learning, train_step, with_params, without_params
+from jspec.training.step import Learned, start_learning, train_step, with_params, without_params
 from jspec.training.validation import Scores, Validation
 
 

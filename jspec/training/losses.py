@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jspec.common.pytrees import Record
+from jspec.common.pytrees import Record, pick
 
 
 class Prediction(Record):
@@ -22,6 +22,8 @@ class Prediction(Record):
     """Float32, over the head's C draft tokens, for the target too."""
     hidden: Float[Array, "T H"]
     """The head's output, or the target's last hidden state after its norm."""
+    label: Int[Array, "T"] | None = None
+    """For the target, the column of the token that the corpus has there, or -1 if the head cannot draft it."""
 
 
 Loss = Callable[[Prediction, Prediction], Float[Array, "T"]]
@@ -35,6 +37,26 @@ def cross_entropy(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
 def sharpened(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     """Against the target at temperature 0.5, which is nearer to what greedy decoding accepts."""
     return cross_entropy(draft, target.replace(logits=2 * target.logits))
+
+
+def label_log_probs(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    assert target.label is not None
+    found = pick(draft.logits, target.label) - jax.nn.logsumexp(draft.logits, axis=-1)
+    return jnp.where(target.label >= 0, found, -jnp.inf)
+
+
+def corpus_token(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Cross-entropy against the corpus's own token, if the head can draft it. This is DFlash's loss."""
+    return -jnp.nan_to_num(label_log_probs(draft, target), nan=jnp.nan, neginf=0)
+
+
+def distance(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """L1 between the two distributions. Half of it is the chance that a sampled token is rejected."""
+    return jnp.abs(jax.nn.softmax(draft.logits) - jax.nn.softmax(target.logits)).sum(axis=-1)
+
+
+def dspark(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    return 0.1 * corpus_token(draft, target) + 0.9 * distance(draft, target)
 
 
 def regression(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
@@ -54,4 +76,6 @@ def acceptance(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     return -jax.nn.logsumexp(jnp.minimum(jax.nn.log_softmax(draft.logits), jax.nn.log_softmax(target.logits)), axis=-1)
 
 
-LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (cross_entropy, sharpened, regression, eagle1, acceptance)}
+LOSSES: dict[str, Loss] = {
+    loss.__name__: loss for loss in (cross_entropy, sharpened, corpus_token, dspark, regression, eagle1, acceptance)
+}

@@ -1,6 +1,5 @@
 """One optimiser step, as a pure function."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,17 +11,15 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jspec.common.pytrees import Record, pick
+from jspec.common.pytrees import Record
 from jspec.common.sharding import constrain, place, scatter
-from jspec.heads.head import Borrowed, Head
-from jspec.models.layers import Embedding
+from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
-from jspec.training.losses import Loss
-from jspec.training.packing import Rows, anchor_mask
-from jspec.training.unroll import label_mask, predict, span_attention_on, step_losses
-from pallas_kernels.back_ends import Kernel
+from jspec.training.objectives import MEASURES, Objective, Pass
+from jspec.training.packing import Rows
+from jspec.training.unroll import span_attention_on
 
 
 class Learned(Record):
@@ -30,19 +27,6 @@ class Learned(Record):
 
     params: Any
     optimizer: Any
-
-
-@dataclass(frozen=True)
-class Objective:
-    optimizer: optax.GradientTransformation
-    loss: Loss
-    unroll: int
-    unroll_decay: float = 0.8
-    input_noise: float = 0.0
-    accumulate: int = 1
-    remat: bool = False
-    queries: int | None = None  # The most tokens in a row that `anchor_mask` marks. The default is the whole row.
-    kernel: Kernel = "xla"
 
 
 def trainable(head: Head) -> Any:
@@ -76,26 +60,20 @@ def train_step(
 
     `columns` narrows the draft vocabulary for this step.
     """
-    narrowed: Any = slice(None) if columns is None else columns
-    dtype, target_rows = target.dtype, target.output_head.weight[...][head.token_ids()[narrowed]]
-    labels = jnp.maximum(label_mask(rows, objective.unroll).sum(axis=(1, 2)), 1)
-    weights = objective.unroll_decay ** jnp.arange(objective.unroll)
-    spans = span_attention_on(target.mesh, objective.kernel)
+    ids = head.token_ids() if columns is None else head.token_ids()[columns]
+    dtype, target_rows = target.dtype, target.output_head.weight[...][ids]
+    column_of = jnp.full(target.vocab_size, -1).at[ids].set(jnp.arange(len(ids)))
+    measure = MEASURES[head.trains_on](objective, rows, span_attention_on(target.mesh, objective.kernel))
 
     @jax.named_scope("draft")
     def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
         current = with_params(head, constrain(cast(params, dtype), target.mesh))  # Gathered, once they are narrow.
-        current.lm_head = Embedding(Borrowed(current.lm_head.weight[...][narrowed]))
+        if columns is not None:
+            current.narrow(columns)
         taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
         if objective.input_noise:
             taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
-        places = jnp.argsort(~anchor_mask(rows.supervised, objective.unroll), axis=1, stable=True)[
-            :, : objective.queries
-        ]
-        outputs = predict(current, rows, taps, objective.unroll, places, spans, objective.remat)
-        mask = pick(label_mask(rows, objective.unroll).transpose(1, 2, 0), places).transpose(2, 0, 1)
-        losses, right = step_losses(current, objective.loss, outputs, mask, pick(hidden, places), target_rows)
-        return (losses / labels) @ weights / weights.sum(), right / labels
+        return measure(current, Pass(rows, taps, hidden, column_of[rows.tokens], target_rows, key))
 
     def one_pass(rows: Rows, features: Array | None, key: Array) -> Any:
         features = compute_features(target, rows, head.taps, objective.kernel) if features is None else features

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jspec.build import build_decoder
 from jspec.common.console import say, warn
 from jspec.common.errors import out_of_memory, require
 from jspec.common.pytrees import Notes
@@ -26,7 +27,7 @@ from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.evaluation.evaluate import describe_prompts
-from jspec.heads.eagle import ARCHITECTURES
+from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Head
 from jspec.heads.shipped import head_for
@@ -43,8 +44,9 @@ from jspec.training.hosts import claimed, is_first_host
 from jspec.training.log import check_loggers
 from jspec.training.loop import Run
 from jspec.training.losses import LOSSES, Loss
+from jspec.training.objectives import Objective
 from jspec.training.packing import Packing
-from jspec.training.step import Objective, trainable, with_params
+from jspec.training.step import trainable, with_params
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
 
@@ -97,6 +99,11 @@ def train(
         if config.unroll not in (head.predicted_tokens, TrainConfig.unroll):
             warn(f"unroll has no effect, since this head always predicts {head.predicted_tokens} tokens.")
         config = dataclasses.replace(config, unroll=head.predicted_tokens)
+    idle = "unroll_decay" if head.trains_on == "blocks" else "anchors"
+    if getattr(config, idle) != getattr(TrainConfig, idle):
+        warn(f"{idle} has no effect with this architecture.")
+    if config.validation_samples or config.validation_prompts:
+        build_decoder(target, head.drafter(), **config.validation_tree())  # Refuses a tree that this head cannot draft.
     packing = packed(samples, config, target, head)
     per_step = _rows_per_step(config, packing.length, target)
     settled = config.settled(len(packing) / per_step, warm_start)
@@ -173,6 +180,7 @@ def _objective(
         jax.default_backend() != "cpu" if config.remat is None else config.remat,
         packing.most_anchors,
         config.kernel_for(target),
+        config.anchors,
     )
 
 

@@ -121,6 +121,7 @@ def step_losses(
     target_hidden: Array,
     target_rows: Array,
     chunk: int | None = None,
+    labels: Array | None = None,
 ) -> tuple[Float[Array, "steps"], Float[Array, "steps"]]:
     """Each unroll step's summed loss, and its count of labels whose likeliest token the head has right.
 
@@ -129,8 +130,8 @@ def step_losses(
     steps, tokens = len(outputs), mask[0].size
     chunk = min(tokens, chunk or max(1, LOGITS_PER_CHUNK // (steps * len(target_rows))))
 
-    def sums(head: Head, outputs: Array, mask: Array, hidden: Array) -> tuple[Array, Array]:
-        target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden)
+    def sums(head: Head, outputs: Array, mask: Array, hidden: Array, labels: Array) -> tuple[Array, Array]:
+        target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels)
         drafts = [Prediction(head.logits(output), output) for output in outputs]
         is_best = target.logits == target.logits.max(axis=-1, keepdims=True)
         losses = jnp.stack([loss(draft, target) for draft in drafts])
@@ -144,7 +145,8 @@ def step_losses(
         padded = jnp.pad(flat, [(0, 0), (0, -tokens % chunk)] + [(0, 0)] * (flat.ndim - 2))
         return padded.reshape(len(array), -1, chunk, *array.shape[3:]).swapaxes(0, 1)
 
-    chunks = chunked(outputs), chunked(mask), chunked(target_hidden[None])[:, 0]
+    labels = jnp.full(mask.shape[1:], -1) if labels is None else labels
+    chunks = chunked(outputs), chunked(mask), *(chunked(array[None])[:, 0] for array in (target_hidden, labels))
     if chunk == tokens:
         return sums(head, *(array[0] for array in chunks))
     losses, right = lax.map(lambda parts: jax.checkpoint(sums)(head, *parts), chunks)

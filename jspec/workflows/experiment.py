@@ -22,7 +22,8 @@ from jspec.engine.engine import default_policy
 from jspec.evaluation.evaluate import RUN_FILE, evaluate, plain_config, plan_run
 from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, SUMMARY_FILE, Results, load_all
-from jspec.heads.eagle import ARCHITECTURES
+from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.drafting import HEAD_DRAFTERS
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
 from jspec.storage.files import PathLike, locked, read_json, write_json
@@ -95,13 +96,22 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
         takes_head = {"draft", "arch"} <= set(find_drafter(cell["drafter"]).option_names)
         if takes_head and experiment.heads and "draft" not in cell:
             used = True
-            yield from ((cell, {"arch": TrainConfig.arch} | head) for head in experiment.heads)
+            heads = [{"arch": TrainConfig.arch} | head for head in experiment.heads]
+            suited = [head for head in heads if _runs(cell["drafter"], head["arch"])]
+            require(suited, f"No head that [train] trains is one for the drafter {cell['drafter']!r}.")
+            yield from ((cell, head) for head in suited)
         else:
             yield cell, None
     require(
         used or not experiment.corpus,
         "[corpus] and [train] need each other, and a drafter that takes the head, such as 'head'.",
     )
+
+
+def _runs(drafter: str, arch: str) -> bool:
+    """Whether a drafter takes heads of this architecture. A user's own goes with any."""
+    kinds = {*drafter.split("+")} & HEAD_DRAFTERS.keys() - {"head"}
+    return not kinds or arch not in ARCHITECTURES or any(arch.startswith(kind) for kind in kinds)
 
 
 def _options(cell: Point, name: str) -> BenchOptions:

@@ -13,7 +13,8 @@ from jspec.build import find_drafter, find_growth, find_verifier
 from jspec.common.errors import JspecError, require, unknown
 from jspec.common.option_groups import flat_fields, from_flat
 from jspec.core import plugins
-from jspec.heads.eagle import ARCHITECTURES
+from jspec.core.protocols import verifier_flag
+from jspec.heads.architectures import ARCHITECTURES
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.training.config import TrainConfig
 from jspec.workflows.bench import BenchOptions
@@ -123,14 +124,16 @@ def _points(table: Point, cls: type, base: Path) -> Iterator[Point]:
         hints: dict[str, Any] = {}
         if cls is BenchOptions:
             target = str(point.get("target", DEFAULT_TARGET))
-            point["drafter"] = BenchOptions.drafter_for(point.get("drafter", "auto"), target)
+            point["drafter"] = BenchOptions.drafter_for(point.get("drafter", "auto"), target, point.get("draft"))
         for options, (kind, find) in METHODS.items():
             if options in fields and (name := point.get(kind, fields[kind][1])):
                 config = find(str(name)).config_type
                 hints |= {f"{options}.{option}": hint for option, hint in typing.get_type_hints(config).items()}
         unused = [] if "drafter_options.draft" in hints else ["draft"]
         if point.get("drafter") == "none":
-            unused += ["depth", "width", "nodes", "growth", "adaptive", "speculate_up_to"]
+            unused += ["depth", "width", "nodes", "growth", "coupled", "adaptive", "speculate_up_to"]
+        if cls is BenchOptions and not verifier_flag(find_verifier(point.get("verifier", "match")).build, "same_text"):
+            unused += ["coupled"]
         kept = {key: value for key, value in point.items() if key not in unused}
         offered |= {*hints, *kept}
         yield from (kept | own for own in product(hints))

@@ -14,6 +14,7 @@ from jspec.common.sharding import make_mesh
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, platform_line
+from jspec.drafters.growth import GROWTH_RULES
 from jspec.engine.config import EngineConfig
 from jspec.heads.shipped import head_named_for
 from jspec.models import hub
@@ -56,9 +57,8 @@ class TargetOptions(ModelOptions):
 @dataclass(frozen=True)
 class MethodOptions:
     drafter: str = "auto"
-    """none, head (or eagle, its other name), model, ngram, eagle+ngram, or path/file.py:attr. Its own options are
-    --drafter.NAME.
-    auto is none, or if a head ships for the target, eagle+ngram for generate and eagle elsewhere."""
+    """none, head (any head), eagle, dflash, dspark, model, ngram, path/file.py:attr, or any two as A+B. Its own
+    options are --drafter.NAME. auto is the drafter of --draft or of the head that ships, with ngram in generate."""
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name."""
     depth: int | None = None
@@ -70,8 +70,10 @@ class MethodOptions:
     verifier: str = "match"
     """match, rejection, block, typical, or path/file.py:attr. Its own options are --verifier.NAME."""
     growth: str | None = None
-    """How the tree grows: beam, or path/file.py:attr. Its own options are --growth.NAME. The default is the drafter's.
-    """
+    """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
+    is best_first for a block head, and beam otherwise."""
+    coupled: bool = False
+    """Rank the drafter's choices with the noise that the target will sample with. It needs the verifier match."""
     kernel: KernelName = "auto"
     """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     control_flow: ControlFlowName = "auto"
@@ -86,7 +88,7 @@ class MethodOptions:
         require(
             "draft" in find_drafter(self.drafter).option_names,
             f"The drafter {self.drafter!r} takes no --draft. "
-            "Use --drafter eagle for a head, or --drafter model for a small model.",
+            "Use --drafter head for a head, or --drafter model for a small model.",
         )
         require(
             self.drafter_options.get("draft") in (None, self.draft), "--draft and --drafter.draft differ. Give one."
@@ -101,7 +103,11 @@ class MethodOptions:
         if self.growth is not None:
             find_growth(self.growth).config(self.growth_options)
         if self.drafter != "none":
-            tree_shape(verifier.build, self.depth, self.width, self.nodes)  # type: ignore[arg-type]
+            # Until a head or a user's code is loaded, its rule is unknown, so the one that allows most is assumed.
+            is_known = {*self.drafter.split("+")} <= {"eagle", "model", "ngram"}
+            name = self.growth if self.growth in GROWTH_RULES else "beam" if is_known and not self.growth else None
+            rule = find_growth(name or "best_first")(self.growth_options if name else None)
+            tree_shape(verifier.build, self.depth, self.width, self.nodes, rule, self.coupled)  # type: ignore[arg-type]
 
     def build_decoder(self, target: Model) -> Decoder:
         """The layers of a target that was loaded without them are read only if a method turns out to use them."""
@@ -121,6 +127,7 @@ class MethodOptions:
             target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes,
             kernel=self.kernel, control_flow=self.control_flow, drafter_options=self.all_drafter_options(),
             verifier_options=self.verifier_options, growth=self.growth, growth_options=self.growth_options,
+            coupled=self.coupled,
         )  # fmt: skip
 
 
@@ -136,12 +143,14 @@ class DecodingOptions:
     shipped_drafter: ClassVar[str] = "eagle"
 
     @classmethod
-    def drafter_for(cls, drafter: str, target: str) -> str:
+    def drafter_for(cls, drafter: str, target: str, draft: str | None = None) -> str:
         """The drafter's name, with "auto" settled."""
+        if drafter == "auto" and draft:
+            return cls.shipped_drafter.replace("eagle", "head")
         return drafter if drafter != "auto" else cls.shipped_drafter if head_named_for(target) else "none"
 
     def __post_init__(self) -> None:
-        drafter = self.drafter_for(self.method.drafter, self.model.target)
+        drafter = self.drafter_for(self.method.drafter, self.model.target, self.method.draft)
         object.__setattr__(self, "method", dataclasses.replace(self.method, drafter=drafter))
 
     def load(self, layers: bool = True) -> Decoder:

@@ -1,7 +1,8 @@
-"""Tokens, rounds and trees against the EAGLE authors' implementation."""
+"""Tokens, rounds and trees against the implementations of each method's authors."""
 
 import itertools
 
+import numpy as np
 import pytest
 
 import jspec
@@ -12,7 +13,7 @@ pytestmark = needs_oracles
 
 
 def check(target, oracle, kernel, batch_size, most=None):
-    drafter = jspec.EagleDrafter(jspec.load_head(ORACLES / oracle, target))
+    drafter = jspec.load_head(ORACLES / oracle.replace("ddtree", "dflash"), target).drafter()
     rows = read_rows(ORACLES / f"{oracle}.jsonl")
     for (depth, width, nodes), group in itertools.groupby(
         sorted(rows, key=lambda row: row["nodes"]), lambda row: (row["depth"], row["width"], row["nodes"])
@@ -39,6 +40,23 @@ def check(target, oracle, kernel, batch_size, most=None):
 @pytest.mark.parametrize("head", ["eagle3", "eagle1"])
 def test_tiny(head, kernel, batch_size):
     check(jspec.load_target(ORACLES / "tiny/target", dtype="float32"), f"tiny/{head}", kernel, batch_size)
+
+
+@pytest.mark.parametrize("oracle", ["dflash", "ddtree", "dspark"])
+def test_tiny_block_heads(oracle):
+    target = jspec.load_target(ORACLES / "tiny/target", dtype="float32")
+    check(target, f"tiny/{oracle}", "xla", 4)
+    head, rows = (
+        jspec.load_head(ORACLES / "tiny" / oracle.replace("ddtree", "dflash"), target),
+        read_rows(ORACLES / f"tiny/{oracle}.jsonl"),
+    )
+    decoder = jspec.build_decoder(target, head.drafter())
+    state = jspec.prefill(decoder, jspec.start(decoder, [row["prompt_ids"] for row in rows], jspec.Settings()))
+    for row, logits in zip(rows, head.logits(decoder.drafter.states(state.drafter)[0]), strict=True):
+        first = row["first_trees"][0]
+        np.testing.assert_allclose(
+            logits + head.correction(np.array(first["tokens"][: len(logits)])), first["logits"], atol=1e-4
+        )
 
 
 @pytest.mark.slow

@@ -1,12 +1,16 @@
+import itertools
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jspec
+from jspec.core.control_flow import control_flow
 from jspec.evaluation.audit import check_tree
-from tests.support.decoding import Scripted, row_paths
-from tests.support.models import make_drafter
+from tests.support.decoding import ENDLESS, Scripted, engine_for, likeliest_paths, row_paths
+from tests.support.models import make_drafter, random_prompts
 
 VOCAB, SHAPE = 7, jspec.TreeShape(4, 3, 9)
 TABLE = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype("f4")))
@@ -20,12 +24,15 @@ class Rule(jspec.Growth):
         return jnp.where(candidates.tokens == 0, -jnp.inf, candidates.parent_priority + step)
 
 
-def grown(rule, root):
-    def expand(carry, frontier):
-        return jspec.Choices(jnp.asarray(TABLE)[frontier.tokens], jnp.arange(VOCAB)), carry
+def grown(rule, root, shape=SHAPE, table=TABLE):
+    """From one root, or from several as a batch."""
 
-    first = jspec.Choices(TABLE[root][None, None], jnp.arange(VOCAB))
-    return jspec.grow(None, SHAPE, None, np.array([root]), first, expand, None, growth=rule)[0]
+    def expand(carry, frontier):
+        return jspec.Choices(jnp.asarray(table)[frontier.tokens], jnp.arange(VOCAB)), carry
+
+    roots = np.atleast_1d(root)
+    first = jspec.Choices(table[roots][:, None], jnp.arange(VOCAB))
+    return jspec.grow(None, shape.for_drafters(), None, roots, first, expand, None, growth=rule)[0]
 
 
 def slowly(root):
@@ -63,3 +70,71 @@ def test_a_rule_reaches_each_part_of_a_merge_and_leaves_the_original_alone(targe
 @pytest.mark.slow
 def test_a_rule_that_looks_at_tokens_does_not_bias_sampled_trees():
     assert jspec.audit("model", "rejection", growth=Rule())
+
+
+@pytest.mark.parametrize("form", ["loops", "unrolled"])
+@pytest.mark.parametrize("bounds", [(9, 2, 24), (3, 6, 40), (5, 1, 6)])
+def test_best_first_is_a_search_with_a_heap(bounds, form):
+    rule, rng = jspec.BestFirst(), np.random.default_rng(0)
+    shape, search = rule.shape(*bounds), jax.jit(lambda table: grown(rule, np.arange(VOCAB), shape, table))
+    for sharpness in np.linspace(0.2, 4, 12):
+        table = np.asarray(jax.nn.log_softmax(sharpness * rng.normal(size=(VOCAB, VOCAB)).astype("f4")))
+        with control_flow(form):
+            trees = search(table)
+        for root in range(VOCAB):
+            expected = likeliest_paths(
+                root, lambda path, table=table: (range(VOCAB), table[path[-1]].astype(float)), shape
+            )
+            ours, theirs = (
+                sorted(table[path[:-1], path[1:]].sum() for path in one) for one in (row_paths(trees, root), expected)
+            )
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)  # Paths with the same steps in another order tie.
+
+
+def test_a_fixed_tree_has_its_paths_whatever_the_scores():
+    wanted = [[0], [1], [2], [2, 0], [2, 1], [0, 0], [2, 1, 0], [2, 1, 0, 0]]
+    rule = jspec.FixedShape(jspec.FixedConfig(str(wanted)))
+    trees = grown(rule, np.arange(VOCAB), rule.shape(None, None, None))
+    for root in range(VOCAB):
+        ranks = [
+            [np.argsort(-TABLE[a]).tolist().index(b) for a, b in itertools.pairwise(path)]
+            for path in row_paths(trees, root)
+        ]
+        assert sorted(ranks) == sorted([[], *wanted])
+    usual = jspec.FixedShape()
+    assert np.asarray(grown(usual, 0, usual.shape(4, 3, 14)).valid).sum() == 14
+    for paths, message in (("[[0,0]]", "needs its parent"), ("[[1]]", "elder sibling"), ("[0]", "lists of ranks")):
+        with pytest.raises(jspec.JspecError, match=message):
+            jspec.FixedShape(jspec.FixedConfig(paths))
+    with pytest.raises(jspec.JspecError, match="These paths need depth 4, not 2"):
+        rule.shape(2, None, None)
+
+
+def test_a_coupled_drafter_that_is_the_target_is_always_right_and_keeps_the_text(target):
+    settings, prompts = replace(ENDLESS, temperature=1.0, max_new_tokens=25), random_prompts(4)
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1, coupled=True)
+    samples, plain = engine_for(decoder).generate(prompts, settings), engine_for("none").generate(prompts, settings)
+    assert [one.token_ids for one in samples] == [one.token_ids for one in plain]
+    assert np.mean([count for one in samples for count in one.rounds]) > 3.3
+    with pytest.raises(jspec.JspecError, match="coupled needs the verifier 'match'"):
+        jspec.build_decoder(target, "ngram", "rejection", coupled=True)
+
+
+@pytest.mark.slow
+def test_the_audit_catches_the_bias_of_coupling_that_is_forced_on_rejection():
+    assert jspec.audit("model", "rejection", coupled=True).failed == ["sampled law"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "options"),
+    [
+        ("dflash+ngram", "match", {"coupled": True}),
+        ("dspark", "rejection", {"drafter_options": {"confidence_threshold": 0.4}}),
+        ("dflash", "block", {}),
+        ("eagle+model", "match", {"growth": "best_first"}),
+        ("model", "rejection", {"growth": "fixed"}),
+    ],
+)
+def test_block_heads_and_the_built_in_rules_pass_the_audit(drafter, verifier, options):
+    assert jspec.audit(drafter, verifier, **options)

@@ -8,7 +8,9 @@ from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
 
 QUICK = [("model", "rejection")]
-PAIRS = itertools.product(["none", "eagle", "model", "ngram", "eagle+ngram"], ["match", "rejection", "block"])
+# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads.
+PAIRS = [*itertools.product(["eagle", "model"], ["rejection", "block"]), ("none", "match"), ("ngram", "block")]
+PAIRS += [("eagle+ngram", "match"), ("eagle+ngram", "rejection")]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 
 import jspec
 from jspec.heads.formats.shared import NORM_FLAGS
+from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT
@@ -71,3 +72,21 @@ def test_specforge_and_eagle_compute_the_same_draft_logits_from_an_export(python
     theirs = np.load(tmp_path / "logits.npy")
     for step, logits in enumerate(theirs):
         np.testing.assert_allclose(draft_logits(head)[step, 1 + step :], logits[: 11 - step], atol=2e-4)
+
+
+def test_speculators_and_specforge_compute_the_same_logits_from_exports_of_block_heads(python, tmp_path):
+    target, features = tiny_target(num_hidden_layers=8), np.random.default_rng(0).normal(size=(9, 96)).astype("f4")
+    heads = {
+        f"{format}-{arch}": random_block_head(target, arch, format == "speculators", taps=(2, 4, 6))
+        for format in ("dflash", "speculators")
+        for arch in ("dflash", "dspark")
+    }
+    for name, head in heads.items():
+        jspec.export_head(head, target, name.partition("-")[0], tmp_path / name)
+    tables = {"embedding": target.embed_tokens.weight[...], "output_rows": target.output_head.weight[...]}
+    np.savez(tmp_path / "inputs.npz", features=features, **tables)
+    command = [python, "-P", ROOT / "tests/support/block_side.py", tmp_path]
+    subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
+    for name, head in heads.items():
+        ours = slow_block_logits(head, features, 7) + slow_correction(head, 7)
+        np.testing.assert_allclose(ours, np.load(tmp_path / name / "logits.npy"), atol=2e-4, err_msg=name)

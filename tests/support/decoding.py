@@ -1,6 +1,7 @@
 """Engines of one size, so that tests share compiled programs, and a drafter that follows a script."""
 
 import functools
+import heapq
 
 import jax
 import jax.numpy as jnp
@@ -70,3 +71,16 @@ class Scripted(jspec.Drafter):
 def scripted(text, kernel="xla"):
     """Depth 3, with three siblings at each level."""
     return jspec.build_decoder(tiny_target(), Scripted(text), depth=3, width=3, nodes=10, kernel=kernel)
+
+
+def likeliest_paths(root, children_of, shape):
+    """A search with a heap. `children_of(path)` gives tokens and their log-probabilities."""
+    heap, found = [(0.0, (root,))], set()
+    while heap and len(found) < shape.nodes:
+        cost, path = heapq.heappop(heap)
+        found.add(path)
+        if len(path) <= shape.depth:
+            tokens, log_probs = children_of(path)
+            for column in np.argsort(-log_probs)[: shape.width]:
+                heapq.heappush(heap, (cost - log_probs[column], (*path, int(tokens[column]))))
+    return found

@@ -11,6 +11,7 @@ from flax import nnx
 import jspec
 from jspec.heads.eagle import Eagle1, Eagle1Config, Eagle3, Eagle3Config
 from jspec.models.weights import named_variables
+from tests.support.blocks import random_block_head
 
 SPECIAL = ["<s>", "<end>", "<user>", "<bot>", "<system>", "<unk>"]
 TEMPLATE = (
@@ -92,6 +93,8 @@ def make_drafter(name, target, seed=0):
         return jspec.MergedDrafter(make_drafter("eagle", target, seed), make_drafter("ngram", target))
     if name in ("eagle", "eagle1"):
         return jspec.EagleDrafter(random_head(target, "eagle3" if name == "eagle" else name, seed))
+    if name in ("dflash", "dspark"):
+        return random_block_head(target, name).drafter()
     if name == "model":
         return jspec.ModelDrafter(tiny_target(num_hidden_layers=1, seed=seed + 1), target)
     return jspec.NgramDrafter() if name == "ngram" else name

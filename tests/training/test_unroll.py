@@ -11,8 +11,9 @@ from jspec.data.sample import CorpusSample
 from jspec.drafters import eagle
 from jspec.training import losses
 from jspec.training.features import compute_features
+from jspec.training.objectives import Objective
 from jspec.training.packing import anchor_mask, columns_for_step, pack
-from jspec.training.step import Objective, start_learning, train_step
+from jspec.training.step import start_learning, train_step
 from jspec.training.unroll import label_mask, step_losses
 from tests.support.heads import head_inputs, unroll
 from tests.support.models import random_head, tiny_target

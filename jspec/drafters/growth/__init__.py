@@ -1,8 +1,9 @@
-"""How a tree grows from a drafter's choices: the interface, the loop over levels, and one file for each rule."""
-
-from collections.abc import Callable
-from typing import Any
+"""How a tree grows from a drafter's choices. `levels.py` does the work, and each rule is a file."""
 
 from jspec.drafters.growth.beam import Beam
+from jspec.drafters.growth.best_first import BestFirst
+from jspec.drafters.growth.fixed import FixedShape
 
-GROWTH_RULES: dict[str, Callable[..., Any]] = {"beam": Beam}
+GROWTH_RULES = {"beam": Beam, "best_first": BestFirst, "fixed": FixedShape}
+
+__all__ = ["GROWTH_RULES", "Beam"]

@@ -46,9 +46,9 @@ Expand = Callable[[Any, Frontier], tuple[Choices, Any]]
 
 
 def choices_from(logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache) -> Choices:
-    """A network's choices. Unless they are to be sampled, the back end of its `cache` takes the best in one pass."""
-    if shape.sampled:
+    """A network's choices. Unless sampled or coupled, the best are taken in one pass, by `cache`'s back end."""
+    if shape.sampled or shape.coupled:
         return Choices(jax.nn.log_softmax(logits), tokens)
-    best = partial(top_log_probs, count=shape.width, kernel=cache.kernel)
+    best = partial(top_log_probs, count=shape.most_children, kernel=cache.kernel)
     log_probs, columns = per_shard(best, cache.mesh, (None,), (None, None))(logits)
     return Choices(log_probs, tokens[columns], ranked=True)

@@ -16,16 +16,17 @@ from jspec.core.sampling import Sampling, distribution, only_if
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.beam import Beam
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
+from jspec.drafters.growth.coupling import coupled_log_probs
 from pallas_kernels.top_k.reference import top
 
 
 class _Level(Record):
-    """The W x W children of one frontier, parent by parent."""
+    """The K children of each of the W nodes of one frontier, parent by parent."""
 
-    tokens: Int[Array, "B WW"]
-    columns: Int[Array, "B WW"]
-    scores: Float[Array, "B WW"]
-    priorities: Float[Array, "B WW"]
+    tokens: Int[Array, "B WK"]
+    columns: Int[Array, "B WK"]
+    scores: Float[Array, "B WK"]
+    priorities: Float[Array, "B WK"]
     expanded: Int[Array, "B W"]  # The candidate that each frontier node is; 0 is the root.
     draft_probs: Float[Array, "B W C"] | None
 
@@ -61,25 +62,32 @@ def grow(
     Returns:
         The tree, and the last carry.
     """
-    batch, width, depth = len(root), shape.width, shape.levels
-    budgets, rule = jnp.array(level_budgets(shape)), growth or Beam()
+    batch, width, fan, depth = len(root), shape.width, shape.most_children, shape.levels
+    rule = growth or Beam()
+    # Unless the rule is blind to what was drawn, it may not drop sampled children, so each level gets a budget.
+    by_budget = shape.sampled and not getattr(rule, "ignores_tokens", False)
+    budgets = jnp.array(level_budgets(shape) if by_budget else [width * fan] * depth)
 
     def children(
         index: Array, choices: Choices, parent_scores: Array, parent_priorities: Array, expanded: Array
     ) -> _Level:
         log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
+        is_ranked = choices.ranked and not shape.coupled
         if shape.sampled:
             keys = jax.vmap(lambda row: jax.random.fold_in(row, index))(key)
-            draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=width))
+            draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=fan))
             scores, columns, draft_probs = draw(keys, log_probs, parent_scores, sampling)
         else:
-            in_order = log_probs, jnp.broadcast_to(jnp.arange(width), (*log_probs.shape[:2], width))
-            best, columns = in_order if choices.ranked else top(log_probs, width)
+            if shape.coupled:
+                ids = jnp.broadcast_to(choices.tokens, log_probs.shape)
+                log_probs = jax.vmap(partial(coupled_log_probs, depth=index + 1))(log_probs, ids, sampling)
+            in_order = log_probs[..., :fan], jnp.broadcast_to(jnp.arange(fan), (*log_probs.shape[:2], fan))
+            best, columns = in_order if is_ranked else top(log_probs, fan)
             scores, draft_probs = parent_scores[..., None] + jnp.minimum(best, 0), None
         tokens = jnp.broadcast_to(choices.tokens, log_probs.shape)
-        tokens = tokens if choices.ranked else jnp.take_along_axis(tokens, columns, axis=-1)
+        tokens = tokens[..., :fan] if is_ranked else jnp.take_along_axis(tokens, columns, axis=-1)
         tokens, columns, scores = (array.reshape(batch, -1) for array in (tokens, columns, scores))
-        of_parents = (jnp.repeat(array, width, axis=1) for array in (parent_scores, parent_priorities))
+        of_parents = (jnp.repeat(array, fan, axis=1) for array in (parent_scores, parent_priorities))
         priorities = _priorities(rule, shape, index + 1, tokens, scores, *of_parents)
         return _Level(tokens, columns, scores, priorities, expanded, draft_probs)
 
@@ -87,7 +95,7 @@ def grow(
         """The scores, priorities and places of the nodes to expand."""
         priorities, places = top(level.priorities, width)
         scores = (
-            priorities if type(rule) is Beam else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
+            priorities if _is_by_score(rule) else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
         )
         if min_confidence is not None:
             confident = scores.max(axis=1, keepdims=True) >= jnp.log(min_confidence)
@@ -97,16 +105,19 @@ def grow(
     def descend(above: tuple[_Level, Array, Any], index: Array) -> tuple[tuple[_Level, Array, Any], _Level]:
         level, mask, carry = above
         scores, priorities, places = best_of(level)
-        parents, offset = places // width, (index - 1) * width
+        parents, offset = places // fan, (index - 1) * width
         mask = pick(mask, parents) | (jnp.arange(mask.shape[-1]) == offset + jnp.arange(width)[:, None])
         frontier = Frontier(pick(level.tokens, places), parents, pick(level.columns, places), index, offset, mask)
         choices, carry = expand(carry, frontier)
-        level = children(index, choices, scores, priorities, 1 + (index - 1) * width**2 + places)
+        level = children(index, choices, scores, priorities, 1 + (index - 1) * width * fan + places)
         return (level, mask, carry), level
 
     def worth_descending(loop: tuple[Array, Any, _Level]) -> Array:
-        index, (level, *_), _ = loop
-        return (index < depth) & (best_of(level)[0] > -jnp.inf).any()
+        index, (level, *_), levels = loop
+        scores, priorities, _ = best_of(level)
+        # A child ranks after its parent, so it is of no use once the tree is full of nodes that are at least as good.
+        has_room = by_budget | ((levels.priorities >= priorities[:, :1]).sum(axis=(0, 2)) < shape.nodes - 1)
+        return (index < depth) & ((scores > -jnp.inf).any(axis=1) & has_room).any()
 
     def descend_and_store(loop: tuple[Array, Any, _Level]) -> tuple[Array, Any, _Level]:
         index, above, levels = loop
@@ -123,16 +134,23 @@ def grow(
         levels = jax.tree.map(lambda stack, rest: jnp.concatenate([stack[:1], rest]), levels, lower)
     elif depth > 1:
         _, above, levels = lax.while_loop(worth_descending, descend_and_store, (jnp.int32(1), above, levels))
-    return _keep_best(root, levels, shape, first.tokens, vocab_size), above[2]
+    return _keep_best(root, levels, shape, by_budget, first.tokens, vocab_size), above[2]
+
+
+def _is_by_score(rule: Growth) -> bool:
+    return getattr(type(rule), "priority", None) is Beam.priority
 
 
 def _priorities(
     rule: Growth, shape: TreeShape, depth: Array, tokens: Array, scores: Array, parent_scores: Array, of_parents: Array
 ) -> Array:
     """The rule's answer, made safe: an empty place has none, and no child's is above its parent's."""
-    if type(rule) is Beam:  # Scores have both properties already.
+    if _is_by_score(rule):  # Scores have both properties already.
         return scores
-    is_real, ranks = scores > -jnp.inf, jnp.broadcast_to(jnp.arange(scores.shape[1]) % shape.width, scores.shape)
+    is_real, ranks = (
+        scores > -jnp.inf,
+        jnp.broadcast_to(jnp.arange(scores.shape[1]) % shape.most_children, scores.shape),
+    )
     log_probs = jnp.where(is_real, scores - parent_scores, -jnp.inf)
     asked = jnp.asarray(rule.priority(Candidates(tokens, scores, log_probs, ranks, of_parents, depth), shape))
     require(asked.shape == scores.shape, f"The growth rule gave priorities of shape {asked.shape}, not {scores.shape}.")
@@ -140,8 +158,8 @@ def _priorities(
     return jnp.where(is_real & ~jnp.isnan(asked), capped, -jnp.inf).astype(jnp.float32)
 
 
-def checked_confidence(floor: float | None) -> float | None:
-    require(floor is None or 0 <= floor < 1, f"min_confidence must be at least 0 and below 1, not {floor}.")
+def checked_confidence(floor: float | None, name: str = "min_confidence") -> float | None:
+    require(floor is None or 0 <= floor < 1, f"{name} must be at least 0 and below 1, not {floor}.")
     return floor
 
 
@@ -155,10 +173,10 @@ def _in_first_place(array: Array, depth: int, width: int) -> Array:
 def level_budgets(shape: TreeShape) -> list[int]:
     """The nodes that each level of a sampled tree may hold: as even as fits, upper levels first."""
     budgets = [0] * shape.levels
-    while sum(budgets) < shape.nodes - 1:
+    for _ in range(shape.nodes - 1):
         for level in range(shape.levels):
             parents = min(budgets[level - 1], shape.width) if level else 1
-            if sum(budgets) < shape.nodes - 1 and budgets[level] < parents * shape.width:
+            if sum(budgets) < shape.nodes - 1 and budgets[level] < parents * shape.most_children:
                 budgets[level] += 1
     return budgets
 
@@ -185,7 +203,9 @@ def _draw_children(
     return jnp.where(allotted.reshape(drawn.shape), drawn, -jnp.inf), columns, probs
 
 
-def _keep_best(root: Array, levels: _Level, shape: TreeShape, token_ids: Array, vocab_size: int) -> Tree:
+def _keep_best(
+    root: Array, levels: _Level, shape: TreeShape, by_budget: bool, token_ids: Array, vocab_size: int
+) -> Tree:
     """The best `shape.nodes` candidates, in their order. A sampled tree has no more than that."""
     batch = len(root)
     pool = jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:]), levels)
@@ -193,12 +213,12 @@ def _keep_best(root: Array, levels: _Level, shape: TreeShape, token_ids: Array, 
     def with_root(value: Array | float, rest: Array) -> Array:
         return jnp.concatenate([jnp.full(batch, value, rest.dtype)[:, None], rest], axis=1)
 
-    priorities = with_root(jnp.inf, pool.scores if shape.sampled else pool.priorities)
+    priorities = with_root(jnp.inf, pool.scores if by_budget else pool.priorities)
     # A child never outranks its parent, and a tie goes to the earlier candidate, so no orphan is kept.
     kept = jnp.sort(jnp.argsort(-priorities, axis=1, stable=True)[:, : shape.nodes], axis=1)
     valid = pick(priorities, kept) > -jnp.inf
     scores = jnp.where(valid, pick(with_root(0.0, pool.scores), kept), -jnp.inf)
-    parents = pick(with_root(0, jnp.repeat(pool.expanded, shape.width, axis=1)), kept)
+    parents = pick(with_root(0, jnp.repeat(pool.expanded, shape.most_children, axis=1)), kept)
     parents = jnp.where(valid, jnp.argmax(parents[..., None] == kept[:, None], axis=-1), 0).at[:, 0].set(-1)
     draft_probs = None
     if pool.draft_probs is not None:

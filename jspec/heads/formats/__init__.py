@@ -6,13 +6,14 @@ target)`, and `write(head, target)`, which gives a config and tensors.
 
 from types import ModuleType
 
-from jspec.heads.formats import native, safeailab, specforge, speculators, vllm
+from jspec.heads.formats import dflash, native, safeailab, specforge, speculators, vllm
 from jspec.heads.formats.shared import HeadDescription, HeadFiles
 
 # The first that recognises a config reads it.
 FORMATS: dict[str, ModuleType] = {
     "jspec": native,
     "speculators": speculators,
+    "dflash": dflash,
     "specforge": specforge,
     "vllm": vllm,
     "safeailab": safeailab,

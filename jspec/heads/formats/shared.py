@@ -34,6 +34,7 @@ class HeadDescription:
     layer: LayerConfig
     own_names: dict[str, str]  # For each stored tensor that is used, its attribute path in the head.
     notes: dict[str, Any] = field(default_factory=dict)
+    target_layers: int | None = None  # If the files say how many its target has.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class HeadFiles:
     def require_eagle(self) -> None:
         require(
             "fc.weight" in self.shapes,
-            f"{self.folder} is not an EAGLE head: it has no fc.weight. "
+            f"{self.folder} is not a draft head: it has no fc.weight. "
             "For a small language model, use the drafter 'model'.",
         )
 
@@ -169,7 +170,7 @@ def head_tensors(head: Head, output_rows: bool = True, always_map: bool = False)
 def eagle3_obstacles(head: Head, flags: Sequence[str], taps: Sequence[int]) -> dict[str, Any]:
     """Each feature of a head, and whether it stands in the way of a format that has only these `flags` and `taps`."""
     if type(head) is not Eagle3:
-        return {"EAGLE-1 architecture" if type(head) is Eagle1 else "own architecture": True}
+        return {"EAGLE-1 architecture" if type(head) is Eagle1 else f"{type(head).__name__} architecture": True}
     return {flag: getattr(head.config, flag) and flag not in flags for flag in NORM_FLAGS} | {
         "two norms before fc": head.config.fc_norm and head.config.norm_before_fc,
         "norm_logits=False": not head.config.norm_logits,  # The servers always apply the final norm.

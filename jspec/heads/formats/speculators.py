@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from jspec.common.errors import require
+from jspec.heads.block import BlockHead
+from jspec.heads.formats.blocks import block_obstacles, dspark_keys, has_dspark_parts, qwen3_config, read_block
 from jspec.heads.formats.shared import (
     NORM_FLAGS,
     TAPS_KEY,
@@ -22,6 +24,8 @@ from jspec.heads.head import Head
 from jspec.models.model import Model
 
 READERS = "speculators and vLLM"
+_KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+_BLOCK_TAPS_KEY = "aux_hidden_state_layer_ids"  # Numbered as jspec numbers taps.
 
 
 def recognises(config: Config) -> bool:
@@ -30,45 +34,76 @@ def recognises(config: Config) -> bool:
 
 def read(files: HeadFiles) -> HeadDescription:
     kind = files.config["speculators_model_type"]
-    require(kind == "eagle3", f"{files.folder} is a speculators model of type {kind!r}. Only 'eagle3' is supported.")
-    return read_eagle3(files, files.config.get(TAPS_KEY))
+    require(kind in _KINDS, f"{files.folder} is a speculators model of type {kind!r}. jspec reads {', '.join(_KINDS)}.")
+    if kind == "eagle3":
+        return read_eagle3(files, files.config.get(TAPS_KEY))
+    defaults = {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True}
+    own = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
+    require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
+    causal = False if own.get("sliding_window_non_causal") else None
+    return read_block(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), causal)
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
+    taps = range(len(target.layers) + 1)
     return {
         "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
         "windows of several sizes": len({*head.windows} - {0}) > 1,
-    } | eagle3_obstacles(head, NORM_FLAGS, range(len(target.layers) + 1))
+    } | (block_obstacles(head, taps) if isinstance(head, BlockHead) else eagle3_obstacles(head, NORM_FLAGS, taps))
 
 
 def write(head: Any, target: Model) -> Export:
-    tensors = {_numbered_layer(name): tensor for name, tensor in head_tensors(head).items()}
+    kind, own, tensors = _block(head) if isinstance(head, BlockHead) else _eagle3(head)
     # Under transformers 5, speculators can leave a missing embedding uninitialised.
     tensors["embed_tokens.weight"] = np.asarray(head.embed_tokens.weight[...])
-    layer = {key: value for key, value in llama_config(head).items() if key != "target_hidden_size"}
-    if len(head.taps) != 3:
-        layer["num_aux_hidden_states"] = len(head.taps)  # vLLM sizes fc by this.
-    proposal = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    drafted = head.predicted_tokens or 3
+    proposal = {
+        "proposal_type": "greedy",
+        "speculative_tokens": drafted,
+        "verifier_accept_k": 1,
+        "accept_tolerance": 0.0,
+    }
     verifier = {
         "name_or_path": target.origin.name.partition("@")[0],
         "architectures": list(target.origin.architectures),
     }
     config = {
-        "draft_vocab_size": layer.pop("draft_vocab_size"),
+        "draft_vocab_size": len(head.token_ids()),
         "target_hidden_size": target.hidden_size,
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+        "architectures": [_KINDS[kind]],
+        "speculators_model_type": kind,
         "speculators_config": {
-            "algorithm": "eagle3",
+            "algorithm": kind,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": verifier,
         },
-        "transformer_layer_config": layer,
-        TAPS_KEY: list(head.taps),
-        **{flag: getattr(head.config, flag) for flag in NORM_FLAGS},
     }
-    return config, tensors
+    return config | own, tensors
+
+
+def _eagle3(head: Any) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
+    layer = {
+        key: value for key, value in llama_config(head).items() if key not in ("target_hidden_size", "draft_vocab_size")
+    }
+    if len(head.taps) != 3:
+        layer["num_aux_hidden_states"] = len(head.taps)  # vLLM sizes fc by this.
+    own = {"transformer_layer_config": layer, TAPS_KEY: list(head.taps)}
+    tensors = {_numbered_layer(name): tensor for name, tensor in head_tensors(head).items()}
+    return "eagle3", own | {flag: getattr(head.config, flag) for flag in NORM_FLAGS}, tensors
+
+
+def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
+    own = {
+        "transformer_layer_config": qwen3_config(head),
+        _BLOCK_TAPS_KEY: list(head.taps),
+        "block_size": head.config.block_size,
+        "mask_token_id": head.config.mask_token,
+        "sample_from_anchor": head.config.shifted,
+        "sliding_window_non_causal": False,
+    }
+    tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
+    return ("dspark", own | dspark_keys(head), tensors) if has_dspark_parts(head) else ("dflash", own, tensors)
 
 
 def _numbered_layer(name: str) -> str:
