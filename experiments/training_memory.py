@@ -1,6 +1,6 @@
 """XLA's account of the memory of one EAGLE-3 training step at Llama-3.1-8B's shape, compiled for an H100.
 
-    python -m experiments.training_memory [TOKENS ...]
+    python -m experiments.training_memory [TOKENS [LAYERS]]
 
 It allocates nothing and needs no GPU. `make test-cuda` installs what it needs.
 """
@@ -23,7 +23,7 @@ from jspec.training.packing import Rows
 from jspec.training.step import start_learning, train_step, without_params
 
 
-def training_step_bytes(tokens, layers=32, unroll=7, draft_vocab=32_000):
+def training_step_bytes(tokens=8192, layers=32, unroll=7, draft_vocab=32_000):
     """For one row, all of it supervised, with the target's weights and its pass over the row."""
     objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, unroll, remat=True, kernel="mosaic")
 
@@ -42,5 +42,4 @@ def training_step_bytes(tokens, layers=32, unroll=7, draft_vocab=32_000):
 
 
 if __name__ == "__main__":
-    for tokens in map(int, sys.argv[1:] or [8192]):
-        print(f"{tokens} tokens: {training_step_bytes(tokens) / 1e9:.1f} GB")
+    print(f"{training_step_bytes(*map(int, sys.argv[1:])) / 1e9:.1f} GB")

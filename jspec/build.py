@@ -59,6 +59,13 @@ def find_drafter(name: str) -> plugins.Factory:
     return parts[0] if len(parts) == 1 else merged_factory(*parts)
 
 
+_FINDERS: dict[str, Callable[[str], plugins.Factory]] = {
+    "drafter": find_drafter,
+    "verifier": find_verifier,
+    "growth": find_growth,
+}
+
+
 def build_decoder(
     target: Model,
     drafter: str | Drafter = "none",
@@ -150,7 +157,7 @@ def tree_shape(
     verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, growth: Growth | None = None,
     coupled: bool = False,
 ) -> TreeShape:  # fmt: skip
-    shape = growth.shape(depth, width, nodes) if hasattr(growth, "shape") else Beam().shape(depth, width, nodes)  # type: ignore[union-attr]
+    shape = getattr(growth, "shape", Beam().shape)(depth, width, nodes)  # A rule need not subclass `Growth`.
     require(
         shape.width == 1 or not verifier_flag(verifier, "chains_only"),
         f"This verifier takes chains only: set width 1, not {shape.width}.",
@@ -167,7 +174,7 @@ def _build(
     kind: str, method: Any, options: Mapping[str, Any] | None, target: Model | None, needs: tuple[str, ...]
 ) -> tuple[Any, dict[str, Any]]:
     if isinstance(method, str):
-        factory = {"drafter": find_drafter, "verifier": find_verifier, "growth": find_growth}[kind](method)
+        factory = _FINDERS[kind](method)
         name, config, method = factory.name, factory.config(options), factory(options, target=target)
         sources = [factory.build, type(method)]
         if kind == "drafter" and "head" in name.split("+"):  # The head says what it is.

@@ -1,12 +1,13 @@
 """Every example in the docs runs, on tiny stand-ins for the models and with smaller budgets.
 
-A block whose first line is `# NAME.py` or `# NAME.toml` is saved under that name. One that follows
+A block whose first line is `# NAME.py`, `# NAME.toml` or `# NAME.jsonl` is saved under that name. One that follows
 `<!-- not run: REASON -->` is skipped.
 """
 
 import re
 import runpy
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -16,6 +17,7 @@ from jspec.cli import main
 from jspec.heads import shipped
 from jspec.models import hub
 from jspec.models.hub import DEFAULT_TARGET
+from tests.support.blocks import random_block_head
 from tests.support.heads import shipping
 from tests.support.models import TEMPLATE, checkpoint, deep_checkpoint, random_head
 from tests.support.paths import ROOT
@@ -40,7 +42,7 @@ def blocks(page):
     return [
         (kind, code)
         for skipped, kind, code in BLOCK.findall(page.read_text())
-        if kind in ("python", "sh", "toml") and not skipped
+        if kind in ("python", "sh", "toml", "jsonl") and not skipped
     ]
 
 
@@ -68,9 +70,9 @@ def stand_ins(tmp_path, monkeypatch):
 def test_examples(page, tmp_path):
     namespace = {}
     for kind, code in blocks(page):
-        if name := re.match(r"# (\w+\.(?:py|toml))\n", code):
+        if name := re.match(r"# (\w+\.(?:py|toml|jsonl))\n", code):
             assert code.count("\n") < 80
-            (tmp_path / name[1]).write_text(shrunk(code))
+            (tmp_path / name[1]).write_text(shrunk(code).partition("\n")[2])
         elif kind == "sh":
             for line in shrunk(code).replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
@@ -135,12 +137,18 @@ def test_the_step_benchmark(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("head")
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b", "qwen3-8b-dflash"])
 def test_the_reproductions_on_stand_ins(name, tmp_path):
+    if "dflash" in name:
+        shutil.rmtree(tmp_path / "head")
+        target = jspec.load_target(deep_checkpoint())
+        head = random_block_head(target, vocabulary=False, taps=(2, 4), block_size=16, layers=1)
+        jspec.export_head(head, target, "dflash", tmp_path / "head")
     (tmp_path / "thinking.jinja").write_text(TEMPLATE + "{{ enable_thinking }}")
     text = shrunk((ROOT / f"experiments/{name}.toml").read_text())
     text = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 8", re.sub(r'draft = ".*"', 'draft = "head"', text))
-    text = re.sub(r'prompts = ".*"', 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
+    text = re.sub(r"prompts = .*", 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
+    text = text.replace("[33, 129]", "33")
     (tmp_path / "run.toml").write_text(re.sub(r"\nlimit = \d+\n(?!chat)", "\n", text))
     results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out")
     assert results and all(run.summary["samples"] >= 2 and not run.summary["errors"] for run in results.values())

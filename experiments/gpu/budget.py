@@ -22,7 +22,7 @@ from experiments.gpu.launches import read_schedule
 from jspec import decode
 from jspec.cache.keys_values import KVCache
 from jspec.evaluation.tables import Table
-from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_block_head, random_head, random_target
 from jspec.models.weights import cast
 from jspec.storage.files import write_json, write_text
 from jspec.training.losses import cross_entropy
@@ -51,12 +51,13 @@ class Options:
     """Also write the table to this Markdown file."""
 
 
-def decoding(config, batch, speculating, control_flow="unrolled"):
+def decoding(config, batch, arch, control_flow="unrolled"):
     """The shapes of a decoder and its state."""
 
     def build():
-        target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if speculating else {}
-        drafter = jspec.EagleDrafter(cast(random_head(target), "bfloat16")) if speculating else "none"
+        target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if arch else {}
+        head = arch and (random_head(target) if arch == "eagle3" else random_block_head(target, arch))
+        drafter = cast(head, "bfloat16").drafter() if arch else "none"
         decoder = jspec.build_decoder(target, drafter, control_flow=control_flow, **tree).replace(kernel="mosaic")
         return decoder, jspec.start(decoder, [[2, 3]] * batch, jspec.Settings(), CONTEXT)
 
@@ -91,6 +92,9 @@ def must_read(decoder, state):
     total = bytes_in((decoder.target, state.cache)) - bytes_in(decoder.target.embed_tokens)
     if head := getattr(decoder.drafter, "head", None):
         (cache,) = (part for part in vars(state.drafter).values() if isinstance(part, KVCache))
+        if head.trains_on == "blocks":
+            markov = head.markov_head and head.markov_head.markov_w2
+            return total + bytes_in((head.fc, head.layers, head.lm_head, cache)) + DEPTH * bytes_in(markov)
         total += bytes_in(head.fc) + DEPTH * bytes_in((head.midlayer, head.lm_head, cache))
     return total
 
@@ -110,7 +114,7 @@ def measure(function, arguments, static, rows, floor=None):
         yield name, {
             "launches": sum(one.times for one in launches),
             "per target layer": between_attentions(launches, "verify") if floor else None,
-            "per draft level": between_attentions(launches, "draft", skip=1) if floor else None,
+            "per draft level": per_level(launches, name) if floor else None,
             "host round trips": sum(thunk.times for thunk in thunks if thunk.waits_for_device),
             "CUDA graphs": sum(thunk.times for thunk in thunks if thunk.kind == "kCommandBuffer"),
             "GB read": read / 1e9,
@@ -119,6 +123,13 @@ def measure(function, arguments, static, rows, floor=None):
             "peak GB": (peak - memory.alias_size_in_bytes) / 1e9,
             "roofline estimate, ms": 1000 * seconds,
         }  # fmt: skip
+
+
+def per_level(launches, name):
+    """A block head's levels have no attention to tell them apart, so its whole draft is shared among them."""
+    if name.startswith(("dflash", "dspark")):
+        return -(-sum(one.times for one in launches if "/draft/" in one.instruction.scope) // DEPTH)
+    return between_attentions(launches, "draft", skip=1)
 
 
 def between_attentions(launches, stage, skip=0):
@@ -135,8 +146,10 @@ def between_attentions(launches, stage, skip=0):
 
 def all_rows(config, batch):
     rounds = (jspec.EngineConfig().rounds_per_call,)
-    for speculating, rows in ((False, {"plain step": GREEDY}), (True, {"greedy round": GREEDY, "top-p round": TOP_P})):
-        decoder, state = decoding(config, batch, speculating)
+    programs = {None: {"plain step": GREEDY}}
+    programs |= {arch: {f"{arch} round": GREEDY} for arch in ("dflash", "dspark") if batch == 1}
+    for arch, rows in (programs | {"eagle3": {"greedy round": GREEDY, "top-p round": TOP_P}}).items():
+        decoder, state = decoding(config, batch, arch)
         yield from measure(decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state))
     prefill = jax.jit(decode.prefill_chunk, static_argnums=2, donate_argnums=1)
     yield from measure(prefill, (decoder, state), (CHUNK,), {"prefill chunk": GREEDY})

@@ -13,7 +13,7 @@ import jspec
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
 from jspec.data.sample import CorpusSample
-from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_block_head, random_head, random_target
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy
@@ -104,9 +104,15 @@ def time_updates(update, state):
     return median_seconds(lambda: held.append(update(held.pop())) or held, repeats=5)
 
 
-def time_rounds(sizes, target, kernel, control_flow="unrolled", speculating=True, temperature=0.0, split_k=False):
-    drafter = jspec.EagleDrafter(cast(random_head(target), target.dtype)) if speculating else "none"
-    tree, rounds = {"depth": 7, "nodes": 32} if speculating else {}, sizes.new_tokens // 4
+def head_of(arch, target):
+    return random_head(target) if arch == "eagle3" else random_block_head(target, arch)
+
+
+def time_rounds(
+    sizes, target, kernel, control_flow="unrolled", arch="eagle3", temperature=0.0, split_k=False, **method
+):
+    drafter = cast(head_of(arch, target), target.dtype).drafter() if arch else "none"
+    tree, rounds = {"depth": 7, "nodes": 32, **method} if arch else {}, sizes.new_tokens // 4
     decoder = jspec.build_decoder(target, drafter, kernel=kernel, control_flow=control_flow, **tree)
     settings = jspec.Settings(temperature, top_p=0.9 if temperature else 1, max_new_tokens=16 * sizes.new_tokens)
     # What the caches hold does not change the time, so prefill is left out.
@@ -120,8 +126,8 @@ def time_rounds(sizes, target, kernel, control_flow="unrolled", speculating=True
     return {"seconds": seconds, "times reading the weights": least and seconds / least}
 
 
-def time_training(sizes, target, kernel):
-    head = random_head(target)
+def time_training(sizes, target, kernel, arch="eagle3"):
+    head = head_of(arch, target)
     objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, 7, remat=True, kernel=kernel)
     rows = pack([CorpusSample(np.arange(sizes.context) % 512, ((0, sizes.context),), "")], sizes.context)
     step = partial(train_step, head=head, target=target, rows=rows, features=None, key=jax.random.PRNGKey(0))

@@ -47,7 +47,7 @@ def jobs(sizes):
         return lambda: function(sizes, held(target), *arguments, **options)
 
     def speed_of(kernel):
-        yield ("plain step", context, kernel), on_target(measure.time_rounds, kernel, speculating=False)
+        yield ("plain step", context, kernel), on_target(measure.time_rounds, kernel, arch=None)
         yield ("round", context, kernel), on_target(measure.time_rounds, kernel)
 
     best, *others = kernels or ["xla"]
@@ -62,6 +62,10 @@ def jobs(sizes):
     for kernel in others:
         yield from speed_of(kernel)
     yield ("training step", context, best), on_target(measure.time_training, best)
+    for arch in ("dflash", "dspark"):
+        yield (f"round with {arch}", context, best), on_target(measure.time_rounds, best, arch=arch)
+    yield ("round, coupled", context, best), on_target(measure.time_rounds, best, temperature=1.0, coupled=True)
+    yield ("training step of dspark", context, best), on_target(measure.time_training, best, "dspark")
     if "pallas" in kernels:
         yield ("check rounds", "float32", "pallas"), partial(measure.check_rounds, sizes, "pallas", "float32", "auto")
     for shape in sizes.attention:

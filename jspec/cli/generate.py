@@ -49,7 +49,7 @@ class Generate(DecodingOptions):
     def _reach(self) -> int:
         """How deep the head can draft, from its config alone."""
         runs_a_head = {*self.method.drafter.split("+")} & HEAD_DRAFTERS.keys()
-        return (runs_a_head and self.method.draft and predicted_tokens_of(self.method.draft)) or CPU_TREE["depth"]  # type: ignore[return-value]
+        return (runs_a_head and self.method.draft and predicted_tokens_of(self.method.draft)) or CPU_TREE["depth"]
 
 
 def main(arguments: Sequence[str]) -> None:

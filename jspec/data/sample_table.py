@@ -87,7 +87,7 @@ class SampleTable:
             ids, counts = shard.token_counts
             total[ids] += usual * counts
             for other in np.setdiff1d(times, usual):
-                ids = supervised_ids([shard[row] for row in np.flatnonzero(times == other)])
+                ids = supervised_ids([shard[row] for row in np.flatnonzero(times == other).tolist()])
                 total += (other - usual) * np.bincount(ids, minlength=len(total))
         return total
 

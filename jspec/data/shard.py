@@ -52,7 +52,7 @@ class Shard:
             "digest": pa.array(
                 [digest([own.tolist(), sample.spans]) for own, sample in zip(ids, samples, strict=True)], pa.string()
             ),
-            "crc32": pa.array(map(zlib.crc32, ids), pa.uint32(), size=len(ids)),
+            "crc32": pa.array([zlib.crc32(own.data) for own in ids], pa.uint32()),
         }
         counts = np.stack(np.unique(supervised_ids(samples), return_counts=True)).astype("<i8")
         notes |= {"tokens": int(counts[1].sum()), "largest_id": int(tokens.max(initial=0))}
@@ -80,7 +80,14 @@ class Shard:
 
     def _check(self) -> bytes:
         metadata = self.batch.schema.metadata
-        parts = [metadata[b"notes"], metadata[b"counts"], self._token_ends, self._spans, self._span_ends, self._checks]
+        parts: list[Any] = [
+            metadata[b"notes"],
+            metadata[b"counts"],
+            self._token_ends,
+            self._spans,
+            self._span_ends,
+            self._checks,
+        ]
         parts += [self.batch["order"].to_numpy()]
         parts += [" ".join(self.batch[name].to_pylist()).encode() for name in ("prompt", "prompt_ids", "digest")]
         return str([zlib.crc32(part) for part in parts]).encode()
@@ -90,7 +97,7 @@ class Shard:
 
     def __getitem__(self, row: int) -> CorpusSample:
         ids = self._tokens[self._token_ends[row] : self._token_ends[row + 1]].copy()
-        if zlib.crc32(ids) != self._checks[row]:
+        if zlib.crc32(ids.data) != self._checks[row]:
             raise JspecError(_damaged(self.path))
         bounds = self._spans[self._span_ends[row] : self._span_ends[row + 1]].tolist()
         return CorpusSample(ids, tuple(zip(bounds[::2], bounds[1::2], strict=True)), self.batch["prompt"][row].as_py())

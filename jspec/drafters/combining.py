@@ -29,7 +29,7 @@ def merged_factory(first: Factory, second: Factory) -> Factory:
     for part, names in ((first, {name: name for name in first.option_names}), (second, _second_names(first, second))):
         hints = typing.get_type_hints(part.config_type)
         for one in dataclasses.fields(part.config_type):
-            default = dataclasses.field(default=one.default, default_factory=one.default_factory)  # type: ignore[call-overload]
+            default = dataclasses.field(default=one.default, default_factory=one.default_factory)
             fields.append((names[one.name], hints[one.name], default))
     # The bases give the command line the options' descriptions.
     bases = dict.fromkeys(part.config_type for part in (first, second) if part.config_type is not NoOptions)

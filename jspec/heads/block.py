@@ -171,7 +171,7 @@ class BlockHead(ScaledTaps, Head):
     def block(self, roots: Int[Array, "B"], positions: Int[Array, "B"], attend: Attend) -> Float[Array, "B P H"]:
         """The state that predicts each of the P tokens after the `roots`, which are at `positions`."""
         slots = jnp.arange(self.config.block_size)
-        hidden = self.embed_tokens(jnp.where(slots == 0, roots[:, None], self.config.mask_token))
+        hidden = self.embed_tokens(jnp.where(slots == 0, roots[:, None], self.config.mask_token or 0))
         for layer in self.layers:
             hidden = layer(hidden, positions[:, None] + slots, attend)
         return self.norm(hidden[:, -self.predicted_tokens :])

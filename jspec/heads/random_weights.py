@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jspec.heads.block import BlockHead, DFlashConfig, DSparkConfig
 from jspec.heads.eagle import Eagle3, Eagle3Config
 from jspec.models.families.llama import Llama
 from jspec.models.fused_mlp import fuse_mlps
@@ -29,6 +30,13 @@ LLAMA_8B = {
 def random_target(config: Mapping[str, Any], dtype: DTypeLike = "bfloat16") -> Model:
     """Fused as `load_target` leaves it. Under `jit`, the float32 weights never exist all at once."""
     return jax.jit(lambda: fuse_mlps(cast(Llama(config, nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype)))()
+
+
+def random_block_head(target: Model, arch: str = "dflash") -> BlockHead:
+    """A DFlash or DSpark head in float32, in the published shape, but with no more layers than the target."""
+    layers = min(5, len(target.layers))
+    config = (DSparkConfig if arch == "dspark" else DFlashConfig)(layers=layers, taps=tuple(range(layers)))
+    return BlockHead(config, target, None, nnx.Rngs(0))
 
 
 def random_head(target: Model) -> Eagle3:

@@ -29,7 +29,9 @@ CASES = [
     ("ngram", "typical", "unrolled"),
     ("eagle+ngram", "match", "loops"),
 ]
-assert {case[0] for case in CASES} == DRAFTERS.keys() - {"none"} and {case[1] for case in CASES} == VERIFIERS.keys()
+# The launch budget has the block heads' rounds.
+assert DRAFTERS.keys() - {case[0] for case in CASES} == {"none", "head", "dflash", "dspark"}
+assert {case[1] for case in CASES} == VERIFIERS.keys()
 
 
 def arguments(name, verifier, form):

@@ -38,7 +38,7 @@ def read(files: HeadFiles) -> HeadDescription:
     if kind == "eagle3":
         return read_eagle3(files, files.config.get(TAPS_KEY))
     defaults = {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True}
-    own = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
+    own: Config = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
     require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
     causal = False if own.get("sliding_window_non_causal") else None
     return read_block(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), causal)

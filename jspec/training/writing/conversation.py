@@ -84,9 +84,9 @@ class Conversations:
             ready: list[tuple[int, Writer]] = []
             tokenising: Future | None = None
             while True:
-                encoder = tokenizer and SegmentEncoder(tokenizer, self.target.end_tokens)
+                encoder = SegmentEncoder(tokenizer, self.target.end_tokens) if tokenizer else None
                 writers, chats, documents = self._next_batch(sources, encoder)
-                before, tokenising = tokenising, encoder and pool.submit(encoder.learn, chats, documents)
+                before, tokenising = tokenising, pool.submit(encoder.learn, chats, documents) if encoder else None
                 if before:
                     before.result()
                 yield from ready
