@@ -2,6 +2,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import jax
 
@@ -26,6 +27,8 @@ class _Training(TrainConfig):
     """The head to start from: a folder, a Hugging Face name, or 'shipped' for the one that ships."""
     epochs: float | None = None
     """Passes over the corpus. The default is 2, unless steps is set."""
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """The optimiser."""
     validation_samples: int = 32
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
     validate_every: int = 25

@@ -30,7 +30,7 @@ _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 def lowered(row: Any, what: str) -> dict[str, Any]:
     """An object's entries that are not null, with their keys in lower case."""
-    if not isinstance(row, Mapping):
+    if not isinstance(row, dict) and not isinstance(row, Mapping):  # The first test is much faster.
         raise BadRow(f"{what} must be a JSON object", f"not {row!r:.40}")
     found: dict[str, Any] = {}
     for key, value in row.items():

@@ -2,9 +2,12 @@
 
 import itertools
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 
 from jspec.models.tokenizer import Tokenizer
+
+Ids = Sequence[int]  # Mostly an `array`, which NumPy takes at once and the garbage collector need not walk.
 
 
 class SegmentEncoder:
@@ -18,7 +21,7 @@ class SegmentEncoder:
         tokens = [added[id] for id in end_tokens if id in added and can_cut]
         marks = [re.escape(one.content) for one in tokens if not (one.lstrip or one.single_word or one.normalized)]
         self._marks = re.compile("|".join(marks) or r"\Z")
-        self._known: dict[tuple[str, bool], list[int]] = {}  # By text, and whether it gets the start token.
+        self._known: dict[tuple[str, bool], array] = {}  # By text, and whether it gets the start token.
 
     def _segments(self, text: str, is_plain: bool) -> list[tuple[str, bool]]:
         if is_plain or self.tokenizer.template is None:
@@ -33,26 +36,30 @@ class SegmentEncoder:
         for with_start in (False, True):
             if texts := [text for text, own in wanted if own == with_start]:
                 encodings = self.tokenizer.core.encode_batch_fast(texts, add_special_tokens=with_start)
-                self._known |= {(text, with_start): one.ids for text, one in zip(texts, encodings, strict=True)}
+                self._known |= {
+                    (text, with_start): array("i", one.ids) for text, one in zip(texts, encodings, strict=True)
+                }
         return self
 
-    def encode(self, text: str, is_plain: bool = False) -> list[int]:
+    def encode(self, text: str, is_plain: bool = False) -> array:
         """As `Tokenizer.encode`. Text that `is_plain` did not come from the template."""
-        ids: list[int] = []
+        ids = array("i")
         for segment in self._segments(text, is_plain):
             if segment not in self._known:
-                self._known[segment] = self.tokenizer.core.encode(segment[0], add_special_tokens=segment[1]).ids
+                self._known[segment] = array(
+                    "i", self.tokenizer.core.encode(segment[0], add_special_tokens=segment[1]).ids
+                )
             ids += self._known[segment]
         return ids
 
-    def continuation(self, context: str, text: str) -> list[int]:
+    def continuation(self, context: str, text: str) -> Ids:
         """The ids of `text` as it follows `context`, whose own ids are already fixed."""
         before, both = self.encode(context), self.encode(context + text)
         if both[: len(before)] == before:
             return both[len(before) :]
         # A token would span the join. A new line stands in for the context, so that SentencePiece adds no space.
-        before, both = self.tokenizer.encode_piece("\n"), self.tokenizer.encode_piece(f"\n{text}")
-        return both[len(before) :] if both[: len(before)] == before else self.tokenizer.encode_piece(text)
+        line, after_it = self.tokenizer.encode_piece("\n"), self.tokenizer.encode_piece(f"\n{text}")
+        return after_it[len(line) :] if after_it[: len(line)] == line else self.tokenizer.encode_piece(text)
 
-    def ended(self, ids: list[int], end: int | None) -> list[int]:
+    def ended(self, ids: Ids, end: int | None) -> Ids:
         return ids if end is None or (ids and ids[-1] in self.end_tokens) else [*ids, end]

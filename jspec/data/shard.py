@@ -1,6 +1,7 @@
 """One file of a corpus: an Arrow table of samples, with the totals that spare training a pass over its tokens."""
 
 import base64
+import hashlib
 import itertools
 import json
 import zlib
@@ -10,11 +11,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 
 from jspec.common.errors import JspecError, require
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.storage.files import atomic
-from jspec.storage.identity import digest
+
+_DIGESTS_AT_ONCE = 1024
 
 
 class Shard:
@@ -37,8 +40,9 @@ class Shard:
             if not in_order or own.min(initial=0) < 0:
                 raise JspecError(f"A sample's ids must be 0 or more, and its spans {bounds} in order and inside it.")
         tokens, ends = np.concatenate([np.zeros(0, np.int32), *ids]), np.cumsum([0, *map(len, ids)])
+        lists = pa.LargeListArray.from_arrays(ends, tokens)
         columns = {
-            "token_ids": pa.LargeListArray.from_arrays(ends, tokens),
+            "token_ids": lists,
             "spans": pa.array(spans, pa.large_list(pa.int32())),
             "order": pa.array(range(len(ids)) if order is None else order, pa.int64()),
             "prompt": pa.array([sample.prompt for sample in samples], pa.string()),
@@ -49,9 +53,7 @@ class Shard:
                 ],
                 pa.string(),
             ),
-            "digest": pa.array(
-                [digest([own.tolist(), sample.spans]) for own, sample in zip(ids, samples, strict=True)], pa.string()
-            ),
+            "digest": pa.array(_digests(lists, samples), pa.string()),
             "crc32": pa.array([zlib.crc32(own.data) for own in ids], pa.uint32()),
         }
         counts = np.stack(np.unique(supervised_ids(samples), return_counts=True)).astype("<i8")
@@ -110,6 +112,20 @@ class Shard:
     def token_counts(self) -> np.ndarray:
         """[2, n]: the supervised ids, and how often each is supervised."""
         return np.frombuffer(base64.b64decode(self.batch.schema.metadata[b"counts"]), "<i8").reshape(2, -1)
+
+
+def _digests(token_ids: pa.LargeListArray, samples: Sequence[CorpusSample]) -> list[str]:
+    """`identity.digest([ids, spans])` for each sample. Arrow writes the ids out several times as fast as `json`."""
+    found = []
+    for start in range(0, len(samples), _DIGESTS_AT_ONCE):
+        part = token_ids[start : start + _DIGESTS_AT_ONCE]
+        words = pa.ListArray.from_arrays(
+            part.offsets.to_numpy() - part.offsets[0].as_py(), part.flatten().cast(pa.string())
+        )
+        for sample, ids in zip(samples[start:], pa.compute.binary_join(words, ", ").to_pylist(), strict=False):
+            text = f"[[{ids}], {json.dumps(sample.spans, default=str)}]"
+            found.append(hashlib.sha256(text.encode()).hexdigest()[:16])
+    return found
 
 
 def supervised_ids(samples: Sequence[CorpusSample]) -> np.ndarray:

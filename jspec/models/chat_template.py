@@ -24,6 +24,17 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Half of the time to render goes into checking attributes. What is safe depends on types alone."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
 def _refuse(message: str) -> None:
     raise jinja2.TemplateError(message)
 
@@ -36,9 +47,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> jinja2.Template:
     extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _to_json
-    return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": PINNED_DATE.strftime})
+    compiled = sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": PINNED_DATE.strftime})
+    compiled.globals = dict(compiled.globals)  # It is copied at every render, which is slow for a ChainMap.
+    return compiled
 
 
 def render(template: str, variables: dict[str, Any]) -> str:

@@ -17,7 +17,8 @@ from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
 
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
-_WARM_START_RATES = {"adamw": 1e-4, "muon": 1e-3}  # The rates for a new head would wreck a trained one.
+_WARM_START_RATES = {"adamw": 3e-4, "muon": 2e-3}  # The rates for a new head would wreck a trained one.
+_WARM_START_STEPS = 50  # Adam's first steps move every weight by the whole rate, however small its gradient.
 _FLOOR = 1 / 20  # Of the peak rate, where the warm-up begins and the decay ends.
 
 
@@ -56,7 +57,7 @@ class TrainConfig:
     optimizer: Literal["adamw", "muon"] = "adamw"
     """The optimiser."""
     learning_rate: float | None = None
-    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 1e-4 and 1e-3."""
+    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 3e-4 and 2e-3."""
     weight_decay: float = 0.0
     """Decoupled weight decay."""
     features: Literal["auto", "compute", "cache"] = "auto"
@@ -80,7 +81,8 @@ class TrainConfig:
     epochs: float | None = None
     """Passes over the corpus, in place of steps."""
     warmup_steps: int | None = None
-    """Steps over which the rate rises to its peak. The default is a twentieth of all."""
+    """Steps over which the rate rises to its peak. The default is a twentieth of all, and at least 50 in a warm
+    start at AdamW's default rate."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """After the warm-up, the rate falls like this to a twentieth of its peak, or stays."""
     clip_norm: float = 1.0
@@ -151,7 +153,11 @@ class TrainConfig:
         """A copy with its steps, from `steps_per_epoch`, and its learning rate, which is lower in a `warm_start`."""
         steps = self.steps if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
         rate = self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self.optimizer]
-        return replace(self, steps=steps, epochs=None, learning_rate=rate)
+        is_gentle = (
+            warm_start and self.warmup_steps is None and self.learning_rate is None and self.optimizer == "adamw"
+        )
+        warm_up = max(_WARM_START_STEPS, steps // 20) if is_gentle else self.warmup_steps
+        return replace(self, steps=steps, epochs=None, learning_rate=rate, warmup_steps=warm_up)
 
     def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool, own_optimizer: bool = False) -> None:
         """Warn of options that have no effect with this `vocabulary_size`, in a `warm_start`, or with an

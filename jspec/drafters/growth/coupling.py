@@ -8,7 +8,7 @@ from jspec.core.sampling import Sampling, only_if, token_noise
 
 # The target draws the token with the most log-probability plus noise. A drafter is unsure of the first and sure of the
 # second. These weights were fitted by experiments/coupling.py.
-DRAFT_WEIGHT, NOISE_WEIGHT = 1.0, 1.0
+DRAFT_WEIGHT, NOISE_WEIGHT = 1.2, 0.95
 
 
 def coupled_log_probs(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
 from jspec.data.replies import Exchange, check_tools_are_shown, exchange, reply_end
 from jspec.data.sample import CorpusSample, prompt_digest
-from jspec.data.segments import SegmentEncoder
+from jspec.data.segments import Ids, SegmentEncoder
 from jspec.data.tally import BadRow, BadRows, Tally
 from jspec.evaluation.conversations import turn_ids
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
@@ -25,6 +26,7 @@ from jspec.training.writing.questions import Answer, Question
 
 _MAX_USER_TOKENS = 96
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 8_000_000  # Tokenised together.
+_BATCHES_AHEAD = 2
 
 Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a prompt. None is the target's own.
 
@@ -42,9 +44,9 @@ class Written:
     def count(self, cause: str, times: int = 1) -> None:
         self.tally.add(cause, self.place, times)
 
-    def add_turn(self, context: list[int], reply: list[int], features: np.ndarray | None = None) -> None:
+    def add_turn(self, context: Ids, reply: Ids, features: np.ndarray | None = None) -> None:
         """A turn joins the last sample if its context begins with that. A template may have rewritten the history."""
-        ids, spans = np.array(context + reply, np.int32), ((len(context), len(context) + len(reply)),)
+        ids, spans = np.concatenate([context, reply], dtype=np.int32), ((len(context), len(context) + len(reply)),)
         if self.samples and np.array_equal(before := self.samples[-1].token_ids, ids[: len(context)][: len(before)]):
             spans = self.samples.pop().spans + spans  # type: ignore[assignment]
         self.features[len(self.samples)] = features
@@ -78,19 +80,21 @@ class Conversations:
         return tokenizer.encode(tokenizer.format([user(marker)]).partition(marker)[0])
 
     def writers(self, sources: Iterable[Source]) -> Iterator[tuple[int, Writer]]:
-        """While one batch of stored text is tokenised in a thread, the next is formatted and the last handed out."""
+        """Stored text is tokenised in threads, a batch at a time, while this one formats and hands out the others."""
         tokenizer, sources = self.target.origin.tokenizer, iter(sources)
-        with ThreadPoolExecutor(1) as pool:
-            ready: list[tuple[int, Writer]] = []
-            tokenising: Future | None = None
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as pool:
+            ahead: deque[tuple[Future | None, list[tuple[int, Writer]]]] = deque()
             while True:
                 encoder = SegmentEncoder(tokenizer, self.target.end_tokens) if tokenizer else None
                 writers, chats, documents = self._next_batch(sources, encoder)
-                before, tokenising = tokenising, pool.submit(encoder.learn, chats, documents) if encoder else None
-                if before:
-                    before.result()
-                yield from ready
-                if not (ready := writers):
+                if writers:
+                    ahead.append((pool.submit(encoder.learn, chats, documents) if encoder else None, writers))
+                while len(ahead) > (_BATCHES_AHEAD if writers else 0):
+                    tokenising, ready = ahead.popleft()
+                    if tokenising:
+                        tokenising.result()
+                    yield from ready
+                if not writers:
                     return
 
     def _next_batch(
@@ -176,7 +180,7 @@ class Conversations:
                 written.samples.append(CorpusSample(ids[part], spans, written.name))  # type: ignore[arg-type]
         written.count("rows left out: no supervised token lies within max_length", not written.samples)
 
-    def _has_room(self, written: Written, context: list[int], turns_left: int) -> bool:
+    def _has_room(self, written: Written, context: Ids, turns_left: int) -> bool:
         if len(context) >= self.max_length:
             written.count("replies left out: what comes before them fills max_length", turns_left)
         return len(context) < self.max_length
@@ -185,7 +189,7 @@ class Conversations:
         """Returns whether there is room for more turns."""
         for turn, (text, said, losses) in enumerate(kept):
             assert encoder is not None
-            context = list(prompt.prompt_ids) if prompt.prompt_ids and not turn else encoder.encode(text)
+            context = prompt.prompt_ids if prompt.prompt_ids and not turn else encoder.encode(text)
             if not self._has_room(written, context, prompt.turn_count - turn):
                 return False
             reply, room = (

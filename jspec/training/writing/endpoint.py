@@ -183,4 +183,4 @@ class ServerAnswerer:
         else:
             context, text = tokenizer.decode(question.ids, special=True), content
         ids = encoder.continuation(context, text + stop) if text else []
-        return Answer(ids if was_cut or stop or not ids else encoder.ended(ids, self._end), message, was_cut)
+        return Answer(list(ids if was_cut or stop or not ids else encoder.ended(ids, self._end)), message, was_cut)
