@@ -151,6 +151,7 @@ FLAGS = {
     "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
     "trace": "1", "baseline": "--baseline", "control_flow": "unrolled", "growth": "rule.py:Rule",
     "growth_options": "--growth rule.py:Rule --growth.bonus 2",
+    "coupled": "", "column": "category",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
 }  # fmt: skip
 BENCH = (
@@ -198,7 +199,7 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 
 def test_every_option_is_tried():
-    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings"}
+    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings", "bad_rows"}  # These change no result.
 
 
 @pytest.mark.slow
@@ -213,7 +214,7 @@ def test_a_changed_option_is_refused_by_name(name, capsys):
         "verifier_options": "delta",
         "growth_options": "bonus",
     }
-    aliases |= dict.fromkeys(("limit", "subset", "category"), "prompts") | dict.fromkeys(
+    aliases |= dict.fromkeys(("limit", "subset", "category", "column"), "prompts") | dict.fromkeys(
         ("data_parallel", "tensor_parallel"), "mesh"
     )
     assert aliases.get(name, name) in capsys.readouterr().err.partition("made with other settings")[2]

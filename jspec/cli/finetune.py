@@ -18,7 +18,7 @@ from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
 from jspec.workflows.options import TargetOptions
 
-_EPOCHS = 2
+_EPOCHS, _FEATURES = 2, "finetune-features"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Finetune:
 def main(arguments: Sequence[str]) -> None:
     options = parse(Finetune, "finetune", arguments)
     config, target = options.config, options.model.load_target()
-    if config.epochs is None and config.steps == TrainConfig.steps:
+    if config.epochs is None and not any(word.partition("=")[0] == "--steps" for word in arguments):
         config = replace(config, epochs=_EPOCHS)
     say(platform_line(target, config.kernel_for(target)))
     taps = head_to_start_from(config, target).taps  # A head that does not fit is refused before the corpus is written.
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> None:
     # On a CPU, features that are stored as the text is written spare training a second pass of the target.
     is_done = (options.out / "head" / "config.json").exists()
     stores = jax.default_backend() == "cpu" and config.features != "compute" and not (options.keep_replies or is_done)
-    features = (config.feature_folder or str(options.out / "features")) if stores else None
+    features = (config.feature_folder or str(options.out / _FEATURES)) if stores else None
     corpus = build_corpus(
         target, options.tokens, options.prompts, writing, out=options.out / "corpus", kernel=config.kernel,
         column=options.column, bad_rows=options.bad_rows, feature_folder=features,
@@ -80,6 +80,6 @@ def main(arguments: Sequence[str]) -> None:
     )  # fmt: skip
     train(target, corpus, replace(config, feature_folder=features or config.feature_folder), out=options.out / "head")
     if config.feature_folder is None:
-        shutil.rmtree(options.out / "features", ignore_errors=True)
+        shutil.rmtree(options.out / _FEATURES, ignore_errors=True)
     best = options.out / "head" / BEST_FOLDER
     print(f"Use the head with: --drafter head --draft {best if best.exists() else best.parent}")

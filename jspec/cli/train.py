@@ -10,14 +10,14 @@ from jspec.devices.kernels import platform_line
 from jspec.training.config import TrainConfig
 from jspec.training.hosts import Hosts
 from jspec.training.train import train
-from jspec.workflows.options import ModelOptions
+from jspec.workflows.options import TargetOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
     """Train a draft head. The same command resumes."""
 
-    model: ModelOptions = group(ModelOptions)
+    model: TargetOptions = group(TargetOptions)
     config: TrainConfig = group(TrainConfig)
     corpus: tuple[Path, ...]
     """A folder from `jspec corpus`, or several to mix."""

@@ -48,7 +48,8 @@ def prompt_from(row: Any, index: int, column: str | None = None) -> Prompt:
         for role in ("system", "user", "assistant")
     )
     prompt = Prompt(id, turns, category, ids, next(iter(system), None), replies, _template_options(fields))
-    if len(turns) == 1 and not replies and (reply := _reply_beside(fields, keys[0])):
+    is_due = messages[-1]["role"] != "assistant" and len(replies) >= len(turns) - 1
+    if is_due and (reply := _reply_beside(fields, keys[0])):
         return replace(prompt, transcript=tuple(read_messages([*messages, *reply], "the row")))
     says_more = any(len(message) > 2 or message["role"] == "tool" for message in messages)
     return replace(prompt, transcript=tuple(messages)) if says_more else prompt
@@ -105,7 +106,8 @@ def _template_options(fields: dict[str, Any]) -> dict[str, Any]:
         if switch not in ("true", "false"):
             raise BadRow("enable_thinking must be true or false", f"not {switch!r:.40}")
         options = options | {"enable_thinking": switch == "true"}
-    tools = read_tools(fields.get("tools") or fields.get("functions") or [])
+    tools = read_tools(options.get("tools") or fields.get("tools") or fields.get("functions") or [])
+    options = {key: value for key, value in options.items() if key != "tools"}
     return options | {"tools": tools} if tools else options
 
 

@@ -1,10 +1,12 @@
 """A conversation in ShareGPT's or OpenAI's form, checked, and put in the form that chat templates take."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from jspec.common.console import warn
 from jspec.data.tally import BadRow
 from jspec.models.tokenizer import Message
 
@@ -51,8 +53,7 @@ def text_of(value: Any, what: str, may_be_empty: bool = False) -> str:
         raise BadRow("a message is not text", f"{what} is {value!r:.40}")
     if not (may_be_empty or (value and not value.isspace())):
         raise BadRow("a message is empty", what)
-    if value and not value.isascii() and _HALF_A_CHARACTER.search(value):
-        raise BadRow("a message holds half of a surrogate pair", what)
+    check_characters(value or "", what)
     return value or ""
 
 
@@ -129,7 +130,17 @@ def for_openai(message: Message) -> Message:
 
 
 def read_tools(value: Any) -> list[Any]:
-    tools = decoded(value, "tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise BadRow("tools must be a list of objects", f"not {tools!r:.40}")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    """A column of this name may hold something else, which is no fault."""
+    with contextlib.suppress(BadRow):
+        tools = decoded(value, "tools")
+        if isinstance(tools, list) and all(
+            isinstance(one, Mapping) and isinstance(one.get("function", one), Mapping) for one in tools
+        ):
+            return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    warn("A row's tools are not a list of definitions, so they are ignored.", once=True)
+    return []
+
+
+def check_characters(text: str, what: str) -> None:
+    if not text.isascii() and _HALF_A_CHARACTER.search(text):
+        raise BadRow("a message holds half of a surrogate pair", what)

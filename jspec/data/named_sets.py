@@ -68,8 +68,8 @@ SET_NAMES = ("builtin", "spec-bench", *HUB_SETS)
 
 
 def is_set_name(source: Any) -> bool:
-    """A file with one of the later names wins, since the first release would have read it."""
-    return isinstance(source, str) and source in SET_NAMES and not (source in HUB_SETS and Path(source).is_file())
+    """A file or folder with one of the later names wins, as it did before there was such a set."""
+    return isinstance(source, str) and source in SET_NAMES and not (source in HUB_SETS and Path(source).exists())
 
 
 def rows_of_set(name: str) -> Iterator[Row]:

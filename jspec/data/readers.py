@@ -159,16 +159,22 @@ def _sheet_rows(file: TextIO, path: Path, column: str | None) -> Iterator[Row]:
 
 def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[int, str, list[str]]:
     """The first line that names a known column: how many lines are above it, its delimiter and its names."""
-    wanted = {column} if column else set(COLUMNS)
+    wanted, above = {column} if column else set(COLUMNS), list[dict[str, list[str]]]()
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
         # A single column has no delimiter, so its text needs no quotes.
         splits = {mark: next(csv.reader([line[:_WINDOW]], delimiter=mark), []) for mark in "\x1f,;\t|"}
         names = {mark: [cell.strip().lower() for cell in cells] for mark, cells in splits.items()}
         if marks := [mark for mark in names if wanted.intersection(names[mark])]:
             mark = max(marks, key=lambda mark: len(names[mark]))
+            # Below a line that is as full, this is data that happens to hold a column's name.
+            if not column and any(
+                sum(map(bool, title[mark])) >= max(2, sum(map(bool, names[mark]))) for title in above
+            ):
+                break
             twice = sorted({name for name in names[mark] if name and names[mark].count(name) > 1})
             require(not twice, f"{path}, line {number + 1}: the header names {', '.join(twice)} twice.")
             return number, mark, names[mark]
+        above.append(names)
     wish = f"the column {column!r}" if column else f"one of {', '.join(COLUMNS)}. Say which to use with --column"
     raise JspecError(f"{path} has no header that names {wish}.")
 

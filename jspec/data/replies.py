@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jspec.common.errors import JspecError
+from jspec.data.messages import check_characters
 from jspec.data.tally import BadRow
 from jspec.models.model import Model
 from jspec.models.tokenizer import Message, Options, Tokenizer, assistant
@@ -32,6 +33,8 @@ def exchange(
     except (JspecError, TypeError) as error:
         raise BadRow("the chat template refuses this conversation", str(error)[:200]) from None
     check_tools_are_shown(before, options, context)
+    if options or "tool_calls" in reply:  # Messages were checked when they were read.
+        check_characters(context + text, "a tool or an option")
     if any(call["function"]["name"] not in text for call in reply.get("tool_calls", ())):
         raise BadRow("the chat template has no form for tool calls")
     if any(end in reply["content"].rstrip().removesuffix(end) for end in ends):
@@ -50,7 +53,9 @@ def reply_end(target: Model) -> int | None:
 
 
 def check_tools_are_shown(before: Sequence[Message], options: Options, context: str) -> None:
-    if any(str(tool["function"].get("name", "")) not in context for tool in (options or {}).get("tools", ())):
+    if any(
+        str(tool.get("function", tool).get("name", "")) not in context for tool in (options or {}).get("tools") or ()
+    ):
         raise BadRow("the chat template has no form for tool definitions")
     if before[-1]["role"] == "tool":  # A template may quote or escape the answer, but not its first word.
         word = re.search(r"\w+", before[-1]["content"], re.ASCII)

@@ -23,6 +23,13 @@ class CorpusSample:
     def __repr__(self) -> str:
         return f"CorpusSample({len(self.token_ids)} tokens, supervised spans {list(self.spans)})"
 
+    def __eq__(self, other: object) -> bool:
+        """By value, since a stored corpus makes a new object at every read."""
+        return isinstance(other, CorpusSample) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return hash((len(self.token_ids), self.prompt))
+
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "CorpusSample":
         """The sample in a `row` of samples.jsonl."""

@@ -18,7 +18,9 @@ from jspec.models.hub import cause_of
 from jspec.storage.files import PathLike
 
 _KINDS = (*JSON, *SHEETS, *TABLES, ".txt")
-_NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|notice)\b.*", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|notice)(\.\w+)?|.*\.(md|py|ya?ml)", re.IGNORECASE
+)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation)(?![a-z])")
 _HUB_PATH = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
 
@@ -74,6 +76,7 @@ def files_of(source: PathLike) -> list[Path]:
         return _shards_in(path)
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number)
     files = [file for match in matches for file in ([match] if match.is_file() else _shards_in(match))]
+    files = _data_among(files)
     require(files, f"There is no prompt file {source}. Give a file, a folder, a pattern, or a set's name.")
     return list(dict.fromkeys(files))
 
@@ -83,16 +86,17 @@ def _by_number(path: Path) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.as_posix()))]
 
 
+def _data_among(files: list[Path]) -> list[Path]:
+    candidates = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
+    if others := [file.name for file in candidates if kind_of(file) not in _KINDS]:
+        warn(f"{len(others)} files are not read, since their kinds are unknown: {', '.join(others[:5])}.", once=True)
+    return [file for file in candidates if kind_of(file) in _KINDS]
+
+
 def _shards_in(folder: Path) -> list[Path]:
     require(not (folder / "corpus.json").exists(), f"{folder} is a corpus, not prompts. Give it to `jspec train`.")
     inside = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    found = [
-        file
-        for file in inside
-        if kind_of(file) in _KINDS
-        and not _NOT_DATA.fullmatch(file.name)
-        and not any(part[0] in "._" for part in file.parts)
-    ]
+    found = _data_among([file for file in inside if not any(part[0] in "._" for part in file.parts)])
     require(found, f"{folder} holds no data files ({', '.join(_KINDS)}).")
     splits = sorted({split for file in found for split in _SPLIT.findall(file.as_posix().lower())[:1]})
     if len(splits) > 1:

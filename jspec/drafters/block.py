@@ -62,7 +62,9 @@ class BlockDrafter(Drafter):
         return BlockState(cache.advance(commit.count), commit.next_token)
 
     def states(self, state: BlockState) -> tuple[Float[Array, "B P H"], KVCache]:
-        """The state that predicts each token after the root, and the cache with the block in its scratch."""
+        """From the drafter's `state`: the hidden state [B, P, H] that predicts each token after the root, and the
+        cache with the block in its scratch.
+        """
         cache = state.cache
 
         def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute
 
-from jspec.common.console import warn
+from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
@@ -29,6 +29,8 @@ def split(table: SampleTable, count: int, target: Model) -> tuple[SampleTable, l
     )
     rest = table.take(~(repeats.to_numpy(zero_copy_only=False) | np.isin(table.picks, table.picks[:count])))
     require(len(rest), "Every sample shares its prompt with a held-out one. Lower validation_samples.")
+    if repeated := len(table) - len(rest) - count:
+        say(f"{repeated} more samples are left out of training, since each shares its prompt with a held-out one.")
     return rest, list(table.take(slice(count)))
 
 

@@ -114,7 +114,11 @@ def train(
     settings = _identity(target, table.digest(), config, head, objective.loss)
     settings = settings | later_option("own_optimizer", optimizer and _program_of(optimizer, head), None)
     settings = settings | later_option("validation_set", prompts and describe_prompts(prompts), None)
-    settings = settings | (later_facts(warm_start_rate=settled.learning_rate) if warm_start else {})
+    settings = settings | later_option("samples_left_out", len(samples) - len(packing.table), 0)
+    if warm_start:  # The first release's default rate was that for a new head.
+        settings = settings | later_option(
+            "warm_start_rate", settled.learning_rate, config.settled(1, False).learning_rate
+        )
 
     with contextlib.ExitStack() as stack:
         place_for_run = stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out

@@ -21,6 +21,10 @@ class WritingMethod(MethodOptions):
     drafter: str = "none"
     """A drafter to write with, as for `jspec bench`. It pays on a GPU at small batch sizes."""
 
+    def __post_init__(self) -> None:
+        if self.drafter == "none" and self.draft:
+            object.__setattr__(self, "drafter", "head")
+
 
 @dataclass(frozen=True)
 class ServerOptions:

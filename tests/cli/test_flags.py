@@ -13,6 +13,7 @@ from jspec.common.option_groups import flat_fields
 from jspec.heads import shipped
 from jspec.heads.eagle import Eagle3Config
 from jspec.models.weights import weights_digest
+from jspec.workflows.corpus_options import ServerOptions, WritingMethod
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head
 from tests.support.paths import write_rows
@@ -21,14 +22,19 @@ from tests.support.training import tiny_corpus
 CORPUS = {
     "tokens": 30, "max_new_tokens": 9, "max_length": 60, "temperature": 0.5, "own_prompts": 0.2, "keep_replies": True,
     "seed": 2, "prompts": "rows.jsonl", "batch_size": 2, "kernel": "xla", "feature_folder": "features",
-    "feature_taps": [0, 1, 2], "system": "be", "chat_template": "chat.jinja", "thinking": "True",
+    "feature_taps": [0, 1, 2], "system": "be", "chat_template": "chat.jinja", "thinking": "True", "top_k": 9,
+    "top_p": 0.9, "repetition_penalty": 1.1, "stop": "qq", "end_tokens": [1], "loop_filter": False,
+    "column": "messages", "bad_rows": "skip", "shard": "0/1", "generation_config": True,
 }  # fmt: skip
 TRAIN = {
     "arch": "eagle3", "steps": 2, "batch_tokens": 128, "accumulate": 2, "row_length": 64, "unroll": 2,
     "unroll_decay": 0.5, "draft_vocab": 20, "sampled_vocab": 18, "loss": "sharpened", "input_noise": 0.1,
     "optimizer": "muon", "learning_rate": 0.01, "weight_decay": 0.1, "features": "cache", "feature_folder": "features",
     "remat": "True", "kernel": "xla", "validation_samples": 1, "validate_every": 2, "checkpoint_every": 1,
-    "tensorboard": True, "seed": 1, "corpus": "corpus",
+    "tensorboard": True, "seed": 1, "corpus": ["corpus", "corpus"], "weights": [2, 1], "warmup_steps": 1,
+    "lr_schedule": "linear", "clip_norm": 0.5, "betas": [0.8, 0.9], "validation_prompts": "rows.jsonl",
+    "validation_depth": 2, "validation_width": 2, "validation_nodes": 5, "anchors": 9, "system": "be",
+    "chat_template": "chat.jinja", "thinking": "True",
 }  # fmt: skip
 ARCH = {
     "taps": [0, 1, 2], "own_lm_head": True, "norm_before_residual": True, "norm_before_fc": True, "fc_norm": True,
@@ -37,6 +43,8 @@ ARCH = {
 }  # fmt: skip
 # These are given below, or in the tests of sharding and profiling.
 ELSEWHERE = {"target", "dtype", "out", "init", "arch_options", "data_parallel", "tensor_parallel", "hosts", "profile"}
+# tests/training has these.
+ELSEWHERE |= {"epochs", "wandb", *flat_fields(ServerOptions), *flat_fields(WritingMethod)} - {"kernel"}
 
 
 def flags(values, prefix=""):
@@ -65,12 +73,13 @@ def test_each_flag_reaches_what_is_stored():
     write_rows(Path("rows.jsonl"), [{"messages": chat} for chat in chats])
     common = "--target", str(checkpoint()), "--dtype", "float32"
     assert main(["corpus", *common, *flags(CORPUS), "--out", "corpus"]) == 0
+    assert main(["corpus", *common, "--prompts", "rows.jsonl", "--drafter", "ngram", "--nodes", "4", "--out", "b"]) == 0
     assert main(["train", *common, *flags(TRAIN), *flags(ARCH, "arch."), "--out", "head"]) == 0
     corpus, training = (
         json.loads(Path(path).read_text())["settings"] for path in ("corpus/corpus.json", "head/training.json")
     )
     for stored, given in ((corpus | corpus["target"], CORPUS), (training, TRAIN), (training["arch_options"], ARCH)):
-        for name in (stored.keys() & given.keys()) - {"prompts", "corpus", "chat_template"}:
+        for name in (stored.keys() & given.keys()) - {"prompts", "corpus", "chat_template", "stop"}:
             assert str(stored[name]) == str(given[name]), name
     assert (
         Path("head/checkpoints/1").is_dir()

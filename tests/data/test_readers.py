@@ -73,6 +73,9 @@ def test_a_sheet_with_one_column_or_unknown_names(tmp_path):
     with pytest.raises(jspec.JspecError, match=r"no header that names.*--column"):
         jspec.load_prompts(path)
     assert [one.turns for one in jspec.load_prompts(path, column="ASK")] == [("yes, or no; or not",), ('a "b", c',)]
+    path.write_text("query,type\nHow?,question\nIt broke,complaint\n")
+    with pytest.raises(jspec.JspecError, match="no header that names"):
+        jspec.load_prompts(path)
     path.write_text("id,prompt\n1,yes, or no\n")
     with pytest.raises(jspec.JspecError, match="line 2: this row has more cells"):
         jspec.load_prompts(path)
@@ -84,7 +87,15 @@ def test_folders_patterns_paths_and_objects(tmp_path, capsys):
     ]
     for name in ("README.txt", "state.json", ".hidden.jsonl"):
         (tmp_path / "set" / name).write_text("no prompt")
-    for source in (tmp_path / "set", f"{tmp_path}/**/train-*", shards, ROWS, iter(ROWS), pa.Table.from_pylist(ROWS)):
+    for source in (
+        tmp_path / "set",
+        f"{tmp_path}/**/train-*",
+        f"{tmp_path}/set/*",
+        shards,
+        ROWS,
+        iter(ROWS),
+        pa.Table.from_pylist(ROWS),
+    ):
         assert jspec.load_prompts(source) == EXPECTED
     assert (
         jspec.load_prompts([str(shards[0])])[0].turns == (str(shards[0]),) and "Path objects" in capsys.readouterr().err
@@ -119,6 +130,18 @@ def chat(*turns, role="role", content="content"):
 def test_published_layouts(row, tmp_path):
     (prompt,) = jspec.load_prompts(write(tmp_path / "a.parquet", [row]))
     assert prompt.messages(prompt.answers) == chat(("user", "q"), ("assistant", "a")) and not prompt.is_document
+
+
+def test_a_completion_ends_a_long_prompt_and_tools_that_are_not_definitions_are_ignored():
+    turns = chat(("user", "q"), ("assistant", "a"), ("user", "r"), ("assistant", "b"))
+    for odd in ({"tools": ["search"]}, {"functions": "add, sub"}, {"chat_template_kwargs": {"tools": None}}):
+        (prompt,) = jspec.load_prompts([{"prompt": turns[:3], "completion": turns[3:], **odd}])
+        assert prompt.messages(prompt.answers) == turns and not prompt.template_options
+
+
+def test_a_folder_wins_over_a_set_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "gsm8k/a.jsonl", ROWS).parents[1])
+    assert jspec.load_prompts("gsm8k") == EXPECTED
 
 
 def test_a_reply_in_a_column_that_the_first_release_ignored_leaves_a_prompts_identity_alone():

@@ -34,6 +34,7 @@ def test_a_stored_corpus_answers_as_its_samples_would(stored, part):
 def test_its_samples_can_still_be_changed_as_a_list(stored):
     extra = random_samples(1, seed=1)
     assert len(stored.samples + extra) == len(extra + stored.samples) == 61
+    assert [one for one in stored.samples if one not in stored.samples[:50]] == stored.samples[50:]
     stored.samples.extend(extra)
     del stored.samples[0]
     assert stored.digest() == jspec.Corpus(random_samples(60)[1:] + extra).digest()

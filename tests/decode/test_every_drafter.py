@@ -39,7 +39,7 @@ def test_at_any_tree_size(name, tree):
     assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
 
 
-@pytest.mark.parametrize("tree", [(2, 23, 512), pytest.param((40, 5, 64), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tree", [(2, 12, 150), pytest.param((40, 5, 64), marks=pytest.mark.slow)])
 def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree, target):
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target))
     engine = engine_for(decoder.replace(shape=jspec.TreeShape.checked(*tree)), batch_size=1)

@@ -8,6 +8,7 @@ import pytest
 
 import jspec
 from jspec.core.control_flow import control_flow
+from jspec.drafters.growth import coupling
 from jspec.evaluation.audit import check_tree
 from tests.support.decoding import ENDLESS, Scripted, engine_for, likeliest_paths, row_paths
 from tests.support.models import make_drafter, random_prompts
@@ -110,12 +111,13 @@ def test_a_fixed_tree_has_its_paths_whatever_the_scores():
         rule.shape(2, None, None)
 
 
-def test_a_coupled_drafter_that_is_the_target_is_always_right_and_keeps_the_text(target):
+def test_a_coupled_drafter_that_is_the_target_is_always_right_and_keeps_the_text(target, monkeypatch):
+    monkeypatch.setattr(coupling, "NOISE_WEIGHT", coupling.DRAFT_WEIGHT)  # It has no error to allow for.
     settings, prompts = replace(ENDLESS, temperature=1.0, max_new_tokens=25), random_prompts(4)
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1, coupled=True)
     samples, plain = engine_for(decoder).generate(prompts, settings), engine_for("none").generate(prompts, settings)
     assert [one.token_ids for one in samples] == [one.token_ids for one in plain]
-    assert np.mean([count for one in samples for count in one.rounds]) > 3.3
+    assert {count for one in samples for count in one.rounds} == {4}
     with pytest.raises(jspec.JspecError, match="coupled needs the verifier 'match'"):
         jspec.build_decoder(target, "ngram", "rejection", coupled=True)
 

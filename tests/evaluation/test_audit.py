@@ -58,6 +58,7 @@ class AlwaysFirstChild(Match):
         return node, jspec.draw(key, position + 2, target_probs(node))
 
 
+@pytest.mark.slow
 def test_pruning_sampled_children_by_their_own_score_fails():
     report = jspec.audit(PrunedByOwnScore, "rejection")
     assert report.failed == ["sampled law"] and "are expected" in repr(report)

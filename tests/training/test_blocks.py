@@ -57,6 +57,7 @@ def confidence_loss(head, rows, features, root, slot, accepted):
     return -accepted * np.log(chance) - (1 - accepted) * np.log(1 - chance)
 
 
+@pytest.mark.slow
 def test_a_block_head_learns_resumes_exactly_and_runs_by_its_folder_alone(target, tmp_path, monkeypatch):
     options = {"taps": (0, 1, 2), "layers": 1, "block_size": 3, "markov_rank": 4}
     run = config(

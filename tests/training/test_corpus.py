@@ -104,3 +104,9 @@ def test_inspect_shows_what_a_file_would_become(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "hi<end><bot>⟦ok<end>⟧" in shown and "and<end><bot>⟦(the target's reply)⟧" in shown
     assert "2 kept, 1 skipped" in shown and "a.csv, line 3" in shown and "--keep-replies and --bad-rows skip" in shown
+    (tmp_path / "a.csv").write_text("prompt;completion\nhi;ok\n;no\n")
+    line = (
+        f"corpus --target {checkpoint()} --prompts {tmp_path}/a.csv --keep-replies --bad-rows skip --out {tmp_path}/c"
+    )
+    assert main(line.split()) == main(line.split()) == main(["inspect", f"{tmp_path}/c"]) == 0
+    assert " 1 rows skipped: there is no prompt" in capsys.readouterr().out

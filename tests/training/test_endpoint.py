@@ -84,16 +84,16 @@ def test_faults_change_nothing_and_concurrency_is_bounded(server, target):
 
 
 def test_a_server_that_stays_down_loses_nothing_and_the_key_is_never_stored(server, target, tmp_path, capsys):
-    server.faults = [None] * 5 + [500] * 3
+    server.faults = [None] * 5 + [500] * 4
     with pytest.raises(jspec.JspecError, match="failed 3 times in a row") as failure:
         build(server, target, tmp_path, concurrency=1, retries=2)
     server.requests.clear()
     resumed = build(server, target, tmp_path)
     assert len(server.requests) == len(PROMPTS) - 5 and rows_of(resumed) == rows_of(build(server, target))
-    server.faults = [400, "length"]
-    assert len(build(server, target, tmp_path.with_name("second"), concurrency=1)) == len(PROMPTS) - 1
+    server.faults = [400, "length", "abort", "abort"]  # The last two are one row's, while the server is well.
+    assert len(build(server, target, tmp_path.with_name("second"), concurrency=1, retries=1)) == len(PROMPTS) - 2
     said = capsys.readouterr().err
-    assert "1 replies left out: the request failed" in said and "1 replies cut at max_length" in said
+    assert "2 replies left out: the request failed" in said and "1 replies cut at max_length" in said
     files = [*tmp_path.iterdir(), *tmp_path.with_name("second").iterdir()]
     assert KEY not in f"{said}{failure.value}" and not any(KEY.encode() in file.read_bytes() for file in files)
 

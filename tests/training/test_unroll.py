@@ -154,11 +154,13 @@ def test_the_chunked_loss_is_the_dense_one_in_far_less_memory():
 
 def test_losses_by_hand():
     draft = jspec.Prediction(jnp.log(jnp.array([[0.9, 0.1]])), jnp.array([[0.5, 3.0]]))
-    target = jspec.Prediction(jnp.zeros((1, 2)), jnp.zeros((1, 2)))
+    target = jspec.Prediction(jnp.zeros((1, 2)), jnp.zeros((1, 2)), jnp.array([1]))
     entropy, smooth = -np.log(0.9 * 0.1) / 2, (0.125 + 2.5) / 2
     expected = {
         "cross_entropy": entropy,
         "sharpened": entropy,
+        "corpus_token": -np.log(0.1),
+        "dspark": -0.1 * np.log(0.1) + 0.9 * 0.8,
         "regression": smooth,
         "eagle1": smooth + entropy / 10,
         "acceptance": -np.log(0.6),

@@ -118,6 +118,8 @@ def build_corpus(
         settings = _identity(target, config, store, parts, decoder, endpoint)
         folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT_VERSION, settings)
         with shard_writer(folder, part_name(part, parts), {"settings": settings, "target": identity}) as writer:
+            if part == 0 and not writer.shards:
+                writer.add(-1, [], tally)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
                 if features and tokens:
                     features.reserve(int(wanted) - writer.tokens)
@@ -127,6 +129,7 @@ def build_corpus(
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
         warn(f"The prompts ran out at {writer.tokens} of {wanted} tokens. Give more, or set own_prompts.")
+    tally = Tally() if part == 0 else tally
     tally.update(read_tally(writer.shards))
     which = "The corpus" if parts == 1 else f"Part {part} of {parts}"
     summary = f"{which} has {writer.tokens:,} supervised tokens in {sum(map(len, writer.shards)):,} samples."

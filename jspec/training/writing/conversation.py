@@ -140,11 +140,11 @@ class Conversations:
                 written.count("of the target's own prompts left out: empty or too long")
                 return written
             prompt = Prompt(index, (asked.message["content"].strip(),))
-        written.name = prompt_digest(prompt.turns[0] if prompt.turns else prompt.prompt_ids or ())
+        given = prompt.labelled[0] if prompt.labelled else prompt.prompt_ids or (0,)
+        written.name = prompt_digest(prompt.turns[0] if prompt.turns else given)
         try:
             if isinstance(kept, BadRow):
                 raise kept
-            given = prompt.labelled[0] if prompt.labelled else prompt.prompt_ids or (0,)
             if not 0 <= min(given) <= max(given) < self.target.vocab_size:
                 raise BadRow("a token id is not in the target's vocabulary", f"it has {self.target.vocab_size} tokens")
             if prompt.labelled or prompt.is_document:

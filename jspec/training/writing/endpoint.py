@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
+from jspec.core.settings import Settings
 from jspec.data.messages import for_openai, read_messages
 from jspec.data.replies import exchange, reply_end
 from jspec.data.segments import SegmentEncoder
@@ -52,6 +53,14 @@ class _Unusable(Exception):
     """A response that came, but is not a whole reply."""
 
 
+class _GaveUp(JspecError):
+    def __init__(self, tries: int, cause: str):
+        super().__init__(
+            f"The server failed {tries} times in a row ({cause}). The same command goes on from what is stored."
+        )
+        self.cause = cause
+
+
 class ServerAnswerer:
     def __init__(self, endpoint: Endpoint, target: Model):
         import openai  # Slow to import.
@@ -77,7 +86,7 @@ class ServerAnswerer:
 
         def work() -> None:
             try:
-                self._done.put((ticket, self._patiently(lambda: self._ask(question))))
+                self._done.put((ticket, self._answer_or_blame(question)))
             except Exception as error:
                 self._done.put((ticket, error))
 
@@ -89,6 +98,19 @@ class ServerAnswerer:
         if isinstance(result, Exception):
             raise result
         return [(ticket, result)]
+
+    def _answer_or_blame(self, question: Question) -> Answer:
+        """A request that always fails is left out if the server answers another, or it would block every later run."""
+        try:
+            return self._patiently(lambda: self._ask(question))
+        except _GaveUp as failure:
+            messages = question.messages and [user("Hi")]
+            probe = Question(0, 0, self._target.tokenizer.encode_chat("Hi"), Settings(max_new_tokens=1), messages)
+            try:
+                self._ask(probe)
+            except Exception:
+                raise failure from None
+            return Answer([], assistant(""), refusal=failure.cause)
 
     def _served_model(self) -> str:
         names = self._patiently(lambda: [model.id for model in self._client.models.list()])
@@ -128,10 +150,7 @@ class ServerAnswerer:
                 time.sleep(wait)
             if self._closed.is_set():
                 break
-        raise JspecError(
-            f"The server failed {self._endpoint.retries + 1} times in a row ({cause.rstrip('.')}). "
-            "What was finished is kept, and the same command goes on from there."
-        )
+        raise _GaveUp(self._endpoint.retries + 1, cause.rstrip("."))
 
     def _without_key(self, text: str) -> str:
         return (text.replace(self._key, "***") if self._key else text)[:200]
