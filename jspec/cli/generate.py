@@ -11,7 +11,7 @@ from jspec.common.console import printable, say
 from jspec.common.option_groups import changed
 from jspec.common.profiling import profiled
 from jspec.core.protocols import verifier_flag
-from jspec.data.prompts import load_prompts
+from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.idle_options import warn_of_idle_options
@@ -55,7 +55,7 @@ class Generate(DecodingOptions):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Generate, "generate", arguments).for_this_platform()
     decoder, settings = options.load(), options.settings
-    prompts = load_prompts([options.prompt])
+    prompts = [Prompt(0, (options.prompt,))]
     max_length = check_prompts(decoder.target, prompts, settings, options.engine.max_length)
     warn_of_idle_options(decoder, settings, options.engine, prompts)
     engine = Engine(decoder, replace(options.engine, max_length=max_length))

@@ -10,8 +10,7 @@ import tyro
 
 from jspec.common.option_groups import flat_fields, from_flat, groups_of, to_flat
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.workflows.grid import METHODS
-from jspec.workflows.options import DecodingOptions, with_generation_config
+from jspec.workflows.options import METHODS, DecodingOptions, with_generation_config
 
 T = TypeVar("T")
 

@@ -4,31 +4,23 @@ import glob
 import itertools
 import tomllib
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jspec.build import find_drafter, find_growth, find_verifier
+from jspec.build import find_verifier
 from jspec.common.errors import JspecError, require, unknown
 from jspec.common.option_groups import flat_fields, from_flat
-from jspec.core import plugins
 from jspec.core.protocols import verifier_flag
-from jspec.heads.architectures import ARCHITECTURES
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.training.config import TrainConfig
 from jspec.workflows.bench import BenchOptions
 from jspec.workflows.corpus_options import CorpusOptions
+from jspec.workflows.options import METHODS
 
 MAX_CELLS = 2000
 _STAGES = ("corpus", "train", "bench")
-# Each table of a method's own options, with the key that names the method and the way to find it.
-METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
-    "drafter_options": ("drafter", find_drafter),
-    "verifier_options": ("verifier", find_verifier),
-    "growth_options": ("growth", find_growth),
-    "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
-}
 _PATH_KEYS = (
     "target",
     "draft",

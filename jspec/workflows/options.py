@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,11 +11,13 @@ from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.common.option_groups import changed, group
 from jspec.common.sharding import make_mesh
+from jspec.core import plugins
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, platform_line
 from jspec.drafters.growth import GROWTH_RULES
 from jspec.engine.config import EngineConfig
+from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.shipped import head_named_for
 from jspec.models import hub
 from jspec.models.checkpoint import holds_unread_weights, read_weights
@@ -23,6 +25,14 @@ from jspec.models.generation_config import read_generation_config, requested_set
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import DTypeName, load_target
 from jspec.models.model import Model
+
+# Each table of a method's own options, with the key that names the method and the way to find it.
+METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
+    "drafter_options": ("drafter", find_drafter),
+    "verifier_options": ("verifier", find_verifier),
+    "growth_options": ("growth", find_growth),
+    "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
+}
 
 
 @dataclass(frozen=True)
