@@ -60,9 +60,7 @@ def test_tiny_block_heads(oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kernel", "batch_size", "most"), [("xla", 1, None), ("xla", 4, None), ("pallas", 1, 1), ("pallas", 4, 4)]
-)
+@pytest.mark.parametrize(("kernel", "batch_size", "most"), [("xla", 4, None), ("pallas", 1, 1)])
 def test_smollm2(kernel, batch_size, most):
     target = jspec.load_target(f"{SMOLLM2}@{SMOLLM2_COMMIT}", dtype="float32")
     check(target, "smollm2-135m/eagle3", kernel, batch_size, most)

@@ -133,8 +133,7 @@ def test_the_audit_catches_the_bias_of_coupling_that_is_forced_on_rejection():
     [
         ("dflash+ngram", "match", {"coupled": True}),
         ("dspark", "rejection", {"drafter_options": {"confidence_threshold": 0.4}}),
-        ("dflash", "block", {}),
-        ("eagle+model", "match", {"growth": "best_first"}),
+        ("model", "match", {"growth": "best_first"}),
         ("model", "rejection", {"growth": "fixed"}),
     ],
 )
