@@ -34,7 +34,7 @@ class Options:
     draft: str | None = None
     """A small model, which then drafts for both tools."""
     prompts: str = "spec-bench"
-    subset: int = 24
+    subset: int = 12
     max_new_tokens: int = 128
     out: Path = Path("runs/cpu-speed")
 

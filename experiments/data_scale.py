@@ -38,8 +38,8 @@ def peak_gb():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
-def write_conversations(path, target, seed):
-    """One to three turns of the tokenizer's own words, drawn by Zipf's law: about 4 kB a row, uncompressed."""
+def write_conversations(path, target, seed, scale):
+    """One to three turns of the tokenizer's own words, drawn by Zipf's law: 4 kB a row at a `scale` of 1."""
     tokenizer, rng = outline_of(target).tokenizer, np.random.default_rng(seed)
     words = np.array(
         [word for id in range(tokenizer.core.get_vocab_size()) if re.fullmatch(" [a-z]+", word := tokenizer.piece(id))]
@@ -47,9 +47,10 @@ def write_conversations(path, target, seed):
         object,
     )
     shares = 1 / np.arange(1, len(words) + 1)
-    pool = "".join(rng.choice(words, 4_000_000, p=shares / shares.sum()))
+    pool = "".join(rng.choice(words, int(4_000_000 * scale), p=shares / shares.sum()))
 
     def message(role, longest):
+        longest = int(longest * scale)
         start = rng.integers(len(pool) - longest)
         return {"from": role, "value": pool[start : start + rng.integers(longest // 4, longest)].strip() + "."}
 
@@ -86,16 +87,19 @@ def build(files, target, out):
 
 
 def conversations(
-    counts: tuple[int, ...] = (50_000, 500_000), target: str = DEFAULT_TARGET, folder: Path = Path("runs/data-scale")
+    counts: tuple[int, ...] = (50_000, 500_000),
+    scale: float = 1.0,
+    target: str = DEFAULT_TARGET,
+    folder: Path = Path("runs/data-scale"),
 ):
     """Conversations in Parquet become a corpus, beside the tokenizer and the template alone."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for count in counts:
-        files = [folder / f"chats-{number}.parquet" for number in range(-(-count // ROWS_PER_FILE))]
+        files = [folder / f"chats-{scale}-{number}.parquet" for number in range(-(-count // ROWS_PER_FILE))]
         for seed, file in enumerate(files):
             if not file.exists():
-                alone(write_conversations, file, target, seed)
+                alone(write_conversations, file, target, seed, scale)
         baseline = alone(tokenise, files, target)
         seconds, peak, tokens = alone(build, files, target, folder / "corpus")
         size = sum(file.stat().st_size for file in files) / 1e9

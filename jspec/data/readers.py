@@ -140,7 +140,7 @@ def _sheet_rows(file: TextIO, path: Path, column: str | None) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _lines(file, path)
     title_lines, delimiter, header = _find_header(lines, path, column)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     while True:
         place = f"line {title_lines + 2 + reader.line_num}"
         try:
@@ -162,7 +162,9 @@ def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[
     wanted, above = {column} if column else set(COLUMNS), list[dict[str, list[str]]]()
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES)):
         # A single column has no delimiter, so its text needs no quotes.
-        splits = {mark: next(csv.reader([line[:_WINDOW]], delimiter=mark), []) for mark in "\x1f,;\t|"}
+        splits = {
+            mark: next(csv.reader([line[:_WINDOW]], delimiter=mark, skipinitialspace=True), []) for mark in "\x1f,;\t|"
+        }
         names = {mark: [cell.strip().lower() for cell in cells] for mark, cells in splits.items()}
         if marks := [mark for mark in names if wanted.intersection(names[mark])]:
             mark = max(marks, key=lambda mark: len(names[mark]))
@@ -180,8 +182,10 @@ def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[
 
 
 def _cell(name: str, text: str) -> Any:
+    if name in ("id", "question_id") and (number := re.fullmatch(r"(0|[1-9]\d{0,17})(\.0+)?", text.strip())):
+        return int(number[1])
     if name in ("id", "question_id", "category"):
-        return int(text) if name != "category" and re.fullmatch(r"\s*(0|[1-9]\d{0,17})\s*", text) else text.strip()
+        return text.strip()
     if name in LIST_COLUMNS or re.match(r'\[\s*\{\s*"(role|from)"', text):
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(text), list):

@@ -73,6 +73,8 @@ def test_a_sheet_with_one_column_or_unknown_names(tmp_path):
     with pytest.raises(jspec.JspecError, match=r"no header that names.*--column"):
         jspec.load_prompts(path)
     assert [one.turns for one in jspec.load_prompts(path, column="ASK")] == [("yes, or no; or not",), ('a "b", c',)]
+    path.write_text('id, prompt\n1.0, "yes, or no"\n')
+    assert jspec.load_prompts(path) == [jspec.Prompt(1, ("yes, or no",))]
     path.write_text("query,type\nHow?,question\nIt broke,complaint\n")
     with pytest.raises(jspec.JspecError, match="no header that names"):
         jspec.load_prompts(path)
