@@ -44,8 +44,11 @@ test-cuda: .cuda_cache/installed
 		nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79
 	touch $@
 
+# What depends on JAX's version. The other folders test files and options.
+ON_JAX := $(addprefix tests/,decode drafters engine kernels models verifiers test_sharding.py)
+
 test-newest: .newest_cache/installed
-	.newest_cache/bin/python $(PYTEST) -m 'not slow'
+	.newest_cache/bin/python $(PYTEST) -m 'not slow' $(ON_JAX) tests/training/test_train.py tests/training/test_unroll.py
 
 .newest_cache/installed: pyproject.toml
 	$(PYTHON312) -m venv $(@D)

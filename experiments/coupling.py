@@ -17,7 +17,7 @@ from jspec.evaluation.tables import Table
 from jspec.heads.shipped import head_for
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
-from jspec.training.unroll import label_mask, predict, span_attention_on
+from jspec.training.unroll import SpanAttention, label_mask, predict
 
 WEIGHTS = list(itertools.product((0.7, 0.85, 1.0, 1.3, 1.7, 2.2), (0.5, 0.7, 0.85, 1.0)))  # a, and b / a.
 
@@ -28,7 +28,7 @@ def main(corpus: Path, /, larger: str = "HuggingFaceTB/SmolLM2-360M-Instruct", r
     batch = jax.tree.map(lambda array: array[:rows], batch)
     counted, features = np.asarray(label_mask(batch, 1)[0]), compute_features(small, batch, head.taps)
     places = np.broadcast_to(np.arange(512), batch.tokens.shape)
-    states = predict(head, batch, features[..., : -small.hidden_size], 1, places, span_attention_on(None, "xla"))[0]
+    states = predict(head, batch, features[..., : -small.hidden_size], 1, places, SpanAttention(None, "xla"))[0]
     of_small, large = np.asarray(small.logits(features[..., -small.hidden_size :][counted])), jspec.load_target(larger)
     pairs = {
         "the shipped head": (np.asarray(head.logits(states[counted])), np.asarray(head.token_ids()), of_small),

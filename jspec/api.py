@@ -1,7 +1,8 @@
 """The public API. Use these names as `jspec.NAME`; everything else may change."""
 
 from jspec.build import build_decoder
-from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.attention import CachedAttention, causal_mask
+from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
 from jspec.core.growth import Candidates, Growth

@@ -22,7 +22,7 @@ from jspec.drafters.growth import GROWTH_RULES, Beam
 from jspec.drafters.model import load_model_drafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
-from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader
+from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
 from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
@@ -35,6 +35,7 @@ ControlFlowName = Literal["auto", "loops", "unrolled"]
 DRAFTERS: dict[str, Callable[..., Any]] = {
     "none": NoDrafter,
     **{name: HeadLoader(name).load for name in HEAD_DRAFTERS},
+    "mtp": load_mtp_drafter,
     "model": load_model_drafter,
     "ngram": NgramDrafter,
 }
@@ -88,8 +89,8 @@ def build_decoder(
 
     Args:
         target: From `load_target`.
-        drafter: "none", "head" for any head, "eagle", "dflash", "dspark", "model", "ngram", your own, or any two as
-            "A+B".
+        drafter: "none", "head" for any head, "eagle", "dflash", "dspark", "mtp", "model", "ngram", your own, or
+            any two as "A+B".
         verifier: "match", "rejection", "block", "typical", or your own.
         depth: Levels below the root. The default is 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.

@@ -11,7 +11,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jspec.cache.keys_values import causal_mask
+from jspec.cache.attention import causal_mask
+from jspec.cache.mixed import experts_used
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static
@@ -19,13 +20,14 @@ from jspec.core.control_flow import ControlFlow, control_flow
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import Commit, Drafter, Target, Verifier, taps_of
 from jspec.core.sampling import Noise, distribution, draft_key, draw, only_if, penalise
-from jspec.core.sequences import Emitted, Sequences, check_prompt, length_limit
+from jspec.core.sequences import Emitted, Sequences, check_prompt, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu
 from pallas_kernels.tree_attention.blocks import Tuning
 
+LONGEST_CHUNK = 512  # Of a prompt, in a model whose cache is only as long as its window and one pass.
 _EVERY_FORM = {
     # XLA counts a conditional as one launch, whatever it holds, and by default makes no graph of fewer than five.
     "xla_gpu_graph_min_graph_size": 1,
@@ -67,7 +69,9 @@ class Decoder(Record):
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
         """What to allocate for `batch` rows of up to `max_length` tokens."""
-        return StateSpec(batch, max_length + self.shape.scratch, self.kernel, self.mesh, self.tuning)
+        scratch = self.shape.scratch
+        longest_pass = max(scratch, LONGEST_CHUNK) + 1  # A draft model runs a chunk and the token after it.
+        return StateSpec(batch, max_length + scratch, self.kernel, self.mesh, self.tuning, longest_pass)
 
 
 class State(Record):
@@ -90,6 +94,8 @@ class Round(Record):
     """The accepted nodes from the root down. The first `emitted.count` are real."""
     emitted: Emitted
     """The `tokens` [B, P] that were added, their `count` [B], and their `logprobs` [B, P]."""
+    experts: Float[Array, "B"] | None = None
+    """[B], the distinct experts that each row's tree used in a layer, on average. None if the target has none."""
 
 
 def step(decoder: Decoder, state: State) -> tuple[State, Round]:
@@ -113,7 +119,7 @@ def step(decoder: Decoder, state: State) -> tuple[State, Round]:
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
     drafter_state = observe(decoder, drafter_state, commit)
     state = lay_out(State(sequences, cache, drafter_state), decoder.mesh)
-    return state, Round(tree.replace(draft_probs=None), path, emitted)
+    return state, Round(tree.replace(draft_probs=None), path, emitted, experts_used(cache))
 
 
 def _check_room(decoder: Decoder, state: State) -> None:
@@ -244,7 +250,8 @@ def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: in
     nodes = jnp.zeros((capacity, len(state.sequences.length), decoder.shape.nodes), jnp.int32)
     steps = jnp.zeros((*nodes.shape[:2], decoder.shape.levels + 1), jnp.int32)
     tree = Tree(nodes, nodes, nodes.astype(bool), nodes.astype(jnp.float32))
-    log = Round(tree, steps, Emitted(steps, steps[..., 0], steps.astype(jnp.float32)))
+    experts = None if experts_used(state.cache) is None else jnp.zeros(nodes.shape[:2])
+    log = Round(tree, steps, Emitted(steps, steps[..., 0], steps.astype(jnp.float32)), experts)
 
     def unfinished(carry: tuple[Array, State, Round]) -> Array:
         return (carry[0] < jnp.minimum(rounds, capacity)) & carry[1].sequences.active.any()
@@ -294,6 +301,7 @@ def start(
     settings = settings.ending_with(target.end_tokens)
     rows = []
     for index, prompt in enumerate(prompts):
+        prompt = fitted(list(prompt), settings, max_length)
         check_prompt(prompt, settings, target.vocab_size, max_length, f"Prompt {index}")
         rows.append(Sequences.of(prompt, settings, max_length, index, turn=0))
     return allocate(decoder, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 Kernel = Literal["xla", "pallas", "mosaic"]  # "pallas" is Pallas's Triton back end, and "mosaic" its Mosaic GPU one.
-Operation = Literal["tree_attention", "gather_path", "span_attention", "top_k"]
+Operation = Literal["tree_attention", "gather_path", "span_attention", "top_k", "grouped_product"]
 MOSAIC_HEAD_SIZES = (64, 80, 96, 128, 256)
 
 
@@ -38,7 +38,13 @@ def _without_triton() -> str | None:
 BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
     {
         "mosaic": BackEnd(
-            "mosaic", _without_mosaic, range(9, 10), "a Hopper GPU", MOSAIC_HEAD_SIZES, ("bfloat16",), lacks=("top_k",)
+            "mosaic",
+            _without_mosaic,
+            range(9, 10),
+            "a Hopper GPU",
+            MOSAIC_HEAD_SIZES,
+            ("bfloat16",),
+            lacks=("top_k", "grouped_product"),
         ),
         "pallas": BackEnd("triton", _without_triton, range(8, 100), "an NVIDIA GPU from Ampere on"),
         "xla": BackEnd("reference"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.gather_path import gather_paths
+from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
@@ -53,9 +54,16 @@ def _decoding(normal: Callable[..., jax.Array], group: int, size: int, tolerance
         mask = np.tile(np.tri(nodes, dtype=bool) & ~np.eye(nodes, k=-1, dtype=bool), (2, 1, 1))
         queries = 2 * normal(2, nodes, group, size)
         yield f"attention over {nodes} nodes", partial(tree_attention, queries, cache, cache, prefix, mask), tolerance
+    # A ring that the second row goes round, with sinks.
+    ring, sinks = normal(2, 1, 2, 384, size), normal(2, group)
+    windowed = partial(tree_attention, queries, ring, ring, np.array([3, 760], np.int32), mask, window=300, sinks=sinks)
+    yield "attention over a window", windowed, tolerance
+    grouped = normal(4, 16, 256), normal(3, 128, 256), jnp.array([2, 0, 0, 1]), jnp.int32(3)
+    yield "grouped product", partial(grouped_product, *grouped), tolerance
     path = np.array([[0, 2, 3, 7, 0], [0, 1, 2, 3, 9]], np.int32)  # Slot 2 is both read and written.
     caches = normal(2, 2, 64, size), normal(2, 2, 64, size)
     yield "gather", partial(gather_paths, caches, np.array([0, 50], np.int32), path), 0
+    yield "gather in a ring", partial(gather_paths, caches, np.array([0, 125], np.int32), path, ring=True), 0
     yield "top k", partial(top_log_probs, normal(1, 3, 10_000).astype(jnp.float32), 4), 1e-5
 
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,15 @@ from experiments.gpu.launches import read_schedule
 from jspec import decode
 from jspec.cache.keys_values import KVCache
 from jspec.evaluation.tables import Table
-from jspec.heads.random_weights import LLAMA_8B, random_block_head, random_head, random_target
+from jspec.heads.random_weights import (
+    GPT_OSS_20B,
+    LLAMA_8B,
+    QWEN3_30B_A3B,
+    QWEN35_9B,
+    random_head,
+    random_head_of,
+    random_target,
+)
 from jspec.models.weights import cast
 from jspec.storage.files import write_json, write_text
 from jspec.training.losses import cross_entropy
@@ -37,13 +46,17 @@ BANDWIDTH, ARITHMETIC = bandwidth_of("NVIDIA H100 80GB HBM3"), 989e12  # Bytes, 
 TOP_P = ("if_penalty", "if_top_k", "if_logprobs")
 GREEDY = (*TOP_P, "if_top_p", "if_sampled")
 COUNTS = ("launches", "per target layer", "per draft level", "host round trips", "CUDA graphs")
+CARD_GB, MOST_FOR_A_TREE = 80, 1.15
 SIZES, SIZE_MARGIN = ("GB read", "GB written", "peak GB"), 1.02
 
 
 @dataclass(frozen=True)
 class Options:
     layers: int = 32
-    """Fewer compile faster, and show the same launches for each layer."""
+    """Of Llama. Fewer compile faster and show the same launches for each layer, and the other families are then cut to
+    one layer of each kind."""
+    targets: tuple[Literal["llama", "others"], ...] = ("llama", "others")
+    """The other families are compiled at batch 1 only."""
     batches: tuple[int, ...] = (1, 16)
     record: bool = False
     """Make what is found the new budget."""
@@ -56,7 +69,7 @@ def decoding(config, batch, arch, control_flow="unrolled"):
 
     def build():
         target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if arch else {}
-        head = arch and (random_head(target) if arch == "eagle3" else random_block_head(target, arch))
+        head = arch and random_head_of(arch, target)
         drafter = cast(head, "bfloat16").drafter() if arch else "none"
         decoder = jspec.build_decoder(target, drafter, control_flow=control_flow, **tree).replace(kernel="mosaic")
         return decoder, jspec.start(decoder, [[2, 3]] * batch, jspec.Settings(), CONTEXT)
@@ -88,13 +101,18 @@ def bytes_in(tree):
 
 
 def must_read(decoder, state):
-    """The weights and the full caches that a round cannot do without. Of an embedding it needs only a few rows."""
+    """The weights and the full caches that a round cannot do without. Of an embedding it needs only a few rows.
+
+    All experts are counted, which a tree of 32 nodes can reach.
+    """
     total = bytes_in((decoder.target, state.cache)) - bytes_in(decoder.target.embed_tokens)
     if head := getattr(decoder.drafter, "head", None):
         (cache,) = (part for part in vars(state.drafter).values() if isinstance(part, KVCache))
         if head.trains_on == "blocks":
             markov = head.markov_head and head.markov_head.markov_w2
             return total + bytes_in((head.fc, head.layers, head.lm_head, cache)) + DEPTH * bytes_in(markov)
+        if head.drafter_name == "mtp":
+            return total + DEPTH * bytes_in((head.fc, head.layer, head.lm_head, cache))
         total += bytes_in(head.fc) + DEPTH * bytes_in((head.midlayer, head.lm_head, cache))
     return total
 
@@ -110,6 +128,8 @@ def measure(function, arguments, static, rows, floor=None):
         launches = [thunk for thunk in thunks if thunk.is_launch]
         work = [(one.times, *program.traffic(one.instruction), program.operations(one.instruction)) for one in launches]
         read, written = (sum(item[0] * item[index] for item in work) for index in (1, 2))
+        pairs = zip(launches, work, strict=True)
+        verified = sum(times * (r + w) for one, (times, r, w, _) in pairs if "/draft/" not in one.instruction.scope)
         seconds = sum(times * max((r + w) / BANDWIDTH, operations / ARITHMETIC) for times, r, w, operations in work)
         yield name, {
             "launches": sum(one.times for one in launches),
@@ -119,6 +139,7 @@ def measure(function, arguments, static, rows, floor=None):
             "CUDA graphs": sum(thunk.times for thunk in thunks if thunk.kind == "kCommandBuffer"),
             "GB read": read / 1e9,
             "GB written": written / 1e9,
+            "GB moved, drafting apart": floor and verified / 1e9,
             "times the floor": floor and (read + written) / floor,
             "peak GB": (peak - memory.alias_size_in_bytes) / 1e9,
             "roofline estimate, ms": 1000 * seconds,
@@ -157,6 +178,34 @@ def all_rows(config, batch):
     yield from measure(train_step, arguments, (objective,), {"training step": ()})
 
 
+def rows_of_other_families(is_whole):
+    recurrent = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    for name, config, cut, archs in (
+        ("Qwen3-30B-A3B", QWEN3_30B_A3B, {"num_hidden_layers": 2}, ("eagle3",)),
+        ("Qwen3.5-9B", QWEN35_9B, recurrent, (None, "mtp")),
+        ("gpt-oss-20b", GPT_OSS_20B, {"num_hidden_layers": 2}, ("eagle3",) if is_whole else ()),
+    ):
+        for arch in archs:
+            decoder, state = decoding(config if is_whole else config | cut, 1, arch)
+            rows, rounds = (
+                {f"{name}, {f'{arch} round' if arch else 'plain step'}": GREEDY},
+                (jspec.EngineConfig().rounds_per_call,),
+            )
+            yield from measure(
+                decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state)
+            )
+
+
+def over_limits(found):
+    """What must hold whatever has been recorded."""
+    for name, row in found.items():
+        if row["peak GB"] > CARD_GB or (row["host round trips"] and "round" in name):
+            yield f"{name}: it takes {row['peak GB']:.1f} GB and {row['host round trips']} host round trips."
+    plain, tree = (found.get(f"Qwen3.5-9B, {name}, batch 1") for name in ("plain step", "mtp round"))
+    if plain and (ratio := tree["GB moved, drafting apart"] / plain["GB moved, drafting apart"]) > MOST_FOR_A_TREE:
+        yield f"Verifying a tree of Qwen3.5 moves {ratio:.2f} times the bytes of a plain step."
+
+
 def over_budget(found, budget):
     for name, row in found.items():
         for key in (*COUNTS, *SIZES):
@@ -167,11 +216,13 @@ def over_budget(found, budget):
 
 def main(options):
     config, found = LLAMA_8B | {"num_hidden_layers": options.layers}, {}
-    for batch in options.batches:
-        for name, row in all_rows(config, batch):
+    groups = [(batch, all_rows(config, batch)) for batch in options.batches if "llama" in options.targets]
+    groups += [(1, rows_of_other_families(options.layers == Options.layers))] * ("others" in options.targets)
+    for batch, rows in groups:
+        for name, row in rows:
             found[f"{name}, batch {batch}"] = row
             print(f"Compiled the {name} at batch {batch}.", file=sys.stderr)
-    title = f"Compiled for an H100 with {options.layers} layers, and never run. Bytes and times are estimates."
+    title = f"Compiled for an H100, and never run. Bytes and times are estimates. Llama has {options.layers} layers."
     table = Table(title, ["program", *row], [[name, *row.values()] for name, row in found.items()])
     table.print()
     if options.out:
@@ -184,7 +235,7 @@ def main(options):
     if key not in budgets:
         print(f"No budget is recorded for {key}.")
         return 0
-    excesses = list(over_budget(found, budgets[key]))
+    excesses = [*over_budget(found, budgets[key]), *over_limits(found)]
     print("\n".join(excesses) or "Every count is within its budget.")
     return int(bool(excesses))
 

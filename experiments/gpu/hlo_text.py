@@ -70,6 +70,9 @@ class Program:
             return sum(min(1, share) * self.instructions[name].bytes for name, share in by_operand.items()), written
         if "gather_path" in launch.scope and launch.opcode == "custom-call":
             return 0, 0  # It moves a few slots of its operands, in place.
+        if "grouped_product" in launch.scope and launch.opcode == "custom-call":
+            tiles, weights = operands[:2]  # At worst each tile has an expert of its own, and every tile is in use.
+            return tiles.bytes + weights.bytes * min(1, tiles.dims[0] / weights.dims[0]), launch.bytes
         if launch.opcode in _WRITES_A_PART:
             return (operands[_WRITES_A_PART[launch.opcode]].bytes,) * 2
         if launch.opcode in _READS_A_PART:

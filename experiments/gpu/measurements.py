@@ -13,7 +13,8 @@ import jspec
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
 from jspec.data.sample import CorpusSample
-from jspec.heads.random_weights import LLAMA_8B, random_block_head, random_head, random_target
+from jspec.evaluation.toy import TOY_FAMILIES
+from jspec.heads.random_weights import GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B, QWEN35_9B, random_head_of, random_target
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy
@@ -36,11 +37,19 @@ class Sizes:
     attention: list  # Of batch, context and nodes.
     new_tokens: int
     job_layers: int  # Of the main job's target, which is compiled several times over.
+    families: dict  # Other targets to time, each with the head that drafts for it.
+    checked: tuple  # Families whose rounds are checked, at a toy's size.
 
 
 # Each batch meets each context, and each size of tree meets each of both.
 GRID = [(b, s, (8, 32, 64)[(i + j) % 3]) for i, b in enumerate((1, 8, 64)) for j, s in enumerate((512, 4096, 16_384))]
-FULL, REHEARSAL = Sizes(LLAMA_8B, 2048, GRID, 64, 8), Sizes(SMALL, 64, [(2, 128, 8)], 6, 1)
+FAMILIES = {
+    "Qwen3.5-9B": (QWEN35_9B, "mtp"),
+    "gpt-oss-20b": (GPT_OSS_20B, "eagle3"),
+    "Qwen3-30B-A3B": (QWEN3_30B_A3B, "eagle3"),
+}
+FULL = Sizes(LLAMA_8B, 2048, GRID, 64, 8, FAMILIES, tuple(TOY_FAMILIES)[1:])
+REHEARSAL = Sizes(SMALL, 64, [(2, 128, 8)], 6, 1, {"a toy": (SMALL | {"model_type": "mimo"}, "mtp")}, ("mistral",))
 
 
 def seconds_to_read(size):
@@ -56,9 +65,11 @@ def check_kernels(kernel, dtype):
     return {"agrees": True}
 
 
-def check_rounds(sizes, kernel, dtype, control_flow):
+def check_rounds(sizes, kernel, dtype, control_flow, family=None):
     """A model drafts for itself, so paths are long. A cache-free pass must find each token the best, or nearly."""
-    target = random_target(SMALL, dtype)
+    toy = family and {"model_type": family, "head_dim": 64, **TOY_FAMILIES[family]}
+    layers = toy and {"num_hidden_layers": 3 if "layer_types" in toy else 2}
+    target = random_target(SMALL | toy | layers if toy else SMALL, dtype)
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), kernel=kernel, control_flow=control_flow)
     prompts = [np.random.default_rng(0).integers(0, 512, size).tolist() for size in (3, sizes.context // 2 - 2)]
     state = jspec.prefill(decoder, jspec.start(decoder, prompts, jspec.Settings(max_new_tokens=sizes.new_tokens)))
@@ -104,14 +115,10 @@ def time_updates(update, state):
     return median_seconds(lambda: held.append(update(held.pop())) or held, repeats=5)
 
 
-def head_of(arch, target):
-    return random_head(target) if arch == "eagle3" else random_block_head(target, arch)
-
-
 def time_rounds(
     sizes, target, kernel, control_flow="unrolled", arch="eagle3", temperature=0.0, split_k=False, **method
 ):
-    drafter = cast(head_of(arch, target), target.dtype).drafter() if arch else "none"
+    drafter = cast(random_head_of(arch, target), target.dtype).drafter() if arch else "none"
     tree, rounds = {"depth": 7, "nodes": 32, **method} if arch else {}, sizes.new_tokens // 4
     decoder = jspec.build_decoder(target, drafter, kernel=kernel, control_flow=control_flow, **tree)
     settings = jspec.Settings(temperature, top_p=0.9 if temperature else 1, max_new_tokens=16 * sizes.new_tokens)
@@ -122,12 +129,13 @@ def time_rounds(
         is_leaf=lambda part: hasattr(part, "advance"),
     )
     seconds = time_updates(rounds_of(decoder, rounds, split_k), state) / rounds
+    # With experts this is more than a round need read.
     least = seconds_to_read(sum(leaf.nbytes for leaf in jax.tree.leaves(target)) - target.embed_tokens.weight.nbytes)
     return {"seconds": seconds, "times reading the weights": least and seconds / least}
 
 
 def time_training(sizes, target, kernel, arch="eagle3"):
-    head = head_of(arch, target)
+    head = random_head_of(arch, target)
     objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, 7, remat=True, kernel=kernel)
     rows = pack([CorpusSample(np.arange(sizes.context) % 512, ((0, sizes.context),), "")], sizes.context)
     step = partial(train_step, head=head, target=target, rows=rows, features=None, key=jax.random.PRNGKey(0))

@@ -13,7 +13,7 @@ import multiprocessing
 import statistics
 import sys
 import time
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -32,10 +32,15 @@ KERNELS, PEERS = ("mosaic", "pallas"), ("xla", "cudnn", "cudnn folded", "flex")
 MAIN_JOB = ("main job", "corpus, train and bench", "auto")
 
 
-@lru_cache(maxsize=1)
+HELD = {}
+
+
 def held(build):
-    """What the rows in hand share. One thing is held at a time, since two may not fit."""
-    return build()
+    """What the rows in hand share. The last is dropped before the next is built, since two may not fit."""
+    if build not in HELD:
+        HELD.clear()
+        HELD[build] = build()
+    return HELD[build]
 
 
 def jobs(sizes):
@@ -45,6 +50,9 @@ def jobs(sizes):
 
     def on_target(function, *arguments, **options):
         return lambda: function(sizes, held(target), *arguments, **options)
+
+    def time_on(build, *arguments, **options):
+        return measure.time_rounds(sizes, held(build), *arguments, **options)
 
     def speed_of(kernel):
         yield ("plain step", context, kernel), on_target(measure.time_rounds, kernel, arch=None)
@@ -68,9 +76,19 @@ def jobs(sizes):
     yield ("training step of dspark", context, best), on_target(measure.time_training, best, "dspark")
     if "pallas" in kernels:
         yield ("check rounds", "float32", "pallas"), partial(measure.check_rounds, sizes, "pallas", "float32", "auto")
+    for family in sizes.checked:  # In float32, since rounding could send a token to another expert.
+        kernel = "pallas" if "pallas" in kernels else "xla"
+        yield (
+            (f"check rounds of {family}", "float32", kernel),
+            partial(measure.check_rounds, sizes, kernel, "float32", "auto", family),
+        )
+    for name, (config, arch) in sizes.families.items():
+        other = partial(random_target, config)
+        for what, head in (("plain step", None), ("round", arch)):
+            yield (what, f"{name}, {context}", best), partial(time_on, other, best, arch=head)
     for shape in sizes.attention:
         yield from kernel_jobs(sizes, kernels, *shape)
-    yield MAIN_JOB, lambda: held.cache_clear() or measure.main_job(sizes)
+    yield MAIN_JOB, lambda: HELD.clear() or measure.main_job(sizes)
 
 
 def kernel_jobs(sizes, kernels, batch, context, nodes):
@@ -96,7 +114,7 @@ def ratios(rows):
             if (what, name) == ("attention", kernel) and any(others):
                 leads.append(min(filter(None, others)) / own)
             if what.startswith("round") and name == kernel and ("plain step", shape, name) in seconds:
-                yield f"{kernel}: plain steps per {what}", own / seconds["plain step", shape, name]
+                yield f"{kernel}: plain steps per {what}, {shape}", own / seconds["plain step", shape, name]
         if leads:
             yield f"{kernel}: attention's speed over the best peer's", statistics.geometric_mean(leads)
 

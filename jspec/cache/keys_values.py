@@ -1,17 +1,17 @@
 """The key-value cache, addressed by position so that a rejected node needs no undoing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
 from jspec.common.pytrees import Record, static
 from jspec.common.sharding import DATA, MODEL, per_shard
 from pallas_kernels.back_ends import Kernel
@@ -41,6 +41,8 @@ class KVCache(Record):
     """Block sizes from `jspec tune`."""
     windows: tuple[int, ...] = static(())
     """For each layer, how many of the latest tokens it sees. 0 is all of them."""
+    ring: bool = static(False)
+    """Whether slot s lies at s mod S, so that tokens which have left the window are overwritten."""
     mesh_axes: ClassVar = (DATA, MODEL)
 
     @classmethod
@@ -76,7 +78,7 @@ class KVCache(Record):
         """The cache with keys and values [B, T, Hkv, D] in its first T scratch slots, from `by_layer`, which has a
         pair for each layer. This is for tokens that attend to nothing.
         """
-        write = per_shard(lambda *operands: (_write(*operands),), self.mesh, (1, 2, 2, None), (1,))
+        write = per_shard(lambda *operands: (_write(self.ring, *operands),), self.mesh, (1, 2, 2, None), (1,))
         pairs = zip(self.layers, by_layer, strict=True)
         return self.replace(layers=tuple(write(layer, *new, self.length)[0] for layer, new in pairs))
 
@@ -88,62 +90,54 @@ class KVCache(Record):
         """The cache with the scratch slots on `path` [B, P] moved to the front of the scratch."""
         if path.shape[1] == 1:  # Only the root, which is already in place.
             return self
-        move = per_shard(partial(_gather, self.kernel), self.mesh, (1, None, None), (1,))
+        move = per_shard(partial(_gather, self.kernel, self.ring), self.mesh, (1, None, None), (1,))
         return self.replace(layers=move(self.layers, self.length, path)[0])
 
+    def attend(
+        self, layer: int, queries: Array, keys: Array, values: Array, mask: Array, offset: Array, sinks: Array | None
+    ) -> tuple[Array, "KVCache"]:
+        """For `CachedAttention`, whose arguments `layer`, `queries`, `keys`, `values`, `mask`, `offset` and `sinks`
+        are: its result, and the new cache.
+        """
+        window = self.windows[layer] if self.windows else 0
+        room = self.layers[layer].shape[3] - window + 1
+        require(
+            not self.ring or mask.shape[-1] <= room,
+            f"A model with a sliding window takes at most {room - 1} tokens in a pass, not {mask.shape[-1]}. "
+            "Lower prefill_chunk.",
+        )
+        work = partial(_write_and_attend, self.kernel, self.tuning, window, self.ring)
+        run = per_shard(work, self.mesh, (1, 2, 2, 2, None, None, None, 1), (1, 2))
+        written, mixed = run(self.layers[layer], queries, keys, values, self.length, offset, mask, sinks)
+        return mixed, self.replace(layers=(*self.layers[:layer], written, *self.layers[layer + 1 :]))
 
-def _gather(kernel: Kernel, layers: tuple[Array, ...], prefix: Array, path: Array) -> tuple[tuple[Array, ...]]:
+    def with_scratch(self, slots: int) -> "KVCache":
+        """The cache with room for a tree that is grown over `slots` slots, level by level. This kind always has it."""
+        return self
+
+
+def _gather(
+    kernel: Kernel, ring: bool, layers: tuple[Array, ...], prefix: Array, path: Array
+) -> tuple[tuple[Array, ...]]:
     shape = layers[0].shape
-    moved = gather_paths(tuple(layer.reshape(shape[0], -1, *shape[3:]) for layer in layers), prefix, path, kernel)
+    moved = gather_paths(tuple(layer.reshape(shape[0], -1, *shape[3:]) for layer in layers), prefix, path, kernel, ring)
     return (tuple(layer.reshape(shape) for layer in moved),)
 
 
-@dataclass
-class CachedAttention:
-    """Attention over a `KVCache`, for one pass of T new tokens. Give it to each layer as `attend`, then read its
-    `cache`.
-
-    In `observe`, use `CachedAttention(cache, causal_mask(B, T))` and then `advance` the cache. In the `expand`
-    function of `grow`, use `CachedAttention(cache, frontier.mask, frontier.offset)` and do not advance it.
-    """
-
-    cache: KVCache
-    """The cache. Each layer's call replaces it with one that holds the new keys and values."""
-    mask: Bool[Array, "B T N"]
-    """Which of the first N scratch slots each new token sees. It always sees the final tokens."""
-    offset: Array | int = 0
-    """The scratch slot of the first new token."""
-
-    def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
-        """Write `keys` and `values` [B, T, Hkv, D] for the layer numbered `layer`, and attend with `queries` [B, T,
-        Hq, D]. The result has their shape.
-        """
-        cache = self.cache
-        head_axes = (1, 2, 2, 2, None, None, None), (1, 2)
-        window = cache.windows[layer] if cache.windows else 0
-        attend = per_shard(partial(_write_and_attend, cache.kernel, cache.tuning, window), cache.mesh, *head_axes)
-        written, mixed = attend(cache.layers[layer], queries, keys, values, cache.length, self.offset_by_row, self.mask)
-        self.cache = cache.replace(layers=(*cache.layers[:layer], written, *cache.layers[layer + 1 :]))
-        return mixed
-
-    @cached_property
-    def offset_by_row(self) -> Int[Array, "B"]:
-        """[B], `offset` for each row."""
-        return jnp.broadcast_to(self.offset, self.cache.length.shape)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _write_and_attend(
-    kernel: Kernel, tuning: Tuning, window: int, layer: Array, queries: Array, keys: Array, values: Array,
-    prefix: Array, offset: Array, mask: Array,
+    kernel: Kernel, tuning: Tuning, window: int, ring: bool, layer: Array, queries: Array, keys: Array, values: Array,
+    prefix: Array, offset: Array, mask: Array, sinks: Array | None,
 ) -> tuple[Array, Array]:  # fmt: skip
-    layer = _write(layer, keys, values, prefix + offset)
+    layer = _write(ring, layer, keys, values, prefix + offset)
     blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
-    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window)
+    window = window if ring or window < layer.shape[3] else 0
+    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window, sinks)
 
 
-def _write(layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> Array:
+def _write(ring: bool, layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> Array:
     slots = start[:, None] + jnp.arange(keys.shape[1])
+    slots = slots % layer.shape[3] if ring else slots
     # A select, unlike a stack, fuses into the write, together with RoPE before it.
     both = jnp.where(jnp.arange(2)[:, None] == 0, keys[..., None, :], values[..., None, :])
     rows, heads, halves = (
@@ -153,8 +147,3 @@ def _write(layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> 
     )
     # Only the padding of a prompt chunk can fall off the end.
     return layer.at[rows, heads, halves, slots[..., None, None]].set(both, mode="drop", unique_indices=True)
-
-
-def causal_mask(batch: int, length: int) -> Bool[Array, "B T T"]:
-    """[B, T, T] for `batch` rows of `length` tokens: each token sees itself and those before it."""
-    return jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))

@@ -25,6 +25,8 @@ class StateSpec:
     """The devices that the state is split over, if there are several."""
     tuning: Tuning = ()
     """The block sizes that `jspec tune` found."""
+    longest_pass: int | None = None
+    """The most tokens that are run before the cache advances, if that is fewer than `slots`."""
 
 
 def lay_out(state: Any, mesh: Mesh | None) -> Any:

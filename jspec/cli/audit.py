@@ -19,6 +19,8 @@ class Audit:
     """A growth rule to try the drafter with: a name or module:attr."""
     coupled: bool = False
     """Let the drafter see the target's noise, even under a verifier that this biases."""
+    family: str = "llama"
+    """The toy target's model_type, such as qwen3_5_text for recurrent layers or gpt_oss for windows and experts."""
     growth_options: dict[str, Any] = field(default_factory=dict)
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
@@ -40,6 +42,7 @@ def main(arguments: Sequence[str]) -> int:
                 growth=options.growth,
                 growth_options=options.growth_options,
                 coupled=options.coupled,
+                family=options.family,
             )
             print(printable(f"drafter {drafter}, verifier {verifier}{extras}\n{report}\n"), flush=True)
             passed &= report.passed

@@ -13,7 +13,9 @@ from jspec.models.loading import DTypeName, load_target
 
 @dataclass(frozen=True)
 class Export:
-    """Write a head for SafeAILab's EAGLE, SGLang (specforge, or dflash for a block head) or vLLM (speculators)."""
+    """Write a head for SafeAILab's EAGLE, SGLang (specforge, or dflash for a block head) or vLLM (speculators). The
+    format mtp writes an MTP layer under the target's own tensor names.
+    """
 
     head: tyro.conf.Positional[str]
     """A folder or a Hugging Face name."""

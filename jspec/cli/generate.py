@@ -7,7 +7,7 @@ import tyro
 
 from jspec.build import find_drafter
 from jspec.cli.parsing import parse
-from jspec.common.console import printable, say
+from jspec.common.console import printable, say, warn
 from jspec.common.option_groups import changed
 from jspec.common.profiling import profiled
 from jspec.core.protocols import verifier_flag
@@ -62,6 +62,8 @@ def main(arguments: Sequence[str]) -> None:
     if options.profile:
         engine.warm_up()
     request = engine.submit(options.prompt, settings)
+    if request.truncated:
+        warn(f"The prompt was too long for the limit of {max_length}, and lost {request.truncated} tokens.")
     with profiled(options.profile):
         for piece in engine.stream(request):
             print(printable(piece), end="", flush=True)

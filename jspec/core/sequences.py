@@ -86,12 +86,20 @@ class Emitted(Record):
     logprobs: Float[Array, "B P"]  # 0 in rows that did not ask for them.
 
 
+def fitted(ids: list[int], settings: Settings, max_length: int) -> list[int]:
+    """With `truncate`, the prompt's two ends, which hold the system prompt and the question. The output gets the room
+    that it asks for, up to half.
+    """
+    room = max_length - min(settings.max_new_tokens, max_length // 2)
+    return ids[: room // 2] + ids[room // 2 - room :] if settings.truncate and len(ids) > room else ids
+
+
 def check_prompt(prompt: Sequence[int], settings: Settings, vocab_size: int, max_length: int, name: str) -> None:
     require(len(prompt) > 0, f"{name} is empty.")
     require(
         len(prompt) < max_length,
         f"{name} has {len(prompt)} tokens, which leaves no room for output within the limit of {max_length}. "
-        "Shorten it, or raise max_length if the model allows.",
+        "Shorten it, set truncate, or raise max_length if the model allows.",
     )
     for what, ids in ((name, prompt), ("end_tokens", settings.end_tokens or (0,))):
         require(min(ids) >= 0 and max(ids) < vocab_size, f"{what} has a token id outside 0 to {vocab_size - 1}.")

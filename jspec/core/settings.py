@@ -30,6 +30,8 @@ class Settings:
     """Token ids that end the text, in place of the model's own."""
     logprobs: bool = False
     """Record the target's log-probability of each token, before penalty and temperature."""
+    truncate: bool = False
+    """Cut the middle out of a prompt that leaves too little room for its output, and do not refuse it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.attention import CachedAttention, causal_mask
+from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Record

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.attention import CachedAttention, causal_mask
+from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import Record, pick
 from jspec.core.growth import Growth
@@ -23,15 +24,13 @@ LONG_COMMIT = 16  # Tokens. Prompt chunks and backlogs are this long, and accept
 
 
 class NeuralState(Record):
-    cache: KVCache
+    cache: Any
     hidden: Float[Array, "B H"]  # The state that predicts the root's children.
     root: Int[Array, "B"]
 
     @classmethod
-    def empty(cls, cache: KVCache, hidden_size: int) -> "NeuralState":
-        return cls(
-            cache, jnp.zeros((len(cache.length), hidden_size), cache.layers[0].dtype), jnp.zeros_like(cache.length)
-        )
+    def empty(cls, cache: Any, hidden_size: int, dtype: Any) -> "NeuralState":
+        return cls(cache, jnp.zeros((len(cache.length), hidden_size), dtype), jnp.zeros_like(cache.length))
 
     def after(self, commit: Commit, cache: KVCache, hidden: Float[Array, "B H"]) -> "NeuralState":
         return NeuralState(cache, jnp.where(commit.count[:, None] > 0, hidden, self.hidden), commit.next_token)
@@ -60,7 +59,7 @@ class EagleDrafter(Drafter):
         head, config = self.head, self.head.layer_config
         cache = KVCache.empty(spec, head.cache_layers, config.kv_heads, config.head_size, head.dtype)
         cache = cache.replace(windows=head.windows)
-        return NeuralState.empty(cache, config.hidden_size)
+        return NeuralState.empty(cache, config.hidden_size, head.dtype)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
         def run(cache: KVCache, tokens: Array, fused: Array) -> tuple[Array, KVCache]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jspec.cache.keys_values import CachedAttention, KVCache, causal_mask
+from jspec.cache.attention import CachedAttention, causal_mask
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import pick
@@ -49,7 +49,7 @@ class ModelDrafter(Drafter):
         return {"model": self.model.architecture(), "min_confidence": self.min_confidence}
 
     def init(self, spec: StateSpec) -> NeuralState:
-        return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size)
+        return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size, self.model.dtype)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
         # The cache has the old root already, so only what follows it is run. A prompt's first token has had no turn
@@ -67,16 +67,17 @@ class ModelDrafter(Drafter):
         def choices(hidden: Array) -> Choices:
             return choices_from(self.model.logits(hidden)[..., :shared], jnp.arange(shared), shape, state.cache)
 
-        def expand(cache: KVCache, frontier: Frontier) -> tuple[Choices, KVCache]:
+        def expand(cache: Any, frontier: Frontier) -> tuple[Choices, Any]:
             attend = CachedAttention(cache, frontier.mask, frontier.offset)
             positions = jnp.broadcast_to(cache.length[:, None] + frontier.depth - 1, frontier.tokens.shape)
             return choices(self.model.forward(frontier.tokens, positions, attend)[0]), attend.cache
 
+        roomy = state.cache.with_scratch((shape.levels - 1) * shape.width)
         tree, cache = grow(
-            key, shape, sampling, state.root, choices(state.hidden[:, None]), expand, state.cache,
+            key, shape, sampling, state.root, choices(state.hidden[:, None]), expand, roomy,
             vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
-        return tree, state.replace(cache=cache)
+        return tree, state.replace(cache=cache.with_scratch(0))
 
 
 @dataclass(frozen=True)

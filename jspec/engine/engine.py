@@ -13,7 +13,7 @@ from jspec.common.console import announced
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.pytrees import as_pytree
 from jspec.core.protocols import Drafter, Target, verifier_flag
-from jspec.core.sequences import Sequences, length_limit
+from jspec.core.sequences import Sequences, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, State
@@ -157,7 +157,9 @@ class Engine:
         settings = (settings or Settings()).ending_with(target.end_tokens)
         request = Request(next(self._ids) if id is None else id, turn, [], settings, 0, target.origin.tokenizer)
         try:
-            request.prompt_ids = ids = encode(target, prompt)
+            whole = encode(target, prompt)
+            request.prompt_ids = ids = fitted(whole, settings, self.max_length)
+            request.truncated = len(whole) - len(ids)
             check_request(target, ids, settings, self.max_length, f"Prompt {request.id!r}")
         except JspecError as error:
             request.finish("error", str(error))

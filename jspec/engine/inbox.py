@@ -46,6 +46,8 @@ class Inbox:
                 if request is None or request.done or not (count := emitted.count[row]):
                     continue
                 request.extend(emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist())
+                if isinstance(one, Round) and one.experts is not None and request.rounds:
+                    request.experts.append(round(float(one.experts[row]), 3))
                 if request.trace is not None and isinstance(one, Round):
                     request.trace.append(trace_entry(take_rows(one, row), request.rounds[-1]))
                 yield request

@@ -39,6 +39,10 @@ class Sample:
     """Why it failed."""
     same_as_plain: bool | None = None
     """Whether plain decoding gave the same tokens, if that was run."""
+    experts: list[float] | None = None
+    """If the target has experts, how many distinct ones each round used in a layer, on average. A replay has none."""
+    truncated: int | None = None
+    """The tokens that were cut from the prompt, if any were."""
 
     @property
     def ok(self) -> bool:
@@ -105,6 +109,10 @@ class Request:
     """Why it failed."""
     times: dict[str, float] = field(default_factory=lambda: {"submitted": time.perf_counter()}, repr=False)
     """When it was submitted, started, gave its first token and finished, by `time.perf_counter`."""
+    experts: list[float] = field(default_factory=list)
+    """As in `Sample`, for each round so far."""
+    truncated: int = 0
+    """The tokens that were cut from the prompt."""
 
     @property
     def done(self) -> bool:
@@ -161,6 +169,7 @@ class Request:
         return Sample(
             self.id, self.turn, category, self.prompt_ids, self.token_ids, text, self.finish_reason, self.rounds,
             None if text is None else self._text_ends(text), logprobs, self.error,
+            experts=self.experts or None, truncated=self.truncated or None,
         )  # fmt: skip
 
     def _text_ends(self, text: str) -> list[int]:

@@ -77,6 +77,7 @@ def audit(
     growth: Any = None,
     growth_options: Mapping[str, Any] | None = None,
     coupled: bool = False,
+    family: str = "llama",
 ) -> AuditReport:
     """Check that a method is sound and lossless, on a toy target with five tokens whose outputs can be enumerated.
 
@@ -90,11 +91,13 @@ def audit(
         growth: A growth rule for the drafter, by name or as an object.
         growth_options: For a growth rule that is given by name.
         coupled: Let the drafter see the target's noise. Unlike `build_decoder`, this forces it on any verifier.
+        family: The toy target's `model_type`, such as "qwen3_5_text" for recurrent layers or "gpt_oss" for windows
+            and experts.
 
     Returns:
         The outcome of each check.
     """
-    target = toy_model()
+    target = toy_model(family=family)
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _toy_drafter(drafter, drafter_options, target)
     chain = verifier_flag(verifier, "chains_only")
@@ -119,7 +122,7 @@ def audit(
         **({"same text as plain decoding": _same_text} if verifier_flag(verifier, "same_text") else {}),
         "one compilation": _one_compilation,
     }
-    runs = _Runs(decoder)
+    runs = _Runs(decoder, toy_model(family=family))
     with announced("Compiling, and auditing on a toy target"):
         return AuditReport(tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items()))
 
@@ -174,8 +177,9 @@ def _stand_in(factory: plugins.Factory, options: Any, target: Model) -> Any:
 class _Runs:
     """Decodes batches of one size, and counts how often the round is traced."""
 
-    def __init__(self, decoder: Decoder):
+    def __init__(self, decoder: Decoder, reference: Model):
         self.decoder, self.traces = decoder, 0
+        self.reference = reference  # A copy of the target that no method has been given, and so none has changed.
         rng = np.random.default_rng(0)
         self.prompts = [rng.integers(0, decoder.target.vocab_size, rng.integers(1, 20)).tolist() for _ in range(ROWS)]
 
@@ -295,12 +299,12 @@ def _independent_rows(runs: _Runs) -> None:
 
 def _greedy_output(runs: _Runs) -> None:
     for settings in (Settings(max_new_tokens=10), Settings(max_new_tokens=10, repetition_penalty=1.5)):
-        expected = greedy_outputs(toy_model(), runs.prompts, settings)
+        expected = greedy_outputs(runs.reference, runs.prompts, settings)
         _require_same(runs.prompts, runs.finish(runs.start(runs.prompts, settings))[0], expected)
 
 
 def _same_text(runs: _Runs) -> None:
-    settings, reference = replace(SAMPLINGS[1], max_new_tokens=10), _Runs(plain(runs.decoder))
+    settings, reference = replace(SAMPLINGS[1], max_new_tokens=10), _Runs(plain(runs.decoder), runs.reference)
     _require_same(runs.prompts, *(each.finish(each.start(runs.prompts, settings))[0] for each in (runs, reference)))
 
 
@@ -312,7 +316,7 @@ def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequ
 def _sampled_distribution(runs: _Runs) -> None:
     lossy = "" if verifier_flag(runs.decoder.verifier, "lossless") else " This verifier declares itself lossy."
     for settings in SAMPLINGS:
-        distribution = exact_distribution(toy_model(), SAMPLED_PROMPT, settings)
+        distribution = exact_distribution(runs.reference, SAMPLED_PROMPT, settings)
         counts = np.zeros(distribution.shape)
         for seed in range(SAMPLES // ROWS):
             outputs, _ = runs.finish(runs.start([SAMPLED_PROMPT] * ROWS, replace(settings, seed=seed)))

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from jspec.common.errors import JspecError
 from jspec.core.protocols import SampleKey, Target
-from jspec.core.sequences import length_limit
+from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
@@ -38,7 +38,8 @@ def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings,
     needed = max(longest_turns(target, prompt, settings)[-1] + spare * (prompt.turn_count - 1) for prompt in prompts)
     max_length = length_limit(target.max_positions, max_length, needed)
     for prompt in prompts:
-        check_request(target, turn_ids(target, prompt, []), settings, max_length, f"Prompt {prompt.id!r}")
+        ids = fitted(turn_ids(target, prompt, []), settings, max_length)
+        check_request(target, ids, settings, max_length, f"Prompt {prompt.id!r}")
     return max_length
 
 

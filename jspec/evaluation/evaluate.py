@@ -109,6 +109,10 @@ def evaluate(
         if folder is not None:
             results.save(folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
+    if cut := [sample.truncated for sample in results.samples if sample.truncated]:
+        warn(
+            f"{len(cut)} prompts were too long for the limit of {config.max_length}, and lost {sum(cut)} tokens in all."
+        )
     say(f"Finished: {results!r}")
     return results
 

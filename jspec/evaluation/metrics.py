@@ -103,6 +103,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
     per_prompt = [tokens / count for tokens, count in _totals(good).values() if count]
     steady = [sample for sample in good if not is_looping(sample.token_ids)]
     compared = [sample.same_as_plain for sample in good if sample.same_as_plain is not None]
+    experts = [count for sample in good for count in sample.experts or ()]
     by_position = defaultdict(list)
     for sample in good:
         for start, count in zip(np.cumsum([1, *sample.rounds]).tolist(), sample.rounds, strict=False):
@@ -128,4 +129,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
         "cancelled": sum(sample.finish_reason == "cancelled" for sample in samples),
         "new_tokens": sum(len(sample.token_ids) for sample in good),
         "rounds": len(rounds),
+        "experts_per_round": float(np.mean(experts)) if experts else None,
+        "truncated_samples": sum(bool(sample.truncated) for sample in samples),
+        "truncated_tokens": sum(sample.truncated or 0 for sample in samples),
     }

@@ -2,29 +2,66 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jspec.cache.keys_values import causal_mask
+from jspec.cache.attention import causal_mask
 from jspec.cache.spec import StateSpec
+from jspec.common.errors import unknown
 from jspec.core.settings import Settings
-from jspec.models.families.llama import Llama
+from jspec.models.config import complete_config
+from jspec.models.loading import shapes_of
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.weights import named_variables
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+# By model_type, what a family's toy of three layers needs beyond a Llama's sizes.
+TOY_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "qwen3_moe": {"num_experts": 6, **_EXPERTS},
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": {"num_experts": 6, "shared_expert_intermediate_size": 16, **_EXPERTS, **_RECURRENT},
+    "gemma3_text": {"query_pre_attn_scalar": 24, **_SLIDING},
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, **_SLIDING},
+    "glm4_moe": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, **_EXPERTS},
+    "mimo": {},
+    "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.3, "residual_multiplier": 0.7},
+}
 
-def toy_model(vocab_size: int = 5, layers: int = 3, seed: int = 0, max_positions: int = 64) -> Model:
-    """A random Llama whose next token depends strongly on the context."""
-    config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+def toy_model(
+    vocab_size: int = 5, layers: int = 3, seed: int = 0, max_positions: int = 64, family: str = "llama"
+) -> Model:
+    """A random model whose next token depends strongly on the context."""
+    config: dict[str, Any] = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    }
     config |= {"vocab_size": vocab_size, "num_hidden_layers": layers, "max_position_embeddings": max_positions}
-    model, rng = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))), np.random.default_rng(seed)
+    if family not in TOY_FAMILIES:
+        raise unknown("family", family, TOY_FAMILIES)
+    config |= {"model_type": family, **TOY_FAMILIES[family]}
+    if family != "llama":  # A Llama needs none of transformers' defaults, which take seconds to import.
+        config = complete_config(config | {"head_dim": 16, "tie_word_embeddings": False}, family)
+    model, rng = shapes_of(config, "float32"), np.random.default_rng(seed)
     for variable in named_variables(model).values():
         shape = variable.shape
-        values = np.ones(shape) if len(shape) == 1 else rng.normal(size=shape) * 1.2 / np.sqrt(shape[1])
+        values = np.ones(shape) if len(shape) == 1 else rng.normal(size=shape) * 1.2 / np.sqrt(shape[-1])
         variable.set_value(jnp.asarray(values, np.float32))
     model.origin = Origin("the toy model")
     return model

@@ -2,5 +2,6 @@
 
 from jspec.heads.block import BlockHead, DSpark
 from jspec.heads.eagle import Eagle1, Eagle3
+from jspec.heads.mtp import Mtp
 
-ARCHITECTURES = {"eagle3": Eagle3, "eagle1": Eagle1, "dflash": BlockHead, "dspark": DSpark}
+ARCHITECTURES = {"eagle3": Eagle3, "eagle1": Eagle1, "dflash": BlockHead, "dspark": DSpark, "mtp": Mtp}

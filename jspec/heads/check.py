@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jspec.common.errors import JspecError
 from jspec.heads.architectures import ARCHITECTURES
@@ -18,9 +19,10 @@ from jspec.heads.formats import describe_head, format_of, specforge
 from jspec.heads.formats.shared import TAPS_KEY, HeadDescription, HeadFiles, stored_variables
 from jspec.heads.head import check_sizes
 from jspec.models import hub
+from jspec.models.expert_tensors import stacked
 from jspec.models.loading import outline_of
 from jspec.models.model import Model
-from jspec.models.weights import check_shapes
+from jspec.models.weights import Stored, check_shapes
 from jspec.storage.files import PathLike, read_json
 
 Server = Literal["sglang", "vllm"]
@@ -65,7 +67,8 @@ def _built(
 ) -> dict[str, Any]:
     """Build the head from shapes alone, as `load_head` would from the weights."""
     facts: dict[str, Any] = {}
-    own = {ours: shapes[theirs] for theirs, ours in found.own_names.items() if ours not in ("d2t", "t2d")}
+    unread = {ours: Stored(shapes[theirs], lambda: np.zeros(())) for theirs, ours in found.own_names.items()}
+    own = {key: tensor.shape for key, tensor in stacked(unread, name).items() if key not in ("d2t", "t2d")}
 
     def build(model: Model) -> None:
         vocabulary = jnp.arange(shapes["d2t"][0]) if "d2t" in shapes else None

@@ -2,16 +2,20 @@
 
 import inspect
 from dataclasses import dataclass
+from typing import Any
 
+from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Drafter
 from jspec.heads.files import load_head
 from jspec.heads.head import Head
+from jspec.heads.mtp import MtpConfig, load_own_mtp
 from jspec.heads.shipped import head_for
 from jspec.models.model import Model
+from jspec.models.mtp_layout import Convention
 
 # The names of the drafters that run a head, each with the architecture that stands in for it in the audit.
-HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3", "dflash": "dflash", "dspark": "dspark"}
+HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3", "dflash": "dflash", "dspark": "dspark", "mtp": "mtp"}
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,28 @@ class HeadLoader:
             f"{draft} is a head for the drafter {head.drafter_name!r}, not {self.name!r}. Leave --drafter out.",
         )
         return drafter_of(head, config)
+
+
+@dataclass(frozen=True)
+class MtpDrafterConfig(HeadConfig):
+    draft: str | None = None
+    """A fine-tuned copy: a folder or a Hugging Face name. The default is the target's own MTP layer."""
+    convention: Convention | None = None
+    """The server to follow where they differ. For MiMo, vllm reads the target's state before its final norm. For
+    GLM-4.5, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained with."""
+
+
+def load_mtp_drafter(config: MtpDrafterConfig, target: Model) -> Drafter:
+    asked = MtpConfig(config.convention or MtpConfig.convention)
+    if config.convention and not (target.mtp and target.mtp.servers_differ):
+        warn(f"convention has no effect, since the servers do not differ about {target.origin.name}.")
+    if config.draft is None:
+        require(config.arch is None, "arch is for a head of your own, which --draft names.")
+        return drafter_of(load_own_mtp(asked, target), config)
+    drafter: Any = HeadLoader("mtp").load(config, target)
+    stored = drafter.head.config.convention
+    require(
+        config.convention in (None, stored),
+        f"{config.draft} follows the convention {stored!r}. To change that, set mtp_convention in an export's config.",
+    )
+    return drafter

@@ -12,7 +12,7 @@ from jspec.models.model import Model
 from jspec.models.weights import WEIGHTS_FILE, write_tensors
 from jspec.storage.files import PathLike, write_json, write_text
 
-FormatName = Literal["safeailab", "specforge", "speculators", "dflash"]
+FormatName = Literal["safeailab", "specforge", "speculators", "dflash", "mtp"]
 
 
 def export_head(head: Head, target: Model, format: FormatName, out: PathLike) -> None:
@@ -21,8 +21,8 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
     Args:
         head: The head.
         target: The model that it drafts for.
-        format: "safeailab" for EAGLE's own code, "specforge" for SGLang, "speculators" for vLLM, or "dflash" for a
-            block head in z-lab's code and SGLang.
+        format: "safeailab" for EAGLE's own code, "specforge" for SGLang, "speculators" for vLLM, "dflash" for a
+            block head in z-lab's code and SGLang, or "mtp" for an MTP layer under the target's own tensor names.
         out: A new or empty folder.
     """
     if format not in get_args(FormatName):

@@ -19,8 +19,10 @@ from jspec.heads.formats.native import FORMAT_VERSION
 from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
 from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
 from jspec.models import hub
+from jspec.models.expert_tensors import stacked
 from jspec.models.layers import Embedding
 from jspec.models.model import Model
+from jspec.models.quantisation import widened
 from jspec.models.weights import (
     WEIGHTS_FILE,
     Stored,
@@ -47,6 +49,7 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     unfinished = (folder / "training.json").exists() and not (folder / "config.json").exists()
     require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
     config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
+    stored = widened(stored, config, name)
     files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()})
     found = describe_head(files)
     check_sizes(files.target_sizes(target.vocab_size), target, f"The head {name}")
@@ -55,7 +58,7 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
         f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
         "names, so give it yourself: --drafter.arch FILE.py:CLASS, or arch= in Python.",
     )
-    tensors = {ours: stored[theirs] for theirs, ours in found.own_names.items()}
+    tensors = stacked({ours: stored[theirs] for theirs, ours in found.own_names.items()}, name)
     vocabulary = _read_vocabulary(tensors, target.vocab_size, f"The head {name}")
 
     def is_its_own(key: str, borrowed: nnx.Variable) -> bool:

@@ -145,6 +145,12 @@ class Head(nnx.Module):
         """Keep only these `columns` of the logits. Training calls it on a copy, for `sampled_vocab`."""
         self.lm_head = Embedding(Borrowed(self.lm_head.weight[...][columns]))
 
+    def take_weights_from(self, target: Model) -> bool:
+        """If the checkpoint of `target` holds weights for this head, take them and return True. Training then
+        fine-tunes those.
+        """
+        return False
+
     def calibrate(self, features: Float[Array, "T F"]) -> None:
         """A look at real `features` [T, F] before training. It must not change what a trained head computes."""
 

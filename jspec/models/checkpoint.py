@@ -12,9 +12,12 @@ from jspec.common.console import say, warn
 from jspec.common.errors import out_of_memory
 from jspec.common.sharding import place
 from jspec.models import hub
+from jspec.models.expert_tensors import stacked
 from jspec.models.fused_mlp import fuse_mlps
 from jspec.models.layers import Embedding
+from jspec.models.quantisation import quantisation_of, widened
 from jspec.models.weights import Stored, fill, named_variables, weight_files, weights_digest
+from jspec.storage.files import read_json, readable_size
 from jspec.storage.identity import remembered
 
 if TYPE_CHECKING:
@@ -36,6 +39,10 @@ def read_weights(model: "Model", layers: bool = True) -> "Model":
     def to_device(name: str, array: Any) -> jax.Array:
         return jax.device_put(array) if model.mesh is None else place(array, model.mesh, *model.mesh_axes(name))
 
+    if layers and (kind := quantisation_of(read_json(model.origin.folder / "config.json"), model.origin.name)):
+        size = readable_size(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model)))
+        advice = "" if model.dtype.name == "bfloat16" else " The dtype bfloat16 takes half of that."
+        warn(f"The {kind} weights of {model.origin.name} are widened to {model.dtype.name}: {size}.{advice}")
     tensors = _tensors_of(model, is_wanted)
     if model.lm_head is None and _OUTPUT_ROWS in tensors:
         _settle_tied_rows(model, tensors)
@@ -85,10 +92,12 @@ def _tensors_of(model: "Model", is_wanted: Callable[[str], bool]) -> dict[str, S
     origin, placeholder = model.origin, Stored((), lambda: np.zeros(()))
 
     def is_wanted_as_stored(name: str) -> bool:
-        return is_wanted((model.adopt(name, placeholder) or (name,))[0])
+        adopted = model.adopt(name, placeholder)
+        return adopted is not None and is_wanted(adopted[0])
 
     stored = hub.fetch_tensors(origin.name, origin.folder, origin.revision, is_wanted_as_stored)
-    return dict(adopted for item in stored.items() if (adopted := model.adopt(*item)))
+    stored = widened(stored, read_json(origin.folder / "config.json"), origin.name)
+    return stacked(dict(adopted for item in stored.items() if (adopted := model.adopt(*item))), origin.name)
 
 
 def _settle_tied_rows(model: "Model", tensors: dict[str, Stored]) -> None:

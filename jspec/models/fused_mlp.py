@@ -39,12 +39,12 @@ class FusedMLP(nnx.Module):
 
         self.gate_up_weight = stacked(mlp.gate_proj.weight, mlp.up_proj.weight)
         self.gate_up_bias = None if mlp.gate_proj.bias is None else stacked(mlp.gate_proj.bias, mlp.up_proj.bias)
-        self.down_proj = mlp.down_proj
+        self.down_proj, self.activation = mlp.down_proj, mlp.activation
 
     def __call__(self, x: Array) -> Array:
         both = project(x, self.gate_up_weight[...])
         both = both if self.gate_up_bias is None else both + self.gate_up_bias[...]
-        return self.down_proj(jax.nn.silu(both[..., 0, :]) * both[..., 1, :])
+        return self.down_proj(self.activation(both[..., 0, :]) * both[..., 1, :])
 
     @property
     def gate_proj(self) -> Linear:
@@ -57,7 +57,7 @@ class FusedMLP(nnx.Module):
     def separated(self) -> MLP:
         """The same MLP with its tensors as checkpoints name and store them."""
         gate, up = self._linear(lambda whole: nnx.Param(whole[0])), self._linear(lambda whole: nnx.Param(whole[1]))
-        return _MLPOf(gate, up, self.down_proj)
+        return _MLPOf(gate, up, self.down_proj, self.activation)
 
     def _linear(self, half_of: Callable[[nnx.Variable], Any]) -> Linear:
         bias = None if self.gate_up_bias is None else half_of(self.gate_up_bias)
@@ -70,8 +70,8 @@ class _LinearOf(Linear):
 
 
 class _MLPOf(MLP):
-    def __init__(self, gate: Linear, up: Linear, down: Linear):
-        self.gate_proj, self.up_proj, self.down_proj = gate, up, down
+    def __init__(self, gate: Linear, up: Linear, down: Linear, activation: Callable[[Array], Array]):
+        self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, activation
 
 
 def fuse_mlps(module: Any) -> Any:

@@ -1,7 +1,7 @@
 """The one decoder layer that targets and heads share. Attributes are named as checkpoints name them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
 
 
 @partial(jax.jit, static_argnames="eps")
-def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     return weight * normed.astype(weight.dtype)
@@ -116,6 +116,10 @@ class LayerConfig:
         }
 
 
+class Wide(nnx.Variable):
+    """Weights that stay in float32 whatever the model's dtype, since bfloat16 is too coarse for them. Not trained."""
+
+
 class Linear(nnx.Module):
     """A matrix product, with `weight` [outputs, inputs] and perhaps `bias` [outputs]. Write to them as `weight[...]
     = values`.
@@ -176,7 +180,11 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         """`x` [..., size], normalised."""
-        return _rms_norm(x, self.weight[...], self.eps)
+        return rms_norm(x, self.weight[...], self.eps)
+
+    def gain(self) -> Array:
+        """[size], what the normalised input is multiplied by."""
+        return self.weight[...]
 
 
 class MLP(nnx.Module):
@@ -185,16 +193,18 @@ class MLP(nnx.Module):
     Args:
         config: Its sizes.
         rngs: For the first weights.
+        activation: The gate's function.
     """
 
-    def __init__(self, config: LayerConfig, rngs: nnx.Rngs):
+    def __init__(self, config: LayerConfig, rngs: nnx.Rngs, activation: Callable[[Array], Array] = jax.nn.silu):
+        self.activation = activation
         self.gate_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.mlp_size, rngs, config.mlp_bias)
         self.down_proj = Linear(config.mlp_size, config.hidden_size, rngs, config.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
         """[..., H], from `x` [..., H]."""
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Attention(nnx.Module):

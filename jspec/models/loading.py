@@ -1,7 +1,6 @@
 """Load a target by Hugging Face name or folder."""
 
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,19 +9,19 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jspec.common.console import warn
-from jspec.common.errors import JspecError, require, unknown
+from jspec.common.errors import require, unknown
 from jspec.common.sharding import MODEL, checked_mesh
 from jspec.models import hub
 from jspec.models.checkpoint import read_weights
+from jspec.models.config import RopeScaling, complete_config
 from jspec.models.families import FAMILIES
 from jspec.models.generation_config import read_generation_config
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.tokenizer import Tokenizer
-from jspec.models.weights import named_variables
+from jspec.models.weights import dtype_of, named_variables
 from jspec.storage.files import PathLike, read_json
-from jspec.storage.identity import remembered
 
 DTypeName = Literal["auto", "float32", "bfloat16"]
 
@@ -43,6 +42,7 @@ def load_target(
     thinking: bool | None = None,
     mesh: Mesh | None = None,
     layers: bool = True,
+    rope_scaling: RopeScaling | None = None,
 ) -> Model:
     """Load a language model with its tokenizer.
 
@@ -55,26 +55,28 @@ def load_target(
         mesh: Splits the weights along its axis "model", and batches along its axis "data".
         layers: If false, the layers' weights stay on the disk until `evaluate`, `train` or `build_corpus` needs
             them. Exporting a head and replaying a recording never do.
+        rope_scaling: Stretch its context by this factor, with YaRN. It can also be the `rope_scaling` object of a
+            Qwen model card, as a dict or as JSON.
 
     Returns:
         The model.
     """
     # The small files come first, so that an unsupported model costs no large download.
-    model = outline_of(name, dtype, system=system, chat_template=chat_template, thinking=thinking, mesh=mesh)
+    model = outline_of(
+        name, dtype, system=system, chat_template=chat_template, thinking=thinking, mesh=mesh, rope_scaling=rope_scaling
+    )
     return read_weights(model, layers)
 
 
 def outline_of(
     name: PathLike, dtype: DTypeName = "auto", *, system: str | None = None, chat_template: str | None = None,
-    thinking: bool | None = None, mesh: Mesh | None = None,
+    thinking: bool | None = None, mesh: Mesh | None = None, rope_scaling: RopeScaling | None = None,
 ) -> Model:  # fmt: skip
     """A model with its tokenizer, and with shapes in place of all its weights."""
     resolved = resolve_dtype(dtype)
     folder, revision = hub.fetch(name, hub.SMALL_FILES)
-    config = _read_config(folder, str(name))
-    model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, _OneKey(0)))
-    for variable in named_variables(model).values():
-        variable.set_value(jax.ShapeDtypeStruct(variable.shape, resolved))
+    config = complete_config(read_json(folder / "config.json"), str(name), rope_scaling)
+    model = shapes_of(config, resolved)
     if mesh is not None:
         model.mesh = mesh = checked_mesh(mesh)
         layer, parts = model.layer_config, mesh.shape[MODEL]
@@ -102,42 +104,19 @@ def outline_of(
     return model
 
 
+def shapes_of(config: Mapping[str, Any], dtype: str) -> Model:
+    """The model that a complete config describes, with shapes in place of its weights."""
+    model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, _OneKey(0)))
+    for variable in named_variables(model).values():
+        variable.set_value(jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype)))
+    return model
+
+
 class _OneKey(nnx.Rngs):
     """For building a model of shapes alone. A new key for each weight would take a second."""
 
     def params(self) -> jax.Array:
         return self.default.key[...]
-
-
-def _read_config(folder: Path, name: str) -> dict[str, Any]:
-    stored = read_json(folder / "config.json")
-    require(
-        not {"draft_vocab_size", "speculators_model_type", "jspec"} & stored.keys(),
-        f"{name} is a draft head, not a language model. Use it with the drafter 'eagle'.",
-    )
-    family = stored.get("model_type")
-    require(family in FAMILIES, f"{name} has the architecture {family!r}. jspec supports: {', '.join(FAMILIES)}.")
-    require(not stored.get("quantization_config"), f"{name} has quantised weights, which are not supported.")
-    config = remembered("configs", [metadata.version("transformers"), stored], lambda: _with_defaults(stored, name))
-    window = _sliding_window(config)
-    if window is not None and window < config["max_position_embeddings"]:
-        warn(f"{name} uses a sliding window, which is not supported, so sequences are limited to its {window} tokens.")
-        config["max_position_embeddings"] = window
-    return config
-
-
-def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
-    from transformers import AutoConfig  # Slow to import, so the result is remembered.
-
-    try:
-        return AutoConfig.for_model(**stored).to_dict()
-    except Exception as error:  # Its validators raise several unrelated types.
-        raise JspecError(f"The config.json of {name} is not valid: {error}") from None
-
-
-def _sliding_window(config: Mapping[str, Any]) -> int | None:
-    kinds = config.get("layer_types") or (["sliding_attention"] if config["model_type"] == "mistral" else [])
-    return config.get("sliding_window") if "sliding_attention" in kinds else None
 
 
 def _declared_end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -9,7 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.cache.keys_values import CachedAttention, KVCache
+from jspec.cache.attention import CachedAttention
+from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.console import warn
 from jspec.common.errors import require
@@ -19,7 +20,9 @@ from jspec.core.settings import Settings
 from jspec.models.checkpoint import digest_of_files
 from jspec.models.generation_config import requested_settings
 from jspec.models.layers import Embedding, LayerConfig
+from jspec.models.mtp_layout import MtpLayout
 from jspec.models.origin import Origin
+from jspec.models.plans import LayerPlan
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import Stored, weights_digest
 from jspec.storage.identity import Fields, later_facts, later_option, options_of
@@ -54,6 +57,10 @@ class Model(nnx.Module):
     """For tensor parallelism, the products whose outputs are split over devices."""
     split_inputs: tuple[str, ...] = ()
     """Those whose inputs are."""
+    mtp: MtpLayout | None = None
+    """Where its family keeps a multi-token-prediction layer, if it has one."""
+    next_plan: LayerPlan | None = None
+    """What a further layer with full attention would be, such as that one. None is Llama's, with `layer_config`."""
 
     def __init__(self, config: Mapping[str, Any], rngs: nnx.Rngs):
         raise NotImplementedError
@@ -97,6 +104,11 @@ class Model(nnx.Module):
     def dtype(self) -> Any:
         """That of its weights."""
         return self.embed_tokens.weight.dtype
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """For each layer, how many of the latest tokens it sees. 0, or no entry, is all of them."""
+        return ()
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
@@ -157,12 +169,12 @@ class Model(nnx.Module):
             f"The drafter taps layers {list(taps)}, but {self.origin.name} has {len(self.layers)} layers.",
         )
 
-    def init_cache(self, spec: StateSpec) -> KVCache:
-        """An empty cache for `spec`."""
+    def init_cache(self, spec: StateSpec) -> Any:
+        """An empty cache for `spec`: a `KVCache` if all layers have full attention and no experts."""
         config = self.layer_config
         return KVCache.empty(spec, len(self.layers), config.kv_heads, config.head_size, self.dtype)
 
-    def prepare_row(self, cache: KVCache, sample: SampleKey) -> KVCache:
+    def prepare_row(self, cache: Any, sample: SampleKey) -> Any:
         """`cache` as it is, since a model needs to know nothing of the `sample` that comes next."""
         return cache
 
@@ -188,8 +200,8 @@ class Model(nnx.Module):
         return stream[-1], jnp.concatenate([stream[tap] for tap in taps] or [stream[0][..., :0]], axis=-1)
 
     def __call__(
-        self, tokens: Array, positions: Array, mask: Bool[Array, "B T N"], cache: KVCache, taps: Taps = ()
-    ) -> tuple[Array, Array, KVCache]:
+        self, tokens: Array, positions: Array, mask: Bool[Array, "B T N"], cache: Any, taps: Taps = ()
+    ) -> tuple[Array, Array, Any]:
         """`forward` of `tokens`, `positions` and `taps`, over `cache` under `mask` [B, T, N]. It also returns the
         cache, with these tokens in its scratch.
         """

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,8 @@ class Rope:
     """The scaling: "default", "linear", "llama3" or "yarn"."""
     scaling: tuple[tuple[str, float], ...] = ()
     """That scaling's options, as sorted pairs."""
+    fraction: float = 1.0
+    """The share of each head, from its start, that is rotated."""
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "Rope":
@@ -46,7 +48,7 @@ class Rope:
         if kind == "yarn":
             given.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
         fraction = given.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1
-        require(fraction == 1, "partial_rotary_factor is not supported.")
+        require(0 < fraction <= 1, f"partial_rotary_factor must be above 0 and at most 1, not {fraction}.")
         if given.pop("attn_factor", 1) != 1:
             warn("RoPE's attn_factor is ignored, as transformers ignores it. vLLM and SGLang apply it.", once=True)
         for key in _REQUIRED_KEYS[kind]:
@@ -55,12 +57,13 @@ class Rope:
             require(
                 key in _REQUIRED_KEYS[kind] + _OPTIONAL_KEYS.get(kind, ()), f"RoPE option {key!r} is not supported."
             )
-        return cls(float(theta), kind, tuple(sorted(given.items())))
+        return cls(float(theta), kind, tuple(sorted(given.items())), float(fraction))
 
     def to_json(self) -> dict[str, Any]:
         """As part of a Hugging Face config."""
         scaling = None if self.kind == "default" else {"rope_type": self.kind, **dict(self.scaling)}
-        return {"rope_theta": self.theta, "rope_scaling": scaling}
+        partly = {} if self.fraction == 1 else {"partial_rotary_factor": self.fraction}
+        return {"rope_theta": self.theta, "rope_scaling": scaling} | partly
 
     def _frequencies(self, size: int) -> tuple[np.ndarray, float]:
         """Radians per position for each pair of channels, and the gain on the rotated vector."""
@@ -87,6 +90,10 @@ class Rope:
     @partial(jax.jit, static_argnums=0)
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
         """`heads` [B, T, heads, D], rotated for `positions` [B, T]."""
+        if self.fraction < 1:
+            size = int(heads.shape[-1] * self.fraction)
+            rotated = replace(self, fraction=1.0).rotate(heads[..., :size], positions)
+            return jnp.concatenate([rotated, heads[..., size:]], axis=-1)
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
         cos, sin = (_computed_once(wave(angles), gain)[..., None, :] for wave in (jnp.cos, jnp.sin))

@@ -1,5 +1,6 @@
 """Tensors by name: reading them from disk, putting them in a module, and hashing them."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -19,13 +20,14 @@ from jax.typing import DTypeLike
 
 from jspec.common.errors import JspecError, require
 from jspec.models.fused_mlp import FusedMLP
+from jspec.models.layers import Wide
 from jspec.storage.files import atomic, read_json
 from jspec.storage.fingerprints import checksum
 from jspec.storage.identity import digest
 
 WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
 _READERS = 2  # Tensors that are read at once.
-_QUANTISED = ("I8", "U8", "F8_E4M3", "F8_E5M2")
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Stored:
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    dtype: str = ""  # As safetensors names it, if it is read as it is stored.
+
+    def changed(self, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] | None = None) -> "Stored":
+        return Stored(self.shape if shape is None else shape, lambda: change(self.read()))
 
 
 def weight_files(folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
@@ -61,16 +67,27 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     def read(name: str) -> np.ndarray:
         # Opened anew each time, so that pages already read leave this process's memory.
         with safetensors.safe_open(path, "np") as file:
-            return file.get_tensor(name)
+            return _read_float8(path, name) if file.get_slice(name).get_dtype() in _FLOAT8 else file.get_tensor(name)
 
     try:
         with safetensors.safe_open(path, "np") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            for name, tensor in slices.items():
-                require(tensor.get_dtype() not in _QUANTISED, f"{name} in {path} is quantised, which is not supported.")
-            return {name: Stored(tuple(tensor.get_shape()), partial(read, name)) for name, tensor in slices.items()}
+            return {
+                name: Stored(tuple(tensor.get_shape()), partial(read, name), tensor.get_dtype())
+                for name, tensor in slices.items()
+            }
     except safetensors.SafetensorError as error:
         raise JspecError(f"{path} is truncated or damaged ({error}). Download or write it again.") from None
+
+
+def _read_float8(path: Path, name: str) -> np.ndarray:
+    """safetensors gives NumPy no 8-bit floats, so the bytes are read from where its header says that they lie."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        return (
+            np.fromfile(file, np.uint8, end - start, offset=start).view(_FLOAT8[entry["dtype"]]).reshape(entry["shape"])
+        )
 
 
 def open_torch_file(path: Path) -> dict[str, Stored]:
@@ -117,6 +134,10 @@ def check_shapes(variables: Mapping[str, nnx.Variable], shapes: Mapping[str, tup
         )
 
 
+def dtype_of(variable: Any, model_dtype: DTypeLike) -> DTypeLike:
+    return jnp.float32 if isinstance(variable, Wide) else model_dtype
+
+
 def fill(
     variables: Mapping[str, nnx.Variable],
     tensors: Mapping[str, Stored],
@@ -129,7 +150,9 @@ def fill(
 
     def load(name: str) -> jax.Array:
         # Waiting keeps the host from reading ahead of the copies.
-        return to_device(name, tensors[name].read().astype(dtype, copy=False)).block_until_ready()
+        return to_device(
+            name, tensors[name].read().astype(dtype_of(variables[name], dtype), copy=False)
+        ).block_until_ready()
 
     with ThreadPoolExecutor(_READERS) as pool:
         for variable, array in zip(variables.values(), pool.map(load, variables), strict=True):
@@ -138,7 +161,13 @@ def fill(
 
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     """A copy of a module with its floating-point arrays in `dtype`."""
-    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, Wide):
+            return leaf.copy()
+        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Wide))
 
 
 def weights_digest(tree: Any, read: Callable[[Any], Any] = lambda array: array) -> str:

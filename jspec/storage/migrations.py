@@ -11,7 +11,8 @@ def first_layer_text(now: Fields) -> str | None:
     `now` is a model's architecture. None if the layer uses something that was added since.
     """
     names = _LAYER_FIELDS.split()
-    if any(now[name] != now.defaults[name] for name in now.defaults.keys() - names):
+    # That release kept sequences within a window, where it changes nothing.
+    if any(now[name] != now.defaults[name] for name in now.defaults.keys() - {*names, "windows"}):
         return None
     rope = "Rope(theta={theta!r}, kind={kind!r}, scaling={scaling!r})".format(**now["rope"])
     fields = (f"{name}={rope}" if name == "rope" else f"{name}={now[name]!r}" for name in names)

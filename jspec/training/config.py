@@ -27,7 +27,7 @@ class TrainConfig:
     """How `train` trains a head."""
 
     arch: str = "eagle3"
-    """eagle3, eagle1, dflash, dspark, or your own as path/file.py:Class or module:Class. Its own options are
+    """eagle3, eagle1, dflash, dspark, mtp, or your own as path/file.py:Class or module:Class. Its own options are
     --arch.NAME. In Python, it can also be the class itself."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     """The fields of the architecture's config."""

@@ -22,7 +22,7 @@ from jspec.storage.migrations import first_layer_text
 from jspec.storage.tensor_files import read_sound, write_checked
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows
-from jspec.training.unroll import UnrolledAttention, span_attention_on
+from jspec.training.unroll import SpanAttention, UnrolledAttention
 from pallas_kernels.back_ends import Kernel
 
 FORMAT_VERSION, HEADER_FILE = 1, "features.json"
@@ -32,7 +32,7 @@ FORMAT_VERSION, HEADER_FILE = 1, "features.json"
 @jax.named_scope("features")
 def compute_features(target: Model, rows: Rows, taps: Taps, kernel: Kernel = "xla") -> Float[Array, "B T F"]:
     """The taps, and after them the last hidden state, which gives the labels."""
-    attend = UnrolledAttention(rows, span_attention_on(target.mesh, kernel))
+    attend = UnrolledAttention(rows, SpanAttention(target.mesh, kernel), windows=target.windows)
     return target.forward(rows.tokens, rows.positions, attend, (*taps, FINAL_TAP))[1]
 
 

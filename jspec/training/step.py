@@ -19,7 +19,7 @@ from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.objectives import MEASURES, Objective, Pass
 from jspec.training.packing import Rows
-from jspec.training.unroll import span_attention_on
+from jspec.training.unroll import SpanAttention
 
 
 class Learned(Record):
@@ -63,7 +63,7 @@ def train_step(
     ids = head.token_ids() if columns is None else head.token_ids()[columns]
     dtype, target_rows = target.dtype, target.output_head.weight[...][ids]
     column_of = jnp.full(target.vocab_size, -1).at[ids].set(jnp.arange(len(ids)))
-    measure = MEASURES[head.trains_on](objective, rows, span_attention_on(target.mesh, objective.kernel))
+    measure = MEASURES[head.trains_on](objective, rows, SpanAttention(target.mesh, objective.kernel))
 
     @jax.named_scope("draft")
     def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:

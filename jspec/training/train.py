@@ -265,4 +265,9 @@ def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head |
     require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
     head.check_fits(target)
     head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
+    if head.take_weights_from(target):
+        say(f"Fine-tuning the weights that {target.origin.name} has for this head.")
+        head.notes["trained"] = True
+    elif vocabulary is not None and head.vocabulary is None and config.draft_vocab != TrainConfig.draft_vocab:
+        warn("draft_vocab has no effect, since this head drafts every token. To train faster, set sampled_vocab.")
     return head

@@ -4,7 +4,6 @@ At unroll step s, row i reads its previous output and token i + 1 + s, at positi
 the target's distribution at position i + 1 + s, which is over token i + 2 + s.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,6 +13,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.cache.delta_rule import DeltaInputs, over_packed_rows
 from jspec.common.errors import require
 from jspec.common.pytrees import pick
 from jspec.common.sharding import per_shard
@@ -27,11 +27,18 @@ from pallas_kernels.span_attention import span_attention
 LOGITS_PER_CHUNK = 1 << 25
 
 History = dict[int, list[tuple[Array, Array]]]  # Each layer's keys and values from each unroll step.
-SpanAttention = Callable[..., tuple[Array, Array]]
 
 
-def span_attention_on(mesh: Mesh | None, kernel: Kernel) -> SpanAttention:
-    return per_shard(lambda *operands: span_attention(*operands, kernel), mesh, (1, 1, 1, None, None), (1, 1))
+@dataclass(frozen=True)
+class SpanAttention:
+    """`span_attention` on a mesh."""
+
+    mesh: Mesh | None
+    kernel: Kernel
+
+    def __call__(self, *operands: Array) -> tuple[Array, Array]:
+        on_device = per_shard(lambda *own: span_attention(*own, self.kernel), self.mesh, (1, 1, 1, None, None), (1, 1))
+        return on_device(*operands)
 
 
 @dataclass
@@ -46,24 +53,45 @@ class UnrolledAttention:
     places: Int[Array, "B Q"] | None = None  # Where the queries lie in `rows`. The default is everywhere.
     history: History = field(default_factory=dict)
     adds_keys: bool = True  # False if `history` holds this pass's keys already.
+    windows: tuple[int, ...] = ()  # A target's, for a pass with no history.
 
-    def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
+    def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
         if self.adds_keys:
             self.history = {**self.history, layer: [*self.history.get(layer, []), (keys, values)]}
         (first_keys, first_values), *later = self.history[layer]
         batch, length, kv_heads, size = keys.shape
         last = jnp.broadcast_to(jnp.arange(length), (batch, length)) if self.places is None else self.places
         first = last - pick(self.rows.positions, last)
+        if self.windows and self.windows[layer]:
+            first = jnp.maximum(first, last + 1 - self.windows[layer])
         grouped = queries.reshape(batch, length, kv_heads, -1, size).swapaxes(1, 2) * size**-0.5
         mixed, lse = self.attend(
             grouped.reshape(batch, kv_heads, -1, size), first_keys.swapaxes(1, 2), first_values.swapaxes(1, 2),
             *(jnp.repeat(bound, grouped.shape[3], axis=1) for bound in (first, last)),
         )  # fmt: skip
         own = [(grouped * _heads_first(keys)).sum(axis=-1, dtype=jnp.float32) for keys, _ in later]
-        weights = jax.nn.softmax(jnp.stack([lse.reshape(grouped.shape[:-1]), *own]), axis=0)[..., None]
         parts = [mixed.reshape(grouped.shape), *(_heads_first(values) for _, values in later)]
+        if sinks is not None:
+            own.append(jnp.broadcast_to(sinks.reshape(batch, kv_heads, 1, -1), grouped.shape[:-1]))
+            parts.append(jnp.zeros(()))
+        weights = jax.nn.softmax(jnp.stack([lse.reshape(grouped.shape[:-1]), *own]), axis=0)[..., None]
         mixed = jnp.asarray(sum(weight * part for weight, part in zip(weights, parts, strict=True)))
         return mixed.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+
+    def latest(self, layer: int, inputs: Float[Array, "B T C"], taps: int) -> Float[Array, "B T taps C"]:
+        lags = range(taps - 1, -1, -1)
+        shifted = jnp.stack([jnp.roll(inputs, lag, axis=1) for lag in lags], axis=2)
+        return jnp.where((self.rows.positions[..., None] >= jnp.array(lags))[..., None], shifted, 0)
+
+    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Array:
+        return over_packed_rows(inputs, self.rows.positions)
+
+    def note_experts(self, layer: int, is_used: Array) -> None:
+        """Training keeps no count of them."""
+
+    @property
+    def devices(self) -> tuple[Kernel, Mesh | None]:
+        return self.attend.kernel, self.attend.mesh
 
 
 def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv T 1 D"]:

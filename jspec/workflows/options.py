@@ -45,10 +45,14 @@ class ModelOptions:
     """Split each batch over this many devices, or groups of devices."""
     tensor_parallel: int = 1
     """Split the target and its cache over this many devices."""
+    rope_scaling: float | str | None = None
+    """Stretch the target's context by this factor, with YaRN. It also takes the JSON of a Qwen model card."""
 
     def load_target(self, layers: bool = True, **chat: Any) -> Model:
         mesh = make_mesh(self.data_parallel, self.tensor_parallel)
-        return load_target(self.target, dtype=self.dtype, mesh=mesh, layers=layers, **chat)
+        return load_target(
+            self.target, dtype=self.dtype, mesh=mesh, layers=layers, rope_scaling=self.rope_scaling, **chat
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class TargetOptions(ModelOptions):
 @dataclass(frozen=True)
 class MethodOptions:
     drafter: str = "auto"
-    """none, head (any head), eagle, dflash, dspark, model, ngram, path/file.py:attr, or any two as A+B. Its own
+    """none, head (any head), eagle, dflash, dspark, mtp, model, ngram, path/file.py:attr, or any two as A+B. Its own
     options are --drafter.NAME. auto is the drafter of --draft or of the head that ships, with ngram in generate."""
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name."""

@@ -10,14 +10,17 @@ from pallas_kernels.back_ends import Kernel, implementation
 Caches = tuple[Float[Array, "B heads S D"], ...]
 
 
-@partial(jax.jit, static_argnames="kernel")
-def gather_paths(caches: Caches, prefix: Int[Array, "B"], path: Int[Array, "B P"], kernel: Kernel = "xla") -> Caches:
+@partial(jax.jit, static_argnames=("kernel", "ring"))
+def gather_paths(
+    caches: Caches, prefix: Int[Array, "B"], path: Int[Array, "B P"], kernel: Kernel = "xla", ring: bool = False
+) -> Caches:
     """In arrays of one shape, copy slot `prefix[b] + path[b, p]` to slot `prefix[b] + p`, as if all reads came first.
 
-    A path rises from 0, and is padded with 0. Every slot named must exist. A GPU back end takes one launch for all
-    the arrays. Donate them to the enclosing `jit`, or XLA copies them.
+    A path rises from 0, and is padded with 0. Every slot named must exist, unless the arrays are a `ring`, with slot
+    s at s mod S. A GPU back end takes one launch for all the arrays. Donate them to the enclosing `jit`, or XLA
+    copies them.
     """
-    return tuple(implementation("gather_path", kernel).gather(caches, prefix, path))
+    return tuple(implementation("gather_path", kernel).gather(caches, prefix, path, ring))
 
 
 def gather_path(keys: Array, values: Array, prefix: Array, path: Array, kernel: Kernel = "xla") -> Caches:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
@@ -13,5 +14,12 @@ def _move(cache: Array, start: Array, nodes: Array) -> Array:
     return lax.dynamic_update_slice(cache, cache[:, start + nodes], (0, start, 0))
 
 
-def gather(caches: Sequence[Array], prefix: Array, path: Array) -> list[Array]:
-    return [_move(cache, prefix, path) for cache in caches]
+@jax.jit
+@jax.vmap
+def _move_in_ring(cache: Array, start: Array, nodes: Array) -> Array:
+    slots = cache.shape[1]
+    return cache.at[:, (start + jnp.arange(len(nodes))) % slots].set(cache[:, (start + nodes) % slots])
+
+
+def gather(caches: Sequence[Array], prefix: Array, path: Array, ring: bool = False) -> list[Array]:
+    return [(_move_in_ring if ring else _move)(cache, prefix, path) for cache in caches]

@@ -16,15 +16,18 @@ from pallas_kernels.common import on_cpu, power_of_2_from, round_up
 STEPS, LAYERS = 8, 8
 
 
-def _kernel(prefix_ref: Any, path_ref: Any, *refs: Any, size: int, interpret: bool) -> None:
+def _kernel(prefix_ref: Any, path_ref: Any, *refs: Any, size: int, ring: bool, interpret: bool) -> None:
     caches, prefix = refs[len(refs) // 2 :], prefix_ref[0]  # The results, which are the operands in place.
     columns = jnp.arange(caches[0].shape[1])[None, :]
+
+    def slot_of(nodes: Array) -> Array:
+        return (prefix + nodes) % caches[0].shape[0] if ring else prefix + nodes
 
     @pl.loop(0, path_ref.shape[0], step=STEPS)
     def _(start: Array) -> None:
         path, steps = path_ref[pl.ds(start, STEPS)], start + jnp.arange(STEPS)
         moves = (path != steps)[:, None] & (columns < size)
-        source, destination = ((prefix + path)[:, None], columns), ((prefix + steps)[:, None], columns)
+        source, destination = ((slot_of(nodes)[:, None], columns) for nodes in (path, steps))
         for first in range(0, len(caches), LAYERS):
             group = caches[first : first + LAYERS]
             held = [pltriton.load(cache.at[source], mask=moves, other=0.0) for cache in group]
@@ -35,13 +38,13 @@ def _kernel(prefix_ref: Any, path_ref: Any, *refs: Any, size: int, interpret: bo
                 pltriton.store(cache.at[destination], rows, mask=moves)
 
 
-def gather(caches: Sequence[Array], prefix: Array, path: Array) -> list[Array]:
+def gather(caches: Sequence[Array], prefix: Array, path: Array, ring: bool = False) -> list[Array]:
     (batch, heads, slots, size), steps = caches[0].shape, round_up(path.shape[1], STEPS)
     # Padding steps point at themselves, which masks them off.
     padded = jnp.tile(jnp.arange(steps), (batch, 1)).at[:, : path.shape[1]].set(path)
     specs = [pl.BlockSpec((None, None, slots, power_of_2_from(size)), lambda b, h: (b, h, 0, 0))] * len(caches)
     return pl.pallas_call(
-        partial(_kernel, size=size, interpret=on_cpu()),
+        partial(_kernel, size=size, ring=ring, interpret=on_cpu()),
         grid=(batch, heads),
         in_specs=[pl.BlockSpec((1,), lambda b, h: (b,)), pl.BlockSpec((None, steps), lambda b, h: (b, 0)), *specs],
         out_specs=specs,

@@ -22,20 +22,21 @@ def tree_attention(
     kernel: Kernel = "xla",
     blocks: Blocks | None = None,
     window: int = 0,
+    sinks: Float[Array, "B Hq"] | None = None,
 ) -> Float[Array, "B T Hq D"]:
     """Query t of row b sees slots below `prefix[b]`, and slot `prefix[b] + n` if `mask[b, t, n]`.
 
     T may differ from N. Slots that no query sees may hold anything, NaN included. One array that holds each head's
     keys and then its values may be given as both `keys` and `values`, which saves the copy that slicing it costs.
 
-    With a `window`, a query sees only the last so many of those slots. Only the reference has one, so that runs
-    whenever the cache is longer than the window.
+    With a `window`, a query sees only the last so many of those, so it counts positions along its own path. The cache
+    may then be a ring, with slot s at s mod S, if S is at least `window` + N - 1.
+
+    `sinks` are logits that take part in each head's softmax and have no value (Xiao et al., 2024, arXiv:2309.17453).
     """
     # From here on, the keys are first along axis 2 and the values last.
     keys, values = (cache.reshape(*cache.shape[:2], -1, *cache.shape[-2:]) for cache in (keys, values))
-    operands = queries, keys, values, prefix, mask
-    if 0 < window < keys.shape[3]:
-        return reference.attend(*operands, window)
+    operands = queries, keys, values, prefix, mask, window, sinks
     if kernel == "xla":
         return (cpu if on_cpu() else reference).attend(*operands)
     blocks = blocks or default_blocks(Problem.of(kernel, queries, keys))

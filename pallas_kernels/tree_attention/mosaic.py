@@ -30,8 +30,8 @@ def _kernel(
     first, edge, end = division.blocks_of(prefix, split)
 
     def sources(index: Array) -> tuple[Any, Any]:
-        window = pl.ds(index * blocks.keys, blocks.keys)
-        return keys_ref.at[row, head, 0, window], values_ref.at[row, head, values_ref.shape[2] - 1, window, own_columns]
+        slots = pl.ds(division.in_ring(index * blocks.keys), blocks.keys)
+        return keys_ref.at[row, head, 0, slots], values_ref.at[row, head, values_ref.shape[2] - 1, slots, own_columns]
 
     pipeline = hopper.Pipeline(sources, (key_stages, value_stages), block_arrived, first, end)
 
@@ -50,6 +50,9 @@ def _kernel(
         scores = hopper.product(queries, keys.transpose((1, 0))) * score_scale(size)
         if at_edge:
             scores = mask_edge(index, scores, values)
+        elif division.window:
+            first_seen = across(hopper.load(bits_ref.at[row, bits_ref.shape[1] - 1, own_rows], hopper.COLUMN), scores)
+            scores = jnp.where(index * blocks.keys + hopper.iota(scores, 1) >= first_seen, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp2(scores - across(new_peak, scores)), jnp.exp2(peak - new_peak)
         out = out * across(decay, out) + hopper.product_through(stored_weights, weights, values)

@@ -5,21 +5,23 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.common import MASKED, precision_for
-from pallas_kernels.tree_attention.layout import pack_groups, unpack_groups, visible_slots
+from pallas_kernels.tree_attention.layout import pack_groups, pack_sinks, unpack_groups, visible_in_cache
 
 
-def attend(queries: Array, keys: Array, values: Array, prefix: Array, mask: Array, window: int = 0) -> Array:
+def attend(
+    queries: Array, keys: Array, values: Array, prefix: Array, mask: Array, window: int = 0, sinks: Array | None = None
+) -> Array:
     _, length, heads, size = queries.shape
     keys, values = keys[:, :, 0], values[:, :, -1]
     _, kv_heads, slots, _ = keys.shape
     precision = precision_for(queries.dtype)
-    visible = jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)
-    if window:
-        visible &= jnp.cumsum(visible[..., ::-1], axis=-1)[..., ::-1] <= window
+    visible = visible_in_cache(prefix, mask, slots, window)
     # A zero weight does not hide a NaN value.
     values = jnp.where(visible.any(axis=1)[:, None, :, None], values, 0)
     packed = pack_groups(queries, kv_heads)
     scores = jnp.einsum("bhmd,bhsd->bhms", packed, keys, precision=precision, preferred_element_type=jnp.float32)
     scores = jnp.where(jnp.tile(visible, (1, heads // kv_heads, 1))[:, None], scores * size**-0.5, MASKED)
-    weights = jax.nn.softmax(scores).astype(values.dtype)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, pack_sinks(sinks, kv_heads, length)], axis=-1)
+    weights = jax.nn.softmax(scores)[..., :slots].astype(values.dtype)
     return unpack_groups(jnp.einsum("bhms,bhsd->bhmd", weights, values, precision=precision), length)

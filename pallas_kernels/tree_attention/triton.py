@@ -38,14 +38,20 @@ def _kernel(
             return new_peak, total * decay + jnp.sum(weights, axis=1), out
 
         def add_block(index: Array, carry: Softmax) -> Softmax:
-            keys, values = (load(ref, index * blocks.keys, blocks.keys) for ref in (keys_ref, values_ref))
-            return add(carry, dot(queries, keys.T) * score_scale(size), values)
+            start = index * blocks.keys
+            keys, values = (load(ref, division.in_ring(start), blocks.keys) for ref in (keys_ref, values_ref))
+            scores = dot(queries, keys.T) * score_scale(size)
+            if division.window:
+                first_seen = bits_ref[bits_ref.shape[0] - 1, :][:, None]
+                scores = jnp.where(start + jnp.arange(blocks.keys)[None, :] >= first_seen, scores, MASKED)
+            return add(carry, scores, values)
 
         def add_edge_word(word: Array, carry: Softmax) -> Softmax:
             visible = (bits_ref[word, :][:, None] >> jnp.arange(WORD)[None, :]) & 1
             # Unseen slots may hold NaN or lie past the end of the cache, so they are not loaded.
             seen = jnp.max(visible, axis=0)[:, None] != 0
-            keys, values = (load(ref, edge * blocks.keys + word * WORD, WORD, seen) for ref in (keys_ref, values_ref))
+            start = division.in_ring(edge * blocks.keys + word * WORD)
+            keys, values = (load(ref, start, WORD, seen) for ref in (keys_ref, values_ref))
             return add(carry, jnp.where(visible != 0, dot(queries, keys.T) * score_scale(size), MASKED), values)
 
         zeros = jnp.zeros(rows, jnp.float32)

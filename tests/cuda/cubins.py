@@ -17,6 +17,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from experiments.gpu.absent_card import compile_for
 from pallas_kernels.gather_path import gather_paths
+from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
@@ -48,7 +49,26 @@ def cases(kernel):
             keys, bounds = Shape((1, kv_heads, 2048, size), dtype), Shape((1, 2048), "int32")
             gradient = jax.jit(jax.grad(partial(summed_span_attention, kernel), (0, 1, 2)))
             yield f"span_attention {dtype} {size}", gradient, (keys, keys, keys, bounds, bounds), None
+    ring, mask = Shape((2, 8, 2, 4608, 128), "bfloat16"), Shape((2, 32, 32), bool)
+    operands = Shape((2, 32, 32, 128), "bfloat16"), ring, ring, prefix, mask, Shape((2, 32), "bfloat16")
+    windowed = jax.jit(lambda *arrays: tree_attention(*arrays[:5], kernel, window=4096, sinks=arrays[5]))
+    yield "tree_attention in a window", windowed, operands, 2 * ring.size
+    layers, gather = (Shape((2, 16, 640, 64), "bfloat16"),), partial(gather_paths, kernel=kernel, ring=True)
+    yield (
+        "gather_path in a ring",
+        jax.jit(gather, donate_argnums=0),
+        (layers, prefix, Shape((2, 9), "int32")),
+        2 * layers[0].size,
+    )
     if kernel == "pallas":
+        for dtype, rows in (("bfloat16", 16), ("bfloat16", 64), ("float32", 64)):
+            operands = (
+                Shape((40, rows, 2880), dtype),
+                Shape((32, 5760, 2880), dtype),
+                Shape((40,), "i4"),
+                Shape((), "i4"),
+            )
+            yield f"grouped_product {dtype} {rows}", jax.jit(partial(grouped_product, kernel=kernel)), operands, None
         yield "top_k", jax.jit(partial(top_log_probs, count=10, kernel=kernel)), (Shape((2, 10, 32_000), "f4"),), None
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import jspec
 from jspec.data.sample import prompt_digest
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.metrics import summarise
-from tests.support.decoding import ENDLESS, decoder_for, engine_for
+from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy
 from tests.support.faults import interrupted
 from tests.support.models import random_head, random_prompts
 from tests.support.paths import read_rows
@@ -139,3 +140,17 @@ def test_a_prompt_from_the_training_corpus_gets_a_warning(target, capsys):
     decoder = decoder_for("eagle").replace(drafter=jspec.EagleDrafter(head))
     results = jspec.evaluate(decoder, ["hi", "a bad cab", "a", "b"], ENDLESS, CONFIG)
     assert results.manifest["in_training_corpus"] == [1] and "flatters" in capsys.readouterr().err
+
+
+def test_truncate_keeps_a_long_prompts_two_ends_and_counts_what_it_cut(capsys):
+    prompts, settings = (
+        [[2 + index % 20 for index in range(100)], [5, 6]],
+        jspec.Settings(max_new_tokens=8, end_tokens=()),
+    )
+    with pytest.raises(jspec.JspecError, match="set truncate"):
+        jspec.evaluate(decoder_for("ngram"), prompts, settings)
+    results = jspec.evaluate(decoder_for("ngram"), prompts, dataclasses.replace(settings, truncate=True))
+    long, short = results.samples
+    assert long.prompt_ids == prompts[0][:28] + prompts[0][-28:] and long.token_ids == greedy(long.prompt_ids, 8)
+    assert (long.truncated, short.truncated, results.summary["truncated_tokens"]) == (44, None, 44)
+    assert "lost 44 tokens" in capsys.readouterr().err

@@ -33,12 +33,13 @@ def random_case(length, nodes, heads, kv_heads, size, slots, prefix):
     return queries, keys, values, np.array(prefix, np.int32), mask
 
 
-def one_query_at_a_time(queries, keys, values, prefix, mask):
+def one_query_at_a_time(queries, keys, values, prefix, mask, window=0, sinks=None):
     out, group = np.zeros(queries.shape), queries.shape[2] // keys.shape[1]
     for row, token, head in np.ndindex(*queries.shape[:3]):
-        seen = [*range(prefix[row]), *(prefix[row] + np.flatnonzero(mask[row, token]))]
+        seen = [*range(prefix[row]), *(prefix[row] + np.flatnonzero(mask[row, token]))][-window:]
         weights = np.exp(keys[row, head // group, seen] @ queries[row, token, head] / np.sqrt(queries.shape[-1]))
-        out[row, token, head] = weights @ values[row, head // group, seen] / weights.sum()
+        sunk = 0 if sinks is None else np.exp(sinks[row, head])
+        out[row, token, head] = weights @ values[row, head // group, seen] / (weights.sum() + sunk)
     return out
 
 
@@ -73,3 +74,25 @@ def test_equals_attention_computed_one_query_at_a_time(case, kernel, dtype, capf
 def test_blocks_change_no_result(kernel, blocks):
     skip_unless_supported(kernel, 64, "bfloat16")
     check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks), False)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [*BACK_ENDS[::2], ("reference", "float32")])
+@pytest.mark.parametrize(("window", "slots"), [(5, 64), (300, 320)])
+def test_a_window_follows_each_nodes_path_round_a_ring_and_a_sink_counts_once(window, slots, kernel, dtype, capfd):
+    skip_unless_supported(kernel.replace("reference", "xla"), 64, dtype)
+    queries, keys, values, prefix, mask = random_case(20, 20, 4, 2, 64, 1000, [2, 315, 950])
+    mask &= np.tri(20, dtype=bool)
+    sinks, ring = np.random.default_rng(1).normal(2, 2, (3, 4)), np.full((3, 2, 2, slots, 64), np.nan)
+    for row, start in enumerate(prefix):
+        for slot in range(start + 20):
+            ring[row, :, :, slot % slots] = np.stack([keys[row, :, slot], values[row, :, slot]], axis=1)
+    attend = (
+        jax.jit(reference.attend, static_argnames="window")
+        if kernel == "reference"
+        else partial(tree_attention, kernel=kernel)
+    )
+    ring = jnp.asarray(ring, dtype)
+    out = attend(jnp.asarray(queries, dtype), ring, ring, prefix, mask, window=window, sinks=jnp.asarray(sinks))
+    expected = one_query_at_a_time(queries, keys, values, prefix, mask, window, sinks)
+    np.testing.assert_allclose(np.asarray(out, np.float32), expected, atol=2e-5 if dtype == "float32" else 4e-2)
+    assert "RACE" not in capfd.readouterr().out

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import jspec
-from jspec.cache.keys_values import causal_mask
+from jspec.cache.attention import causal_mask
 from tests.support.decoding import engine_for
 from tests.support.models import VOCAB, write_model
 from tests.support.paths import SMOLLM2, SMOLLM2_COMMIT, edit_json
@@ -96,3 +96,16 @@ def test_real_models(name, revision, drafter, options):
     (sample,) = engine_for(decoder, batch_size=1, max_length=256).generate([text], jspec.Settings(max_new_tokens=24))
     assert sample.prompt_ids + sample.token_ids == expected
     assert max(sample.rounds) > 1
+
+
+def test_rope_scaling_equals_the_config_that_qwens_model_cards_give(tmp_path):
+    write_model(tmp_path, "qwen3", max_position_embeddings=20)
+    card = {"rope_type": "yarn", **YARN}
+    asked = [jspec.load_target(tmp_path, rope_scaling=one) for one in (4, json.dumps(card))]
+    for wrong, message in ((1, "above 1"), ("four", "above 1"), ('{"rope_type": "linear"}', "not 'linear'")):
+        with pytest.raises(jspec.JspecError, match=message):
+            jspec.load_target(tmp_path, rope_scaling=wrong)
+    edit_json(tmp_path / "config.json", rope_parameters=..., rope_scaling=card, max_position_embeddings=64)
+    assert asked[0].identity() == asked[1].identity() == jspec.load_target(tmp_path).identity()
+    with pytest.raises(jspec.JspecError, match="one unscaled RoPE"):
+        jspec.load_target(tmp_path, rope_scaling=2)

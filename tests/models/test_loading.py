@@ -11,6 +11,7 @@ import torch
 import jspec
 from jspec.models.rope import Rope
 from jspec.models.weights import weights_digest
+from tests.support.families import family
 from tests.support.models import checkpoint
 from tests.support.paths import edit_json
 
@@ -53,12 +54,20 @@ def test_quantised_tensors(folder):
         jspec.load_target(folder)
 
 
-def test_a_context_beyond_the_sliding_window_is_refused(folder, capsys):
-    edit_json(folder / "config.json", model_type="mistral", sliding_window=16)
-    decoder = jspec.build_decoder(jspec.load_target(folder))
-    assert "sliding window" in capsys.readouterr().err
-    with pytest.raises(jspec.JspecError, match="limit of 16"):
-        jspec.Engine(decoder, jspec.EngineConfig(max_length=32))
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt_oss", {"layer_types": ["full_attention", "linear_attention", "full_attention"]}, "'linear_attention'"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "sets attn_output_gate to False"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping to 30"),
+        ("glm4_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
+        ("glm4_moe", {"use_qk_norm": False}, "unknown tensors: layers.0.self_attn.k_norm"),
+    ],
+)
+def test_what_would_change_a_familys_mathematics_is_refused_by_name(name, changes, message, tmp_path):
+    edit_json(shutil.copytree(family(name)[0], tmp_path / "model") / "config.json", **changes)
+    with pytest.raises(jspec.JspecError, match=message):
+        jspec.load_target(tmp_path / "model")
 
 
 def test_end_tokens_come_from_the_generation_config(folder):

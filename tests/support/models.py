@@ -49,10 +49,18 @@ def write_model(folder, family="llama", seed=0, shard_size="1GB", **changes):
     options = sizes | {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.2} | changes
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **options)).eval()
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    randomise_vectors(model).save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def randomise_vectors(model):
+    import torch
+
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or name.endswith("_bias"):
+            tensor += 0.2 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # Or a recurrent state would be forgotten within a token.
+            tensor -= 4
     return model
 
 

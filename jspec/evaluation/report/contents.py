@@ -24,6 +24,7 @@ def _percent(share: float | None) -> Cell:
 
 def headline(runs: Runs) -> Table:
     header = ["method", "acceptance length", "95% interval", "tokens/s", "decode tokens/s", "speed-up", "same as plain"]
+    header += ["experts per round", "prompts cut"]
     rows = []
     for name, run in runs.items():
         summary = run.summary
@@ -37,6 +38,8 @@ def headline(runs: Runs) -> Table:
                 interval and "{:.3f} to {:.3f}".format(*interval),
                 *rates,
                 _percent(summary["identical_share"]),
+                summary["experts_per_round"],
+                summary["truncated_samples"] or None,
             ]
         )
     return Table("Results", header, rows).without_empty_columns()

@@ -6,7 +6,7 @@ target)`, and `write(head, target)`, which gives a config and tensors.
 
 from types import ModuleType
 
-from jspec.heads.formats import dflash, native, safeailab, specforge, speculators, vllm
+from jspec.heads.formats import dflash, mtp, native, safeailab, specforge, speculators, vllm
 from jspec.heads.formats.shared import HeadDescription, HeadFiles
 
 # The first that recognises a config reads it.
@@ -16,6 +16,7 @@ FORMATS: dict[str, ModuleType] = {
     "dflash": dflash,
     "specforge": specforge,
     "vllm": vllm,
+    "mtp": mtp,
     "safeailab": safeailab,
 }
 

@@ -47,7 +47,7 @@ class HeadFiles:
 
     @property
     def layer_json(self) -> Config:
-        return self.config.get("transformer_layer_config") or self.config
+        return self.config.get("transformer_layer_config") or self.config.get("text_config") or self.config
 
     @property
     def eagle_config(self) -> Config:
@@ -72,7 +72,8 @@ class HeadFiles:
 
     def target_sizes(self, vocab_size: int) -> tuple[int, int]:
         """The target's hidden size and vocabulary. `vocab_size` is for a config that states none."""
-        hidden_size = self.config.get("target_hidden_size") or self.layer().hidden_size
+        hidden_size = self.config.get("target_hidden_size") or self.layer_json.get("hidden_size")
+        hidden_size = hidden_size or self.layer().hidden_size  # This says what the config lacks.
         return hidden_size, self.layer_json.get("vocab_size", vocab_size)
 
     def require_eagle(self) -> None:

@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm and fused projections. A new family needs a file like this one."""
+"""GPT-2: learned positions, LayerNorm and fused projections. It shares no layer with the others."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +27,9 @@ class LayerNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         normed = jax.nn.standardize(wide, variance=wide.var(axis=-1, keepdims=True), epsilon=self.eps)
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+    def gain(self) -> Array:
+        return self.weight[...]
 
 
 class Block(nnx.Module):
@@ -65,7 +68,7 @@ class GPT2(Model):
         if name.endswith((".attn.bias", ".attn.masked_bias")):
             return None
         if ".c_" in name and name.endswith(".weight"):  # GPT-2 stores these as [in, out].
-            tensor = Stored(tensor.shape[::-1], lambda read=tensor.read: read().T)  # type: ignore[misc]
+            tensor = tensor.changed(lambda array: array.T, tensor.shape[::-1])
         name = name.removeprefix("transformer.")
         for theirs, ours in _NAMES.items():
             name = name.replace(theirs, ours, 1)

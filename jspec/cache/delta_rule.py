@@ -1,0 +1,127 @@
+"""The gated delta rule (Yang et al., 2025, arXiv:2412.06464) over a whole tree at once.
+
+For one head, a token turns the state S into S' + k u^T, where S' = exp(g) S and u = beta (v - S'^T k). So the state
+after a node is the state before the root, decayed, plus a decayed k u^T for each node on its path. Each u depends only
+on those of its ancestors, which makes one triangular system. No node's state is ever formed.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jspec.common.pytrees import Record, pick
+
+CHUNK = 64  # Tokens whose system is solved at once.
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+class DeltaInputs(Record):
+    """What a layer computes from each token, in float32, for each of its value heads."""
+
+    queries: Float[Array, "B T heads K"]
+    keys: Float[Array, "B T heads K"]
+    values: Float[Array, "B T heads V"]
+    log_decays: Float[Array, "B T heads"]  # g
+    strengths: Float[Array, "B T heads"]  # beta
+
+
+class Writes(Record):
+    """What each node of a pass adds to the state. It is all that is needed to keep any path."""
+
+    keys: Float[Array, "B N heads K"]
+    updates: Float[Array, "B N heads V"]  # u
+    path_decays: Float[Array, "B N heads"]  # The sum of g from the root to the node.
+
+
+@jax.jit
+def over_tree(
+    state: Float[Array, "B heads K V"],
+    inputs: DeltaInputs,
+    mask: Bool[Array, "B T T"],
+    earlier: tuple[Writes, Bool[Array, "B T N"]] | None = None,
+    sees_state: Bool[Array, "B T"] | None = None,
+) -> tuple[Float[Array, "B T heads V"], Writes]:
+    """Each node's output. `mask` marks a node and its ancestors, which come before it.
+
+    `earlier` has nodes of the same tree that an earlier pass ran, and says which are whose ancestors. A node for which
+    `sees_state` is false begins from a state of 0.
+    """
+    decays = _einsum("btn,bnh->bth", mask.astype(jnp.float32), inputs.log_decays)
+    readers = jnp.stack([inputs.keys, inputs.queries])  # Both read the state, in one pass over it.
+    if earlier is not None:
+        writes, is_above = earlier
+        nearest = jnp.where(is_above, jnp.arange(is_above.shape[-1]), -1).max(axis=-1)
+        decays += jnp.where(nearest[..., None] >= 0, pick(writes.path_decays, nearest), 0)
+    kept = jnp.exp(decays) if sees_state is None else jnp.exp(decays) * sees_state[..., None]
+    read = kept[..., None] * _einsum("rbthk,bhkv->rbthv", readers, state)
+    if earlier is not None:
+        overlaps = _overlaps(readers, decays, writes.keys, writes.path_decays, is_above)
+        read += _einsum("rbhtn,bnhv->rbthv", overlaps, writes.updates)
+    of_keys, of_queries = _overlaps(readers, decays, inputs.keys, decays, mask)
+    strengths = inputs.strengths[..., None]
+    coupling = jnp.tril(strengths.swapaxes(1, 2) * of_keys, -1)
+    updates = _solve(coupling, (strengths * (inputs.values - read[0])).swapaxes(1, 2)).swapaxes(1, 2)
+    return read[1] + _einsum("bhtn,bnhv->bthv", of_queries, updates), Writes(inputs.keys, updates, decays)
+
+
+def _overlaps(readers: Array, decays: Array, keys: Array, key_decays: Array, mask: Array) -> Array:
+    """[2, B, heads, T, N]: how much of node n's update each reader at node t gets."""
+    between = decays.swapaxes(1, 2)[..., None] - key_decays.swapaxes(1, 2)[..., None, :]
+    # Off the path this can be far above 0, so the mask comes before the exponential.
+    return _einsum("rbthk,bnhk->rbhtn", readers, keys) * jnp.exp(jnp.where(mask[:, None], between, -jnp.inf))
+
+
+def _solve(lower: Float[Array, "*B T T"], right: Float[Array, "*B T V"]) -> Float[Array, "*B T V"]:
+    """x with x + `lower` x = `right`, by matrix products alone, since a CUDA graph cannot hold XLA's own solver."""
+    solved = right[..., :0, :]
+    for start in range(0, right.shape[-2], CHUNK):
+        own = slice(start, start + CHUNK)
+        rest = right[..., own, :] - _einsum("...tn,...nv->...tv", lower[..., own, :start], solved)
+        part = _einsum("...tn,...nv->...tv", _inverse(lower[..., own, own]), rest)
+        solved = jnp.concatenate([solved, part], axis=-2)
+    return solved
+
+
+def _inverse(lower: Float[Array, "*B T T"]) -> Float[Array, "*B T T"]:
+    """Of 1 + `lower`, by joining diagonal blocks in pairs. A series in its powers would overflow when keys repeat."""
+    index = np.arange(lower.shape[-1])
+    level = np.frexp(index[:, None] ^ index)[1]  # An entry first lies in a diagonal block of size 2 ** level.
+    inverse = jnp.eye(len(index)) - jnp.where(level == 1, lower, 0)
+    for joined in range(2, level.max() + 1):
+        corners = _einsum("...ij,...jk->...ik", jnp.where(level == joined, lower, 0), inverse)
+        inverse -= _einsum("...ij,...jk->...ik", inverse, corners)
+    return inverse
+
+
+@jax.jit
+def state_after(state: Float[Array, "B heads K V"], writes: Writes, on_path: Bool[Array, "B N"]) -> Array:
+    """The state after the nodes `on_path`, which lead down from the root. With none, it is `state`."""
+    last = jnp.where(on_path, jnp.arange(on_path.shape[1]), -1).max(axis=1)
+    decay = jnp.where(last[:, None] >= 0, pick(writes.path_decays, last), 0)
+    weights = jnp.exp(jnp.where(on_path[..., None], decay[:, None] - writes.path_decays, -jnp.inf))
+    added = _einsum("bnhk,bnhv->bhkv", writes.keys * weights[..., None], writes.updates)
+    return jnp.exp(decay)[..., None, None] * state + added
+
+
+@jax.jit
+def over_packed_rows(inputs: DeltaInputs, positions: Int[Array, "B T"]) -> Float[Array, "B T heads V"]:
+    """Each token's output, in rows that hold several samples. A sample begins where `positions` is 0."""
+    (batch, length, heads, size), steps = inputs.keys.shape, jnp.arange(CHUNK)
+
+    def chunked(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0), (0, -length % CHUNK)] + [(0, 0)] * (array.ndim - 2))
+        return padded.reshape(batch, -1, CHUNK, *array.shape[2:]).swapaxes(0, 1)
+
+    def one_chunk(state: Array, chunk: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
+        own, began = chunk[0], steps - chunk[1]  # Where each token's sample began. Below 0 is in an earlier chunk.
+        mask = (steps <= steps[:, None]) & (steps >= began[..., None])
+        out, writes = over_tree(state, own, mask, sees_state=began < 0)
+        return state_after(jnp.where(began[:, -1, None, None, None] < 0, state, 0), writes, mask[:, -1]), out
+
+    empty = jnp.zeros((batch, heads, size, inputs.values.shape[-1]))
+    out = lax.scan(one_chunk, empty, jax.tree.map(chunked, (inputs, positions)))[1]
+    return out.swapaxes(0, 1).reshape(batch, -1, *out.shape[3:])[:, :length]

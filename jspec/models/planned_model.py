@@ -1,0 +1,124 @@
+"""A model whose layers follow `LayerPlan`s. A family of it says what they are, and what its tensors are called."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jspec.cache.keys_values import KVCache
+from jspec.cache.mixed import MixedCache
+from jspec.cache.recurrent import ConvolutionCache, DeltaCache
+from jspec.cache.spec import StateSpec
+from jspec.cache.window import window_cache
+from jspec.common.errors import require
+from jspec.models.layers import Embedding, LayerConfig
+from jspec.models.model import Model
+from jspec.models.planned_layer import build_layer, norm_for
+from jspec.models.plans import LayerPlan
+from jspec.models.weights import Stored
+from jspec.storage.identity import Fields, later_option, options_of
+
+Config = Mapping[str, Any]
+
+
+class PlannedModel(Model):
+    split_outputs = (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "gate_proj",
+        "up_proj",
+        "lm_head",
+        "experts",
+        "in_proj_qkv",
+        "in_proj_z",
+    )
+    split_inputs = ("o_proj", "down_proj", "out_proj")
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    fixed: ClassVar[Config] = {}  # Keys of the config that would change the mathematics, with the one value allowed.
+    renamed: ClassVar[Mapping[str, str]] = {}  # Parts of tensors' names: theirs, and ours.
+    unused: ClassVar[tuple[str, ...]] = ()  # How the names of tensors that play no part in text begin.
+    input_scale: float = 1.0
+
+    def __init__(self, config: Config, rngs: nnx.Rngs):
+        for key, value in self.fixed.items():
+            given = config.get(key, value)
+            require(given in (value, None), f"The config sets {key} to {given!r}, which jspec does not support.")
+        count, kinds = config["num_hidden_layers"], config.get("layer_types")
+        kinds = kinds or ["sliding_attention" if config.get("sliding_window") else "full_attention"] * count
+        require(len(kinds) == count, f"layer_types has {len(kinds)} entries, but there are {count} layers.")
+        for kind in kinds:
+            require(kind in self.layer_types, f"The layer type {kind!r} is not one of {', '.join(self.layer_types)}.")
+        self.max_positions = config["max_position_embeddings"]
+        window = config.get("sliding_window") or 0
+        window *= window < self.max_positions
+        self.plans = tuple(
+            replace(self.plan(config, index, kind), window=window * (kind == "sliding_attention"))
+            for index, kind in enumerate(kinds)
+        )
+        self.next_plan = self.plan(config, count, "full_attention")
+        self.layer_config = sizes = self.next_plan.sizes
+        self.embed_tokens = Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
+        self.layers = nnx.List([build_layer(plan, index, rngs) for index, plan in enumerate(self.plans)])
+        self.norm = norm_for(self.next_plan)
+        tied = config.get("tie_word_embeddings")
+        self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
+
+    def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
+        """Layer `index`, whose layer type is `kind`. Its window is added afterwards."""
+        return LayerPlan(LayerConfig.from_json(config))
+
+    def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
+        is_mtp = self.mtp is not None and re.match(self.mtp.everything, name)
+        if is_mtp or name.endswith("rotary_emb.inv_freq") or name.startswith(self.unused):
+            return None
+        name = re.sub(r"^((model|language_model)\.)+", "", name)
+        for theirs, ours in self.renamed.items():
+            name = name.replace(theirs, ours)
+        return name, tensor
+
+    def embed(self, tokens: Any, positions: Any) -> Any:
+        rows = self.embed_tokens(tokens)
+        return rows if self.input_scale == 1 else rows * jnp.asarray(self.input_scale, rows.dtype)
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(plan.window for plan in self.plans) if any(plan.window for plan in self.plans) else ()
+
+    def architecture(self) -> Fields:
+        is_llama, plans = all(plan.is_llama for plan in self.plans), list(dict.fromkeys(self.plans))
+        layers = {f"plan {place}": options_of(plan) for place, plan in enumerate(plans)}
+        layers |= {"order": [plans.index(plan) for plan in self.plans], "input_scale": self.input_scale}  # type: ignore[dict-item]
+        return (
+            super().architecture()
+            | later_option("windows", self.windows, ())
+            | later_option("layer_plans", None if is_llama else layers, None)
+        )
+
+    def init_cache(self, spec: StateSpec) -> Any:
+        kinds = [plan.cache_kind for plan in self.plans]
+        experts = {index: jnp.zeros(spec.batch, jnp.int32) for index, plan in enumerate(self.plans) if plan.experts}
+        if set(kinds) == {"full"} and not experts:
+            return super().init_cache(spec)
+        parts: dict[str, Any] = {}
+        for kind, plan in dict(zip(kinds, self.plans, strict=True)).items():
+            parts |= self._cache_parts(spec, plan, kinds.count(kind))
+        places = tuple((kind, kinds[:index].count(kind)) for index, kind in enumerate(kinds))
+        return MixedCache(parts, jnp.zeros(spec.batch, jnp.int32), experts, places, spec.kernel, spec.mesh)
+
+    def _cache_parts(self, spec: StateSpec, plan: LayerPlan, layers: int) -> dict[str, Any]:
+        """What this many layers like `plan` need."""
+
+        def blank(dtype: Any, *shape: int) -> tuple[tuple[Any, ...], tuple[None, ...]]:
+            return tuple(jnp.zeros((spec.batch, *shape), dtype) for _ in range(layers)), (None,) * layers
+
+        if net := plan.recurrent:
+            return {
+                "convolution": ConvolutionCache(*blank(self.dtype, net.taps - 1, net.channels)),
+                "recurrent": DeltaCache(*blank(jnp.float32, net.value_heads, net.key_size, net.value_size)),
+            }
+        sizes = spec, layers, plan.sizes.kv_heads, plan.sizes.head_size, self.dtype
+        return {"window": window_cache(*sizes, plan.window)} if plan.window else {"full": KVCache.empty(*sizes)}
