@@ -159,7 +159,7 @@ def test_the_reproductions_on_stand_ins(name, tmp_path):
 def test_the_comparison_of_heads_on_a_stand_in(tmp_path):
     text = shrunk((ROOT / "experiments/block_heads.toml").read_text()).replace("0, 15, 27", "0, 3, 6")
     text = re.sub(r"wired = true, |sampled_vocab.*|batch_size.*|validation_samples.*", "", text)
-    text = text.replace("max_new_tokens = 128", "max_new_tokens = 8\nsubset = 2").replace("512", "64")
+    text = text.replace("max_new_tokens = 128", "max_new_tokens = 8").replace("512", "64")
     (tmp_path / "run.toml").write_text(text.partition("[[bench]]  # Speed")[0])
     results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out").values()
     assert sorted(run.manifest["drafter"]["name"] for run in results) == sorted(2 * ["eagle", "dflash", "dspark"])

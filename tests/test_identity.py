@@ -151,7 +151,7 @@ FLAGS = {
     "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
     "trace": "1", "baseline": "--baseline", "control_flow": "unrolled", "growth": "rule.py:Rule",
     "growth_options": "--growth rule.py:Rule --growth.bonus 2",
-    "coupled": "", "column": "category",
+    "coupled": "", "truncate": "", "rope_scaling": "2", "column": "category",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
 }  # fmt: skip
 BENCH = (
@@ -213,6 +213,7 @@ def test_a_changed_option_is_refused_by_name(name, capsys):
         "drafter_options": "min_match",
         "verifier_options": "delta",
         "growth_options": "bonus",
+        "rope_scaling": "rope",
     }
     aliases |= dict.fromkeys(("limit", "subset", "category", "column"), "prompts") | dict.fromkeys(
         ("data_parallel", "tensor_parallel"), "mesh"

@@ -232,10 +232,10 @@ def main(options):
         rows = {name: {k: row[k] and round(row[k], 4) for k in (*COUNTS, *SIZES)} for name, row in found.items()}
         budgets[key] = budgets.get(key, {}) | rows
         write_json(BUDGET_FILE, budgets)
-    if key not in budgets:
-        print(f"No budget is recorded for {key}.")
-        return 0
-    excesses = [*over_budget(found, budgets[key]), *over_limits(found)]
+    recorded = budgets.get(key, {})
+    for name in found.keys() - recorded:
+        print(f"No budget is recorded for the {name} with {key}.")
+    excesses = [*over_budget({name: found[name] for name in found if name in recorded}, recorded), *over_limits(found)]
     print("\n".join(excesses) or "Every count is within its budget.")
     return int(bool(excesses))
 

@@ -11,6 +11,7 @@ from jspec.common.console import say
 from jspec.common.option_groups import group
 from jspec.data.tally import BadRows
 from jspec.devices.kernels import platform_line
+from jspec.heads.mtp import MtpConfig, load_own_mtp
 from jspec.training.config import TrainConfig
 from jspec.training.train import head_to_start_from, train
 from jspec.training.validation import BEST_FOLDER
@@ -24,7 +25,8 @@ _EPOCHS, _FEATURES = 2, "finetune-features"
 @dataclass(frozen=True)
 class _Training(TrainConfig):
     init: str | None = "shipped"
-    """The head to start from: a folder, a Hugging Face name, or 'shipped' for the one that ships."""
+    """The head to start from: a folder, a Hugging Face name, or 'shipped' for the one that ships. With --arch mtp,
+    the default is the target's own layer."""
     epochs: float | None = None
     """Passes over the corpus. The default is 2, unless steps is set."""
     optimizer: Literal["adamw", "muon"] = "muon"
@@ -65,7 +67,11 @@ def main(arguments: Sequence[str]) -> None:
     if config.epochs is None and not any(word.partition("=")[0] == "--steps" for word in arguments):
         config = replace(config, epochs=_EPOCHS)
     say(platform_line(target, config.kernel_for(target)))
-    taps = head_to_start_from(config, target).taps  # A head that does not fit is refused before the corpus is written.
+    # A head that does not fit is refused before the corpus is written.
+    if config.arch == "mtp" and config.init in (None, _Training.init):
+        config, taps = replace(config, init=None), load_own_mtp(MtpConfig(**config.arch_options), target).taps
+    else:
+        taps = head_to_start_from(config, target).taps
     writing = CorpusConfig(
         options.max_new_tokens, options.max_length, keep_replies=options.keep_replies, seed=config.seed
     )

@@ -48,7 +48,7 @@ class Generate(DecodingOptions):
 
     def _reach(self) -> int:
         """How deep the head can draft, from its config alone."""
-        runs_a_head = {*self.method.drafter.split("+")} & HEAD_DRAFTERS.keys()
+        runs_a_head = {*self.method.drafter.split("+")} & HEAD_DRAFTERS.keys() - {"mtp"}
         return (runs_a_head and self.method.draft and predicted_tokens_of(self.method.draft)) or CPU_TREE["depth"]
 
 

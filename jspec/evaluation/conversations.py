@@ -62,7 +62,11 @@ def converse(
             if (turn := len(earlier)) == prompt.turn_count:
                 continue
             try:
-                ids, failure = turn_ids(engine.decoder.target, prompt, [one.text or "" for one in earlier]), None
+                target = engine.decoder.target
+                answers = [
+                    target.origin.require_tokenizer("text").answer_in(one.token_ids, one.text) for one in earlier
+                ]
+                ids, failure = turn_ids(target, prompt, answers), None
             except JspecError as error:
                 ids, failure = [], str(error)
             request = engine.submit(ids, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)

@@ -179,7 +179,7 @@ def _record(
 ) -> None:  # fmt: skip
     target = decoder.target
     tokens = sum(
-        length
+        min(length, config.max_length or length)
         for prompt in prompts
         for turn, length in enumerate(longest_turns(target, prompt, settings))
         if (str(prompt.id), turn) not in samples

@@ -147,7 +147,7 @@ class BlockHead(ScaledTaps, Head):
         self.confidence_head = (
             ConfidenceHead(size + rank * config.confidence_with_markov, rngs) if config.confidence else None
         )
-        self.norm.weight[...] = 0.3 * target.norm.gain().astype(jnp.float32)  # As for EAGLE-3.
+        self.norm.weight[...] = 0.3 * target.final_gain  # As for EAGLE-3.
         if config.wired and fresh:
             require(self.taps[0] == 0, f"wired needs 0, the embedding, as its first tap, not {self.taps[0]}.")
             embeddings = np.asarray(self.embed_tokens(jnp.append(self.token_ids(), mask_token)), np.float32)

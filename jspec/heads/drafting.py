@@ -66,7 +66,7 @@ class HeadLoader:
 @dataclass(frozen=True)
 class MtpDrafterConfig(HeadConfig):
     draft: str | None = None
-    """A fine-tuned copy: a folder or a Hugging Face name. The default is the target's own MTP layer."""
+    """A fine-tuned copy: a folder or a Hugging Face name. The default, or 'own', is the target's own MTP layer."""
     convention: Convention | None = None
     """The server to follow where they differ. For MiMo, vllm reads the target's state before its final norm. For
     GLM-4.5, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained with."""
@@ -76,7 +76,7 @@ def load_mtp_drafter(config: MtpDrafterConfig, target: Model) -> Drafter:
     asked = MtpConfig(config.convention or MtpConfig.convention)
     if config.convention and not (target.mtp and target.mtp.servers_differ):
         warn(f"convention has no effect, since the servers do not differ about {target.origin.name}.")
-    if config.draft is None:
+    if config.draft in (None, "own"):
         require(config.arch is None, "arch is for a head of your own, which --draft names.")
         return drafter_of(load_own_mtp(asked, target), config)
     drafter: Any = HeadLoader("mtp").load(config, target)

@@ -114,7 +114,7 @@ class Eagle3(ScaledTaps, Head):
             # Start near the target: its last tap passes through, into a scaled-down copy of its final norm.
             # Short runs learn much faster from here than from random weights.
             self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, features, features - size)
-            self.norm.weight[...] = 0.3 * target.norm.gain().astype(jnp.float32)
+            self.norm.weight[...] = 0.3 * target.final_gain
         if config.wired and fresh:
             require(self.taps[0] == 0, f"wired needs 0, the embedding, as its first tap, not {self.taps[0]}.")
             require(len(self.token_ids()) >= size, f"wired needs a draft vocabulary of at least {size} tokens.")

@@ -20,13 +20,14 @@ from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors,
 from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
-from jspec.models.layers import Embedding
+from jspec.models.layers import Embedding, Wide
 from jspec.models.model import Model
 from jspec.models.quantisation import widened
 from jspec.models.weights import (
     WEIGHTS_FILE,
     Stored,
     fill,
+    named_variables,
     write_tensors,
 )
 from jspec.storage.files import PathLike, read_json, write_json
@@ -52,7 +53,12 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     stored = widened(stored, config, name)
     files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()})
     found = describe_head(files)
-    check_sizes(files.target_sizes(target.vocab_size), target, f"The head {name}")
+    sizes = files.target_sizes(target.vocab_size)
+    require(
+        sizes[0] == target.hidden_size or not any("model.layers.0." in key for key in stored),
+        f"{name} is a language model of another size, and not a head for this target. Use the drafter 'model'.",
+    )
+    check_sizes(sizes, target, f"The head {name}")
     require(
         arch or found.arch in ARCHITECTURES,
         f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
@@ -119,7 +125,10 @@ def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
     tensors = head_tensors(head, output_rows=not compact)
     if compact:
-        tensors = {key: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x for key, x in tensors.items()}
+        wide = named_variables(head, Wide)
+        tensors |= {
+            key: x.astype(jnp.bfloat16) for key, x in tensors.items() if x.dtype == np.float32 and key not in wide
+        }
     write_tensors(Path(folder) / WEIGHTS_FILE, tensors)
     config = llama_config(head) | {"jspec": {"format_version": FORMAT_VERSION, **notes}}
     write_json(Path(folder) / "config.json", config)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,6 +10,7 @@ from jaxtyping import Array
 
 from jspec.common.console import warn
 from jspec.common.errors import require
+from jspec.common.sharding import place
 from jspec.core.protocols import FINAL_TAP, Attend
 from jspec.heads.head import Head
 from jspec.models import hub
@@ -47,7 +49,7 @@ class Mtp(Head):
         self.fc, self.layer = Linear(2 * size, size, rngs), build_layer(plan, 0, rngs)
         # A new one starts as EAGLE-3 does: the state passes through, into a scaled-down copy of the final norm.
         self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, 2 * size, 0 if self.hidden_first else size)
-        self.norm.weight[...] += 0.3 * target.norm.gain().astype(jnp.float32) - self.norm.gain()
+        self.norm.weight[...] += 0.3 * target.final_gain - self.norm.gain()
 
     def take_weights_from(self, target: Model) -> bool:
         stored = tensors_in_checkpoint(target)
@@ -64,7 +66,11 @@ class Mtp(Head):
         variables = {
             key: one for key, one in named_variables(self).items() if not key.startswith(("embed_tokens.", "lm_head."))
         }
-        fill(variables, stacked(own, name), target.dtype, name)
+
+        def to_device(key: str, array: Any) -> Array:
+            return place(array, target.mesh, *target.mesh_axes(key))
+
+        fill(variables, stacked(own, name), target.dtype, name, to_device)
         return True
 
     def fuse(self, features: Array) -> Array:
@@ -92,7 +98,10 @@ def tensors_in_checkpoint(target: Model) -> dict[str, Stored]:
 
 
 def load_own_mtp(config: MtpConfig, target: Model) -> Mtp:
-    head = Mtp(config, target, nnx.Rngs(0))
+    # Built from shapes, since random experts would take gigabytes.
+    head = nnx.eval_shape(lambda: Mtp(config, target, nnx.Rngs(0)))
+    head.embed_tokens.weight.set_value(target.embed_tokens.weight[...])
+    head.lm_head.weight.set_value(target.output_head.weight[...])
     require(
         head.take_weights_from(target),
         f"{target.origin.name} has no MTP layers{' among its tensors' if target.mtp else ''}. "

@@ -22,7 +22,7 @@ def wire(fc: np.ndarray, attention: Attention, embeddings: np.ndarray, output_ro
     `embeddings` are those of the draft vocabulary. `output_rows` turn the normalised state into its logits.
     """
     config, size = attention.config, embeddings.shape[1]
-    width, third = config.head_size, config.heads // 3
+    width, third = config.head_size, min(config.heads // 3, (size - 1) // config.head_size)
     linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
     queries, keys, values, outputs = (np.array(linear.weight[...], np.float32) for linear in linears)
 

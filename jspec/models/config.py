@@ -42,6 +42,11 @@ def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _with_yarn(config: dict[str, Any], asked: RopeScaling, name: str) -> dict[str, Any]:
     """YaRN (Peng et al., 2024, arXiv:2309.00071), from a factor or from the object that Qwen's model cards give."""
+    own = config.get("rope_parameters") or {}
+    require(
+        own.get("rope_type") == "default",
+        f"rope_scaling is for a model with one unscaled RoPE, such as Qwen's, which {name} is not. Leave it out.",
+    )
     wrong = JspecError(f'rope_scaling must be a factor above 1, or JSON such as {{"factor": 4.0}}, not {asked!r}.')
     try:
         given = json.loads(asked) if isinstance(asked, str) else asked
@@ -58,10 +63,5 @@ def _with_yarn(config: dict[str, Any], asked: RopeScaling, name: str) -> dict[st
         isinstance(factor := options.get("factor"), int | float) and 1 < factor < 2**20 and isinstance(trained, int)
     ):
         raise wrong
-    own = config.get("rope_parameters") or {}
-    require(
-        own.get("rope_type") == "default",
-        f"rope_scaling is for a model with one unscaled RoPE, such as Qwen's, which {name} is not. Leave it out.",
-    )
     scaled = own | options | {"rope_type": "yarn", "factor": float(factor)}
     return config | {"rope_parameters": scaled, "max_position_embeddings": int(factor * trained)}

@@ -60,6 +60,8 @@ def fetch_tensors(
         index = folder / f"{WEIGHTS_FILE}.index.json"
         shards = read_json(index).get("weight_map", {}).items() if index.exists() else ()
         files = {WEIGHTS_FILE, *(shard for tensor, shard in shards if wanted(tensor))}
+        if shards and len(files) == 1 and not (folder / WEIGHTS_FILE).exists():  # No shard has a wanted tensor.
+            return {}
         if not any(folder.glob("pytorch_model*.bin")):
             _fetch_files(name, folder, revision, files)
         if not any(folder.glob("*.safetensors")):

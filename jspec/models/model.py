@@ -91,6 +91,11 @@ class Model(nnx.Module):
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     @property
+    def final_gain(self) -> Float[Array, "H"]:
+        """[H] in float32, what its final norm multiplies by: that norm's `gain()`, or else its `weight`."""
+        return (self.norm.gain() if hasattr(self.norm, "gain") else self.norm.weight[...]).astype(jnp.float32)
+
+    @property
     def vocab_size(self) -> int:
         """V, the number of logits."""
         return self.embed_tokens.weight.shape[0]

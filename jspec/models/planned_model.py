@@ -41,6 +41,7 @@ class PlannedModel(Model):
     fixed: ClassVar[Config] = {}  # Keys of the config that would change the mathematics, with the one value allowed.
     renamed: ClassVar[Mapping[str, str]] = {}  # Parts of tensors' names: theirs, and ours.
     unused: ClassVar[tuple[str, ...]] = ()  # How the names of tensors that play no part in text begin.
+    rotates_part: ClassVar[bool] = False  # Whether it reads partial_rotary_factor. In transformers, most do not.
     input_scale: float = 1.0
 
     def __init__(self, config: Config, rngs: nnx.Rngs):
@@ -61,6 +62,7 @@ class PlannedModel(Model):
         )
         self.next_plan = self.plan(config, count, "full_attention")
         self.layer_config = sizes = self.next_plan.sizes
+        require(self.rotates_part or sizes.rope.fraction == 1, "This family does not support partial_rotary_factor.")
         self.embed_tokens = Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
         self.layers = nnx.List([build_layer(plan, index, rngs) for index, plan in enumerate(self.plans)])
         self.norm = norm_for(self.next_plan)

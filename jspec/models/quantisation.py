@@ -31,7 +31,7 @@ def quantisation_of(config: Mapping[str, Any], name: Any) -> str | None:
 
 def widened(tensors: Mapping[str, Stored], config: Mapping[str, Any], source: Any) -> dict[str, Stored]:
     """Each quantised tensor joined with its scales. Whether one is quantised is told by whether it has any."""
-    found, block = dict(tensors), (config.get("quantization_config") or {}).get("weight_block_size")
+    found, block = dict(tensors), _stated_block(config.get("quantization_config") or {})
     for name, tensor in tensors.items():
         scales = next((name + ending for ending in _SCALES if name + ending in tensors), None)
         if tensor.dtype in _FLOAT8 and scales:
@@ -51,6 +51,13 @@ def widened(tensors: Mapping[str, Stored], config: Mapping[str, Any], source: An
         if tensor.dtype in (*_FLOAT8, *_BYTES):
             raise JspecError(f"{name} in {source} is quantised ({tensor.dtype}), and has no FP8 or MXFP4 scales.")
     return found
+
+
+def _stated_block(stated: Mapping[str, Any]) -> Any:
+    groups = (
+        (group.get("weights") or {}).get("block_structure") for group in (stated.get("config_groups") or {}).values()
+    )
+    return stated.get("weight_block_size") or next(filter(None, groups), None)
 
 
 def _block_sizes(shape: tuple[int, ...], scales: tuple[int, ...], block: Any, what: str) -> tuple[int, ...]:

@@ -22,6 +22,7 @@ from jspec.storage.identity import digest, remembered
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
 Options = Mapping[str, Any] | None  # More variables for the template, such as `tools`.
 
+_MARKER, _FINAL_CHANNEL = "TEXT-GOES-HERE", "<|channel|>final<|message|>"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -99,15 +100,37 @@ class Tokenizer:
         return self.core.token_to_id(self.named_tokens["eos_token"]) if "eos_token" in self.named_tokens else None
 
     def turn_end(self) -> int | None:
-        """The special token with which the template closes a reply, if it has one."""
-        marker = "REPLY-GOES-HERE"
+        """The special token with which the template closes a reply, if it has one.
+
+        The last reply is shown as it was generated, so it counts first. gpt-oss closes earlier ones otherwise.
+        """
+        chat = [user("a"), assistant(_MARKER)]
+        as_last = self._token_after_marker(chat, reply=False)
+        return self._token_after_marker([*chat, user("b")], reply=False) if as_last is None else as_last
+
+    def user_end(self) -> int | None:
+        """The special token that follows a user's message, if there is one."""
+        return self._token_after_marker([user(_MARKER)], reply=True)
+
+    def _token_after_marker(self, messages: Sequence[Message], reply: bool) -> int | None:
         try:
-            text = self._render([user("a"), assistant(marker), user("b")], reply=False, options=None)
+            after = self._render(messages, reply, options=None).partition(_MARKER)[2].lstrip()
         except JspecError:  # There is no template, or it takes only one turn.
             return None
-        after = text.partition(marker)[2].lstrip()
         closing = [token for token in self.special_tokens if after.startswith(token)]
         return self.special_tokens[max(closing, key=len)] if closing else None
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether replies are in gpt-oss's form: reasoning in one channel, then the answer in another."""
+        return _FINAL_CHANNEL in (self.template or "")
+
+    def answer_in(self, ids: Sequence[int], text: str | None) -> str:
+        """What a later turn is shown of a reply with these ids and this text."""
+        if not self.has_channels:
+            return text or ""
+        _, found, answer = self.decode(ids, special=True).rpartition(_FINAL_CHANNEL)
+        return self.decode(self.encode_piece(answer)) if found else ""
 
     def encode(self, text: str) -> list[int]:
         """The ids of formatted text. A start token is added to plain text that lacks one; a template writes its own."""
@@ -168,6 +191,10 @@ class Tokenizer:
     def _render(self, messages: Sequence[Message], reply: bool, options: Options) -> str:
         if self.template is None:
             raise JspecError("There is no chat template.")
+        if self.has_channels:  # Such a template has its own name for reasoning.
+            messages = [
+                {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") else m for m in messages
+            ]
         own = {"messages": list(messages), "add_generation_prompt": reply}
         return chat_template.render(self.template, {**self.with_thinking(options), **self.named_tokens, **own})
 

@@ -56,7 +56,7 @@ def weight_files(folder: Path, wanted: Callable[[str], bool] = lambda _: True) -
 def open_tensors(folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, Stored]:
     """The `wanted` tensors of a checkpoint, sharded or not."""
     files, tensors = weight_files(folder, wanted), {}
-    require(files, f"{folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}.")
+    require(files or weight_files(folder), f"{folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}.")
     for name in files:
         require(Path(name).name == name and (folder / name).is_file(), f"{folder} has no {name}.")
         tensors.update((open_torch_file if name.endswith(".bin") else open_safetensors)(folder / name))

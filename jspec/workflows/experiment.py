@@ -98,6 +98,9 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
             used = True
             heads = [{"arch": TrainConfig.arch} | head for head in experiment.heads]
             suited = [head for head in heads if _runs(cell["drafter"], head["arch"])]
+            if not suited and "mtp" in cell["drafter"].split("+"):  # The target's own layer needs no training.
+                yield cell, None
+                continue
             require(suited, f"No head that [train] trains is one for the drafter {cell['drafter']!r}.")
             yield from ((cell, head) for head in suited)
         else:

@@ -26,7 +26,7 @@ def output_of(*command):
 @pytest.mark.parametrize(("targets", "batch"), [("llama", "1"), ("llama", "16"), ("others", "1")])
 def test_no_count_is_over_its_budget(targets, batch):
     found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", targets, "--batches", batch)
-    assert "within its budget" in found
+    assert "within its budget" in found and "No budget" not in found
 
 
 def test_every_built_in_method_makes_one_graph_with_no_host_round_trip():

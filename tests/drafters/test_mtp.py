@@ -126,7 +126,7 @@ def test_training_fine_tunes_the_checkpoints_layer_and_a_replay_equals_a_live_ru
 def test_a_checkpoint_without_the_layers_says_so(target, tmp_path):
     with pytest.raises(jspec.JspecError, match=r"has no MTP layers\. Train"):
         jspec.build_decoder(target, "mtp")
-    folder = shutil.copytree(checkpoint(family="qwen2"), tmp_path / "model")
+    folder = shutil.copytree(checkpoint(family="qwen2", shard_size="20KB"), tmp_path / "model")
     edit_json(folder / "config.json", model_type="mimo", num_nextn_predict_layers=1)
     with pytest.raises(jspec.JspecError, match="has no MTP layers among its tensors"):
         jspec.build_decoder(jspec.load_target(folder, layers=False), "mtp")

@@ -119,6 +119,7 @@ def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
     target = jspec.load_target(folder, dtype="float32", mesh=mesh)
     assert target.layers[0].mlp.experts.down_proj[...].addressable_shards[0].data.shape == (3, 32, 16)
     engine = engine_for(jspec.build_decoder(target, "mtp", depth=2, width=2), batch_size=2, max_length=64)
+    assert engine.decoder.drafter.head.layer.mlp.experts.down_proj[...].addressable_shards[0].data.shape[0] == 3
     assert_greedy(reference, engine.generate(random_prompts(3), ENDLESS))
 
 

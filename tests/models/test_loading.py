@@ -28,6 +28,7 @@ def folder(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE scaling 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 4}, "lacks tensors: layers.3"),
         ({"num_hidden_layers": 2}, "unknown tensors: layers.2"),
         ({"intermediate_size": 64}, r"proj.weight .* has shape \(32, 48\), but its config calls for \(32, 64\)"),

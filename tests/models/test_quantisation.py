@@ -14,6 +14,7 @@ from tests.support.models import checkpoint
 from tests.support.paths import edit_json
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [12, 20]}  # Neither divides a size, so the edges are partial.
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
 
 def rewritten(source, folder, change, **config):
@@ -30,8 +31,8 @@ def rewritten(source, folder, change, **config):
     ("stated", "ending", "block", "as_byte"),
     [
         (BLOCKS, "_scale_inv", (12, 20), False),
-        (BLOCKS, "_scale_inv", (12, 20), True),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "_scale", (1, 99), False),
+        (COMPRESSED | {"config_groups": {"a": {"weights": {"block_structure": [12, 20]}}}}, "_scale", (12, 20), True),
+        (COMPRESSED, "_scale", (1, 99), False),
         ({"quant_method": "fp8"}, "_scale", (99, 99), False),
     ],
 )

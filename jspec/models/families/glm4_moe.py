@@ -13,6 +13,7 @@ from jspec.models.plans import ExpertPlan, LayerPlan
 
 class Glm4Moe(PlannedModel):
     fixed: ClassVar = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    rotates_part = True
     renamed: ClassVar = {".shared_experts.": ".shared_expert."}
 
     def __init__(self, config: Config, rngs: nnx.Rngs):

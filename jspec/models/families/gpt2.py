@@ -28,9 +28,6 @@ class LayerNorm(nnx.Module):
         normed = jax.nn.standardize(wide, variance=wide.var(axis=-1, keepdims=True), epsilon=self.eps)
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
-    def gain(self) -> Array:
-        return self.weight[...]
-
 
 class Block(nnx.Module):
     def __init__(self, config: LayerConfig, index: int, rngs: nnx.Rngs):

@@ -18,6 +18,7 @@ class Qwen35(PlannedModel):
         "mlp_only_layers": [],
     }
     fixed |= {"mtp_use_dedicated_embeddings": False}
+    rotates_part = True
     unused = ("model.visual.", "visual.")
     mtp = MtpLayout(
         "mtp_num_hidden_layers",

@@ -68,6 +68,12 @@ class Conversations:
         return min(self.config.max_length, self.target.max_positions)
 
     @functools.cached_property
+    def _user_ends(self) -> tuple[int, ...] | None:
+        """What ends a user's turn, if the target's own end tokens do not."""
+        closing, ends = self.target.tokenizer.user_end(), self.target.end_tokens
+        return None if closing is None or closing in ends else (closing, *ends)
+
+    @functools.cached_property
     def _turn_end(self) -> int | None:
         return reply_end(self.target)
 
@@ -134,7 +140,9 @@ class Conversations:
         index, place, prompt = source
         written = Written(place)
         if prompt is None:
-            settings = Settings(temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS)
+            settings = Settings(
+                temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS, end_tokens=self._user_ends
+            )
             asked = yield Question(index, -1, self.user_opening, settings)
             if asked.was_cut or not asked.message["content"].strip():
                 written.count("of the target's own prompts left out: empty or too long")

@@ -16,7 +16,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.features import feature_engine
 from jspec.engine.requests import Request
 from jspec.evaluation.recordings import with_layers
-from jspec.models.tokenizer import assistant
+from jspec.models.tokenizer import Message, assistant
 from jspec.training.writing.questions import Answer, Question
 
 
@@ -52,6 +52,12 @@ class LocalAnswerer:
         done = [request for request in self._running if request.done]
         self._running = [request for request in self._running if not request.done]
         return [
-            (one, Answer(one.token_ids, assistant(one.text), one.finish_reason == "length", one.features, one.error))
+            (one, Answer(one.token_ids, _message(one), one.finish_reason == "length", one.features, one.error))
             for one in done
         ]
+
+
+def _message(request: Request) -> Message:
+    if request.turn < 0 or request.tokenizer is None:  # Turn -1 is a user's, which the target wrote.
+        return assistant(request.text)
+    return assistant(request.tokenizer.answer_in(request.token_ids, request.text))
