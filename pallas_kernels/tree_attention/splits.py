@@ -98,10 +98,14 @@ def _edge_bits(
         in_reach = slots >= jnp.minimum(first, prefix[:, None])[..., None]
     else:
         in_reach = slots < division.slots
-    edge = jax.vmap(lambda start, rows: visible_slots(start, rows, width))(rest, mask) & in_reach
+
+    def packed(by_query: Array) -> Array:
+        return jnp.pad(jnp.tile(by_query, (1, group, 1)), ((0, 0), (0, padded_rows - division.rows), (0, 0)))
+
+    edge = packed(jax.vmap(lambda start, rows: visible_slots(start, rows, width))(rest, mask) & in_reach)
     bits = edge.reshape(*edge.shape[:2], -1, WORD).astype(jnp.int32) << jnp.arange(WORD, dtype=jnp.int32)
-    words = jnp.concatenate([bits.sum(axis=-1), first[..., None]], axis=-1) if division.window else bits.sum(axis=-1)
-    return jnp.pad(jnp.tile(words, (1, group, 1)), ((0, 0), (0, padded_rows - division.rows), (0, 0))).swapaxes(1, 2)
+    words = [bits.sum(axis=-1), packed(first[..., None])] if division.window else [bits.sum(axis=-1)]
+    return jnp.concatenate(words, axis=-1).swapaxes(1, 2)
 
 
 def _merge(

@@ -161,7 +161,7 @@ def test_check_reads_no_weights(target, format, options, changes, server, proble
     edit_json(tmp_path / "head/config.json", **changes)
     folder = shutil.copytree(checkpoint(num_hidden_layers=8), tmp_path / "target")
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr(weights, "Stored", lambda shape, read: Stored(shape, None))
+    monkeypatch.setattr(weights, "Stored", lambda shape, *_: Stored(shape, None))
     status = main(f"check {tmp_path}/head --target {folder}{f' --for {server}' if server else ''}".split())
     assert status == bool(problem) and (problem or "will load") in capsys.readouterr().out
 
