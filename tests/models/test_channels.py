@@ -14,7 +14,8 @@ MARKS = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|return|>"]
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>{% else %}"
     "{% if loop.last and m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
-    "{% endif %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% endif %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last else '<|end|>' }}"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 REPLY = "<|channel|>analysis<|message|>a b<|end|><|start|>assistant<|channel|>final<|message|>hello<|return|>"
