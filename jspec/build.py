@@ -91,7 +91,7 @@ def build_decoder(
         target: From `load_target`.
         drafter: "none", "head" for any head, "eagle", "dflash", "dspark", "mtp", "model", "ngram", your own, or
             any two as "A+B".
-        verifier: "match", "rejection", "block", "typical", or your own.
+        verifier: "match", "rejection", "block", "typical", "relaxed", or your own.
         depth: Levels below the root. The default is 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
         nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.

@@ -83,6 +83,15 @@ class State(Record):
     """The target's cache."""
     drafter: Any
     """The drafter's state."""
+    verifier: Any = None
+    """The verifier's state, if it has one."""
+
+
+class Outputs(Record):
+    """What the target computed at each node."""
+
+    logits: Float[Array, "B N V"]
+    hidden: Float[Array, "B N H"]
 
 
 class Round(Record):
@@ -114,11 +123,11 @@ def step(decoder: Decoder, state: State) -> tuple[State, Round]:
     """
     _check_room(decoder, state)
     tree, drafter_state = propose(decoder, state)
-    logits, features, cache = run_target(decoder, state.cache, tree)
-    path, sequences, emitted = accept(decoder, state.sequences, tree, logits)
+    outputs, features, cache = run_target(decoder, state.cache, tree)
+    path, sequences, emitted, verifier_state = accept(decoder, state.sequences, tree, outputs, state.verifier)
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
     drafter_state = observe(decoder, drafter_state, commit)
-    state = lay_out(State(sequences, cache, drafter_state), decoder.mesh)
+    state = lay_out(State(sequences, cache, drafter_state, verifier_state), decoder.mesh)
     return state, Round(tree.replace(draft_probs=None), path, emitted, experts_used(cache))
 
 
@@ -148,29 +157,31 @@ def unchecked_proposal(decoder: Decoder, state: State) -> tuple[Tree, Any]:
 
 
 @jax.named_scope("verify")
-def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"], Any]:
+def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Outputs, Float[Array, "B N F"], Any]:
     positions = cache.length[:, None] + tree.depths()
     hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, taps_of(decoder.drafter))
-    return decoder.target.logits(hidden), features, cache
+    return Outputs(decoder.target.logits(hidden), hidden), features, cache
 
 
 @jax.named_scope("accept")
 def accept(
-    decoder: Decoder, sequences: Sequences, tree: Tree, logits: Float[Array, "B N V"]
-) -> tuple[Int[Array, "B P"], Sequences, Emitted]:
+    decoder: Decoder, sequences: Sequences, tree: Tree, outputs: Outputs, verifier_state: Any
+) -> tuple[Int[Array, "B P"], Sequences, Emitted, Any]:
     """Judge each row's tree, and emit the accepted tokens and the target's own."""
 
     @jax.vmap
-    def judge(row: Sequences, tree: Tree, logits: Array) -> tuple[Array, Array]:
-        return decoder.verifier.verify(row.key, row.length - 1, tree, NodeProbs(row, tree, logits, decoder.shape.width))
+    def judge(row: Sequences, tree: Tree, outputs: Outputs, state: Any) -> Any:
+        probs = NodeProbs(row, tree, outputs.logits, decoder.shape.width, outputs.hidden)
+        verify: Any = partial(decoder.verifier.verify, row.key, row.length - 1, tree, probs)
+        return (*verify(), None) if state is None else verify(state)
 
     with control_flow(decoder.control_flow):
-        node, token = judge(sequences, tree, logits)
+        node, token, verifier_state = judge(sequences, tree, outputs, verifier_state)
     path = tree.path_to(node, decoder.shape.levels + 1)
     accepted = pick(tree.depths(), node)
     below_root = jnp.roll(pick(tree.tokens, path), -1, axis=1)
     tokens = jnp.where(jnp.arange(path.shape[1]) < accepted[:, None], below_root, token[:, None])
-    return path, *_emit(sequences, tokens, accepted + 1, logits, path)
+    return path, *_emit(sequences, tokens, accepted + 1, outputs.logits, path), verifier_state
 
 
 @jax.named_scope("gather")
@@ -221,7 +232,7 @@ def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emi
         token = first_token(sequences, logits)[:, None]
     sequences, emitted = _emit(sequences, token, ends.astype(jnp.int32), logits, jnp.zeros_like(token))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
-    state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit))
+    state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit), state.verifier)
     return lay_out(state, decoder.mesh), emitted
 
 
@@ -278,8 +289,16 @@ def compiler_options(decoder: Decoder) -> Mapping[str, Any]:
 
 @jax.jit
 def allocate(decoder: Decoder, sequences: Sequences) -> State:
+    return first_state(decoder, sequences, decoder.target.init_cache(decoder.spec(*sequences.tokens.shape)))
+
+
+def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> State:
     spec = decoder.spec(*sequences.tokens.shape)
-    return lay_out(State(sequences, decoder.target.init_cache(spec), decoder.drafter.init(spec)), decoder.mesh)
+    of_one_row = getattr(decoder.verifier, "initial_state", lambda: None)()
+    verifier_state = jax.tree.map(
+        lambda value: jnp.repeat(jnp.asarray(value, jnp.result_type(value))[None], spec.batch, axis=0), of_one_row
+    )
+    return lay_out(State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state), decoder.mesh)
 
 
 def start(

@@ -185,6 +185,13 @@ class Verifier(Protocol):
     chains_only: bool = False
     """Whether it needs a width of 1."""
 
+    def initial_state(self) -> Any:
+        """What one sample carries from round to round: a pytree of arrays, or None for nothing. If there is one,
+        `verify` is given it as a fifth argument, and returns the next, in the same shapes and dtypes, as a third
+        result.
+        """
+        return None
+
     def verify(
         self, key: UInt32[Array, "2"], position: Int[Array, ""], tree: Tree, target_probs: TargetProbs
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
@@ -195,7 +202,7 @@ class Verifier(Protocol):
             position: The root's position in the sequence.
             tree: One row's tree, with no batch axis.
             target_probs: `target_probs(node)` is the target's distribution [V] after that node, under the request's
-                settings.
+                settings. It is a `NodeProbs`, which also has the raw `logits` and `hidden` states.
 
         Returns:
             The last accepted node, which is 0 if none is, and the token that follows it.

@@ -43,9 +43,7 @@ class Flat(Record):
 
 @partial(jax.jit, donate_argnames="cache")
 def _begin(flat: Flat, cache: Any, sequences: Sequences) -> State:
-    decoder = flat.decoder
-    drafter_state = decoder.drafter.init(decoder.spec(*sequences.tokens.shape))
-    return lay_out(State(sequences, cache.reset(), drafter_state), decoder.mesh)
+    return decode.first_state(flat.decoder, sequences, cache.reset())
 
 
 @partial(jax.jit, static_argnames="size", donate_argnames="state")

@@ -45,7 +45,7 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
         greedy.
     """
     trees, _ = decode.propose(decoder, state)
-    logits = decode.run_target(decoder, state.cache, trees)[0][row]
+    logits = decode.run_target(decoder, state.cache, trees)[0].logits[row]
     sequence = take_rows(state.sequences, row)
     greedy = sequence.sampling.temperature == 0
     probs_after = NodeProbs(sequence, take_rows(trees, row), logits)

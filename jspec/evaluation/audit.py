@@ -22,6 +22,7 @@ from jspec.decode import Decoder, Round, State
 from jspec.drafters.combining import split_options
 from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter
+from jspec.evaluation.bias import Distance, find_bias, greedy_distance, sampled_distance
 from jspec.evaluation.toy import exact_distribution, greedy_outputs, toy_model
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS, drafter_of
@@ -30,7 +31,6 @@ from jspec.models.weights import named_variables
 
 ROWS, MAX_LENGTH, CHUNK = 128, 32, 8
 SAMPLES = 8192  # For each distribution.
-FALSE_ALARM = 1e-6  # For each comparison of counts.
 SAMPLED_PROMPT = (0, 1, 2, 0, 1, 3, 4, 2, 1, 0, 4, 4, 1)  # With repeats, so that matching drafters propose.
 SAMPLINGS = (
     Settings(temperature=1.0, max_new_tokens=4),
@@ -50,6 +50,9 @@ class AuditReport:
 
     checks: tuple[Check, ...]
     """Each with its `name`, and a `failure` that is None or says why."""
+    distances: tuple[Distance, ...] = ()
+    """For a verifier that declares itself lossy, under each of three `settings`: the `total_variation` between its
+    outputs of four tokens and the target's, and the `noise` that an exact rule would show."""
 
     @property
     def failed(self) -> list[str]:
@@ -65,7 +68,8 @@ class AuditReport:
         return self.passed
 
     def __repr__(self) -> str:
-        return "\n".join(f"FAIL  {c.name}: {c.failure}" if c.failure else f"ok    {c.name}" for c in self.checks)
+        lines = [f"FAIL  {c.name}: {c.failure}" if c.failure else f"ok    {c.name}" for c in self.checks]
+        return "\n".join([*lines, *map(str, self.distances)])
 
 
 def audit(
@@ -124,7 +128,8 @@ def audit(
     }
     runs = _Runs(decoder, toy_model(family=family))
     with announced("Compiling, and auditing on a toy target"):
-        return AuditReport(tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items()))
+        found = tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items())
+    return AuditReport(found, tuple(runs.distances))
 
 
 def _failure_of(check: Callable[["_Runs"], None], runs: "_Runs") -> str | None:
@@ -180,6 +185,7 @@ class _Runs:
     def __init__(self, decoder: Decoder, reference: Model):
         self.decoder, self.traces = decoder, 0
         self.reference = reference  # A copy of the target that no method has been given, and so none has changed.
+        self.is_lossy, self.distances = not verifier_flag(decoder.verifier, "lossless"), list[Distance]()
         rng = np.random.default_rng(0)
         self.prompts = [rng.integers(0, decoder.target.vocab_size, rng.integers(1, 20)).tolist() for _ in range(ROWS)]
 
@@ -230,6 +236,12 @@ def _stable_state(runs: _Runs) -> None:
             layout(result) == layout(state.drafter),
             f"{method} turns the state from {layout(state.drafter)} into {layout(result)}.",
         )
+
+    carried = jax.eval_shape(decode.step, decoder, state)[0].verifier if state.verifier is not None else None
+    require(
+        layout(carried) == layout(state.verifier),
+        f"verify turns its state from {layout(state.verifier)} into {layout(carried)}.",
+    )
 
     state = runs.start(runs.prompts, SAMPLINGS[0])
     tree, proposed = _raw_tree(decoder, state)
@@ -298,6 +310,10 @@ def _independent_rows(runs: _Runs) -> None:
 
 
 def _greedy_output(runs: _Runs) -> None:
+    if runs.is_lossy:
+        brief = Settings(max_new_tokens=SAMPLINGS[0].max_new_tokens)
+        outputs = runs.finish(runs.start(runs.prompts, brief))[0]
+        runs.distances.append(greedy_distance(outputs, greedy_outputs(runs.reference, runs.prompts, brief)))
     for settings in (Settings(max_new_tokens=10), Settings(max_new_tokens=10, repetition_penalty=1.5)):
         expected = greedy_outputs(runs.reference, runs.prompts, settings)
         _require_same(runs.prompts, runs.finish(runs.start(runs.prompts, settings))[0], expected)
@@ -314,34 +330,21 @@ def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequ
 
 
 def _sampled_distribution(runs: _Runs) -> None:
-    lossy = "" if verifier_flag(runs.decoder.verifier, "lossless") else " This verifier declares itself lossy."
+    biases = []
     for settings in SAMPLINGS:
         distribution = exact_distribution(runs.reference, SAMPLED_PROMPT, settings)
         counts = np.zeros(distribution.shape)
         for seed in range(SAMPLES // ROWS):
             outputs, _ = runs.finish(runs.start([SAMPLED_PROMPT] * ROWS, replace(settings, seed=seed)))
             np.add.at(counts, tuple(np.array(outputs).T), 1)
+        used = f"temperature {settings.temperature}, top_k {settings.top_k}, top_p {settings.top_p}"
+        used += f" and repetition_penalty {settings.repetition_penalty}"
+        if runs.is_lossy:
+            runs.distances.append(sampled_distance(used, counts, distribution))
         if bias := find_bias(counts, distribution):
-            used = f"temperature {settings.temperature}, top_k {settings.top_k}, top_p {settings.top_p}"
-            raise JspecError(f"With {used} and repetition_penalty {settings.repetition_penalty}, {bias}{lossy}")
-
-
-def find_bias(counts: np.ndarray, distribution: np.ndarray) -> str | None:
-    """Chi-square tests on each start of the output, since a bias is plainest in the shortest that has it."""
-    from scipy import stats
-
-    for length in range(1, distribution.ndim + 1):
-        later = tuple(range(length, distribution.ndim))
-        seen, expected = counts.sum(axis=later), distribution.sum(axis=later) * counts.sum()
-        common = expected >= 8
-        observed, wanted = (np.append(x[common], x[~common].sum()) for x in (seen, expected))
-        chance = stats.chi2.sf(((observed - wanted) ** 2 / np.maximum(wanted, 8)).sum(), common.sum())
-        if chance < FALSE_ALARM or seen[expected == 0].any():
-            worst = np.unravel_index(np.argmax((seen - expected) ** 2 / np.maximum(expected, 1e-9)), seen.shape)
-            tokens = [int(token) for token in worst]
-            found = f"{seen[worst]:.0f} of {counts.sum():.0f} samples"
-            return f"the output began with {tokens} in {found}, where {expected[worst]:.0f} are expected."
-    return None
+            biases.append(f"With {used}, {bias}")
+    if biases:
+        raise JspecError(biases[0] + " This verifier declares itself lossy." * runs.is_lossy)
 
 
 def _one_compilation(runs: _Runs) -> None:

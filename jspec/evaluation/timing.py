@@ -61,8 +61,8 @@ def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
     sequences, cache, drafter_state = state.sequences, state.cache, state.drafter
     for _ in range(ROUNDS):
         tree, drafter_state = timed("draft", _propose, decoder, State(sequences, cache, None), drafter_state)
-        logits, features, cache = timed("verify", _verify, decoder, cache, tree)
-        path, sequences, emitted = timed("accept", _accept, decoder, sequences, tree, logits)
+        outputs, features, cache = timed("verify", _verify, decoder, cache, tree)
+        path, sequences, emitted, _ = timed("accept", _accept, decoder, sequences, tree, outputs, state.verifier)
         cache, commit = timed("gather", _gather, cache, tree, features, path, emitted.count, sequences.newest)
         drafter_state = timed("observe", _observe, decoder, drafter_state, commit)
     medians = {stage: statistics.median(seconds) for stage, seconds in times.items()}

@@ -1,18 +1,17 @@
 """Medusa's typical acceptance (arXiv 2401.10774). It is lossy: it changes the output distribution."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from jspec.common.errors import require
-from jspec.core.control_flow import by_node, unrolled
+from jspec.core.control_flow import by_node
 from jspec.core.protocols import TargetProbs, Verifier
 from jspec.core.sampling import draw
 from jspec.core.tree import Tree
+from jspec.verifiers.longest_path import longest_path
 
 
 @dataclass(frozen=True)
@@ -43,24 +42,5 @@ class Typical(Verifier):
             bar = jnp.minimum(self.config.epsilon, self.config.delta * jnp.exp(-jax.scipy.special.entr(probs).sum()))
             return jnp.where(tree.children(node) & (probs[tree.tokens] > bar), jnp.log(probs[tree.tokens]), -jnp.inf)
 
-        likelihood = _path_sums(tree, plausible_children)
-        reached = jnp.where(likelihood > -jnp.inf, tree.depths(), -1)
-        node = jnp.where(reached == reached.max(), likelihood, -jnp.inf).argmax()
-        return node, draw(key, position + reached[node] + 1, probs_after(node))
-
-
-def _path_sums(tree: Tree, of_children: Callable[[Array], Array]) -> Array:
-    """Each node's values summed from the root down. The loop visits only nodes whose sum is finite."""
-    nodes = jnp.arange(tree.size)
-    if unrolled():
-        own = jax.vmap(of_children)(nodes).max(axis=0)
-        return jnp.where(tree.ancestors() & (nodes > 0), own, 0).sum(axis=-1)
-
-    def visit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        waiting, sums = carry
-        node = waiting.argmax()
-        own = of_children(node)
-        return waiting.at[node].set(False) | (own > -jnp.inf), jnp.maximum(sums, sums[node] + own)
-
-    start = nodes == 0, jnp.where(nodes == 0, jnp.float32(0), -jnp.inf)
-    return lax.while_loop(lambda carry: carry[0].any(), visit, start)[1]
+        node = longest_path(tree, plausible_children)
+        return node, draw(key, position + tree.depths()[node] + 1, probs_after(node))

@@ -82,7 +82,7 @@ class MethodOptions:
     nodes: int | None = None
     """Tree size, root included. The default is 16, or all that depth and width can fill."""
     verifier: str = "match"
-    """match, rejection, block, typical, or path/file.py:attr. Its own options are --verifier.NAME."""
+    """match, rejection, block, typical, relaxed, or path/file.py:attr. Its own options are --verifier.NAME."""
     growth: str | None = None
     """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
     is best_first for a block head, and beam otherwise."""

@@ -27,6 +27,7 @@ CASES = [
     ("model", "rejection", "unrolled"),
     ("eagle", "block", "unrolled"),
     ("ngram", "typical", "unrolled"),
+    ("ngram", "relaxed", "unrolled"),
     ("eagle+ngram", "match", "loops"),
 ]
 # The launch budget has the block heads' rounds.

@@ -70,12 +70,18 @@ def test_pruning_sampled_children_by_their_own_score_fails():
     [
         (RatioTestOnBestChildren, "rejection", "sampled law"),
         ("model", NoResidual, "sampled law"),
-        ("model", "typical", "sampled law"),
         ("ngram", AlwaysFirstChild, "greedy output"),
     ],
 )
 def test_biased_rules_fail(drafter, verifier, check):
     assert check in jspec.audit(drafter, verifier).failed
+
+
+@pytest.mark.slow
+def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target():
+    report = jspec.audit("model", "relaxed")
+    assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
+    assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
 
 
 class Repeat(jspec.Drafter):
