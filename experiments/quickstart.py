@@ -9,7 +9,7 @@ name, tokens, steps = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 
 target = jspec.load_target(name)
 corpus = jspec.build_corpus(target, int(tokens))
-head = jspec.train(target, corpus, jspec.TrainConfig(steps=int(steps)))
+head = jspec.train(target, corpus, jspec.TrainConfig(steps=int(steps), recipe="small"))
 
 decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), depth=4, width=4, nodes=16)
 prompts = ["Why is the sea salty?", "Write a haiku about a slow train."]

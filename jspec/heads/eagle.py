@@ -18,8 +18,8 @@ from jspec.models.model import Model
 from jspec.models.rope import Rope
 
 
-def default_taps(layers: int) -> Taps:
-    return 2, layers // 2, layers - 3
+def default_taps(layers: int, wired: bool = False) -> Taps:
+    return 0 if wired else 2, layers // 2, layers - 3
 
 
 def _plain_layer(target: Model) -> LayerConfig:
@@ -49,11 +49,16 @@ class Eagle3Config:
     rope_theta: float | None = None
     """RoPE's base in its layer. The default is the target's. A larger one leaves more channels to match by content."""
     wired: bool = False
-    """Start with attention that sees the newest token and copies from the context. The first tap must be 0."""
+    """Start with attention that sees the newest token and copies from the context. Its first tap is 0."""
     layers: int = 1
     """Decoder layers. Only the first is given the token's embedding."""
     windows: tuple[int, ...] = ()
     """For each layer, how many of the latest tokens it sees. 0 is all of them, which is the default."""
+
+
+def can_be_wired(config: Eagle3Config, target: Model, draft_tokens: int) -> bool:
+    heads, first_tap = _plain_layer(target).heads, (config.taps or (0,))[0]
+    return (config.kv_heads or heads) == heads >= 3 and first_tap == 0 and draft_tokens >= target.hidden_size
 
 
 def _eagle3_layer(config: Eagle3Config, target: Model) -> LayerConfig:
@@ -87,7 +92,7 @@ class Eagle3(ScaledTaps, Head):
     ):
         fresh = layer_config is None  # A stored head brings its own layer, and weights to replace these.
         super().__init__(target, vocabulary, layer_config or _eagle3_layer(config, target))
-        self.taps = config.taps or default_taps(len(target.layers))
+        self.taps = config.taps or default_taps(len(target.layers), config.wired)
         require(
             config.taps or len(target.layers) >= 7,
             f"EAGLE-3's default taps need 7 layers, and {target.origin.name} has {len(target.layers)}. Set taps.",

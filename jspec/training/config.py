@@ -102,6 +102,9 @@ class TrainConfig:
     """For a block head, the most blocks that each step draws from each row."""
     wandb: str | None = None
     """Also send metrics to this project of Weights & Biases, which needs the wandb extra."""
+    recipe: Literal["small", "large"] | None = None
+    """The best known options for a new EAGLE-3 head: small for up to a few million tokens, and large for an 8B target
+    with much data. It sets only options that are left at their defaults, and says which."""
 
     def __post_init__(self) -> None:
         arch: Any = self.arch
@@ -142,6 +145,8 @@ class TrainConfig:
             len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
             "betas must be two numbers from 0 to below 1.",
         )
+        require(self.recipe in (None, "small", "large"), f"recipe must be small or large, not {self.recipe!r}.")
+        require(not self.recipe or (self.arch, self.init) == ("eagle3", None), "A recipe is for a new eagle3 head.")
         tree_shape(Match(), **self.validation_tree(), growth=BestFirst())
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 

@@ -46,6 +46,7 @@ from jspec.training.loop import Run
 from jspec.training.losses import LOSSES, Loss
 from jspec.training.objectives import Objective
 from jspec.training.packing import Packing
+from jspec.training.recipes import with_recipe
 from jspec.training.step import trainable, with_params
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
@@ -85,6 +86,8 @@ def train(
         The last head, in the target's dtype. `head.drafter()` runs it. With validation, the best is in `out`/best.
     """
     config, target = config or TrainConfig(), read_weights(target)
+    require(init is None or config.recipe is None, "A recipe is for a new eagle3 head, so it takes no init.")
+    config = with_recipe(config, target)
     require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
     check_loggers(config)

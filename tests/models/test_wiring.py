@@ -10,6 +10,7 @@ from jspec.models.families.llama import Llama
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
 from tests.support.heads import unroll
+from tests.support.models import tiny_target
 
 SIZES = {"hidden_size": 192, "intermediate_size": 32, "num_attention_heads": 3, "num_key_value_heads": 1}
 SIZES |= {"num_hidden_layers": 1, "vocab_size": 400, "max_position_embeddings": 512, "tie_word_embeddings": True}
@@ -57,3 +58,18 @@ def test_a_stored_head_keeps_its_layer_and_weights(wide, tmp_path):
 def test_options_that_do_not_fit(wide, options, message):
     with pytest.raises(jspec.JspecError, match=message):
         head_for(wide, **options)
+
+
+def test_the_small_recipe_is_wired_where_it_can_be_and_yields_to_given_options(capsys):
+    def trained(target, **options):
+        corpus = jspec.Corpus.of([jspec.Sample(0, 0, None, [2, 3, 4], [5, 6, 7, 8, 9], None, "length", [])])
+        return jspec.train(target, corpus, jspec.TrainConfig(steps=0, recipe="small", **options))
+
+    roomy = tiny_target(num_hidden_layers=8, num_attention_heads=4, head_dim=4, hidden_size=16)
+    head = trained(roomy, learning_rate=0.1)
+    assert head.config.wired and head.taps == (0, 4, 5)
+    assert "sets optimizer muon, wired True" in capsys.readouterr().err
+    assert not trained(roomy, arch_options={"taps": (1, 2, 3)}).config.wired
+    assert "wired start is left out" in capsys.readouterr().err
+    with pytest.raises(jspec.JspecError, match="new eagle3 head"):
+        jspec.TrainConfig(recipe="large", arch="dflash")
