@@ -13,14 +13,15 @@ SECTIONS = {
     "Models": "load_target Model JspecError",
     "Prompts and settings": "load_prompts Prompt Settings",
     "Decoders": "build_decoder Decoder EagleDrafter BlockDrafter ModelDrafter NgramDrafter NgramConfig MergedDrafter",
-    "Measuring": "evaluate Results Sample run_experiment write_report audit AuditReport",
+    "Measuring": "evaluate Results Sample run_experiment audit AuditReport",
+    "Reports and diagnosis": "write_report paper_table PaperTable plot Diagnosis RoundCosts",
     "Corpora and training": "build_corpus CorpusConfig Endpoint Corpus CorpusSample train TrainConfig "
     "load_head save_head export_head",
     "The engine": "Engine EngineConfig Request Policy Bandit Call",
     "The round": "start prefill step explain_step State Round",
     "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape grow Choices Frontier FINAL_TAP",
     "Writing a growth rule": "Growth Candidates Beam BestFirst FixedShape FixedConfig",
-    "Writing a verifier": "Verifier draw uniform",
+    "Writing a verifier": "Verifier NodeProbs draw uniform",
     "Writing a head or a loss": "Head Anchors Prediction",
     "Layers and caches": "LayerConfig Linear RMSNorm MLP Attention DecoderLayer Embedding Rope "
     "KVCache CachedAttention causal_mask",

@@ -6,6 +6,7 @@ from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
 from jspec.core.growth import Candidates, Growth
+from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
 from jspec.core.sampling import Sampling, draw, uniform
 from jspec.core.settings import Settings
@@ -31,8 +32,12 @@ from jspec.engine.policy import Bandit, Call, Policy
 from jspec.engine.requests import Request, Sample
 from jspec.engine.traces import explain_step
 from jspec.evaluation.audit import AuditReport, audit
+from jspec.evaluation.diagnosis.answers import Diagnosis
+from jspec.evaluation.diagnosis.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
 from jspec.evaluation.report import write_report
+from jspec.evaluation.report.drawing import plot
+from jspec.evaluation.report.paper import PaperTable, paper_table
 from jspec.evaluation.results import Results
 from jspec.heads.export import export_head
 from jspec.heads.files import load_head, save_head
@@ -69,6 +74,7 @@ __all__ = [
     "CorpusSample",
     "Decoder",
     "DecoderLayer",
+    "Diagnosis",
     "Drafter",
     "EagleDrafter",
     "Embedding",
@@ -89,6 +95,8 @@ __all__ = [
     "ModelDrafter",
     "NgramConfig",
     "NgramDrafter",
+    "NodeProbs",
+    "PaperTable",
     "Policy",
     "Prediction",
     "Prompt",
@@ -97,6 +105,7 @@ __all__ = [
     "Results",
     "Rope",
     "Round",
+    "RoundCosts",
     "Sample",
     "Sampling",
     "Settings",
@@ -118,6 +127,8 @@ __all__ = [
     "load_head",
     "load_prompts",
     "load_target",
+    "paper_table",
+    "plot",
     "prefill",
     "run_experiment",
     "save_head",

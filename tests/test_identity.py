@@ -151,6 +151,7 @@ FLAGS = {
     "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
     "trace": "1", "baseline": "--baseline", "control_flow": "unrolled", "growth": "rule.py:Rule",
     "growth_options": "--growth rule.py:Rule --growth.bonus 2",
+    "repeats": "2", "scorer": "exact", "likelihood": "", "diagnose": "off",
     "coupled": "", "truncate": "", "rope_scaling": "2", "column": "category",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
 }  # fmt: skip
@@ -170,7 +171,7 @@ def finished(tmp_path_factory):
             template.write("{{ 'a' if enable_thinking }}")
         edit_json(Path("target/generation_config.json"), repetition_penalty=1.2)
         jspec.save_head(random_head(jspec.load_target("target")), "head")
-        rows = [{"prompt": "Hi", "category": "a"}, {"prompt": "a Big cab", "category": "b"}]
+        rows = [{"prompt": "Hi", "category": "a", "answer": "1"}, {"prompt": "a Big cab", "category": "b"}]
         write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
         Path("rule.py").write_text(RULE)
         Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\n')

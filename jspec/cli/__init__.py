@@ -23,6 +23,7 @@ COMMANDS = {
     "check": "say whether a head will load, here or in SGLang or vLLM",
     "run": "run an experiment file",
     "report": "turn results into a page, tables and plots",
+    "costs": "time a round by batch size and nodes, so that a report can name the fastest tree",
     "audit": "check that a drafter or verifier is lossless",
     "doctor": "check this machine, and print what a bug report needs",
     "tune": "check the GPU kernels on this card, and refine their block sizes",

@@ -29,7 +29,7 @@ def prompt_from(row: Any, index: int, column: str | None = None) -> Prompt:
     keys = _keys_in(fields, column)
     if not keys:
         if ids:
-            return Prompt(id, (), category, ids)
+            return Prompt(id, (), category, ids, answer=_answer(fields))
         if "input_ids" in fields and column is None:
             return _labelled(fields, id, category)
         wanted = f"the column {column!r}" if column else f"one of {', '.join(COLUMNS)}, or --column"
@@ -47,7 +47,9 @@ def prompt_from(row: Any, index: int, column: str | None = None) -> Prompt:
         tuple(message["content"] for message in messages if message["role"] == role)
         for role in ("system", "user", "assistant")
     )
-    prompt = Prompt(id, turns, category, ids, next(iter(system), None), replies, _template_options(fields))
+    prompt = Prompt(
+        id, turns, category, ids, next(iter(system), None), replies, _template_options(fields), answer=_answer(fields)
+    )
     is_due = messages[-1]["role"] != "assistant" and len(replies) >= len(turns) - 1
     if is_due and (reply := _reply_beside(fields, keys[0])):
         return replace(prompt, transcript=tuple(read_messages([*messages, *reply], "the row")))
@@ -95,6 +97,14 @@ def _reply_beside(fields: dict[str, Any], prompt_key: str) -> list[Any]:
         if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].get("role") == "assistant":
             return value
     return []
+
+
+def _answer(fields: dict[str, Any]) -> str | None:
+    """Spec-Bench calls it `reference`, and has one for each turn."""
+    answer = fields.get("answer", fields.get("reference"))
+    if "answer" not in fields and isinstance(answer, list) and answer:
+        answer = answer[-1]
+    return str(answer) if isinstance(answer, str | int | float) and str(answer).strip() else None
 
 
 def _template_options(fields: dict[str, Any]) -> dict[str, Any]:

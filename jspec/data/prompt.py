@@ -34,6 +34,8 @@ class Prompt:
     """Whether its one turn is running text, which a corpus takes as it is."""
     labelled: tuple[tuple[int, ...], tuple[bool, ...]] | None = field(default=None, repr=False)
     """The `input_ids` and `loss_mask` of a row that was tokenised elsewhere."""
+    answer: str | None = field(default=None, compare=False)
+    """The right answer to the last turn, for a scorer."""
 
     @property
     def uses_tools(self) -> bool:
@@ -81,5 +83,5 @@ class Prompt:
 _LATER_DEFAULTS = {
     one.name: one.default if one.default_factory is MISSING else one.default_factory()
     for one in fields(Prompt)
-    if one.name not in _FIRST_FIELDS
+    if one.name not in (*_FIRST_FIELDS, "answer")  # An answer changes no text. A run that scores hashes it apart.
 }

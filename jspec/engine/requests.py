@@ -34,7 +34,7 @@ class Sample:
     text_ends: list[int] | None = None
     """How much of `text` stood after prefill and after each round."""
     logprobs: list[float] | None = None
-    """The target's log-probability of each token, if the settings asked."""
+    """The target's log-probability of each token, if that was asked for or the verifier is lossy."""
     error: str | None = None
     """Why it failed."""
     same_as_plain: bool | None = None
@@ -43,6 +43,12 @@ class Sample:
     """If the target has experts, how many distinct ones each round used in a layer, on average. A replay has none."""
     truncated: int | None = None
     """The tokens that were cut from the prompt, if any were."""
+    score: float | None = None
+    """What a scorer gave it."""
+    plain_score: float | None = None
+    """What the scorer gave plain decoding's output, if that was run."""
+    plain_log_likelihood: float | None = None
+    """The mean of `logprobs` in plain decoding's output, if that was run."""
 
     @property
     def ok(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from jspec.build import describe, plain
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import require
-from jspec.core.protocols import drafter_hook
+from jspec.core.protocols import drafter_hook, verifier_flag
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.prompt import Prompt
@@ -22,12 +22,16 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
-from jspec.evaluation import timing
+from jspec.evaluation import quality, timing
 from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_ids
+from jspec.evaluation.diagnosis.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
+from jspec.evaluation.measures import Diagnose, Measures
 from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
 from jspec.evaluation.replay import check_replayable, replaying
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.evaluation.scorers import Scorer
+from jspec.evaluation.speed import ratios, repeated, speed_of
 from jspec.storage.files import PathLike, append_line, locked, resume_lines
 from jspec.storage.identity import Fields, claim, differences, digest, options_of
 
@@ -48,6 +52,10 @@ def evaluate(
     trace: int = 0,
     out: PathLike | None = None,
     options: Mapping[str, Any] | None = None,
+    repeats: int = 1,
+    scorer: str | Scorer | None = None,
+    likelihood: bool = False,
+    diagnose: Diagnose = "causes",
 ) -> Results:
     """Decode every turn of every prompt, and measure acceptance and speed.
 
@@ -63,6 +71,11 @@ def evaluate(
         trace: Keep every round's tree for this many samples.
         out: A folder to save the results in. A run that was cut short goes on from there.
         options: Anything to note in the manifest.
+        repeats: Time the run this many times, in turns with plain decoding, for an interval around its speed.
+        scorer: "exact", "number", or a function of a last turn's text and the prompt's `answer` that gives a number.
+        likelihood: Also measure the target's log-likelihood of each output. A lossy verifier's is always measured.
+        diagnose: "causes" notes why each replayed or traced round ended, for `Diagnosis`. "all" needs `replay`, and
+            also drafts at every position, for ceilings and smaller budgets. "off" saves the time.
 
     Returns:
         The samples and their metrics.
@@ -71,11 +84,15 @@ def evaluate(
     require(trace >= 0, f"trace must be 0 or more, not {trace}.")
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
+    measures = Measures(repeats, scorer, likelihood, diagnose)  # type: ignore[arg-type]
     if replay:
         recall_weights(decoder.target, recordings)
     else:
         with_layers(decoder.target)
-    asked, (config, identity) = config, plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline))
+    asked, (config, identity) = (
+        config,
+        plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline), measures),
+    )
     warn_of_idle_options(decoder, settings, asked, loaded)
     versions = {name: metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
     notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
@@ -96,16 +113,18 @@ def evaluate(
         engine.warm_up()
         results = _run(engine, loaded, settings, trace, folder and folder / PROGRESS_FILE, manifest)
         engine.release_memory()
-        if replay:
-            results = replace(results, speed={})
-        elif baseline:
-            if baseline is True:
-                baseline = (
-                    results
-                    if decoder.shape == PLAIN
-                    else evaluate(plain(decoder), loaded, settings, plain_config(config))
-                )
-            results = _beside_plain(results, baseline, decoder)
+        results = _with_quality(replace(results, speed={}) if replay else results, decoder, loaded, config, measures)
+        if baseline is True:
+            is_plain = decoder.shape == PLAIN
+            baseline = results if is_plain else evaluate(plain(decoder), loaded, settings, plain_config(config))
+        if baseline:
+            results = _beside_plain(results, _with_quality(baseline, decoder, loaded, config, measures), decoder)
+        if repeats > 1:
+            rivals = [Engine(plain(decoder), plain_config(config))] if baseline and decoder.shape != PLAIN else []
+            results = replace(results, speed=results.speed | repeated([engine, *rivals], loaded, settings, repeats))
+        if diagnose != "off" and decoder.shape != PLAIN:
+            lookup = recording.lookup if replay else None
+            results = diagnosed(results, decoder, settings, config, lookup, everywhere=diagnose == "all")
         if folder is not None:
             results.save(folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
@@ -119,16 +138,25 @@ def evaluate(
 
 def plan_run(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, replay: bool = False,
-    trace: int = 0, baseline: bool = False,
+    trace: int = 0, baseline: bool = False, measures: Measures | None = None,
 ) -> tuple[EngineConfig, Fields]:  # fmt: skip
     """The config with its sizes settled, and the run's identity."""
+    measures = measures or Measures()
+    measures.check(prompts, replay)
+    if measures.scorer:
+        decoder.target.origin.require_tokenizer("a scorer")
     if replay:
         check_replayable(decoder, settings, config)
     max_length = check_prompts(decoder.target, prompts, settings, config.max_length)
     batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts))
     config = replace(config, batch_size=batch_size, max_length=max_length)
-    run = {"prompts": describe_prompts(prompts), "settings": options_of(settings), "engine": options_of(config)}
-    return config, describe(decoder) | run | {"replay": replay, "trace": trace, "baseline": baseline}
+    run: dict[str, Any] = {
+        "prompts": describe_prompts(prompts),
+        "settings": options_of(settings),
+        "engine": options_of(config),
+    }
+    run |= {"replay": replay, "trace": trace, "baseline": baseline}
+    return config, describe(decoder) | run | measures.identity(prompts)
 
 
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
@@ -188,39 +216,31 @@ def _run(
             if journal:
                 append_line(journal, sample.to_json() | {"trace": traces.get(key_of(sample))})
             update(len(done))
-    speed = _speed(engine, [sample for sample in fresh if sample.ok], time.perf_counter() - started)
+    speed = speed_of(engine, [sample for sample in fresh if sample.ok], time.perf_counter() - started)
     choices = [asdict(call) for call in engine.stats.calls] if len(engine.policy.shapes) > 1 else []
     return Results(
         [done[key] for key in order], manifest, speed, [traces[key] for key in order if key in traces], choices
     )
 
 
-def _speed(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
-    tokens, stats = sum(len(sample.token_ids) for sample in samples), engine.stats
-    decoded = tokens - len(samples)
-    return {
-        "tokens_per_second": tokens / seconds if tokens else None,
-        "decode_tokens_per_second": decoded / (seconds - stats.prefill_seconds) if decoded else None,
-        "seconds_per_round": stats.seconds_per_round,
-        "compile_seconds": stats.compile_seconds,
-        "timed_samples": len(samples),
-        "latency": stats.latency(),
-    }
+def _with_quality(
+    results: Results, decoder: Decoder, prompts: Sequence[Prompt], config: EngineConfig, measures: Measures
+) -> Results:
+    samples = results.samples
+    if measures.likelihood or not verifier_flag(decoder.verifier, "lossless"):
+        with_layers(decoder.target)
+        samples = quality.with_likelihood(samples, decoder, config)
+    if scorer := measures.find_scorer():
+        samples = quality.with_scores(samples, prompts, scorer)
+    return replace(results, samples=samples)
 
 
 def _beside_plain(results: Results, baseline: Results, decoder: Decoder) -> Results:
     for part in ("prompts", "settings", "target"):
         changes = differences(baseline.manifest[part], results.manifest[part])
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
-    pairs = zip(results.samples, baseline.samples, strict=True)
-    samples = [replace(ours, same_as_plain=ours.token_ids == theirs.token_ids) for ours, theirs in pairs]
-    speed = dict(results.speed)
-    for ratio, rate in (("speedup", "tokens_per_second"), ("decode_speedup", "decode_tokens_per_second")):
-        # Rates from a resumed run cover other samples than the baseline's, and do not compare.
-        if speed.get(rate) and baseline.speed.get(rate) and speed["timed_samples"] == baseline.speed["timed_samples"]:
-            speed[ratio] = speed[rate] / baseline.speed[rate]
-    if speed.get("seconds_per_round") and baseline.speed.get("seconds_per_round"):
-        speed["plain_steps_per_round"] = speed["seconds_per_round"] / baseline.speed["seconds_per_round"]
+    samples = [quality.beside_plain(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
+    speed = results.speed | ratios(results.speed, baseline.speed)
     if decoder.shape != PLAIN:
         speed["stage_seconds"] = stages = timing.stage_seconds(decoder, results)
         verify = stages["verify"] + stages["accept"]

@@ -1,5 +1,6 @@
 """Acceptance metrics. All of them are functions of the rows of samples.jsonl."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,26 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.engine.requests import Sample
+from jspec.evaluation.estimates import Estimate, ratio
 
 POSITION_BUCKET = 16
 LOOP_TOKENS, LOOP_REPEATS = 16, 3
-RESAMPLES = 2000
 
 
 def acceptance_length(samples: Iterable[Sample]) -> float | None:
     """Tokens emitted by rounds, divided by rounds, pooled over the samples. None with no rounds."""
     rounds = [count for sample in samples if sample.ok for count in sample.rounds]
     return sum(rounds) / len(rounds) if rounds else None
+
+
+def log_likelihood(sample: Sample) -> float | None:
+    """The mean of the target's log-probabilities of its tokens."""
+    return _mean(sample.logprobs or ())
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
 
 
 def is_looping(token_ids: Sequence[int]) -> bool:
@@ -53,24 +64,13 @@ def _totals(samples: Iterable[Sample]) -> dict[str, tuple[int, int]]:
     return {id: (sum(counts), len(counts)) for id, counts in rounds.items()}
 
 
-def _interval(columns: np.ndarray, statistic: Callable[..., np.ndarray]) -> tuple[float, float] | None:
-    """A seeded 95% percentile bootstrap over prompts, which are the rows of `columns`."""
-    if len(columns) < 2:
-        return None
-    from scipy import stats  # Slow to import, and `generate` never needs it.
-
-    def of_sums(*resampled: np.ndarray, axis: int) -> np.ndarray:
-        return statistic(*(np.maximum(column.sum(axis=axis), 1) for column in resampled))
-
-    rng = np.random.default_rng(0)
-    result = stats.bootstrap(
-        tuple(columns.T), of_sums, paired=True, n_resamples=RESAMPLES, batch=100, method="percentile", rng=rng
-    )
-    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+def _by_prompt(totals: Sequence[tuple[int, int]]) -> Estimate | None:
+    return ratio(*np.array(totals, float).reshape(-1, 2).T)
 
 
 def acceptance_interval(samples: Iterable[Sample]) -> tuple[float, float] | None:
-    return _interval(np.array([total for total in _totals(samples).values() if total[1]]), np.divide)
+    found = _by_prompt([total for total in _totals(samples).values() if total[1]])
+    return found.interval if found else None
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,12 @@ def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Diff
         f"A paired comparison needs the same prompts on both sides, but {len(differing)} differ, "
         f"such as {', '.join(differing[:3])}.",
     )
-    ours, theirs = acceptance_length(first), acceptance_length(second)
+    left, right = _totals(first), _totals(second)
+    ids = [id for id in left if left[id][1] or right[id][1]]
+    ours, theirs = (_by_prompt([side[id] for id in ids]) for side in (left, right))
     if ours is None or theirs is None:
         return Difference(None, None)
-    left, right = _totals(first), _totals(second)
-    columns = np.array([left[id] + right[id] for id in left if left[id][1] or right[id][1]])
-    return Difference(ours - theirs, _interval(columns, lambda a, b, c, d: a / b - c / d))
+    return Difference((ours - theirs).value, (ours - theirs).interval)
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
@@ -104,10 +104,12 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
     steady = [sample for sample in good if not is_looping(sample.token_ids)]
     compared = [sample.same_as_plain for sample in good if sample.same_as_plain is not None]
     experts = [count for sample in good for count in sample.experts or ()]
-    by_position = defaultdict(list)
+    by_position, by_context = defaultdict(list), defaultdict(list)
     for sample in good:
         for start, count in zip(np.cumsum([1, *sample.rounds]).tolist(), sample.rounds, strict=False):
             by_position[start - start % POSITION_BUCKET].append(count)
+            by_context[1 << (len(sample.prompt_ids) + start).bit_length() - 1].append(count)
+    reached = [int((rounds > depth).sum()) for depth in range(rounds.max(initial=1))]
 
     def by(key: Callable[[Sample], str | None]) -> dict[str, float | None]:
         return {name: acceptance_length(group) for name, group in _grouped(good, key).items()}
@@ -117,13 +119,20 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
         "acceptance_length": acceptance_length(good),
         "acceptance_interval": acceptance_interval(good),
         "acceptance_per_prompt": float(np.mean(per_prompt)) if per_prompt else None,
+        "acceptance_per_sample": _mean(acceptance_length([sample]) for sample in good),
         "acceptance_without_loops": acceptance_length(steady),
         "looping_share": 1 - len(steady) / len(good) if good else None,
         "identical_share": float(np.mean(compared)) if compared else None,
         "by_category": by(lambda sample: sample.category),
         "by_group": by(lambda sample: SPEC_BENCH_GROUPS[str(sample.category)]) if is_spec_bench else {},
-        "by_depth": [float((rounds > depth).mean()) for depth in range(1, rounds.max(initial=1))],
+        "by_depth": [count / len(rounds) for count in reached[1:]],
+        "conditional_by_depth": [deeper / count for count, deeper in itertools.pairwise(reached)],
         "by_position": {str(start): float(np.mean(counts)) for start, counts in sorted(by_position.items())},
+        "by_context": {str(start): float(np.mean(counts)) for start, counts in sorted(by_context.items())},
+        "log_likelihood": _mean(map(log_likelihood, good)),
+        "plain_log_likelihood": _mean(sample.plain_log_likelihood for sample in good),
+        "score": _mean(sample.score for sample in good),
+        "plain_score": _mean(sample.plain_score for sample in good),
         "samples": len(good),
         "errors": sum(sample.finish_reason == "error" for sample in samples),
         "cancelled": sum(sample.finish_reason == "cancelled" for sample in samples),

@@ -21,6 +21,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "font.size": 10,
 }
+_FOR_PAPERS = {"font.size": 7, "axes.titlesize": 7, "axes.linewidth": 0.6, "legend.columnspacing": 1.0}
 Series = Mapping[str, tuple[Sequence[Any], Sequence[Any]]]  # x and y by label.
 
 
@@ -34,13 +35,22 @@ def panels(count: int, height: float = 3.6, width: float = 5.0, **shared: Any) -
         yield figure, list(figure.subplots(1, count, squeeze=False, **shared)[0])
 
 
-def save(figure: "Figure", path: Path) -> None:
-    with atomic(path) as temporary, warnings.catch_warnings():
+def paper_style() -> contextlib.AbstractContextManager[None]:
+    import matplotlib
+
+    return matplotlib.rc_context(_STYLE | _FOR_PAPERS)
+
+
+def save(figure: "Figure", path: Path, exact_size: bool = False) -> None:
+    import matplotlib
+
+    # Venues refuse the default, Type 3 fonts. Type 42 is TrueType.
+    with atomic(path) as temporary, warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # With no date in it, the same results give the same file.
-        figure.savefig(
-            temporary, dpi=130, bbox_inches="tight", metadata={"CreationDate": None} if path.suffix == ".pdf" else None
-        )
+        metadata = {"CreationDate": None} if path.suffix == ".pdf" else None
+        size: Any = {"dpi": 200} if exact_size else {"dpi": 130, "bbox_inches": "tight"}
+        figure.savefig(temporary, metadata=metadata, **size)
 
 
 def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: str = "o", outside: bool = False) -> None:

@@ -13,10 +13,11 @@ from jspec.storage.files import PathLike, read_json, read_lines, write_json, wri
 
 FORMAT_VERSION = 1
 SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summary.json", "traces.jsonl", "choices.jsonl"
-INDEX_FILE = "experiment.json"
+INDEX_FILE, DETAILS_FILE, FINDINGS_FILE = "experiment.json", "rounds.jsonl", "diagnosis.json"
 SPEED_KEYS = (
     "tokens_per_second", "decode_tokens_per_second", "compile_seconds", "timed_samples", "speedup", "decode_speedup",
     "round_seconds", "stage_seconds", "seconds_per_round", "plain_steps_per_round", "latency",
+    "timings", "speed_intervals", "noisy",
 )  # fmt: skip
 
 
@@ -36,6 +37,10 @@ class Results:
     """The trees that a policy chose, call by call."""
     cell: dict[str, Any] = field(default_factory=dict)
     """The settings that set it apart within an experiment."""
+    details: list[dict[str, Any]] = field(default_factory=list)
+    """For each replayed or traced sample, why its rounds ended and how its tokens were ranked. Read by `Diagnosis`."""
+    findings: dict[str, Any] = field(default_factory=dict)
+    """The totals that `Diagnosis` reads."""
 
     def __repr__(self) -> str:
         acceptance = (
@@ -54,6 +59,7 @@ class Results:
                 "rounds": len(sample.rounds),
             }
             | {"acceptance_length": metrics.acceptance_length([sample])}
+            | {"log_likelihood": metrics.log_likelihood(sample), "score": sample.score}
             for sample in self.samples
         ]
 
@@ -92,14 +98,16 @@ class Results:
         """Write the results into `folder`."""
         folder = Path(folder)
         write_lines(folder / SAMPLES_FILE, (sample.to_json() for sample in self.samples))
-        for name, rows in ((TRACES_FILE, self.traces), (CHOICES_FILE, self.choices)):
+        for name, rows in ((TRACES_FILE, self.traces), (CHOICES_FILE, self.choices), (DETAILS_FILE, self.details)):
             if rows:
                 write_lines(folder / name, rows)
+        if self.findings:
+            write_json(folder / FINDINGS_FILE, {"format_version": FORMAT_VERSION, "findings": self.findings})
         write_json(folder / SUMMARY_FILE, self.summary)  # Last, since it marks the run as finished.
 
     @classmethod
-    def load(cls, folder: PathLike) -> "Results":
-        """The results in `folder`."""
+    def load(cls, folder: PathLike, details: bool = True) -> "Results":
+        """The results in `folder`. Leaving out their `details` saves memory."""
         folder = Path(folder)
         summary = read_json(folder / SUMMARY_FILE, FORMAT_VERSION)
         try:
@@ -112,17 +120,25 @@ class Results:
         )
         speed = {key: summary[key] for key in SPEED_KEYS if summary.get(key) is not None}
         traces, choices = (list(read_lines(folder / name)) for name in (TRACES_FILE, CHOICES_FILE))
-        return cls(samples, summary["manifest"], speed, traces, choices)
+        rows = list(read_lines(folder / DETAILS_FILE)) if details else []
+        diagnosis = read_json(folder / FINDINGS_FILE, FORMAT_VERSION) if (folder / FINDINGS_FILE).exists() else {}
+        return cls(samples, summary["manifest"], speed, traces, choices, {}, rows, diagnosis.get("findings", {}))
 
 
-def load_all(folder: Path) -> dict[str, Results]:
+def load_all(folder: Path, details: bool = True) -> dict[str, Results]:
     """The results by name in an experiment's folder, a run's folder, or a folder of runs."""
     require(folder.is_dir(), f"There is no folder {folder}.")
     if (folder / INDEX_FILE).exists():
         cells = read_json(folder / INDEX_FILE, FORMAT_VERSION).get("cells", [])
-        found = {cell["name"]: replace(Results.load(folder / cell["folder"]), cell=cell["settings"]) for cell in cells}
+        listed = [(cell["name"], folder / cell["folder"], cell["settings"]) for cell in cells]
     else:
         summaries = [*folder.glob(SUMMARY_FILE), *sorted(folder.glob(f"*/{SUMMARY_FILE}"))]
-        found = {path.resolve().parent.name: Results.load(path.parent) for path in summaries}
-    require(found, f"{folder} holds no finished results. Give the --out folder of `jspec bench` or `jspec run`.")
+        listed = [(path.resolve().parent.name, path.parent, {}) for path in summaries]
+    require(listed, f"{folder} holds no finished results. Give the --out folder of `jspec bench` or `jspec run`.")
+    found, numbers = {}, dict[int, int]()
+    for name, path, cell in listed:
+        found[name] = replace(Results.load(path, details), cell=cell)
+        for sample in found[name].samples:  # Equal numbers share one object, which saves most of a large grid's memory.
+            for own in (sample.prompt_ids, sample.token_ids, sample.text_ends or []):
+                own[:] = map(numbers.setdefault, own, own)
     return found

@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import rich.box
 import rich.console
@@ -18,6 +19,24 @@ _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasci
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"} | {c: "\\" + c for c in "&%$#_{}"}
 
 
+def one_line(text: object) -> str:
+    return printable(re.sub(r"\s", " ", str(text)))
+
+
+def for_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|$&~!#])", r"\\\1", text)
+
+
+def for_latex(text: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in text)
+
+
+def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
+    """Its cells are Markdown already."""
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
 @dataclass(frozen=True)
 class Table:
     """The first column names the rows."""
@@ -25,6 +44,11 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Mapping[str, Any]]) -> "Table":
+        header = list(dict.fromkeys(key for row in rows for key in row))
+        return cls(title, header, [[row.get(key) for key in header] for row in rows])
 
     def without_empty_columns(self) -> "Table":
         kept = [index for index in range(len(self.header)) if any(row[index] is not None for row in self.rows)]
@@ -36,7 +60,7 @@ class Table:
         def text(cell: Cell) -> str:
             if isinstance(cell, float):
                 return f"{cell:.3f}" if abs(cell) < 10 else f"{cell:.1f}"
-            return "" if cell is None else printable(re.sub(r"\s", " ", str(cell)))
+            return "" if cell is None else one_line(cell)
 
         return [[text(cell) for cell in row] for row in (self.header, *self.rows)]
 
@@ -51,9 +75,7 @@ class Table:
         (console if console.is_terminal else rich.console.Console(width=200)).print(table)
 
     def markdown(self) -> str:
-        header, *rows = ([re.sub(r"([\\`*_\[\]<>|$&~!#])", r"\\\1", cell) for cell in row] for row in self.text_rows())
-        rule = ["---", *["---:"] * (len(header) - 1)]
-        return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+        return markdown_table(*([for_markdown(cell) for cell in row] for row in self.text_rows()))
 
     def csv(self) -> str:
         def safe(cell: Cell) -> Cell:
@@ -65,9 +87,6 @@ class Table:
         return buffer.getvalue()
 
     def latex(self) -> str:
-        header, *rows = (
-            " & ".join("".join(_LATEX.get(char, char) for char in cell) for cell in row) + r" \\"
-            for row in self.text_rows()
-        )
+        header, *rows = (" & ".join(map(for_latex, row)) + r" \\" for row in self.text_rows())
         opening = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
         return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -159,13 +160,15 @@ class Shelf:
 
     root: Path
     chosen: Path | None = None
+    label: str = ""  # Goes in front of a new folder's hash, for people.
 
     def __fspath__(self) -> str:
         return str(self.chosen)
 
     def choose(self, header: str, version: int, identity: Mapping[str, Any]) -> Path:
-        self.chosen = self.root / digest(identity)
-        if not self.chosen.exists():  # An earlier jspec would have given it another name.
+        words = re.findall(r"[a-z0-9.]+", re.sub(r"\S*/", "", self.label.lower()))
+        self.chosen = self.root / f"{'-'.join(words)[:80]}-{digest(identity)}".lstrip("-.")
+        if not self.chosen.exists():  # An earlier jspec, or another experiment, may have given it another name.
             stored = stored_identities(self.root, header, version)
             self.chosen = next((folder for folder, found in stored if is_same(found, identity)), self.chosen)
         return self.chosen

@@ -1,16 +1,17 @@
 """A benchmark from options, and its repeat from a manifest."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from jspec.build import describe
 from jspec.common.errors import require
-from jspec.common.option_groups import flat_fields, from_flat, to_flat
+from jspec.common.option_groups import flat_fields, from_flat, group, to_flat
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.tally import BadRows
 from jspec.decode import Decoder
 from jspec.evaluation.evaluate import describe_prompts, evaluate
+from jspec.evaluation.measures import Measures
 from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
@@ -45,6 +46,7 @@ class BenchOptions(DecodingOptions):
     """Store every round's tree for this many samples."""
     baseline: bool = True
     """In a live run, also time plain decoding and the stages of a round."""
+    measures: Measures = group(Measures)
 
     def load_prompts(self) -> list[Prompt]:
         return load_prompts(
@@ -67,6 +69,7 @@ def bench(
     """`decoder` and `baseline` save loading or running again what the options describe."""
     require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
     prompts = options.load_prompts()
+    options.measures.check(prompts, options.replay)
     decoder = decoder or options.load(layers=not options.replay)
     origin = decoder.target.origin
     pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.model.target
@@ -83,6 +86,7 @@ def bench(
         trace=options.trace,
         out=out,
         options={key: value for key, value in flat.items() if key in own},
+        **asdict(options.measures),
     )
     if profile is not None:
         profile_rounds(decoder, results, profile)

@@ -32,7 +32,7 @@ from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
 from jspec.workflows.corpus_options import CorpusOptions
-from jspec.workflows.grid import Experiment, Point, distinguish, options_of, read_experiment
+from jspec.workflows.grid import NAME, Experiment, Point, distinguish, options_of, read_experiment
 from jspec.workflows.options import with_generation_config
 
 # Each compiled program holds memory maps, and a long grid would use up the system's allowance.
@@ -52,18 +52,22 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     experiment, out = read_experiment(Path(file)), Path(out)
     planned = list(_with_heads(experiment))
     shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
+    names = [_name(brief, shown) for brief in shown]
     cells = [
-        (_options(cell, _name(brief)), options_of(head, TrainConfig) if head else None)
-        for (cell, head), brief in zip(planned, shown, strict=True)
+        (_options(cell, name), options_of(head, TrainConfig) if head else None)
+        for (cell, head), name in zip(planned, names, strict=True)
     ]
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT_VERSION, {})
         before = {cell["name"]: out / cell["folder"] for cell in read_json(out / INDEX_FILE).get("cells", [])}
-        runner, index = _Runner(out, corpus), [{"name": _name(brief), "settings": brief} for brief in shown]
+        runner, index = (
+            _Runner(out, corpus),
+            [{"name": name, "settings": brief} for name, brief in zip(names, shown, strict=True)],
+        )
         for number, place in enumerate(_running_order(cells), start=1):
-            say(f"Cell {number} of {len(cells)}: {index[place]['name']}")
-            folder = runner.run(*cells[place], before.get(str(index[place]["name"])))
+            say(f"Cell {number} of {len(cells)}: {names[place]}")
+            folder = runner.run(*cells[place], names[place], before.get(names[place]))
             index[place]["folder"] = folder.relative_to(out).as_posix()
             if number % CELLS_IN_MEMORY == 0:
                 jax.clear_caches()
@@ -84,9 +88,13 @@ def _head_labels(head: Point, cell: Point) -> Point:
     return {f"head_{key}" if key in cell else key: value for key, value in head.items()}
 
 
-def _name(brief: Point) -> str:
-    rest = [f"{key} {value}" for key, value in brief.items() if key != "drafter"]
-    return ", ".join([str(brief["drafter"]), *rest])
+def _name(brief: Point, cells: list[Point]) -> str:
+    """A cell that is named adds only what sets it apart from the others of that name."""
+    if NAME in brief:
+        twins = [other for other in cells if other.get(NAME) == brief[NAME]]
+        own = [f"{key} {value}" for key, value in brief.items() if any(one.get(key) != value for one in twins)]
+        return ", ".join([brief[NAME], *own])
+    return ", ".join([str(brief["drafter"]), *(f"{key} {value}" for key, value in brief.items() if key != "drafter")])
 
 
 def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
@@ -122,12 +130,12 @@ def _options(cell: Point, name: str) -> BenchOptions:
     try:
         options = with_generation_config(options_of(cell, BenchOptions), given=cell)
         options.method.check()
-        options.load_prompts()
+        replayable = verifier_flag(find_verifier(options.method.verifier).build, "same_text")
+        replayable &= not (options.engine.adaptive or options.engine.speculate_up_to or options.settings.logprobs)
+        replay = cell.get("replay", replayable and options.measures.repeats == 1)
+        options.measures.check(options.load_prompts(), replay)
     except JspecError as error:
         raise JspecError(f"In the cell '{name}': {error}") from None
-    replayable = verifier_flag(find_verifier(options.method.verifier).build, "same_text")
-    replayable &= not (options.engine.adaptive or options.engine.speculate_up_to or options.settings.logprobs)
-    replay = cell.get("replay", replayable)
     return replace(options, replay=replay, recordings=options.recordings if replay else None)
 
 
@@ -138,7 +146,7 @@ class _Runner:
         # One target at a time, since two may not fit. Its layers are read when a cell first needs them.
         self._target = functools.lru_cache(maxsize=1)(lambda options: options.load_target(layers=False))
 
-    def run(self, options: BenchOptions, head: TrainConfig | None, before: Path | None) -> Path:
+    def run(self, options: BenchOptions, head: TrainConfig | None, name: str, before: Path | None) -> Path:
         """`before` is the folder that a cell of this name had in the last run."""
         target = self._target(options.model)
         if head is not None and self._corpus is not None:
@@ -150,8 +158,10 @@ class _Runner:
         prompts, settings, config = options.load_prompts(), options.settings, options.engine
         default_policy(decoder, config)
         beside_plain = options.baseline and not options.replay
-        _, identity = plan_run(decoder, prompts, settings, config, options.replay, options.trace, beside_plain)
-        folder = Shelf(self._out / "cells").choose(RUN_FILE, FORMAT_VERSION, identity)
+        _, identity = plan_run(
+            decoder, prompts, settings, config, options.replay, options.trace, beside_plain, options.measures
+        )
+        folder = Shelf(self._out / "cells", label=name).choose(RUN_FILE, FORMAT_VERSION, identity)
         if (folder / SUMMARY_FILE).exists():
             claim(folder / RUN_FILE, FORMAT_VERSION, identity)
             say("Already finished.")

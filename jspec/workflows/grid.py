@@ -20,6 +20,7 @@ from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.options import METHODS
 
 MAX_CELLS = 2000
+NAME = "name"  # The key of a [[bench]] table that names its cells.
 _STAGES = ("corpus", "train", "bench")
 _PATH_KEYS = (
     "target",
@@ -34,6 +35,7 @@ _PATH_KEYS = (
     "loss",
     "corpus",
     "growth",
+    "scorer",
 )
 
 Point = dict[str, Any]  # One value for each key. A method's own options have dotted keys.
@@ -65,8 +67,10 @@ def _expand(document: dict[str, Any], base: Path) -> Experiment:
         points: list[Point] = []
         for table in tables if isinstance(tables, list) else [tables]:
             require(isinstance(table, dict), f"{name} must be a table, written [{name}] or [[{name}]].")
-            _check_keys(table, cls, f"key in [{name}]")
-            points += _points(_flatten(inherited) | _flatten(table), cls, base)
+            _check_keys(table, cls, f"key in [{name}]", also=(NAME,) if cls is BenchOptions else ())
+            named = {NAME: table.pop(NAME)} if NAME in table else {}
+            require(all(isinstance(one, str) and one.strip() for one in named.values()), "name must be some text.")
+            points += (named | point for point in _points(_flatten(inherited) | _flatten(table), cls, base))
         return [point for index, point in enumerate(points) if point not in points[:index]]
 
     corpora, heads, cells = (
@@ -153,18 +157,21 @@ def options_of(point: Point, cls: type) -> Any:
     for key, value in point.items():
         table, dot, name = key.partition(".")
         nested[table] = nested.get(table, {}) | {name: value} if dot else value
+    nested.pop(NAME, None)
     return from_flat(cls, nested, "key")
 
 
 def distinguish(points: list[Point]) -> list[Point]:
-    """Each point with only what sets it apart from those that have the same keys, and its drafter."""
+    """Each point with only what sets it apart from those that have the same keys, its drafter and its name."""
     varied = {
         key for point in points for key in point if any(other.get(key, point[key]) != point[key] for other in points)
     }
-    brief = [{key: value for key, value in point.items() if key in varied or key == "drafter"} for point in points]
+    brief = [
+        {key: value for key, value in point.items() if key in varied or key in ("drafter", NAME)} for point in points
+    ]
     if any(brief.count(point) > 1 for point in brief):  # They differ only in whether a key is set.
         varied |= {key for point in points for key in point if any(key not in other for other in points)}
     return [
-        {key.split(".")[-1]: value for key, value in point.items() if key in varied or key == "drafter"}
+        {key.split(".")[-1]: value for key, value in point.items() if key in varied or key in ("drafter", NAME)}
         for point in points
     ]

@@ -88,6 +88,15 @@ def test_a_corpus_and_a_grid_of_heads_come_first(write, tmp_path):
     assert (tmp_path / "out/plots/against_steps.png").exists()
 
 
+def test_cells_can_be_named_and_their_folders_say_what_they_hold(write, tmp_path):
+    file = write('drafter = "ngram"\n[[bench]]\nname = "Ours/v2"\n[[bench]]\nname = "Sampled"\ntemperature = [0.5, 1]')
+    assert list(jspec.run_experiment(file, tmp_path / "out")) == [
+        "Ours/v2", "Sampled, temperature 0.5", "Sampled, temperature 1",
+    ]  # fmt: skip
+    folders = sorted(folder.name[:-17] for folder in (tmp_path / "out/cells").iterdir())
+    assert folders == ["sampled-temperature-0.5", "sampled-temperature-1", "v2"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -17,6 +17,7 @@ from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.beam import Beam
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
 from jspec.drafters.growth.coupling import coupled_log_probs
+from jspec.drafters.growth.following import Follow
 from pallas_kernels.top_k.reference import top
 
 
@@ -62,6 +63,8 @@ def grow(
     Returns:
         The tree, and the last carry.
     """
+    if isinstance(growth, Follow):
+        return growth.walk(shape, sampling, root, first, expand, carry)
     batch, width, fan, depth = len(root), shape.width, shape.most_children, shape.levels
     rule = growth or Beam()
     # Unless the rule is blind to what was drawn, it may not drop sampled children, so each level gets a budget.
@@ -95,7 +98,7 @@ def grow(
         """The scores, priorities and places of the nodes to expand."""
         priorities, places = top(level.priorities, width)
         scores = (
-            priorities if _is_by_score(rule) else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
+            priorities if is_by_score(rule) else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
         )
         if min_confidence is not None:
             confident = scores.max(axis=1, keepdims=True) >= jnp.log(min_confidence)
@@ -137,7 +140,7 @@ def grow(
     return _keep_best(root, levels, shape, by_budget, first.tokens, vocab_size), above[2]
 
 
-def _is_by_score(rule: Growth) -> bool:
+def is_by_score(rule: Growth) -> bool:
     return getattr(type(rule), "priority", None) is Beam.priority
 
 
@@ -145,7 +148,7 @@ def _priorities(
     rule: Growth, shape: TreeShape, depth: Array, tokens: Array, scores: Array, parent_scores: Array, of_parents: Array
 ) -> Array:
     """The rule's answer, made safe: an empty place has none, and no child's is above its parent's."""
-    if _is_by_score(rule):  # Scores have both properties already.
+    if is_by_score(rule):  # Scores have both properties already.
         return scores
     is_real, ranks = (
         scores > -jnp.inf,

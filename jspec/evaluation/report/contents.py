@@ -1,21 +1,27 @@
-"""What a report says: its tables, figures, cautions and the data of its viewer."""
+"""A report's plain tables, its cautions and the data of its viewer."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jspec.evaluation import plots
+from jspec.evaluation.estimates import Estimate
+from jspec.evaluation.report.factors import CONDITIONS, shortest_ends, words
+from jspec.evaluation.report.study import Entry, Runs, Study
 from jspec.evaluation.results import Results
 from jspec.evaluation.tables import Cell, Table
-from jspec.storage.identity import digest
 
-Runs = Mapping[str, Results]
 SHOWN_SAMPLES = 6
 
 
 def labelled(runs: Runs) -> dict[str, Results]:
-    return {name if run.lossless else f"{name} (lossy)": run for name, run in runs.items()}
+    """With short paths in the names of cells, and lossy runs marked."""
+    paths = {value for run in runs.values() for value in run.cell.values() if isinstance(value, str) and "/" in value}
+    short = shortest_ends(paths - {run.cell.get("name") for run in runs.values()})
+    pattern = "|".join(map(re.escape, sorted(short, key=len, reverse=True))) or "(?!)"
+    return {
+        re.sub(pattern, lambda found: short[found[0]], name) + ("" if run.lossless else " (lossy)"): run
+        for name, run in runs.items()
+    }
 
 
 def _percent(share: float | None) -> Cell:
@@ -24,7 +30,8 @@ def _percent(share: float | None) -> Cell:
 
 def headline(runs: Runs) -> Table:
     header = ["method", "acceptance length", "95% interval", "tokens/s", "decode tokens/s", "speed-up", "same as plain"]
-    header += ["experts per round", "prompts cut"]
+    header += ["experts per round", "prompts cut", "speed interval", "log-likelihood", "plain's log-likelihood"]
+    header += ["score", "plain's score"]
     rows = []
     for name, run in runs.items():
         summary = run.summary
@@ -40,9 +47,30 @@ def headline(runs: Runs) -> Table:
                 _percent(summary["identical_share"]),
                 summary["experts_per_round"],
                 summary["truncated_samples"] or None,
+                _speed_interval(summary),
+                *(summary[key] for key in ("log_likelihood", "plain_log_likelihood", "score", "plain_score")),
             ]
         )
     return Table("Results", header, rows).without_empty_columns()
+
+
+def _speed_interval(summary: Mapping[str, Any]) -> Cell:
+    """That of the speed-up, or with no baseline that of the tokens per second."""
+    intervals = summary["speed_intervals"] or {}
+    if interval := intervals.get("speedup") or intervals.get("tokens_per_second"):
+        return "{:.2f} to {:.2f}".format(*interval) + ", noisy" * summary["noisy"]
+    return "timed once" if summary["speedup"] and summary["manifest"]["drafter"]["name"] != "none" else None
+
+
+def with_factors(table: Table, study: Study) -> Table:
+    """The results table for a program to read: it gains the interval's ends and a column for each factor."""
+    keys = [*study.keys, "seed"]
+    rows = [
+        [*row, *(run.summary["acceptance_interval"] or (None, None)), *map(own.get, keys)]
+        for row, run, factors in zip(table.rows, study.runs.values(), study.factors.values(), strict=True)
+        for own in [factors | {"seed": run.cell.get("seed", run.manifest["settings"]["seed"])}]
+    ]
+    return Table(table.title, [*table.header, "low", "high", *keys], rows)
 
 
 def _details(runs: Runs) -> Table:
@@ -79,28 +107,29 @@ def stages(runs: Runs) -> Table:
     return Table("Milliseconds in a round", ["method", *names, "cost in plain steps"], rows).without_empty_columns()
 
 
-def _differences(runs: Runs) -> Table:
-    """Each method against the next best among those that had the same prompts."""
-    groups = defaultdict(list)
-    for name, run in runs.items():
-        if run.acceptance_length is not None:
-            groups[digest([(str(s.id), s.prompt_ids) for s in run.samples if s.turn == 0])].append(name)
+def _ends(estimate: Estimate | None) -> list[Cell]:
+    return [estimate.value, *(estimate.interval or (None, None))] if estimate else [None] * 3
+
+
+def _differences(study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> Table:
+    measures, own = ("acceptance", "likelihood", "score"), [key for key in study.keys if key not in CONDITIONS]
+    found = {entry: [entry.measure(name) for name in measures] for entry in {entry for pair in pairs for entry in pair}}
     rows: list[list[Cell]] = []
-    for names in groups.values():
-        for better, worse in itertools.pairwise(sorted(names, key=lambda name: -(runs[name].acceptance_length or 0))):
-            difference = runs[better].minus(runs[worse])
-            rows.append([better, worse, difference.value, *(difference.interval or (None, None))])
-    return Table(
-        "Paired differences in acceptance length, with 95% intervals",
-        ["method", "against", "difference", "low", "high"],
-        rows,
-    )
+    for ours, theirs in pairs:
+        differences = [a - b if a and b else None for a, b in zip(found[ours], found[theirs], strict=True)]
+        apart = ours.conditions != theirs.conditions  # Only if the user's baseline asks for that.
+        names = [study.label(entry, None if apart else own) for entry in (ours, theirs)]
+        at = None if apart else words(ours.conditions) or None
+        rows.append([*names, *_ends(differences[0]), at, *_ends(differences[1]), *_ends(differences[2])])
+    header = ["method", "against", "difference", "low", "high", "at"]
+    header += [f"{name}{end}" for name in ("log-likelihood", "score") for end in ("", " low", " high")]
+    return Table("Paired differences in acceptance length, with 95% intervals", header, rows).without_empty_columns()
 
 
-def tables(runs: Runs) -> dict[str, Table]:
+def tables(runs: Runs, study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> dict[str, Table]:
     found = {
         "results": headline(runs),
-        "differences": _differences(runs),
+        "differences": _differences(study, pairs),
         "groups": _breakdown(runs, "by_group", "Acceptance length by Spec-Bench group"),
         "categories": _breakdown(runs, "by_category", "Acceptance length by category"),
         "round": stages(runs),
@@ -109,52 +138,10 @@ def tables(runs: Runs) -> dict[str, Table]:
     return {name: table for name, table in found.items() if table.rows}
 
 
-def comparison(runs: Runs) -> Any:
-    summaries = [run.summary for run in runs.values()]
-    columns = {"acceptance length": [summary["acceptance_length"] for summary in summaries]}
-    if any(speeds := [summary["decode_tokens_per_second"] for summary in summaries]):
-        columns["decode tokens per second"] = speeds
-    return plots.bars(list(runs), columns, [summary["acceptance_interval"] for summary in summaries])
-
-
-def _sweeps(runs: Runs) -> dict[str, Any]:
-    """Acceptance against each number that an experiment swept, with a line per setting of the rest."""
-    figures = {}
-    cells = [(run.cell, run) for run in runs.values() if run.acceptance_length]
-    for key in dict.fromkeys(key for cell, _ in cells for key, value in cell.items() if type(value) in (int, float)):
-        series = defaultdict(list)
-        for cell, run in cells:
-            if type(cell.get(key)) in (int, float):
-                rest = ", ".join(f"{name} {value}" for name, value in cell.items() if name != key)
-                series[rest + ("" if run.lossless else " (lossy)")].append((cell[key], run.acceptance_length))
-        curves = {name: tuple(zip(*sorted(points), strict=True)) for name, points in series.items() if len(points) > 1}
-        if curves:
-            figures[f"against_{key}"] = plots.lines(curves, key, "acceptance length")
-    return figures
-
-
-def figures(runs: Runs) -> dict[str, Any]:
-    found = {"comparison": comparison(runs), **_sweeps(runs)}
-    drafted = {name: run.summary for name, run in runs.items() if run.summary["by_depth"]}
-    if drafted:
-        depths = {name: (range(1, len(s["by_depth"]) + 1), s["by_depth"]) for name, s in drafted.items()}
-        places = {
-            name: (list(map(int, s["by_position"])), list(s["by_position"].values())) for name, s in drafted.items()
-        }
-        found["by_depth"] = plots.lines(depths, "depth", "share of rounds that accept a node this deep", floor=0)
-        found["by_position"] = plots.lines(places, "position in the output", "acceptance length")
-    chosen = {
-        name: ([c["at"] for c in run.choices], [c["shape"]["nodes"] for c in run.choices])
-        for name, run in runs.items()
-        if run.choices
-    }
-    if chosen:
-        found["choices"] = plots.lines(chosen, "seconds", "nodes in the chosen tree (1 is plain)")
-    return found
-
-
 def notes(runs: Runs) -> list[str]:
     found = []
+    if (sets := len({run.manifest["prompts"]["digest"] for run in runs.values()})) > 1:
+        found.append(f"These runs are on {sets} different sets of prompts. Only those on the same set are paired.")
     for name, run in runs.items():
         if not run.lossless:
             found.append(f"{name}: this verifier changes the output distribution, so its acceptance does not compare.")

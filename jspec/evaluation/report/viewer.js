@@ -46,7 +46,8 @@ function showRound(index) {
   if (!entry) return;
   round = index;
   const total = sample.trace.rounds.length;
-  byId("caption").textContent = `Round ${round + 1} of ${total} emitted ${entry.emitted.map(spell).join(" ")}`;
+  const cause = sample.trace.causes ? `, and ended by ${sample.trace.causes[round]}` : "";
+  byId("caption").textContent = `Round ${round + 1} of ${total} emitted ${entry.emitted.map(spell).join(" ")}${cause}`;
   byId("previous").disabled = round === 0;
   byId("next").disabled = round === total - 1;
   [...byId("output").children].forEach((span, place) => span.classList.toggle("current", place === round + 1));

@@ -1,0 +1,1 @@
+"""Why a drafter fails: `survey` measures, `findings` counts, and `answers` is what users call."""

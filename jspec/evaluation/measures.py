@@ -1,0 +1,51 @@
+"""What a run measures besides its rounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from jspec.common.errors import require, unknown
+from jspec.core import plugins
+from jspec.data.prompt import Prompt
+from jspec.evaluation.scorers import SCORERS, Scorer, final_number
+from jspec.storage.fingerprints import fingerprint
+from jspec.storage.identity import Fields, digest, options_of
+
+Diagnose = Literal["off", "causes", "all"]
+
+
+@dataclass(frozen=True)
+class Measures:
+    repeats: int = 1
+    """Time the run this many times, in turns with plain decoding, for an interval around its speed."""
+    scorer: str | None = None
+    """Score each last turn against the prompt's answer: exact, number, or path/file.py:function."""
+    likelihood: bool = False
+    """Also measure the target's log-likelihood of each output. A lossy verifier's is always measured."""
+    diagnose: Diagnose = "causes"
+    """causes notes why each replayed or traced round ended. all needs --replay, and also drafts at every position,
+    for ceilings and for every smaller budget of nodes."""
+
+    def __post_init__(self) -> None:
+        require(self.repeats >= 1, f"repeats must be at least 1, not {self.repeats}.")
+        if self.diagnose not in get_args(Diagnose):
+            raise unknown("diagnose", self.diagnose, get_args(Diagnose))
+
+    def find_scorer(self) -> Scorer | None:
+        return plugins.find("scorer", self.scorer, SCORERS).build if isinstance(self.scorer, str) else self.scorer
+
+    def check(self, prompts: Sequence[Prompt], replay: bool) -> None:
+        require(not replay or self.repeats == 1, "A replay has no speed, so it takes no repeats.")
+        require(replay or self.diagnose != "all", "diagnose 'all' needs a recording. Add --replay.")
+        if self.find_scorer():
+            answers = {prompt.id: prompt.answer for prompt in prompts if prompt.answer is not None}
+            require(answers, "A scorer needs prompts with an `answer`, and none of these has one.")
+            for id, answer in answers.items() if self.scorer == "number" else ():
+                require(final_number(answer) is not None, f"The answer of prompt {id!r} has no number to score by.")
+
+    def identity(self, prompts: Sequence[Prompt]) -> Fields:
+        found: Any = options_of(self)
+        if scorer := self.find_scorer():
+            answers = digest([prompt.answer for prompt in prompts])
+            found["scorer"] = {"name": getattr(scorer, "__name__", None), "answers": answers, **fingerprint(scorer)}
+        return found

@@ -1,0 +1,214 @@
+"""Runs as one study: an entry for each method at each setting, with the runs of its seeds taken together."""
+
+import functools
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jspec.common.errors import require, unknown
+from jspec.data.prompts import SPEC_BENCH_GROUPS
+from jspec.evaluation import metrics
+from jspec.evaluation.estimates import RESAMPLES, Estimate, ratio
+from jspec.evaluation.report.factors import CONDITIONS, SEEDS, Factors, factors_of, words
+from jspec.evaluation.results import Results
+
+Runs = Mapping[str, Results]
+MEASURES = {
+    "acceptance": "acceptance length",
+    "per_sample": "acceptance length per sample",
+    "speedup": "speed-up",
+    "likelihood": "log-likelihood per token",
+    "score": "task score",
+}
+_OF_A_SAMPLE: dict[str, Callable[[Any], float | None]] = {
+    "per_sample": lambda sample: metrics.acceptance_length([sample]),
+    "likelihood": metrics.log_likelihood,
+    "score": lambda sample: sample.score,
+    "plain_likelihood": lambda sample: sample.plain_log_likelihood,
+    "plain_score": lambda sample: sample.plain_score,
+}
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """A number for each round of a run."""
+
+    prompt: np.ndarray
+    emitted: np.ndarray
+    position: np.ndarray
+    context: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    factors: Factors
+    runs: Sequence[Results]
+
+    @property
+    def lossless(self) -> bool:
+        return self.runs[0].lossless
+
+    @property
+    def conditions(self) -> Factors:
+        return {key: value for key, value in self.factors.items() if key in CONDITIONS}
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {id: place for place, id in enumerate(dict.fromkeys(str(one.id) for one in self.runs[0].samples))}
+
+    @functools.cached_property
+    def rounds(self) -> list[Rounds]:
+        def of(run: Results) -> Rounds:
+            samples = [sample for sample in run.samples if sample.ok]
+            sizes = [len(sample.rounds) for sample in samples]
+            emitted = np.array([count for sample in samples for count in sample.rounds], np.int16)
+            starts = [at for one in samples for at in [*itertools.accumulate([1, *one.rounds])][:-1]]
+            prompt = np.repeat(np.array([self._places[str(one.id)] for one in samples], np.int32), sizes)
+            before = np.repeat(np.array([len(sample.prompt_ids) for sample in samples], np.int32), sizes)
+            return Rounds(prompt, emitted, np.array(starts, np.int32), before + np.array(starts, np.int32))
+
+        return [of(run) for run in self.runs]
+
+    def parts(self, by: str) -> dict[str, np.ndarray]:
+        """The places of the prompts in each "category" or "group". Only Spec-Bench's groups are not its categories."""
+        categories = {self._places[str(sample.id)]: sample.category for sample in self.runs[0].samples}
+        grouped = by == "group" and all(category in SPEC_BENCH_GROUPS for category in categories.values())
+        found = defaultdict(list)
+        for place, category in categories.items():
+            found[SPEC_BENCH_GROUPS[str(category)] if grouped else category or "all"].append(place)
+        return {name: np.array(places) for name, places in found.items()}
+
+    def measure(self, name: str, part: np.ndarray | None = None) -> Estimate | None:
+        """One of `MEASURES`, on all prompts or on a `part` of them. None if the runs lack it."""
+        if name == "speedup":
+            return self._speedup() if part is None else None
+        if name == "acceptance":
+            return self.over_rounds(lambda rounds: (rounds.emitted, np.ones(len(rounds.emitted))), part)
+        sums = np.zeros((len(self.runs), 2, len(self._places)))
+        for own, run in zip(sums, self.runs, strict=True):
+            for sample in run.samples:
+                if sample.ok and (value := _OF_A_SAMPLE[name](sample)) is not None:
+                    own[:, self._places[str(sample.id)]] += value, 1
+        return self._pooled(sums, part)
+
+    def over_rounds(self, sides: Callable[[Rounds], Any], part: np.ndarray | None = None) -> Estimate | None:
+        """The ratio of two sums over rounds, whose terms `sides` gives."""
+        sums = [[np.bincount(one.prompt, side, len(self._places)) for side in sides(one)] for one in self.rounds]
+        return self._pooled(np.array(sums, float), part)
+
+    def _pooled(self, sums: np.ndarray, part: np.ndarray | None) -> Estimate | None:
+        is_whole = part is None or len(part) == len(self._places)
+        sums, stream = (sums, 0) if part is None or is_whole else (sums[..., part], zlib.crc32(part.tobytes()))
+        found = ratio(sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0), stream)
+        weights = np.array([str(run.manifest["drafter"].get("weights")) for run in self.runs])
+        heads = tuple(sorted(set(weights.tolist())))
+        if found is None or len(heads) == 1:
+            return found
+        above, below = np.array([sums[weights == head].sum(axis=(0, 2)) for head in heads]).T
+        return replace(found, by_head={heads: above / below}) if below.all() else found
+
+    def _speedup(self) -> Estimate | None:
+        from scipy import stats
+
+        timings = [timing for run in self.runs for timing in run.speed.get("timings") or [run.speed]]
+        if not (logs := np.log([timing["speedup"] for timing in timings if timing.get("speedup")])).size:
+            return None
+        if len(logs) == 1:
+            return Estimate(float(np.exp(logs[0])), None)
+        # Student's distribution stands in for resamples, shuffled so that separate timings add up as independent.
+        spread = stats.t.ppf((np.arange(RESAMPLES) + 0.5) / RESAMPLES, len(logs) - 1) * stats.sem(logs)
+        shuffled = np.random.default_rng(zlib.crc32(logs.tobytes())).permutation(spread)
+        return Estimate(float(np.exp(logs.mean())), np.exp(logs.mean() + shuffled))
+
+
+class Study:
+    def __init__(self, runs: Runs):
+        require(runs, "There are no results to report.")
+        self.runs, self.factors = runs, factors_of(runs)
+        alike = defaultdict(list)
+        for name, factors in self.factors.items():
+            alike[frozenset(factors.items())].append(name)
+        self.entries = []
+        for names in alike.values():
+            if len({_seeds(runs[name]) for name in names}) == len(names):
+                self.entries.append(Entry(self.factors[names[0]], [runs[name] for name in names]))
+            else:  # Something that no factor shows sets them apart.
+                for name in names:
+                    self.factors[name] = {"name": name} | self.factors[name] | {"name": name}
+                    self.entries.append(Entry(self.factors[name], [runs[name]]))
+        self.keys = list(dict.fromkeys(key for entry in self.entries for key in entry.factors))
+
+    def check_factors(self, names: Iterable[str], also: Sequence[str] = ()) -> None:
+        for name in names:
+            require(name not in SEEDS, f"{name} is not a factor: the runs of several seeds are taken together.")
+            if name not in (*self.keys, *also):
+                raise unknown("factor", name, [*self.keys, *also])
+
+    def label(self, entry: Entry, keys: Iterable[str] | None = None) -> str:
+        """Its factors among `keys`. A name stands for all that the entries of that name share."""
+        own = {key: entry.factors[key] for key in (self.keys if keys is None else keys) if key in entry.factors}
+        if "name" in own:
+            twins = [other.factors for other in self.entries if other.factors.get("name") == own["name"]]
+            own = {"name": own["name"]} | {k: v for k, v in own.items() if any(twin.get(k) != v for twin in twins)}
+        return words(own) + ("" if entry.lossless else " (lossy)")
+
+    def matching(self, wanted: Mapping[str, Any]) -> list[Entry]:
+        """The entries with these values, which may be given as text."""
+        self.check_factors(wanted)
+        found = [one for one in self.entries if all(_is(one.factors.get(k), value) for k, value in wanted.items())]
+        had = {
+            key: dict.fromkeys(str(one.factors[key]) for one in self.entries if key in one.factors) for key in wanted
+        }
+        choices = "; ".join(f"{key} is {' or '.join(values)}" for key, values in had.items())
+        require(found, f"No cell has {', '.join(f'{key}={value}' for key, value in wanted.items())}. Here {choices}.")
+        return found
+
+    def pairs(self, baseline: Mapping[str, Any] | None = None) -> list[tuple[Entry, Entry]]:
+        """Each entry with the `baseline` entry at its own settings. With none, all that differ in one way only."""
+        if not baseline:
+            drafting = [entry for entry in self.entries if entry.factors["drafter"] != "none"]
+            drafting = drafting if len(drafting) > 1 else self.entries
+            return [(second, first) for first, second in itertools.combinations(drafting, 2) if _adjoin(first, second)]
+        bases = self.matching(baseline)
+        settings = [
+            key for key in self.keys if key not in baseline and len({one.factors.get(key) for one in bases}) > 1
+        ]
+        found = []
+        for entry in (entry for entry in self.entries if entry not in bases):
+            on_its_prompts = [base for base in bases if base.factors.get("prompts") == entry.factors.get("prompts")]
+            require(
+                on_its_prompts,
+                f"'{self.label(entry)}' and the baseline ran on different prompts, so they cannot be paired. "
+                "Run the baseline on those prompts too, or report the runs apart.",
+            )
+            shared = [key for key in (*settings, *CONDITIONS) if key in entry.factors and key not in baseline]
+            found += [(entry, base) for base in on_its_prompts if _agree(entry, base, shared)]
+        require(found or len(bases) == len(self.entries), "No cell has a baseline at its own settings.")
+        return found
+
+
+def _seeds(run: Results) -> tuple[Any, ...]:
+    return run.manifest["settings"]["seed"], *(run.cell.get(key) for key in SEEDS)
+
+
+def _is(value: Any, wanted: Any) -> bool:
+    try:
+        return value is not None and (str(value).casefold() == str(wanted).casefold() or float(value) == float(wanted))
+    except (ValueError, TypeError):
+        return False
+
+
+def _agree(first: Entry, second: Entry, keys: Iterable[str]) -> bool:
+    return all(first.factors[k] == second.factors[k] for k in keys if k in first.factors and k in second.factors)
+
+
+def _adjoin(first: Entry, second: Entry) -> bool:
+    """Whether they differ in one way. All the bounds of the tree count as one, and so does the kind of drafter."""
+    ways = {"depth": "nodes", "width": "nodes", "arch": "drafter", "draft": "drafter", "arch_options": "drafter"}
+    differing = {ways.get(key, key) for key in first.factors if key != "name" and not _agree(first, second, [key])}
+    return len(differing) <= 1 and not differing & {*CONDITIONS}

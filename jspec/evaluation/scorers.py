@@ -1,0 +1,43 @@
+"""Score an output against a prompt's answer. Nothing that a model wrote is ever run."""
+
+import re
+import string
+from collections.abc import Callable
+from fractions import Fraction
+
+Scorer = Callable[[str, str], float]  # (the output's text, the answer) -> a score, where more is better.
+
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100}|(?=\.\d))(?:\.\d{1,100})?(?:/[1-9]\d{0,99})?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_FINAL = re.compile(r"####|\\boxed|answer is|answer:", re.IGNORECASE)
+
+
+def exact(text: str, answer: str) -> float:
+    """Equal, but for letter case, spacing, and quotes or a full stop around it."""
+
+    def bare(words: str) -> list[str]:
+        return words.casefold().strip(string.whitespace + "\"'`*").rstrip(".!").split()
+
+    return float(bare(text) == bare(answer))
+
+
+def number(text: str, answer: str) -> float:
+    """The same final number, to one part in a million."""
+    ours, theirs = final_number(text), final_number(answer)
+    return float(ours is not None and theirs is not None and abs(ours - theirs) <= abs(theirs) / 10**6)
+
+
+def final_number(text: str) -> Fraction | None:
+    """The first number after the last mark of an answer, such as GSM8K's ####, or else the last number of all."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("$", "").replace("{,}", ",")
+    *before, ending = _FINAL.split(text)
+    found = (before and _NUMBER.findall(ending)[:1]) or _NUMBER.findall(text)
+    if not found:
+        return None
+    above, _, below = found[-1].replace(",", "").partition("/")
+    return Fraction(above) / int(below or 1)
+
+
+SCORERS: dict[str, Scorer] = {"exact": exact, "number": number}
