@@ -9,6 +9,7 @@ from jspec.data.corpus import Corpus
 from jspec.devices.kernels import platform_line
 from jspec.training.config import TrainConfig
 from jspec.training.hosts import Hosts
+from jspec.training.recipes import refuse_overridden
 from jspec.training.train import train
 from jspec.workflows.options import TargetOptions
 
@@ -32,6 +33,8 @@ class Train:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Train, "train", arguments)
+    flags = (word[2:].partition("=")[0].removeprefix("arch.no-") for word in arguments if word.startswith("--"))
+    refuse_overridden(options.config, {flag.replace("-", "_") for flag in flags})
     options.hosts.connect()
     corpora = [Corpus.load(folder) for folder in options.corpus]
     corpus = corpora[0] if len(corpora) == 1 and not options.weights else Corpus.mix(corpora, options.weights)

@@ -6,11 +6,11 @@ prompt, so resampling covers it. A seed of training moves all prompts together, 
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-RESAMPLES = 2000
+RESAMPLES, FEW_PROMPTS = 2000, 30
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,18 @@ def ratio(above: np.ndarray, below: np.ndarray, stream: int = 0) -> Estimate | N
         return Estimate(value, None)
     tops, bottoms = (np.einsum("rp,p->r", _times_drawn(len(below), stream), column) for column in (above, below))
     return Estimate(value, np.where(bottoms > 0, tops / np.maximum(bottoms, 1), value))
+
+
+def widened(estimate: Estimate, prompts: int) -> Estimate:
+    """A bootstrap on few prompts is too narrow, so it is stretched to the width of Student's interval."""
+    if estimate.resampled is None or prompts >= FEW_PROMPTS:
+        return estimate
+    if prompts < 2:
+        return replace(estimate, resampled=None)
+    from scipy import stats
+
+    stretch = np.sqrt(prompts / (prompts - 1)) * stats.t.ppf(0.975, prompts - 1) / stats.norm.ppf(0.975)
+    return replace(estimate, resampled=estimate.value + stretch * (estimate.resampled - estimate.value))
 
 
 @functools.lru_cache(maxsize=16)

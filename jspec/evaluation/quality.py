@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from jspec.common.console import progress
 from jspec.common.errors import require
 from jspec.data.prompt import Prompt
@@ -35,7 +37,7 @@ def with_scores(samples: Sequence[Sample], prompts: Sequence[Prompt], scorer: Sc
         if answer is None or sample.text is None or not sample.ok:
             return sample
         score = scorer(sample.text, answer)
-        is_number = isinstance(score, numbers.Real) and math.isfinite(score)
+        is_number = isinstance(score, numbers.Real | np.bool_) and math.isfinite(score)
         require(is_number, f"The scorer must return a finite number, and gave {score!r:.40} for prompt {sample.id!r}.")
         return replace(sample, score=float(score))
 

@@ -8,17 +8,17 @@ from fractions import Fraction
 Scorer = Callable[[str, str], float]  # (the output's text, the answer) -> a score, where more is better.
 
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100}|(?=\.\d))(?:\.\d{1,100})?(?:/[1-9]\d{0,99})?"
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100}|(?=\.\d))(?:\.\d{1,100})?(?:[eE][+-]?\d{1,2}\b)?(?:/[1-9]\d{0,99})?"
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_FINAL = re.compile(r"####|\\boxed|answer is|answer:", re.IGNORECASE)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_FINAL = re.compile(r"####(?=\s*-?\.?\d[^\n]*\s*\Z)|\\boxed|answer is|answer:", re.IGNORECASE)
 
 
 def exact(text: str, answer: str) -> float:
     """Equal, but for letter case, spacing, and quotes or a full stop around it."""
 
     def bare(words: str) -> list[str]:
-        return words.casefold().strip(string.whitespace + "\"'`*").rstrip(".!").split()
+        return words.casefold().strip(string.whitespace + "\"'`*.!").split()
 
     return float(bare(text) == bare(answer))
 

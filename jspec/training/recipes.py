@@ -1,9 +1,11 @@
 """The best known options for an EAGLE-3 head, in one word."""
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 from jspec.common.console import say
+from jspec.common.errors import require
 from jspec.heads.eagle import Eagle3Config, can_be_wired
 from jspec.models.model import Model
 from jspec.storage.identity import options_of
@@ -39,3 +41,16 @@ def with_recipe(config: TrainConfig, target: Model) -> TrainConfig:
     listed = ", ".join(f"{key} {value}" for key, value in (chosen | of_head).items())
     say(f"The recipe {config.recipe} sets {listed or 'nothing'}.")
     return replace(config, recipe=None, arch_options=config.arch_options | of_head, **chosen)
+
+
+def refuse_overridden(config: TrainConfig, given: Container[str]) -> None:
+    """A config cannot tell a default that was typed from one that was not, but a command line or a file can."""
+    for key, value in _OPTIONS.get(config.recipe or "", {}).items():
+        require(
+            key not in given or getattr(config, key) != getattr(TrainConfig, key),
+            f"The recipe {config.recipe} would replace this {key} with {value}. Leave one of the two out.",
+        )
+    require(
+        config.recipe != "small" or "wired" not in given or config.arch_options.get("wired"),
+        "The recipe small would turn wired on. Leave one of the two out.",
+    )

@@ -82,6 +82,42 @@ def test_intervals_over_three_seeds_cover_the_truth_about_95_times_in_100(key, s
     assert 0.9 <= np.mean(covered) <= 0.99
 
 
+def test_an_interval_on_four_prompts_covers_about_as_often():
+    rng = np.random.default_rng(0)
+    truth = np.mean(sum(np.linspace(0.3, 0.7, 1000) ** depth for depth in range(5)))
+    runs = (simulated({"drafter": "e"}, rng.uniform(0.3, 0.7, 4), rng) for _ in range(200))
+    intervals = [Study({"": run}).entries[0].measure("acceptance").interval for run in runs]
+    assert 0.9 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.99
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "paired"),
+    [
+        ("target", {"system": "Be brief"}, False),
+        ("target", {"weights": "other"}, False),
+        ("engine", {"batch_size": 8}, False),
+        ("verifier", {"options": {"top_k": 2}}, True),
+        ("drafter", {"weights": "other"}, True),
+        ("tree", {"nodes": 4}, True),
+    ],
+)
+def test_runs_that_differ_in_more_than_a_seed_are_never_pooled_or_paired_across_conditions(part, change, paired):
+    first, second = (simulated({"drafter": "eagle", "seed": seed}, [0.5] * 3) for seed in (0, 1))
+    assert len(Study({"a": first, "b": second}).entries) == 1
+    second.manifest[part] = second.manifest.get(part, {}) | change
+    study = Study({"a": first, "b": second})
+    assert len(study.entries) == 2 and len(study.pairs()) == paired
+
+
+def test_named_cells_are_paired_and_a_whole_number_is_the_same_setting():
+    runs = {}
+    for drafter, temperature in itertools.product(("eagle", "ngram"), (0, 1)):
+        cell = {"name": f"{drafter}{temperature}", "drafter": drafter, "temperature": float(temperature)}
+        runs[cell["name"]] = simulated(cell, [0.5] * 3)
+    runs["eagle0"].cell["temperature"] = 0
+    assert len(Study(runs).pairs({"drafter": "ngram"})) == len(jspec.paper_table(runs).blocks) == 2
+
+
 def test_the_variance_of_training_cancels_between_trees_of_the_same_heads():
     runs = {
         (seed, nodes): simulated({"drafter": "e", "head_seed": seed, "nodes": nodes}, [seed / 4] * 9, weights=seed)
@@ -110,7 +146,7 @@ def test_a_plot_on_the_users_axes_keeps_each_methods_colour(grid):
 def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, drafter, prompts in (("a", "eagle", "set"), ("b", "ngram", "set"), ("c", "model", "other")):
-        simulated({"drafter": drafter}, [CHANCES[drafter]] * 6, prompts=prompts).save(name)
+        simulated({"drafter": drafter}, [CHANCES[drafter]] * 30, prompts=prompts).save(name)
 
 
 @pytest.mark.usefixtures("folders")

@@ -85,6 +85,9 @@ def test_a_verifier_reads_hidden_states_and_carries_state_that_starts_anew_for_e
         ("The answer is 18. That took 3 steps.", "18", 1),
         (r"So \boxed{\frac{1}{2}}", "0.5", 1),
         ("It falls to -3", "3", 0),
+        ("0.00001", "1e-05", 1),
+        (r"\boxed{\frac{-1}{2}}", "-0.5", 1),
+        ("#### 1. Add them\nThat makes 42.", "42", 1),
         ("10-3", "3", 1),
         ("about .5", "1/2", 1),
         ("1,2,3", "123", 0),
@@ -97,7 +100,7 @@ def test_numeric_answers(text, answer, score):
 
 
 def test_exact_answers_and_bad_input():
-    assert (exact(' "New  york."\n', "New York"), exact("New York City", "New York")) == (1, 0)
+    assert (exact(' "New  york".\n', "New York"), exact("New York City", "New York")) == (1, 0)
     for prompts, options, message in (
         (["hi"], {"scorer": "exact"}, "none of these has one"),
         (ROWS, {"scorer": "number"}, "prompt 0 has no number"),

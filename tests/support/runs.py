@@ -21,7 +21,7 @@ def simulated(cell, chances, rng=None, *, weights="w", lossless=True, prompts="s
         "tree": {"depth": 4, "width": 4, "nodes": cell.get("nodes", 16)},
         "settings": {"seed": cell.get("seed", 0), "temperature": cell.get("temperature", 0.0)},
         "prompts": {"count": len(samples), "digest": f"{prompts}{len(samples)}"},
-        "options": {"prompts": prompts},
+        "options": {"prompts": prompts, "depth": None, "width": None, "nodes": cell.get("nodes")},
         "dtype": "float32",
         "device": "cpu",
         "in_training_corpus": [],

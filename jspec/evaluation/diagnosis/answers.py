@@ -34,7 +34,7 @@ class Diagnosis:
     def __repr__(self) -> str:
         return f"Diagnosis({self.results!r})"
 
-    def _found(self, key: str, flags: str = "--replay or --trace N") -> Any:
+    def _found(self, key: str, flags: str = "--replay or --trace N, and no --diagnose off") -> Any:
         require(
             self.results.findings.get(key),
             f"This run has no {key.replace('_', ' ')}. Run it again in a new folder, with a drafter and {flags}.",
@@ -124,10 +124,15 @@ class Diagnosis:
 
     def _samples(self) -> Iterator[tuple[Sample, dict[str, Any], Rows]]:
         self._found("causes")
+        require(self.results.details, "These results were loaded without their details. Load them with details=True.")
         samples = {key_of(sample): sample for sample in self.results.samples}
+        cell = {
+            f"cell_{key}" if key in ("depth", "rank", "category") else key: one
+            for key, one in self.results.cell.items()
+        }
         for details in self.results.details:
             sample = samples[str(details["id"]), details["turn"]]
-            shared = self.results.cell | {"id": sample.id, "turn": sample.turn, "category": sample.category}
+            shared = cell | {"id": sample.id, "turn": sample.turn, "category": sample.category}
             starts = itertools.accumulate([1, *sample.rounds[:-1]])
             yield sample, details, [shared | {"round": index, "position": at} for index, at in enumerate(starts)]
 

@@ -47,13 +47,13 @@ class Findings:
             cause = "stop" if index == len(sample.rounds) - 1 else self._cause(count, row["ranks"][-1])
             row["causes"].append(cause)
             self._causes[sample.category, count, cause] += 1
-            if cause not in ("stop", "depth"):
+            if cause != "stop" and count <= self._shape.levels:
                 self._missed[sample.token_ids[last], cause] += 1
         return row
 
     def _cause(self, count: int, rank: int | None) -> str:
         if count > self._shape.levels:
-            return "depth"
+            return "depth" if self._shape.levels == self._shape.depth else "pruned"  # Too few nodes to go deeper.
         # With no ranks, the tree is all that the drafter is known to have proposed.
         return "width" if rank is None or rank >= self._shape.width else "vocabulary" if rank == UNSAYABLE else "pruned"
 

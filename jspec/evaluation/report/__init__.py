@@ -46,12 +46,16 @@ def write_report(
     study = Study(load_all(folder, details=False) if results is None else results)
     runs, pairs = contents.labelled(study.runs), study.pairs(baseline)
     papers = {measure: table_of(study, rows, columns, measure) for measure in MEASURES}
-    papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items() if one.rows}
+    papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
     tables, diagnosis = contents.tables(runs, study, pairs), diagnoses.tables(runs, costs)
     for name, table in (papers | tables | diagnosis).items():
+        if not table.rows:
+            _remove(folder / "tables", name, "md", "csv", "tex")
+            continue
         as_data = contents.with_factors(tables[name], study) if name == "results" else table
         for suffix, text in (("md", table.markdown()), ("csv", as_data.csv()), ("tex", table.latex())):
             write_text(folder / "tables" / f"{name}.{suffix}", text)
+    papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
     images, left_out = _write_plots(study, folder / "plots")
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
@@ -61,6 +65,16 @@ def write_report(
     )  # fmt: skip
     write_text(folder / PAGE, page)
     return folder / PAGE
+
+
+def _with_rows(tables: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def _remove(folder: Path, name: str, *suffixes: str) -> None:
+    """What an earlier report left under this name would pass for this one's."""
+    for suffix in suffixes:
+        (folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
 def _write_plots(study: Study, folder: Path) -> tuple[dict[str, str], list[str]]:
@@ -77,6 +91,8 @@ def _write_plots(study: Study, folder: Path) -> tuple[dict[str, str], list[str]]
         if (chart := make()).curves:
             save(name, drawing.figure_of(chart, styles))
             cut += [name] * (len(chart.panels()) > drawing.MOST_PANELS)
+        else:
+            _remove(folder, name, "png", "pdf")
     chosen = {
         name: ([call["at"] for call in run.choices], [call["shape"]["nodes"] for call in run.choices])
         for name, run in study.runs.items()

@@ -11,7 +11,7 @@ from jspec.evaluation.diagnosis.answers import Diagnosis
 from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.metrics import POSITION_BUCKET
-from jspec.evaluation.report.factors import CONDITIONS, Factors
+from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, Factors
 from jspec.evaluation.report.study import MEASURES, Entry, Rounds, Study
 
 Points = list[tuple[Any, Estimate | None]]  # An x may be an estimate too.
@@ -68,9 +68,14 @@ def _faceted(study: Study, chart: Chart, points: Callable[[Entry], Points], alon
 
     keys, curves = [key for key in study.keys if key not in along and splits(key)], defaultdict[Any, Points](list)
     for entry, own in found.items():
-        curves[names[entry], tuple((key, entry.factors[key]) for key in keys if key in entry.factors)] += own
+        applies = {key for other in found if names[other] == names[entry] for key in other.factors}
+        curves[names[entry], tuple((key, entry.factors.get(key, DEFAULT)) for key in keys if key in applies)] += own
     for (method, facet), own in curves.items():
-        in_order = sorted(own, key=lambda point: getattr(point[0], "value", point[0])) if along else own
+        in_order = (
+            sorted(own, key=lambda point: point[0].value if isinstance(point[0], Estimate) else point[0])
+            if along
+            else own
+        )
         chart.curves.append(Curve(method, dict(facet), in_order))
     return chart
 
@@ -96,11 +101,6 @@ def _binned(start_of: Callable[[Rounds], np.ndarray]) -> Callable[[Entry], Point
         return [(start, length(start)) for start in found] if entry.factors["drafter"] != "none" else []
 
     return points
-
-
-def _position(rounds: Rounds) -> np.ndarray:
-    size = POSITION_BUCKET * max(1, -(-int(rounds.position.max(initial=0)) // (16 * POSITION_BUCKET)))
-    return rounds.position - rounds.position % size
 
 
 def _diagnosed(key: str, points: Callable[[Diagnosis], Iterable[tuple[Any, float]]]) -> Callable[[Entry], Points]:
@@ -144,6 +144,9 @@ def charts(study: Study) -> dict[str, Callable[[], Chart]]:
     swept = [key for key in study.keys if any(is_number(entry.factors.get(key)) for entry in study.entries)]
     causes = _diagnosed("causes", lambda found: ((cause, found.causes()[0][cause]) for cause in CAUSES))
     calibration = _diagnosed("calibration", lambda found: ((r["score"], r["accepted"]) for r in found.calibration()))
+    longest = max(int(rounds.position.max(initial=0)) for entry in study.entries for rounds in entry.rounds)
+    size = POSITION_BUCKET * (1 + longest // (16 * POSITION_BUCKET))
+    position = _binned(lambda rounds: rounds.position - rounds.position % size)
     context = _binned(lambda rounds: 2 ** np.log2(rounds.context).astype(int))
     return {
         "comparison": of(_single("acceptance"), ACCEPTANCE, "", style="bars"),
@@ -153,7 +156,7 @@ def charts(study: Study) -> dict[str, Callable[[], Chart]]:
         "score": lambda: _trade_off(study, "score"),
         "by_depth": of(_by_depth(False), "depth", "share of rounds this deep", floor=0),
         "conditional": of(_by_depth(True), "depth", "conditional acceptance", floor=0),
-        "by_position": of(_binned(_position), "position in the output", ACCEPTANCE),
+        "by_position": of(position, "position in the output", ACCEPTANCE),
         "by_context": of(context, "tokens of context", ACCEPTANCE, doubling=True),
         "causes": of(causes, "share of rounds, by why they ended", "", style="stacks"),
         "by_nodes": of(_diagnosed("by_nodes", lambda found: found.by_nodes().items()), "nodes", ACCEPTANCE),

@@ -127,7 +127,7 @@ def _differences(study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> Table:
 
 
 def tables(runs: Runs, study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> dict[str, Table]:
-    found = {
+    return {
         "results": headline(runs),
         "differences": _differences(study, pairs),
         "groups": _breakdown(runs, "by_group", "Acceptance length by Spec-Bench group"),
@@ -135,7 +135,6 @@ def tables(runs: Runs, study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> di
         "round": stages(runs),
         "details": _details(runs),
     }
-    return {name: table for name, table in found.items() if table.rows}
 
 
 def notes(runs: Runs) -> list[str]:

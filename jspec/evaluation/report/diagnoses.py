@@ -41,14 +41,14 @@ def tables(runs: Runs, costs: RoundCosts | None) -> dict[str, Table]:
             lambda one: one.fastest_trees(costs) if costs.fits(one.results) else [],
         )
         require(found["fastest"].rows, f"These costs are for {costs.method}, and no diagnosed run is of that method.")
-    return {name: one for name, one in found.items() if one.rows}
+    return found | {"fastest": found.get("fastest", Table("", [], []))}
 
 
 def hints(runs: Runs) -> list[str]:
     """What was left out, with the flags that would add it."""
     drafted = [run for run in runs.values() if run.manifest["drafter"]["name"] != "none"]
     needs = {
-        "causes": "To see why rounds end, run with --replay or --trace N.",
+        "causes": "To see why rounds end, run in a new folder with --replay or --trace N, and no --diagnose off.",
         "by_nodes": "For ceilings and every smaller budget of nodes, run with --replay --diagnose all.",
     }
     return [hint for key, hint in needs.items() if drafted and not any(key in run.findings for run in drafted)]

@@ -10,7 +10,7 @@ from jspec.evaluation import plots
 from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.report.charts import Chart, Curve, charts, methods
-from jspec.evaluation.report.factors import Factors, words
+from jspec.evaluation.report.factors import DEFAULT, Factors, words
 from jspec.evaluation.report.study import Runs, Study
 
 if TYPE_CHECKING:
@@ -51,7 +51,9 @@ def plot(results: Runs, kind: str, axes: "Axes | None" = None, **where: Any) -> 
         raise unknown("plot", kind, known)
     chart, chosen = known[kind](), [entry.factors for entry in study.matching(where)]
     require(chart.curves, f"These runs have nothing for {kind!r}, which needs {_NEEDS.get(kind, 'more drafted runs')}.")
-    panels = [one for one in chart.panels() if any(one.items() <= factors.items() for factors in chosen)]
+    panels = [
+        one for one in chart.panels() if any(all(own.get(k, DEFAULT) == v for k, v in one.items()) for own in chosen)
+    ]
     offered = "; ".join(map(words, (panels or chart.panels())[:4]))
     require(len(panels) == 1, f"This plot has {len(panels)} such panels. Choose one by its factors, as in: {offered}.")
     with plots.paper_style():

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from jspec.evaluation.results import Results
+from jspec.storage.identity import digest
 
 Factors = dict[str, Any]  # A factor that does not apply to a run, such as depth in plain decoding, is left out.
 
@@ -14,6 +15,7 @@ CONDITIONS = (
     "target", "prompts", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "system",
     "thinking", "chat_template", "rope_scaling", "dtype", "batch_size", "device",
 )  # fmt: skip
+DEFAULT = "default"  # The value of an option that applies to a run, and was left unset.
 SEEDS = ("seed", "head_seed")
 _OF_PROMPTS = ("limit", "subset", "category", "column", "bad_rows")
 _OF_METHODS = ("growth", "coupled", "kernel", "adaptive", "speculate_up_to")
@@ -27,54 +29,81 @@ def words(factors: Mapping[str, Any]) -> str:
 def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
     """Each run's cell, and whatever else differs among the runs. Seeds are not factors."""
     facts = {name: _facts(run) for name, run in runs.items()}
-    for name, label in _prompt_names(runs).items():
-        facts[name]["prompts"] = label
-    # A tree's size that nobody set only follows from the rest.
-    given = [run.manifest.get("options") or dict.fromkeys(_TREE, True) for run in runs.values()]
-    unset = {key for key in _TREE if not any(options.get(key) for options in given)}
+    for key, identify in (("prompts", _prompts), ("target", _target)):
+        for name, label in _distinct({name: identify(run) for name, run in runs.items()}).items():
+            facts[name][key] = label
+    # A bound of the tree that nobody set only follows from the rest.
+    unset = {key for key in _TREE if not any(_flags(run).get(key, True) for run in runs.values())}
+    if len({(own["target"], own["chat_template"]) for own in facts.values()}) == len(
+        {own["target"] for own in facts.values()}
+    ):
+        unset.add("chat_template")  # So does a target's own template.
     keys = dict.fromkeys(key for own in facts.values() for key in own if key not in unset)
     varied = [key for key in keys if len({own[key] for own in facts.values() if key in own}) > 1]
     found = {}
     for name, run in runs.items():
-        cell = {
-            key: _hashable(value) for key, value in run.cell.items() if key not in (*SEEDS, *_OF_PROMPTS, "prompts")
-        }
-        own = {key: facts[name][key] for key in ("drafter", *varied) if key in facts[name]}
-        found[name] = {key: cell[key] for key in ("name",) if key in cell} | own | cell
-        if cell.get("drafter") == "head":  # The manifest says which kind it was.
-            found[name]["drafter"] = own["drafter"]
+        own = facts[name]
+        # A cell lists a method's option with no prefix, even where the facts need one.
+        hidden = {*SEEDS, *_OF_PROMPTS, "prompts", *(key.partition(".")[2] for key in own if "." in key)}
+        cell = {key: _hashable(value) for key, value in run.cell.items() if key not in hidden}
+        # The manifest's values win: they have one type, and say which kind of head a cell ran.
+        keys = dict.fromkeys(["name", "drafter", *varied, *cell])
+        found[name] = {key: (cell | own)[key] for key in keys if key in cell or key in own}
     return _with_short_paths(found)
 
 
+def _flags(run: Results) -> Mapping[str, Any]:
+    """A command's options. What a script noted in their place says nothing about the run."""
+    options = run.manifest.get("options") or {}
+    return options if options.keys() >= {"prompts", *_TREE} else {}
+
+
 def _facts(run: Results) -> Factors:
-    manifest = run.manifest
-    options, drafter, verifier = manifest.get("options") or {}, manifest["drafter"], manifest["verifier"]
-    found = {"drafter": drafter["name"], **drafter.get("options", {})}
-    if drafter["name"] != "none":
-        found |= {"verifier": verifier.get("name"), **verifier.get("options", {}), "coupled": False, **manifest["tree"]}
-        found |= {key: options.get(key) for key in _OF_METHODS if key in options} | options.get("growth_options", {})
+    manifest, flags = run.manifest, _flags(run)
+    stated = {**manifest["target"], **flags, **manifest["settings"], **manifest}
+    found: Factors = {"drafter": manifest["drafter"]["name"]}
+    conditions = {key: stated.get(key) for key in CONDITIONS}
+    conditions["batch_size"] = manifest.get("engine", {}).get("batch_size")
+    conditions["chat_template"] = digest(manifest["target"].get("chat_template"))[:6]
+    if manifest.get("replay"):  # It has no speed for a batch to change.
+        del conditions["batch_size"]
+    if found["drafter"] != "none":
+        found |= {"verifier": manifest["verifier"].get("name"), **manifest["tree"]}
+        found |= {"coupled": found.get("coupled", False)} | {key: flags[key] for key in _OF_METHODS if key in flags}
+        own = {kind: manifest[kind].get("options", {}) for kind in ("drafter", "verifier")}
+        for kind, options in (own | {"growth": flags.get("growth_options", {})}).items():
+            taken = {*found, *CONDITIONS, *SEEDS, "name"}
+            found |= {f"{kind}.{key}" if key in taken else key: value for key, value in options.items()}
     if run.cell and PurePath(str(found.get("draft"))).parent.name == "heads":  # Its cell says how it was trained.
-        del found["draft"]
-    stated = options | manifest["settings"] | {key: manifest[key] for key in ("dtype", "device")}
-    found |= {key: stated.get(key) for key in CONDITIONS} | {"target": manifest["target"]["name"].partition("@")[0]}
-    return {key: _hashable(value) for key, value in found.items() if value is not None}
+        found = {key: value for key, value in found.items() if key not in ("draft", "arch")}
+    return {key: _hashable(value) for key, value in (found | conditions).items()}
 
 
 def _hashable(value: Any) -> Any:
-    return value if isinstance(value, str | int | float) else str(list(value) if isinstance(value, tuple) else value)
+    if value is None or isinstance(value, str | int | float):
+        return DEFAULT if value is None else value
+    return str(list(value) if isinstance(value, tuple) else value)
 
 
-def _prompt_names(runs: Mapping[str, Results]) -> dict[str, str]:
-    """One name for each set of prompts, with its size or its hash if two sets would share the name."""
-    sets: dict[str, tuple[str, int]] = {}
-    for run in runs.values():
-        given, prompts = (run.manifest.get("options") or {}).get("prompts", "prompts"), run.manifest["prompts"]
-        sets.setdefault(prompts["digest"], (PurePath(given).name, prompts["count"]))
-    names = {}
-    for digest, (name, count) in sets.items():
-        counts = [other[1] for other in sets.values() if other[0] == name]
-        names[digest] = name if len(counts) == 1 else f"{name} ({count if counts.count(count) == 1 else digest[:6]})"
-    return {name: names[run.manifest["prompts"]["digest"]] for name, run in runs.items()}
+def _prompts(run: Results) -> tuple[str, str, str]:
+    prompts = run.manifest["prompts"]
+    return prompts["digest"], PurePath(_flags(run).get("prompts", "prompts")).name, str(prompts["count"])
+
+
+def _target(run: Results) -> tuple[str, str, str]:
+    target = run.manifest["target"]
+    name = target["name"].partition("@")[0]
+    return digest([name, target.get("weights")]), name, str(target.get("revision"))[:7]
+
+
+def _distinct(things: Mapping[str, tuple[str, str, str]]) -> dict[str, str]:
+    """From each run's hash, name and detail, one label for each hash: as much of those as tells it from the rest."""
+    by_hash = {hash: (name, detail) for hash, name, detail in reversed(list(things.values()))}
+    labels = {}
+    for hash, (name, detail) in by_hash.items():
+        details = [other[1] for other in by_hash.values() if other[0] == name]
+        labels[hash] = name if len(details) == 1 else f"{name} ({detail if details.count(detail) == 1 else hash[:6]})"
+    return {run: labels[thing[0]] for run, thing in things.items()}
 
 
 def _with_short_paths(factors: dict[str, Factors]) -> dict[str, Factors]:

@@ -151,6 +151,8 @@ def _layout(
     study.check_factors([*rows, *columns], also=_DATA_SETS)
     require(not {*rows} & {*columns}, f"{', '.join({*rows} & {*columns})} cannot be in both rows and columns.")
     require(not {*_PARTS} <= {*rows, *columns}, "Choose group or category, not both.")
+    if measure == "speedup":  # A run is timed as a whole.
+        rows, columns = ([key for key in own if key not in _PARTS] for own in (rows, columns))
     if not columns and not {*rows} & {*_DATA_SETS}:
         few_groups = 1 < len(study.entries[0].parts("group")) <= _MOST_DEFAULT_COLUMNS and measure != "speedup"
         columns = ["prompts"] if "prompts" in study.keys else ["group"] if few_groups else []

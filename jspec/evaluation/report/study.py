@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.evaluation import metrics
-from jspec.evaluation.estimates import RESAMPLES, Estimate, ratio
+from jspec.evaluation.estimates import RESAMPLES, Estimate, ratio, widened
 from jspec.evaluation.report.factors import CONDITIONS, SEEDS, Factors, factors_of, words
 from jspec.evaluation.results import Results
+from jspec.storage.identity import digest
 
 Runs = Mapping[str, Results]
 MEASURES = {
@@ -80,7 +82,7 @@ class Entry:
         grouped = by == "group" and all(category in SPEC_BENCH_GROUPS for category in categories.values())
         found = defaultdict(list)
         for place, category in categories.items():
-            found[SPEC_BENCH_GROUPS[str(category)] if grouped else category or "all"].append(place)
+            found[SPEC_BENCH_GROUPS[str(category)] if grouped else category or "no category"].append(place)
         return {name: np.array(places) for name, places in found.items()}
 
     def measure(self, name: str, part: np.ndarray | None = None) -> Estimate | None:
@@ -102,9 +104,13 @@ class Entry:
         return self._pooled(np.array(sums, float), part)
 
     def _pooled(self, sums: np.ndarray, part: np.ndarray | None) -> Estimate | None:
-        is_whole = part is None or len(part) == len(self._places)
-        sums, stream = (sums, 0) if part is None or is_whole else (sums[..., part], zlib.crc32(part.tobytes()))
-        found = ratio(sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0), stream)
+        part = np.arange(len(self._places)) if part is None else part
+        sums, stream = sums[..., part], zlib.crc32(part.tobytes() + self.runs[0].manifest["prompts"]["digest"].encode())
+        above, below = sums.sum(axis=0)
+        # Sets of prompts get independent resamples. If there is only one, it gets those of summary.json.
+        is_all = "prompts" not in self.factors and len(part) == len(self._places)
+        found = ratio(above, below, 0 if is_all else stream)
+        found = found and widened(found, int(np.count_nonzero(below)))
         weights = np.array([str(run.manifest["drafter"].get("weights")) for run in self.runs])
         heads = tuple(sorted(set(weights.tolist())))
         if found is None or len(heads) == 1:
@@ -115,9 +121,12 @@ class Entry:
     def _speedup(self) -> Estimate | None:
         from scipy import stats
 
-        timings = [timing for run in self.runs for timing in run.speed.get("timings") or [run.speed]]
-        if not (logs := np.log([timing["speedup"] for timing in timings if timing.get("speedup")])).size:
+        timed = [run.speed.get("timings") or [run.speed] for run in self.runs]
+        by_run = [np.log([one["speedup"] for one in own]) for own in timed if all(one.get("speedup") for one in own)]
+        if not by_run:
             return None
+        # The repeats of one seed are not independent of each other, as timings of the method.
+        logs = by_run[0] if len(by_run) == 1 else np.array([own.mean() for own in by_run])
         if len(logs) == 1:
             return Estimate(float(np.exp(logs[0])), None)
         # Student's distribution stands in for resamples, shuffled so that separate timings add up as independent.
@@ -135,7 +144,7 @@ class Study:
             alike[frozenset(factors.items())].append(name)
         self.entries = []
         for names in alike.values():
-            if len({_seeds(runs[name]) for name in names}) == len(names):
+            if _differ_only_in_seeds([runs[name] for name in names]):
                 self.entries.append(Entry(self.factors[names[0]], [runs[name] for name in names]))
             else:  # Something that no factor shows sets them apart.
                 for name in names:
@@ -176,7 +185,9 @@ class Study:
             return [(second, first) for first, second in itertools.combinations(drafting, 2) if _adjoin(first, second)]
         bases = self.matching(baseline)
         settings = [
-            key for key in self.keys if key not in baseline and len({one.factors.get(key) for one in bases}) > 1
+            key
+            for key in self.keys
+            if key not in (*baseline, "name") and len({one.factors.get(key) for one in bases}) > 1
         ]
         found = []
         for entry in (entry for entry in self.entries if entry not in bases):
@@ -187,13 +198,25 @@ class Study:
                 "Run the baseline on those prompts too, or report the runs apart.",
             )
             shared = [key for key in (*settings, *CONDITIONS) if key in entry.factors and key not in baseline]
-            found += [(entry, base) for base in on_its_prompts if _agree(entry, base, shared)]
+            own = [(entry, base) for base in on_its_prompts if _agree(entry, base, shared)]
+            if not own:
+                warn(f"'{self.label(entry)}' has no baseline at its own settings, and is left out of the differences.")
+            found += own
         require(found or len(bases) == len(self.entries), "No cell has a baseline at its own settings.")
         return found
 
 
-def _seeds(run: Results) -> tuple[Any, ...]:
-    return run.manifest["settings"]["seed"], *(run.cell.get(key) for key in SEEDS)
+def _differ_only_in_seeds(runs: Sequence[Results]) -> bool:
+    sampling = [run.manifest["settings"]["seed"] for run in runs]
+    # A cell's `seed` is that of training if the sampling has only one.
+    training = [run.cell.get("head_seed", run.cell.get("seed") if len(set(sampling)) == 1 else None) for run in runs]
+    drafters = {(seed, digest(run.manifest["drafter"])) for seed, run in zip(training, runs, strict=True)}
+    is_one_method = len({digest([run.manifest[key] for key in ("tree", "verifier")]) for run in runs}) == 1
+    return (
+        is_one_method
+        and len(drafters) == len(set(training))
+        and len({*zip(sampling, training, strict=True)}) == len(runs)
+    )
 
 
 def _is(value: Any, wanted: Any) -> bool:
@@ -209,6 +232,8 @@ def _agree(first: Entry, second: Entry, keys: Iterable[str]) -> bool:
 
 def _adjoin(first: Entry, second: Entry) -> bool:
     """Whether they differ in one way. All the bounds of the tree count as one, and so does the kind of drafter."""
-    ways = {"depth": "nodes", "width": "nodes", "arch": "drafter", "draft": "drafter", "arch_options": "drafter"}
+    ways = dict.fromkeys(("depth", "width", "growth"), "nodes") | dict.fromkeys(("arch", "draft"), "drafter")
     differing = {ways.get(key, key) for key in first.factors if key != "name" and not _agree(first, second, [key])}
+    if "drafter" in differing:  # Their own options are part of what each is.
+        differing = {key for key in differing if key in ("drafter", "nodes", "verifier", "coupled", *CONDITIONS)}
     return len(differing) <= 1 and not differing & {*CONDITIONS}
