@@ -44,7 +44,8 @@ ARCH = {
 # These are given below, or in the tests of sharding and profiling.
 ELSEWHERE = {"target", "dtype", "out", "init", "arch_options", "data_parallel", "tensor_parallel", "hosts", "profile"}
 # tests/training and tests/models have these.
-ELSEWHERE |= {"rope_scaling", "epochs", "wandb", *flat_fields(ServerOptions), *flat_fields(WritingMethod)} - {"kernel"}
+ELSEWHERE |= {"rope_scaling", "epochs", "wandb", "recipe"}
+ELSEWHERE |= {*flat_fields(ServerOptions), *flat_fields(WritingMethod)} - {"kernel"}
 
 
 def flags(values, prefix=""):

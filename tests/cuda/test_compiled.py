@@ -31,7 +31,7 @@ def test_no_count_is_over_its_budget(targets, batch):
 
 def test_every_built_in_method_makes_one_graph_with_no_host_round_trip():
     rows = [json.loads(line) for line in output_of("tests.cuda.round_trips").splitlines()]
-    assert len(rows) == 5 and [row for row in rows if row["outside a graph"] != ["kCommandBuffer"]] == []
+    assert len(rows) == 6 and [row for row in rows if row["outside a graph"] != ["kCommandBuffer"]] == []
 
 
 @pytest.mark.parametrize(("kernel", "architecture"), [("pallas", "sm_80"), ("pallas", "sm_90a"), ("mosaic", "sm_90a")])
