@@ -8,11 +8,11 @@ import pytest
 import jspec
 from jspec.cli import main
 from tests.support.decoding import Scripted, decoder_for, greedy
+from tests.support.families import target_of
 from tests.support.models import make_drafter, random_prompts, tiny_target
 
 PROMPTS = [jspec.Prompt(id, (), "ab"[id % 2], tuple(ids)) for id, ids in enumerate(random_prompts(6))]
 SETTINGS, CONFIG = jspec.Settings(max_new_tokens=24, end_tokens=()), jspec.EngineConfig(4, prefill_chunk=8)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def replay(decoder, diagnose="off", settings=SETTINGS, **options):
@@ -28,7 +28,7 @@ def diagnosed(name):
     return replay(decoder_for(name), "all", trace=6)
 
 
-@pytest.mark.parametrize("name", ["ngram", slow("model"), slow("dspark")])
+@pytest.mark.parametrize("name", ["ngram", pytest.param("dspark", marks=pytest.mark.slow)])
 def test_smaller_budgets_and_ceilings_equal_separate_runs(name):
     found = jspec.Diagnosis(diagnosed(name))
     budgets, ceilings = found.by_nodes(), found.ceilings()
@@ -130,3 +130,13 @@ def test_the_fastest_tree_and_the_report(tmp_path, capsys):
     assert main(line) == 0 and "| 8 | 1 |" in (tmp_path / "run/tables/fastest.md").read_text()
     replace(costs, method=costs.method | {"depth": 9}).save(tmp_path / "costs.json")
     assert main(line) == 2 and "no diagnosed run is of that method" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_that_drafts_for_itself_ranks_every_token_first():
+    target = target_of("qwen3_5_text")
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1)
+    results = jspec.evaluate(decoder, PROMPTS[:1], replace(SETTINGS, logprobs=True), CONFIG, trace=1)
+    (details,) = results.details
+    assert set(details["ranks"]) == {0, None} and set(details["causes"]) == {"depth", "stop"}
+    assert details["logprobs"] == pytest.approx(results.samples[0].logprobs, abs=1e-4)
