@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from jspec.common.errors import require, unknown
 from jspec.core import plugins
 from jspec.data.prompt import Prompt
-from jspec.evaluation.scorers import SCORERS, Scorer, final_number
+from jspec.evaluation.scorers import SCORERS, Scorer, numeric_fault
 from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import Fields, digest, options_of
 
@@ -41,7 +41,7 @@ class Measures:
             answers = {prompt.id: prompt.answer for prompt in prompts if prompt.answer is not None}
             require(answers, "A scorer needs prompts with an `answer`, and none of these has one.")
             for id, answer in answers.items() if self.scorer == "number" else ():
-                require(final_number(answer) is not None, f"The answer of prompt {id!r} has no number to score by.")
+                require(not (fault := numeric_fault(answer)), f"The answer of prompt {id!r} {fault}.")
 
     def identity(self, prompts: Sequence[Prompt]) -> Fields:
         found: Any = options_of(self)

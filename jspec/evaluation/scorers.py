@@ -40,4 +40,13 @@ def final_number(text: str) -> Fraction | None:
     return Fraction(above) / int(below or 1)
 
 
+def numeric_fault(answer: str) -> str | None:
+    """Why `number` cannot score by this answer. A spreadsheet may have saved 9.5 as 9,5, or 1001 as 1 001."""
+    if final_number(answer) is None or answer.strip() == "#DIV/0!":
+        return "has no number to score by"
+    if re.fullmatch(r"[-\d.,'\s]+", answer) and len(_NUMBER.findall(answer)) > 1:
+        return f"is {answer!r:.40}, which is not one number. Write it with a decimal point, and no spaces"
+    return None
+
+
 SCORERS: dict[str, Scorer] = {"exact": exact, "number": number}

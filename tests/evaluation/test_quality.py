@@ -104,6 +104,7 @@ def test_exact_answers_and_bad_input():
     for prompts, options, message in (
         (["hi"], {"scorer": "exact"}, "none of these has one"),
         (ROWS, {"scorer": "number"}, "prompt 0 has no number"),
+        *(([{"prompt": "a", "answer": odd}], {"scorer": "number"}, "not one number") for odd in ("9,5", "1 001")),
         (ROWS, {"scorer": "exakt"}, "Did you mean 'exact'"),
         (ROWS, {"repeats": 2, "replay": True}, "no repeats"),
     ):
