@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jspec.common.errors import require, unknown
 from jspec.evaluation import plots
 from jspec.evaluation.diagnosis.findings import CAUSES
@@ -96,7 +98,7 @@ def figure_of(chart: Chart, styles: Styles) -> "Figure":
                 axes.set_visible(False)
                 continue
             handles |= _draw(axes, chart, panels[place], styles, names)
-            axes.set_title(textwrap.fill(words(panels[place]), int(14 * width / across)))
+            axes.set_title(textwrap.fill(words(panels[place]), int(14 * width / across), break_on_hyphens=False))
             axes.set_ylabel(chart.y_label if place % across == 0 else "")
             if place + across >= len(panels):
                 axes.tick_params(labelbottom=True)
@@ -136,18 +138,26 @@ def _draw(axes: Any, chart: Chart, panel: Factors, styles: Styles, rows: Sequenc
 
 def _lines(axes: Any, chart: Chart, curves: Sequence[Curve], styles: Styles) -> dict[str, Any]:
     from matplotlib import ticker
+    from matplotlib.collections import LineCollection
 
     handles = {}
     for curve in curves:
         style = styles[curve.method]
         (xs, x_ends), (ys, y_ends) = (_with_ends(side) for side in zip(*curve.points, strict=True))
         (handles[curve.method],) = axes.plot(xs, ys, markersize=3 if len(xs) <= 20 else 0, linewidth=1, **style)
-        axes.vlines(xs, *y_ends, colors=style["color"], linewidth=0.7, alpha=0.7)
-        axes.hlines(ys, *x_ends, colors=style["color"], linewidth=0.7, alpha=0.7)
+        bars = [[(x, low), (x, high)] for x, low, high in zip(xs, *y_ends, strict=True)]
+        bars += [[(low, y), (high, y)] for y, low, high in zip(ys, *x_ends, strict=True)]
+        axes.add_collection(LineCollection(bars, colors=style["color"], linewidth=0.7, alpha=0.7), autolim=False)
+        # An interval from two or three prompts can be vast. It runs off the plot, and does not flatten the rest.
+        usual = 2 * np.median(np.ptp(y_ends, axis=0))
+        lowest = np.maximum(np.array(ys) - usual, -np.inf if chart.floor is None else chart.floor)
+        for x, y in zip(x_ends, np.clip(y_ends, lowest, np.array(ys) + usual), strict=True):
+            axes.update_datalim(np.column_stack([x, y]))
     if chart.diagonal:
         axes.plot([0, 1], [0, 1], color="#888888", linewidth=0.6, zorder=0)
     if chart.floor is not None:
         axes.update_datalim([(0, chart.floor)], updatex=False)
+    axes.autoscale_view()
     places = sorted({x for curve in chart.curves for x, _ in curve.points if not isinstance(x, Estimate)})
     if chart.doubling:
         axes.set_xscale("log", base=2)

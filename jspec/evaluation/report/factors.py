@@ -23,7 +23,9 @@ _TREE = ("depth", "width", "nodes")
 
 
 def words(factors: Mapping[str, Any]) -> str:
-    return ", ".join(str(value) if key in ("name", "drafter") else f"{key} {value}" for key, value in factors.items())
+    return ", ".join(
+        str(value) if key in ("name", "drafter", "prompts") else f"{key} {value}" for key, value in factors.items()
+    )
 
 
 def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:

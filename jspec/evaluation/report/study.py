@@ -15,7 +15,7 @@ from jspec.common.errors import require, unknown
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.evaluation import metrics
 from jspec.evaluation.estimates import RESAMPLES, Estimate, ratio, widened
-from jspec.evaluation.report.factors import CONDITIONS, SEEDS, Factors, factors_of, words
+from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, words
 from jspec.evaluation.results import Results
 from jspec.storage.identity import digest
 
@@ -164,6 +164,12 @@ class Study:
         if "name" in own:
             twins = [other.factors for other in self.entries if other.factors.get("name") == own["name"]]
             own = {"name": own["name"]} | {k: v for k, v in own.items() if any(twin.get(k) != v for twin in twins)}
+        if own.keys() & {"name", "drafter"}:  # That says enough about what is unset, and often about the architecture.
+            kin = [other.factors for other in self.entries if other.factors["drafter"] == entry.factors["drafter"]]
+            implied = {"arch"} if "drafter" in own and len({one.get("arch") for one in kin}) == 1 else set()
+            own = {
+                key: value for key, value in own.items() if key not in implied and (value != DEFAULT or key == "name")
+            }
         return words(own) + ("" if entry.lossless else " (lossy)")
 
     def matching(self, wanted: Mapping[str, Any]) -> list[Entry]:
