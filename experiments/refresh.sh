@@ -9,8 +9,8 @@ for name in "$@"; do
     .venv/bin/jspec run "experiments/$name.toml" --out "$out"
     .venv/bin/jspec report "$out"
     mkdir -p "experiments/results/$name"
-    find "$out/tables" "$out/plots" \( -name '*.md' ! -name 'categories.md' -o -name 'against_*.png' \) \
-        -exec cp {} "experiments/results/$name" \;
-    # These files ask about acceptance, so a live run's speeds are left out.
-    cut -d '|' -f 1-4 "$out/tables/results.md" | sed 's/$/|/' >"experiments/results/$name/results.md"
+    for file in "$out"/tables/{results,differences,groups,details,round,paper,paper_likelihood,causes,ceilings}.md \
+        "$out"/plots/{against_*,likelihood}.png; do
+        if [ -e "$file" ]; then cp "$file" "experiments/results/$name"; fi
+    done
 done

@@ -8,9 +8,8 @@ import numpy as np
 
 from jspec.decode import Decoder
 from jspec.drafters.growth.following import UNSAYABLE
-from jspec.drafters.growth.levels import is_by_score
 from jspec.engine.requests import Sample
-from jspec.evaluation.diagnosis.survey import Stops, can_follow, parts_of
+from jspec.evaluation.diagnosis.survey import Stops, parts_of, trees_nest
 
 CAUSES = ("depth", "pruned", "width", "vocabulary", "stop")
 CALIBRATION_BINS, MISSED_TOKENS = 10, 30
@@ -101,9 +100,7 @@ class Findings:
         if self._rounds:
             lengths = {name: (self._tokens / rounds).tolist() for name, rounds in self._rounds.items()}
             found["by_nodes"] = lengths.pop("by_nodes")
-            # Only then is a smaller budget's tree the best-scored part of this one.
-            is_single = len(self._names) == 1 and can_follow(drafter)
-            found["by_nodes_is_exact"] = is_single and is_by_score(drafter.growth)  # type: ignore[arg-type]
+            found["by_nodes_is_exact"] = trees_nest(drafter)
             found["ceilings"] = {name: length for name, (length,) in lengths.items()}
         return found
 

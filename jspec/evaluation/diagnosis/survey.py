@@ -20,6 +20,7 @@ from jspec.core.settings import Settings
 from jspec.core.tree import Tree
 from jspec.decode import Decoder, State
 from jspec.drafters.growth.following import Follow, Followed
+from jspec.drafters.growth.levels import is_by_score
 from jspec.drafters.merged import MergedDrafter
 from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
@@ -47,6 +48,11 @@ def parts_of(drafter: Any, state: Any = None) -> list[tuple[Any, Any]]:
 def can_follow(drafter: Any) -> bool:
     """Whether it gives `grow` a rule that can be swapped."""
     return all(hasattr(getattr(part, "growth", None), "priority") for part, _ in parts_of(drafter))
+
+
+def trees_nest(drafter: Any) -> bool:
+    """Whether a smaller budget's tree is the best-scored part of a larger one."""
+    return not isinstance(drafter, MergedDrafter) and can_follow(drafter) and is_by_score(drafter.growth)
 
 
 def survey(
@@ -116,14 +122,16 @@ def _look(decoder: Decoder, state: State, with_trees: bool) -> Stops:
     ranks = _ranks(decoder, state, truth) if can_follow(decoder.drafter) else None
     if not with_trees:
         return Stops(ranks)
-    tree = decode.unchecked_proposal(decoder, state)[0]
-    stops = Stops(ranks, _true_path(tree, truth), jnp.where(tree.valid, tree.scores, -jnp.inf))
-    if ranks is None or shape.frontier is not None:  # Such a rule would expand every node, if it had no budget.
-        return stops
-    every_candidate = replace(shape, depth=shape.levels, nodes=1 + shape.width + (shape.levels - 1) * shape.width**2)
-    if every_candidate.nodes > shape.nodes:
-        tree = decode.unchecked_proposal(decoder.replace(shape=every_candidate), state)[0]
-    return stops.replace(unlimited=(_true_path(tree, truth) > 0).sum(axis=1))
+    # A rule that sizes its frontier by the budget would, with no budget, expand every node. The ranks tell that.
+    whole, unlimited = None, None
+    if ranks is not None and shape.frontier is None:
+        roomy = replace(shape, depth=shape.levels, nodes=1 + shape.width + (shape.levels - 1) * shape.width**2)
+        whole = decode.unchecked_proposal(decoder.replace(shape=roomy), state)[0]
+        unlimited = (_true_path(whole, truth) > 0).sum(axis=1)
+    tree = whole if whole is not None and trees_nest(decoder.drafter) else decode.unchecked_proposal(decoder, state)[0]
+    scores = jnp.where(tree.valid, tree.scores, -jnp.inf)
+    in_budget = jnp.argsort(jnp.argsort(-scores, axis=1, stable=True), axis=1) < shape.nodes
+    return Stops(ranks, _true_path(tree, truth), jnp.where(in_budget, scores, -jnp.inf), unlimited)
 
 
 def _ranks(decoder: Decoder, state: State, truth: Array) -> Array | None:
