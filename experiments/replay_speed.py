@@ -20,7 +20,7 @@ decoders = {
 
 def timed(decoder, prompts, config, settings=None, replay=False):
     started = time.perf_counter()
-    results = jspec.evaluate(decoder, prompts, settings, config, replay=replay)
+    results = jspec.evaluate(decoder, prompts, settings, config, replay=replay, diagnose="off")
     return time.perf_counter() - started - (results.summary["compile_seconds"] or 0), results.samples
 
 

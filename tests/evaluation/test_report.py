@@ -25,7 +25,9 @@ def results():
 
 @pytest.fixture(scope="module")
 def report(results, tmp_path_factory):
-    lossy = replace(results, manifest=results.manifest | {"verifier": {"lossless": False}}, traces=[])
+    lossy = replace(
+        results, manifest=results.manifest | {"verifier": {"name": "typical", "lossless": False}}, traces=[]
+    )
     return jspec.write_report(tmp_path_factory.mktemp("report"), {HOSTILE: results, "typical": lossy}).parent
 
 
