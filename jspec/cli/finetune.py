@@ -6,7 +6,7 @@ from typing import Literal
 
 import jax
 
-from jspec.cli.parsing import parse
+from jspec.cli.parsing import given_flags, parse
 from jspec.common.console import say
 from jspec.common.option_groups import group
 from jspec.data.tally import BadRows
@@ -64,7 +64,7 @@ class Finetune:
 def main(arguments: Sequence[str]) -> None:
     options = parse(Finetune, "finetune", arguments)
     config, target = options.config, options.model.load_target()
-    if config.epochs is None and not any(word.partition("=")[0] == "--steps" for word in arguments):
+    if config.epochs is None and "steps" not in given_flags(arguments):
         config = replace(config, epochs=_EPOCHS)
     say(platform_line(target, config.kernel_for(target)))
     # A head that does not fit is refused before the corpus is written.

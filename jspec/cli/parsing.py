@@ -22,8 +22,12 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
     options = from_flat(
         cls, values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in configs}
     )
-    given = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return with_generation_config(options, given)
+    return with_generation_config(options, given_flags(arguments))
+
+
+def given_flags(arguments: Sequence[str]) -> set[str]:
+    """The names of the flags that were typed, with underscores."""
+    return {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
 
 
 def _configs_of_methods(cls: Any, command: str, arguments: Sequence[str]) -> dict[str, Any]:

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jspec.cli.parsing import parse
+from jspec.cli.parsing import given_flags, parse
 from jspec.common.console import say
 from jspec.common.option_groups import group
 from jspec.data.corpus import Corpus
@@ -33,8 +33,7 @@ class Train:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Train, "train", arguments)
-    flags = (word[2:].partition("=")[0].removeprefix("arch.no-") for word in arguments if word.startswith("--"))
-    refuse_overridden(options.config, {flag.replace("-", "_") for flag in flags})
+    refuse_overridden(options.config, {flag.removeprefix("arch.no_") for flag in given_flags(arguments)})
     options.hosts.connect()
     corpora = [Corpus.load(folder) for folder in options.corpus]
     corpus = corpora[0] if len(corpora) == 1 and not options.weights else Corpus.mix(corpora, options.weights)

@@ -94,7 +94,8 @@ def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Diff
     ours, theirs = (_by_prompt([side[id] for id in ids]) for side in (left, right))
     if ours is None or theirs is None:
         return Difference(None, None)
-    return Difference((ours - theirs).value, (ours - theirs).interval)
+    difference = ours - theirs
+    return Difference(difference.value, difference.interval)
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.report.charts import Chart, Curve, charts, methods
 from jspec.evaluation.report.factors import DEFAULT, Factors, words
-from jspec.evaluation.report.study import Runs, Study
+from jspec.evaluation.report.study import NEEDS, Runs, Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,10 +24,7 @@ COLUMN_INCHES, PAGE_INCHES, MOST_PANELS = 3.25, 6.75, 12
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#F0E442")
 _MARKERS, _DASHES = "os^Dv<>PX", ("-", "--", ":", "-.")
 _OF_CAUSES = dict(zip(CAUSES, ("#332288", "#88CCEE", "#DDCC77", "#882255", "#DDDDDD"), strict=True))  # Paul Tol's.
-_NEEDS = {
-    "speedup": "a live run with a baseline",
-    "likelihood": "--likelihood",
-    "score": "--scorer",
+_NEEDS = NEEDS | {
     "causes": "--replay or --trace N",
     "calibration": "--trace N, or --replay --diagnose all",
     "by_nodes": "--replay --diagnose all",

@@ -9,7 +9,7 @@ from typing import Any
 from jspec.common.errors import require, unknown
 from jspec.evaluation.estimates import Estimate, mean
 from jspec.evaluation.report.factors import CONDITIONS, words
-from jspec.evaluation.report.study import MEASURES, Entry, Runs, Study
+from jspec.evaluation.report.study import MEASURES, NEEDS, Entry, Runs, Study
 from jspec.evaluation.tables import Table, for_latex, for_markdown, markdown_table, one_line
 
 _PARTS = ("group", "category")  # Factors that split one run's prompts.
@@ -100,8 +100,7 @@ def paper_table(
         The table, for LaTeX, Markdown, CSV or pandas.
     """
     table = table_of(Study(results), rows, columns, measure)
-    flag = {"speedup": "a live run with a baseline", "likelihood": "--likelihood", "score": "--scorer"}
-    require(table.rows, f"No run has a {table.title}. That needs {flag.get(measure, 'rounds')}.")
+    require(table.rows, f"No run has a {table.title}. That needs {NEEDS.get(measure, 'rounds')}.")
     return table
 
 

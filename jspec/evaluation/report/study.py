@@ -27,12 +27,11 @@ MEASURES = {
     "likelihood": "log-likelihood per token",
     "score": "task score",
 }
+NEEDS = {"speedup": "a live run with a baseline", "likelihood": "--likelihood", "score": "--scorer"}  # For messages.
 _OF_A_SAMPLE: dict[str, Callable[[Any], float | None]] = {
     "per_sample": lambda sample: metrics.acceptance_length([sample]),
     "likelihood": metrics.log_likelihood,
     "score": lambda sample: sample.score,
-    "plain_likelihood": lambda sample: sample.plain_log_likelihood,
-    "plain_score": lambda sample: sample.plain_score,
 }
 
 
