@@ -1,6 +1,6 @@
-"""jspec beside transformers in float32, at batch 1, on the first turn of each prompt.
+"""jspec beside transformers in float32, and beside llama.cpp, at batch 1, on the first turn of each prompt.
 
-    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --subset 6]
+    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --subset 6 --gguf f32.gguf f16.gguf]
 
 jspec speculates as `jspec generate` would. The contenders take turns on each prompt, so that a noisy machine slows all
 of them alike. Finished prompts are kept in `--out`, and the same command goes on from them.
@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 import tyro
@@ -33,6 +34,9 @@ class Options:
     target: str = DEFAULT_TARGET
     draft: str | None = None
     """A small model, which then drafts for both tools."""
+    gguf: tuple[Path, ...] = ()
+    """The target, from llama.cpp's convert_hf_to_gguf.py. Each is a contender. They need llama-cpp-python, which pip
+    builds for this CPU."""
     prompts: str = "spec-bench"
     subset: int = 12
     max_new_tokens: int = 128
@@ -60,6 +64,26 @@ def by_transformers(model, ids, count, **method):
     return tokens[:count], len(tokens) - first_count, ended - first_at, ended - started
 
 
+def llama_cpp_with(gguf, end_tokens, max_length):
+    import llama_cpp
+
+    cores = torch.get_num_threads()  # The binding's default is half of them.
+    model = llama_cpp.Llama(str(gguf), n_ctx=max_length, n_threads=cores, n_threads_batch=cores, verbose=False)
+
+    def run(ids, count):
+        """The likeliest token is taken straight from the logits, which spares it the binding's samplers."""
+        model.reset()
+        started, tokens, times = time.perf_counter(), [], []
+        while len(tokens) < count and not (tokens and tokens[-1] in end_tokens):
+            model.eval(tokens[-1:] or ids)
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
+            tokens.append(int(logits.argmax()))
+            times.append(time.perf_counter())
+        return tokens, len(tokens) - 1, times[-1] - times[0], times[-1] - started
+
+    return run
+
+
 def by_jspec(engine, ids, count):
     request = engine.submit(ids, jspec.Settings(max_new_tokens=count))
     while engine.busy:
@@ -75,8 +99,9 @@ def contenders(options, target, max_length):
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
     generate = from_flat(Generate, {"prompt": "", "target": options.target, "draft": options.draft, **method})
-    decoder = generate.for_this_platform().method.build_decoder(target)
+    decoder = generate.method.fastest_here().build_decoder(target)
     found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
+    found |= {f"llama.cpp, {path.stem}": llama_cpp_with(path, target.end_tokens, max_length) for path in options.gguf}
     if options.draft:
         return found | {"transformers, assisted": partial(theirs, assistant_model=load(options.draft))}
     lookup = partial(theirs, prompt_lookup_num_tokens=10)
@@ -105,7 +130,9 @@ def main(options):
     for run in runners.values():
         run(target.tokenizer.encode_chat("Hello"), 4)  # Compiles, and touches every weight.
     with locked(options.out):
-        claim(options.out / "run.json", 1, asdict(options))
+        claim(
+            options.out / "run.json", 1, asdict(options) | {"gguf": [path.name for path in options.gguf], "out": None}
+        )
         rows = resume_lines(journal)
         for ids in map(target.tokenizer.encode_chat, prompts[len(rows) :]):
             rows.append({name: run(ids, options.max_new_tokens) for name, run in runners.items()})

@@ -21,6 +21,7 @@ from jspec.decode import run_rounds
 from jspec.evaluation.tables import Table
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.storage.files import write_text
+from jspec.workflows.options import CPU_SHIPPED_VOCAB
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Options:
     trees: tuple[tuple[int, int, int], ...] = ((3, 2, 4), (7, 2, 8), (7, 4, 8), (7, 4, 16))
     """Depth, width and nodes of each."""
     min_confidence: tuple[float, ...] = (0.3,)
+    draft_vocab: tuple[int, ...] = (CPU_SHIPPED_VOCAB,)
+    """For the head."""
     limit: int = 14
     max_new_tokens: int = 48
     out: Path = Path("runs/cpu-trees.md")
@@ -39,14 +42,16 @@ class Options:
 
 def decoders(options, target):
     small = jspec.load_target(options.draft) if options.draft else None
-    head = None if small else jspec.build_decoder(target, "eagle").drafter.head
-    for (depth, width, nodes), floor in itertools.product(options.trees, options.min_confidence):
+    sizes = (None,) if small else options.draft_vocab
+    for (depth, width, nodes), floor, size in itertools.product(options.trees, options.min_confidence, sizes):
         as_input = jnp.float32(floor)  # So that one compiled program serves every floor.
         if small:
             drafter = jspec.ModelDrafter(small, target, as_input)
         else:
+            head = jspec.build_decoder(target, "eagle", drafter_options={"draft_vocab": size}).drafter.head
             drafter = jspec.MergedDrafter(jspec.EagleDrafter(head, as_input), jspec.NgramDrafter())
-        yield (depth, width, nodes, floor), jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes)
+        decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes)
+        yield (depth, width, nodes, floor, size), decoder
 
 
 def main(options):
@@ -61,7 +66,8 @@ def main(options):
             started = time.perf_counter()
             counts = np.asarray(run_rounds(decoder, state, most, most)[1].emitted.count)
             totals[name] += counts.sum(), np.count_nonzero(counts), time.perf_counter() - started
-    header = ["depth", "width", "nodes", "min_confidence", "acceptance length", "ms per round", "tokens/s"]
+    header = ["depth", "width", "nodes", "min_confidence", "draft_vocab"]
+    header += ["acceptance length", "ms per round", "tokens/s"]
     rows = [
         [*name, tokens / rounds, 1000 * seconds / rounds, tokens / seconds]
         for name, (tokens, rounds, seconds) in totals.items()

@@ -24,6 +24,7 @@ from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
 from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
 from jspec.heads.head import Head
+from jspec.heads.shipped import is_shipped_name
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import fingerprint
@@ -189,9 +190,12 @@ def _build(
         name, config, sources = type(method).__name__, getattr(method, "config", None), [type(method)]
     for needed in needs:
         require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
+    described = options_of(config) if config and dataclasses.is_dataclass(type(config)) else {}
+    # The weights say which head it is, so a run is the same whether it named a shipped head or got it by default.
+    unnamed = {key: None for key, value in described.items() if key.endswith("draft") and is_shipped_name(value)}
     return as_pytree(method), {
         "name": name,
-        "options": options_of(config) if config and dataclasses.is_dataclass(type(config)) else {},
+        "options": described | unnamed,
         "source": sorted({found for source in sources if (found := plugins.source_digest(source))}),
     }
 

@@ -209,10 +209,10 @@ def _emit(sequences: Sequences, tokens: Array, count: Array, logits: Array, path
 
 
 @jax.named_scope("prefill")
-def prefill_chunk(decoder: Decoder, state: State, size: int) -> tuple[State, Emitted]:
-    """Run the next `size` tokens of each prompt. A row that reaches its prompt's end emits a token."""
+def prefill_chunk(decoder: Decoder, state: State, size: int, most: Array | None = None) -> tuple[State, Emitted]:
+    """Run the next `size` tokens of each prompt, or `most` of them. A row that reaches its end emits a token."""
     sequences, start = state.sequences, state.cache.length
-    count = jnp.clip(sequences.prompt_length - start, 0, size)
+    count = jnp.clip(sequences.prompt_length - start, 0, size if most is None else most)
     ends = (count > 0) & (start + count == sequences.prompt_length)
     positions = start[:, None] + jnp.arange(size)
     tokens = jnp.maximum(pick(sequences.tokens, positions), 0)

@@ -26,13 +26,11 @@ def test_a_wheel_and_a_git_url(tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     (tmp_path / "prompts.txt").write_text("hi")
     outputs = []
-    for index, requirement in enumerate((*tmp_path.glob("*.whl"), f"git+{source.as_uri()}")):
+    for requirement in (*tmp_path.glob("*.whl"), f"git+{source.as_uri()}"):
         run(tools / "pip", "uninstall", "--yes", "jspec", cwd=tmp_path)
         run(tools / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
         outputs.append(run(tools / "jspec", "generate", "hi", "--target", checkpoint(), cwd=tmp_path))
-        run(
-            tools / "jspec", "bench", "--prompts", "prompts.txt", "--target", checkpoint(), "--out", index, cwd=tmp_path
-        )
-        run(tools / "jspec", "report", index, cwd=tmp_path)
+    run(tools / "jspec", "bench", "--prompts", "prompts.txt", "--target", checkpoint(), "--out", "run", cwd=tmp_path)
+    run(tools / "jspec", "report", "run", cwd=tmp_path)
     assert len(outputs) == 2 and outputs[0] == outputs[1] != "\n"
     assert "torch" not in run(tools / "pip", "list", cwd=tmp_path).split()

@@ -1,27 +1,26 @@
-"""Write the shipped head's training prompts. jspec/heads/shipped/README.md says where the three inputs come from."""
+"""Training prompts for the shipped head. jspec/heads/shipped/README.md says where the sources come from."""
 
 import bz2
 import random
 import re
 import tomllib
+from collections.abc import Container
 from pathlib import Path
 from xml.etree import ElementTree
 
 import mwparserfromhell
-import tyro
 
 from jspec.data.prompts import load_prompts
-from jspec.storage.files import write_lines
+from jspec.data.sample import prompt_digest
 
-FROM_FILE = {
-    "gsm8k-train": 1400, "gpteacher-toolformer": 1200, "gpteacher-roleplay": 700, "self-instruct": 426,
-    "arena-hard": 483,
+# How many prompts of each category are drawn. A corpus takes a random part of them.
+SHORT = {
+    "gsm8k-train": 1100, "gpteacher-toolformer": 400, "gpteacher-roleplay": 600, "self-instruct": 426,
+    "arena-hard": 483, "writing": 1800, "explaining": 1800, "facts": 3600, "code": 500, "translation": 2200,
 }  # fmt: skip
-FROM_TEMPLATES = {
-    "writing": 750, "explaining": 750, "facts": 700, "code": 550, "summaries": 500, "passages": 500,
-    "translation": 900,
-}  # fmt: skip
-FOLLOWED_UP = 0.08
+LONG = {"summaries": 700, "news": 900, "passages": 1400}
+FOLLOWED_UP = 0.05
+_LONGEST_PASSAGE = 4200  # Characters.
 
 
 def wikipedia(dump: Path) -> tuple[list[list[str]], list[str]]:
@@ -36,32 +35,41 @@ def wikipedia(dump: Path) -> tuple[list[list[str]], list[str]]:
     return [article for article in articles if len(article) >= 8], topics
 
 
-def main(general: Path, wikipedia_dump: Path, german_quotations: Path, out: Path, /) -> None:
-    rng, templates = random.Random(0), tomllib.loads(Path(__file__).with_name("templates.toml").read_text())
-    articles, topics = wikipedia(wikipedia_dump)
-    quotations = (" ".join(entry.split("--")[0].split()) for entry in german_quotations.read_text().split("\n%\n"))
-    lists = templates["lists"] | {"topic": topics, "german": [text for text in quotations if 60 < len(text) < 240]}
+def draw_prompts(sources: Path, counts: dict[str, int], seed: int, seen: Container[str]) -> list[dict]:
+    """Rows of a prompt file, without those whose digest is in `seen`."""
+    rng, templates = random.Random(seed), tomllib.loads(Path(__file__).with_name("templates.toml").read_text())
+    articles, topics = wikipedia(sources / "wikipedia.bz2")
+    news = [story.strip() for story in (sources / "news.txt").read_text().splitlines()]
+    quotations = (" ".join(entry.split("--")[0].split()) for entry in (sources / "zitate").read_text().split("\n%\n"))
+    lists = templates["lists"] | {
+        "topic": topics,
+        "name": [topic for topic in topics if topic.istitle()],
+        "year": [str(year) for year in range(1900, 2021)],
+        "german": [text for text in quotations if 60 < len(text) < 280],
+    }
 
     def fill(template: str) -> str:
-        article = rng.choice(articles)
-        start = rng.randrange(len(article) - 5)
-        passage = "\n".join(article[start : start + rng.choice([1, 1, 2, 2, 3, 5])])[:2900]
+        article = rng.choices(articles, map(len, articles))[0]
+        start = rng.randrange(len(article) - 4)
+        passage = "\n".join(article[start : start + rng.choice([1, 2, 3, 4, 5, 7])])[:_LONGEST_PASSAGE]
         names = re.findall(r"(?<=[a-z] )[A-Z][a-z]+(?: [A-Z][a-z]+)*", passage) or ["this"]
-        choices = lists | {"passage": [passage], "subject": names, "sentence": [passage.split(". ")[0] + "."]}
+        stories = " ".join(rng.sample(news, rng.choice([1, 1, 1, 2, 3])))[:_LONGEST_PASSAGE]
+        sentence = passage.split(". ")[0] + "."
+        choices = lists | {"passage": [passage], "subject": names, "sentence": [sentence], "news": [stories]}
         return re.sub(r"\{(\w+)\}", lambda field: rng.choice(choices[field[1]]), template)
 
-    public, first_turns = load_prompts(general), {}
-    for category, count in FROM_FILE.items():
-        texts = [prompt.turns[0] for prompt in public if prompt.category == category]
-        first_turns |= dict.fromkeys(rng.sample(texts, min(count, len(texts))), category)
-    for category, count in FROM_TEMPLATES.items():
-        first_turns |= {fill(rng.choice(templates["requests"][category])): category for _ in range(count)}
+    public, first_turns = load_prompts(sources / "general.jsonl"), {}
+    for category, count in counts.items():
+        if category in templates["requests"]:
+            texts = [fill(rng.choice(templates["requests"][category])) for _ in range(count)]
+        else:
+            texts = [prompt.turns[0] for prompt in public if prompt.category == category]
+            texts = rng.sample(texts, min(count, len(texts)))
+        if category == "facts":  # People often type these as they would into a search box.
+            texts = [rng.choice([text, text.lower(), text.capitalize()]) for text in texts]
+        first_turns |= {text: category for text in texts if prompt_digest(text) not in seen}
     rows = []
     for text, category in first_turns.items():
         turns = [text, rng.choice(lists["follow_up"])] if len(text) < 400 and rng.random() < FOLLOWED_UP else [text]
         rows.append({"question_id": len(rows), "category": category, "turns": turns})
-    write_lines(out, rows)
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+    return rows

@@ -7,5 +7,9 @@ from jspec.workflows.demo import DemoOptions, demo
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(DemoOptions, "demo", arguments)
-    headline(demo(options)).print()
+    results = demo(options)
+    headline(results).print()
+    for name, run in results.items():
+        if run.manifest["drafter"]["name"] != "none" and (speedup := run.speed.get("decode_speedup")):
+            print(f"With the {name}, decoding was {speedup:.2f} times as fast as plain decoding.")
     print(f"Plot: {options.out / 'plots/comparison.png'}\nPage: {options.out / 'report.html'}")

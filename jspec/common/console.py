@@ -48,14 +48,17 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     note_column = TextColumn("{task.description}", markup=False)
     with Progress(*columns, note_column, console=_console, transient=True, disable=not _console.is_terminal) as bar:
         task = bar.add_task("", total=total, completed=done)
-        started = last_line = time.monotonic()
+        first: tuple[float, int] | None = None  # The pace is taken from here, since what came before held compiling.
+        last_line = 0.0
 
         def update(completed: int, note: str = "") -> None:
-            nonlocal last_line
+            nonlocal first, last_line
             bar.update(task, completed=completed, description=note)
             now = time.monotonic()
-            if bar.disable and now - last_line > _SECONDS_BETWEEN_LINES and done < completed < total:
-                left = round((now - started) * (total - completed) / (completed - done))
+            if first is None:
+                first, last_line = (now, completed), now
+            if bar.disable and now - last_line > _SECONDS_BETWEEN_LINES and first[1] < completed < total:
+                left = round((now - first[0]) * (total - completed) / (completed - first[1]))
                 say(f"{label}: {completed}/{total}, about {left // 60}:{left % 60:02} left. {note}".strip())
                 last_line = now
 

@@ -47,8 +47,13 @@ def _begin(flat: Flat, cache: Any, sequences: Sequences) -> State:
 
 
 @partial(jax.jit, static_argnames="size", donate_argnames="state")
-def _prefill(flat: Flat, state: State, size: int) -> tuple[State, Emitted]:
-    return decode.prefill_chunk(flat.decoder, state, size)
+def _prefill(flat: Flat, state: State, size: int, most: Array) -> tuple[State, Emitted]:
+    return decode.prefill_chunk(flat.decoder, state, size, most)
+
+
+@partial(jax.jit, static_argnames="mesh")
+def _copy_for(sequences: Sequences, row: State, mesh: Mesh | None) -> State:
+    return lay_out(jax.tree.map(jnp.copy, row.replace(sequences=sequences)), mesh)
 
 
 @partial(jax.jit, static_argnames="mesh", donate_argnames="state")
@@ -104,6 +109,7 @@ class Batch:
             features = len(taps_of(decoder.drafter)) * target.hidden_size
             decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
         self._decoder, self._flat = decoder, Flat.of(decoder)
+        self._after_prefix: State | None = None
 
     def _blank(self, size: int) -> Sequences:
         return take_rows(Sequences.of([], Settings(), self._max_length, 0, 0), np.zeros(size, int))
@@ -132,8 +138,17 @@ class Batch:
         cache = self.staging.cache if sample is None else self._decoder.target.prepare_row(self.staging.cache, sample)
         self.staging = _begin(self._flat, cache, sequences)
 
-    def prefill(self) -> Emitted:
-        self.staging, emitted = _prefill(self._flat, self.staging, self.chunk)
+    def begin_after_prefix(self, sequences: Sequences, shared: int) -> None:
+        """Begin with the first `shared` tokens read. They, and the next, must be the same in every call."""
+        if self._after_prefix is None:
+            self.begin(sequences)
+            for start in range(0, shared, self.chunk):
+                self.prefill(min(self.chunk, shared - start))
+            self._after_prefix = self.staging
+        self.staging = _copy_for(sequences, self._after_prefix, self._decoder.mesh)
+
+    def prefill(self, most: int | None = None) -> Emitted:
+        self.staging, emitted = _prefill(self._flat, self.staging, self.chunk, np.int32(most or self.chunk))
         return emitted
 
     def insert(self, slot: int) -> None:

@@ -39,6 +39,7 @@ class Engine:
         policy: Chooses the tree for each call. The default follows `config`.
         on_finish: Called as `on_finish(request, state, row)` when a request ends, while that row of the `State` is
             still its own.
+        shared_prefix: Token ids with which many prompts begin. They are read once, and kept in one more row of cache.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Engine:
         config: EngineConfig | None = None,
         policy: Policy | None = None,
         on_finish: Callable[[Request, State, int], None] | None = None,
+        shared_prefix: Sequence[int] = (),
     ):
         self.decoder, self.config, self._on_finish = decoder, config or EngineConfig(), on_finish
         require(
@@ -62,7 +64,7 @@ class Engine:
         self.max_length = length_limit(decoder.target.max_positions, self.config.max_length, DEFAULT_LENGTH)
         self.stats = EngineStats()
         self._batch: Batch | None = None
-        self._scheduler = Scheduler(self.config.compiled_sizes, self.regain_memory().chunk)
+        self._scheduler = Scheduler(self.config.compiled_sizes, self.regain_memory().chunk, shared_prefix)
         self._inbox = Inbox(self.stats)
         self._latest_shapes: deque[TreeShape] = deque(maxlen=2)
         self._ids = itertools.count()
@@ -96,7 +98,10 @@ class Engine:
                 text = Sequences.of(
                     request.prompt_ids + request.token_ids, left, self.max_length, request.id, request.turn
                 )
-                batch.begin(text, (str(request.id), request.turn))
+                if chunk.shared:
+                    batch.begin_after_prefix(text, chunk.shared)
+                else:
+                    batch.begin(text, (str(request.id), request.turn))
             queued_at = time.perf_counter()
             self._inbox.pending.append(Pending(batch.prefill(), [request], None, queued_at))
             if chunk.row is not None:

@@ -1,5 +1,6 @@
 """Plain decoding that keeps the target's features, for recordings and for training."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,11 +38,13 @@ class _Recorder(Record):
         return Tree.chain(jnp.zeros_like(state[1])[:, None]), state
 
 
-def feature_engine(decoder: Decoder, config: EngineConfig, taps: Taps) -> Engine:
+def feature_engine(decoder: Decoder, config: EngineConfig, taps: Taps, shared_prefix: Sequence[int] = ()) -> Engine:
     """It gives a finished request its `features`: a row for every token but the last, which is never run."""
 
     def keep_features(request: Request, state: State, row: int) -> None:
         request.features = np.asarray(state.drafter[0][row])[: len(request.prompt_ids) + len(request.token_ids) - 1]
 
     recorder = _Recorder(taps, len(taps) * decoder.target.hidden_size, decoder.target.dtype)
-    return Engine(plain(decoder).replace(drafter=recorder), config, on_finish=keep_features)
+    return Engine(
+        plain(decoder).replace(drafter=recorder), config, on_finish=keep_features, shared_prefix=shared_prefix
+    )

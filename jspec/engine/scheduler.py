@@ -1,6 +1,7 @@
 """Decide what the device does next: which prompts it reads, and which requests take which rows."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jspec.engine.requests import Request
@@ -13,6 +14,7 @@ class Chunk:
     request: Request
     is_first: bool
     row: int | None  # The row that the request takes afterwards, if this is its last chunk.
+    shared: int  # The tokens at the prompt's start that need not be read again.
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,10 @@ class Plan:
 class Scheduler:
     """A request waits, has its prompt read a chunk at a time, and then holds a row until it is done."""
 
-    def __init__(self, batch_sizes: list[int], chunk_size: int):
+    def __init__(self, batch_sizes: list[int], chunk_size: int, prefix: Sequence[int] = ()):
         self.waiting: deque[Request] = deque()
         self.rows: list[Request | None] = [None]
-        self._batch_sizes, self._chunk_size = batch_sizes, chunk_size
+        self._batch_sizes, self._chunk_size, self._prefix = batch_sizes, chunk_size, list(prefix)
         self._reading: Request | None = None
         self._chunks_left = 0
 
@@ -55,13 +57,15 @@ class Scheduler:
 
     def _next_chunk(self) -> Chunk:
         is_first, request = self._reading is None, self._reading or self.waiting.popleft()
+        # A drafter is shown the token after those that were read, so the prefix's last is not shared.
+        shared = len(self._prefix[:-1]) if request.prompt_ids[: len(self._prefix)] == self._prefix else 0
         if is_first:
-            self._chunks_left = -(-(len(request.prompt_ids) + len(request.token_ids)) // self._chunk_size)
+            self._chunks_left = -(-(len(request.prompt_ids) + len(request.token_ids) - shared) // self._chunk_size)
         self._chunks_left -= 1
         self._reading, row = (request, None) if self._chunks_left else (None, self.rows.index(None))
         if row is not None:
             self.rows[row] = request
-        return Chunk(request, is_first, row)
+        return Chunk(request, is_first, row, shared)
 
     def remove(self, request: Request) -> None:
         self.rows = [None if held is request else held for held in self.rows]

@@ -18,6 +18,7 @@ from jspec.heads.files import HEAD_FILES, empty_head
 from jspec.heads.formats import describe_head, format_of, specforge
 from jspec.heads.formats.shared import TAPS_KEY, HeadDescription, HeadFiles, stored_variables
 from jspec.heads.head import check_sizes
+from jspec.heads.shipped import located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
 from jspec.models.loading import outline_of
@@ -36,6 +37,7 @@ class HeadCheck:
 
 def check_head(name: PathLike, target: str | None = None, server: Server | None = None) -> HeadCheck:
     """`target` defaults to the one that the head's config names, and then to jspec's default."""
+    name = located(name, target or hub.DEFAULT_TARGET)
     folder, revision = hub.fetch(name, HEAD_FILES)
     config, shapes = read_json(folder / "config.json"), hub.tensor_shapes(name, folder, revision)
     model = outline_of(target or _named_target(config))

@@ -4,11 +4,15 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Drafter
 from jspec.heads.files import load_head
-from jspec.heads.head import Head
+from jspec.heads.head import Fixed, Head
 from jspec.heads.mtp import MtpConfig, load_own_mtp
 from jspec.heads.shipped import head_for
 from jspec.models.model import Model
@@ -28,9 +32,20 @@ class HeadConfig:
     """Draft no further level once every new path is less likely than this."""
     confidence_threshold: float | None = None
     """For DSpark: give a node no children if the confidence head rates them below this."""
+    draft_vocab: int | None = None
+    """Draft only this many of the head's tokens, which makes each level cheaper. The lowest ids stay, since tokenizers
+    give those to common tokens."""
+
+    def __post_init__(self) -> None:
+        require(self.draft_vocab is None or self.draft_vocab >= 1, "draft_vocab must be at least 1.")
 
 
 def drafter_of(head: Head, config: HeadConfig) -> Drafter:
+    if config.draft_vocab is not None and config.draft_vocab < len(ids := head.token_ids()):
+        # As in FR-Spec (Zhao et al., 2025, arXiv:2502.14856).
+        columns = np.argsort(ids)[: config.draft_vocab]
+        head.narrow(jnp.asarray(columns))
+        head.vocabulary = nnx.data(Fixed(ids[columns]))
     given = {
         name: value
         for name in ("min_confidence", "confidence_threshold")

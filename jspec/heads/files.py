@@ -18,6 +18,7 @@ from jspec.heads.formats import describe_head
 from jspec.heads.formats.native import FORMAT_VERSION
 from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
 from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
+from jspec.heads.shipped import is_shipped_name, located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
 from jspec.models.layers import Embedding, Wide
@@ -39,13 +40,14 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     """Load a head in any known format.
 
     Args:
-        name: A folder or a Hugging Face name.
+        name: A folder or a Hugging Face name. "shipped" is the newest that ships, and "shipped@1" the first.
         target: The model that it drafts for.
         arch: For your own architecture, its class as `module:attr`. A checkpoint never chooses code to run.
 
     Returns:
         The head, in the target's dtype. `head.drafter()` runs it.
     """
+    name = located(name, target)
     folder, revision = hub.fetch(name, HEAD_FILES)
     unfinished = (folder / "training.json").exists() and not (folder / "config.json").exists()
     require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
@@ -80,6 +82,8 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
 
 def predicted_tokens_of(name: PathLike) -> int | None:
     """The limit of a stored block head, without reading its weights. None for any other head."""
+    if is_shipped_name(name):
+        return None
     folder, revision = hub.fetch(name, HEAD_FILES)
     if not (folder / "config.json").exists():
         return None

@@ -17,7 +17,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     # The EAGLE-3 authors' unrolling and rate, and a draft vocabulary of the size that their heads have.
     "large": {"unroll": 7, "draft_vocab": 32_000, "learning_rate": 5e-5, "row_length": 2048, "batch_tokens": 16_384},
 }
-_WIRED = {"wired": True, "rope_theta": 1e9}
+WIRED = {"wired": True, "rope_theta": 1e9}
 
 
 def with_recipe(config: TrainConfig, target: Model) -> TrainConfig:
@@ -35,7 +35,7 @@ def with_recipe(config: TrainConfig, target: Model) -> TrainConfig:
     if config.recipe == "small":
         given = options_of(Eagle3Config()) | config.arch_options
         if can_be_wired(Eagle3Config(**{key: given[key] for key in ("taps", "kv_heads")}), target, vocabulary):
-            of_head = {key: value for key, value in _WIRED.items() if given[key] == given.defaults[key]}
+            of_head = {key: value for key, value in WIRED.items() if given[key] == given.defaults[key]}
         else:
             say("The wired start is left out. It needs 3 attention heads, tap 0, and a draft token for each channel.")
     listed = ", ".join(f"{key} {value}" for key, value in (chosen | of_head).items())

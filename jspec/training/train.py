@@ -238,7 +238,7 @@ def _architecture(config: TrainConfig) -> plugins.Factory:
 
 
 def head_to_start_from(config: TrainConfig, target: Model) -> Head:
-    name = head_for(target) if config.init == "shipped" else config.init
+    name = head_for(target) if config.init == "shipped" else config.init  # Here the word wins over a folder's name.
     require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
     return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
 

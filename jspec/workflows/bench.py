@@ -2,10 +2,12 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import cast
 
 from jspec.build import describe
+from jspec.common.console import say
 from jspec.common.errors import require
-from jspec.common.option_groups import flat_fields, from_flat, group, to_flat
+from jspec.common.option_groups import changed, flat_fields, from_flat, group, to_flat
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.tally import BadRows
@@ -15,6 +17,9 @@ from jspec.evaluation.measures import Measures
 from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
+from jspec.heads.shipped import heads_for
+from jspec.models.model import Model
+from jspec.models.weights import weights_digest
 from jspec.storage.files import PathLike, read_json
 from jspec.storage.identity import Fields, differences, warn_of_unknowns
 from jspec.workflows.options import DecodingOptions
@@ -103,6 +108,7 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     options = from_flat(BenchOptions, manifest["options"])
     decoder = options.load(layers=not options.replay)
     recall_weights(decoder.target, options.recordings)
+    options, decoder = _with_the_head_it_had(options, decoder, manifest["drafter"]["weights"])
     now = describe(decoder) | {"prompts": describe_prompts(options.load_prompts())}
     now["target"] = now["target"].without("name")  # The options name it with its revision.
     inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)
@@ -110,3 +116,16 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
     warn_of_unknowns(manifest, inputs, path)
     return bench(options, out, decoder, profile=profile)
+
+
+def _with_the_head_it_had(options: BenchOptions, decoder: Decoder, weights: str) -> tuple[BenchOptions, Decoder]:
+    """A run that took the shipped head may have been made before a newer one shipped."""
+    took_it = describe(decoder)["drafter"]["options"].get("draft", "") is None
+    if took_it and weights_digest(decoder.drafter) != weights:
+        target = cast(Model, decoder.target)
+        for name in list(heads_for(target))[1:]:
+            earlier = changed(options, draft=name)
+            if weights_digest((rebuilt := earlier.method.build_decoder(target)).drafter) == weights:
+                say(f"The run was made with the head {name}.")
+                return earlier, rebuilt
+    return options, decoder

@@ -70,6 +70,8 @@ class CorpusOptions:
     """I/N writes part I of N. All N parts can write to one folder at once. Count from 0 or from 1."""
     batch_size: int | None = None
     """Samples written at once. The default is 32 on a CPU and 64 on a GPU."""
+    prefill_chunk: int | None = None
+    """Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more."""
     feature_folder: str | None = None
     """Also store the target's features here. Training with the same folder then need not run the target."""
     feature_taps: tuple[int, ...] | None = None
@@ -83,6 +85,6 @@ class CorpusOptions:
             target, self.tokens, self.prompts, self.config, out=out, batch_size=self.batch_size,
             kernel=self.method.kernel if is_plain else "auto", feature_folder=self.feature_folder,
             feature_taps=self.feature_taps, column=self.column, bad_rows=self.bad_rows,
-            shard=(int(shard[1]), int(shard[2])), endpoint=self.server.server(),
+            shard=(int(shard[1]), int(shard[2])), endpoint=self.server.server(), prefill_chunk=self.prefill_chunk,
             decoder=None if is_plain else self.method.build_decoder(read_weights(target)),
         )  # fmt: skip

@@ -1,7 +1,8 @@
 """The whole of jspec in a few minutes: write a corpus, train a head, and measure it."""
 
+import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -12,8 +13,10 @@ from jspec.devices.kernels import platform_line, resolve_kernel
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
+from jspec.evaluation.evaluate import beside_plain
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
+from jspec.heads.eagle import Eagle3Config, can_be_wired, default_taps
 from jspec.heads.shipped import head_for
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import load_target
@@ -21,30 +24,28 @@ from jspec.models.model import Model
 from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
 from jspec.training.config import TrainConfig
+from jspec.training.recipes import WIRED
 from jspec.training.train import train
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
 from jspec.workflows.bench import BenchOptions, bench
+from jspec.workflows.demo_prompts import training_prompts
 
 _QUESTION = "How do I make a cup of tea?"
-_NAMES = {
-    "plain": "plain decoding",
-    "chain": "new head, chain of 4 nodes",
-    "tree": "new head, tree of 16 nodes",
-    "shipped": "shipped head, tree of 16 nodes",
-}
+_REPLY_TOKENS, _DRAFT_VOCAB = 96, 8192
+_NAMES = {"tree": "new head, tree of 16 nodes", "plain": "plain decoding", "shipped": "shipped head and n-grams"}
 
 
 @dataclass(frozen=True)
 class DemoOptions:
-    """Show the shipped head, write a corpus, train a new head, and compare them with plain decoding."""
+    """Write a corpus, train a new head and diagnose it. Then time the head that ships against plain decoding."""
 
     out: Path = Path("runs/demo")
     """Finished stages in this folder are reused."""
     target: str = DEFAULT_TARGET
-    tokens: int = 14_000
-    """Supervised tokens in the corpus."""
-    steps: int = 160
+    tokens: int = 16_000
+    """About how many supervised tokens the corpus has."""
+    steps: int = 100
     """Training steps."""
 
 
@@ -55,34 +56,59 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         target = load_target(options.target)
         claim(out / INDEX_FILE, FORMAT_VERSION, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
+        plain = changed(
+            BenchOptions(), target=options.target, drafter="none", limit=8, max_new_tokens=48, baseline=False
+        )
+        shipped = changed(plain, drafter="eagle+ngram")
+        shipped = replace(shipped, method=shipped.method.fastest_here())
+        if head_for(target) and not (out / "shipped").exists():
+            _show_rounds(shipped, target)
+        _train_a_head(options, target)
 
-        plain = changed(BenchOptions(), target=options.target, drafter="none", limit=8, max_new_tokens=48)
-        eagle = changed(plain, drafter="eagle", draft=str(out / "head"), trace=3)
-        methods = {"plain": plain, "chain": changed(eagle, depth=3, width=1), "tree": changed(eagle, nodes=16)}
+        def measure(run: BenchOptions, folder: str) -> Results:
+            return bench(run, out / folder, run.method.build_decoder(target))
+
+        say("3/4  The new head drafts answers to prompts that it has not seen, by replay.")
+        # For so few prompts, a batch would take longer to compile than it saves.
+        replayed = changed(plain, replay=True, recordings=str(out / "recording"), batch_size=1)
+        new = changed(replayed, drafter="eagle", draft=str(out / "head"), nodes=16, trace=3, diagnose="all")
+        results = {"tree": measure(new, "tree")}
         if head_for(target):
-            methods["shipped"] = changed(methods["tree"], draft=None)
-            if not (out / "shipped").exists():
-                _show_rounds(methods["shipped"], target)
+            say("4/4  The head that ships with jspec is timed against plain decoding.")
+            results["plain"] = measure(plain, "plain")
+            # With a baseline of its own, a benchmark would also compile and time each stage of a round.
+            results["shipped"] = beside_plain(measure(shipped, "shipped"), results["plain"])
+            results["shipped"].save(out / "shipped")
 
-        say("1/3  The target writes its own training text.")
-        features = str(out / "head-features") if jax.default_backend() == "cpu" else None
-        writing = CorpusConfig(max_new_tokens=160, max_length=256)
-        corpus = build_corpus(target, options.tokens, config=writing, out=out / "corpus", feature_folder=features)
-
-        say("2/3  A new EAGLE-3 head learns to predict it.")
-        config = TrainConfig(steps=options.steps, batch_tokens=512, unroll=2, draft_vocab=2048, feature_folder=features)
-        train(target, corpus, config, out=out / "head")
-        shutil.rmtree(out / "head-features", ignore_errors=True)
-
-        say("3/3  Each method answers prompts that no head has seen.")
-        results: dict[str, Results] = {}
-        for name, run in methods.items():
-            results[name] = bench(run, out / name, run.method.build_decoder(target), results.get("plain"))
-
-        cells = [{"name": _NAMES[folder], "settings": {}, "folder": folder} for folder in methods]
+        cells = [{"name": _NAMES[one], "settings": {"name": _NAMES[one]}, "folder": one} for one in results]
         write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": settings, "cells": cells})
         write_report(out)
     return {_NAMES[folder]: result for folder, result in results.items()}
+
+
+def _train_a_head(options: DemoOptions, target: Model) -> None:
+    features = str(options.out / "head-features") if jax.default_backend() == "cpu" else None
+    wired = can_be_wired(Eagle3Config(), target, _DRAFT_VOCAB)
+
+    say("1/4  The target writes its own training text. All replies grow at once, and end together.")
+    # One batch of replies that end together keeps the processor busiest. Past these prompts, the target asks its own.
+    wanted = math.ceil(options.tokens / _REPLY_TOKENS)
+    prompts = training_prompts(wanted)
+    writing = CorpusConfig(max_new_tokens=_REPLY_TOKENS, max_length=192, own_prompts=1 - len(prompts) / wanted)
+    corpus = build_corpus(
+        target, options.tokens if writing.own_prompts else None, prompts, writing, out=options.out / "corpus",
+        batch_size=len(prompts), prefill_chunk=24, feature_folder=features,
+        feature_taps=default_taps(len(target.layers), wired) if features else None,
+    )  # fmt: skip
+
+    say("2/4  A new EAGLE-3 head learns to predict it.")
+    # This has the start of the recipe 'small'. It uses AdamW, since in so short a run Muon is no better, and slower.
+    config = TrainConfig(
+        arch_options=WIRED if wired else {}, steps=options.steps, batch_tokens=576, row_length=288, unroll=2,
+        draft_vocab=_DRAFT_VOCAB, sampled_vocab=1024, loss="sharpened", learning_rate=1e-3, feature_folder=features,
+    )  # fmt: skip
+    train(target, corpus, config, out=options.out / "head")
+    shutil.rmtree(options.out / "head-features", ignore_errors=True)
 
 
 def _show_rounds(run: BenchOptions, target: Model) -> None:

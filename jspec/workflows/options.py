@@ -6,6 +6,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import jax
+
 from jspec.build import ControlFlowName, build_decoder, find_drafter, find_growth, find_verifier, tree_shape
 from jspec.common.console import say, warn
 from jspec.common.errors import require
@@ -18,7 +20,9 @@ from jspec.devices.kernels import KernelName, platform_line
 from jspec.drafters.growth import GROWTH_RULES
 from jspec.engine.config import EngineConfig
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.shipped import head_named_for
+from jspec.heads.drafting import HEAD_DRAFTERS
+from jspec.heads.files import predicted_tokens_of
+from jspec.heads.shipped import head_for, is_shipped_name
 from jspec.models import hub
 from jspec.models.checkpoint import holds_unread_weights, read_weights
 from jspec.models.generation_config import read_generation_config, requested_settings
@@ -33,6 +37,11 @@ METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
     "growth_options": ("growth", find_growth),
     "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
 }
+
+# At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
+CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
+CPU_MIN_CONFIDENCE = 0.3
+CPU_SHIPPED_VOCAB = 12_288
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class MethodOptions:
     """none, head (any head), eagle, dflash, dspark, mtp, model, ngram, path/file.py:attr, or any two as A+B. Its own
     options are --drafter.NAME. auto is the drafter of --draft or of the head that ships, with ngram in generate."""
     draft: str | None = None
-    """The head or the small model: a folder or a Hugging Face name."""
+    """The head or the small model: a folder or a Hugging Face name. shipped@N is a certain one of those that ship."""
     depth: int | None = None
     """Draft levels below the root. The default is 4."""
     width: int | None = None
@@ -123,6 +132,21 @@ class MethodOptions:
             rule = find_growth(name or "best_first")(self.growth_options if name else None)
             tree_shape(verifier.build, self.depth, self.width, self.nodes, rule, self.coupled)  # type: ignore[arg-type]
 
+    def fastest_here(self) -> "MethodOptions":
+        """On a CPU, with no tree given: a small tree and cheap drafting, for one request at a time."""
+        has_tree = (self.depth, self.width, self.nodes) != (None, None, None) or self.growth_options.get("paths")
+        if has_tree or self.drafter == "none" or jax.default_backend() != "cpu":
+            return self
+        options, known = dict(self.drafter_options), find_drafter(self.drafter).option_names
+        heads = {*self.drafter.split("+")} & HEAD_DRAFTERS.keys() - {"mtp"}
+        if "min_confidence" in known and not options.get("arch") and options.get("min_confidence") is None:
+            options["min_confidence"] = CPU_MIN_CONFIDENCE
+        is_shipped = is_shipped_name(draft) if (draft := self.draft or options.get("draft")) else True
+        if heads and is_shipped and options.get("draft_vocab") is None:
+            options["draft_vocab"] = CPU_SHIPPED_VOCAB
+        reach = (heads and self.draft and predicted_tokens_of(self.draft)) or CPU_TREE["depth"]
+        return changed(self, drafter_options=options, **CPU_TREE | {"depth": min(CPU_TREE["depth"], reach)})
+
     def build_decoder(self, target: Model) -> Decoder:
         """The layers of a target that was loaded without them are read only if a method turns out to use them."""
         if (
@@ -161,7 +185,7 @@ class DecodingOptions:
         """The drafter's name, with "auto" settled."""
         if drafter == "auto" and draft:
             return cls.shipped_drafter.replace("eagle", "head")
-        return drafter if drafter != "auto" else cls.shipped_drafter if head_named_for(target) else "none"
+        return drafter if drafter != "auto" else cls.shipped_drafter if head_for(target) else "none"
 
     def __post_init__(self) -> None:
         drafter = self.drafter_for(self.method.drafter, self.model.target, self.method.draft)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ import jspec
 from jspec.cli import COMMANDS, main
 from jspec.cli.generate import Generate
 from jspec.cli.parsing import parse
+from jspec.common import console
 from jspec.engine.batch import Batch
 from jspec.heads import shipped
 from tests.support.decoding import greedy
@@ -62,8 +64,23 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
 )
 def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platform, expected, monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: platform)
-    options = parse(Generate, "generate", ["hi", *flags.split()]).for_this_platform().method
+    options = parse(Generate, "generate", ["hi", *flags.split()]).method.fastest_here()
     assert (options.drafter, options.nodes, options.drafter_options.get("min_confidence")) == expected
+
+
+@pytest.mark.parametrize(("flags", "tokens"), [("", 12_288), ("--draft shipped@2", 12_288), ("--draft HEAD", None)])
+def test_generate_narrows_the_vocabulary_of_a_shipped_head_only(flags, tokens, tmp_path):
+    options = parse(Generate, "generate", ["hi", *flags.replace("HEAD", str(tmp_path)).split()]).method.fastest_here()
+    assert options.drafter_options.get("draft_vocab") == tokens
+
+
+def test_the_time_left_comes_from_the_pace_after_compiling(monkeypatch, capsys):
+    clock = iter([1000, 1001, 1030])
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with console.progress("Writing", 100) as update:
+        for done in (10, 11, 40):
+            update(done)
+    assert capsys.readouterr().err == "Writing: 40/100, about 1:00 left.\n"
 
 
 def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
@@ -190,7 +207,8 @@ def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
     monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
     status, out, err = run(line)
     assert status == 0 and "shipped" in out and (tmp_path / "demo/plots/comparison.png").exists()
-    assert err.index("cup of tea") < err.index("1/3")
+    assert err.index("cup of tea") < err.index("1/4")
+    assert "times as fast as plain decoding" in out and (tmp_path / "demo/tables/ceilings.md").exists()
     monkeypatch.setattr(Batch, "__init__", None)
     assert run(line)[:2] == (0, out)
 

@@ -24,7 +24,7 @@ CORPUS = {
     "seed": 2, "prompts": "rows.jsonl", "batch_size": 2, "kernel": "xla", "feature_folder": "features",
     "feature_taps": [0, 1, 2], "system": "be", "chat_template": "chat.jinja", "thinking": "True", "top_k": 9,
     "top_p": 0.9, "repetition_penalty": 1.1, "stop": "qq", "end_tokens": [1], "loop_filter": False,
-    "column": "messages", "bad_rows": "skip", "shard": "0/1", "generation_config": True,
+    "column": "messages", "bad_rows": "skip", "shard": "0/1", "generation_config": True, "prefill_chunk": 8,
 }  # fmt: skip
 TRAIN = {
     "arch": "eagle3", "steps": 2, "batch_tokens": 128, "accumulate": 2, "row_length": 64, "unroll": 2,
@@ -97,6 +97,6 @@ def test_a_warm_start(init, monkeypatch, capsys):
     tiny_corpus().save("corpus")
     line = f"train --target {deep_checkpoint()} --corpus corpus --init {init} --steps 0"
     assert main(f"{line} --out head".split()) == 0
-    expected = jspec.load_head(shipped.FOLDER / "head" if init == "shipped" else init, target)
+    expected = jspec.load_head(shipped.FOLDER / "head@1" if init == "shipped" else init, target)
     assert weights_digest(jspec.load_head("head", target)) == weights_digest(expected)
     assert main(f"{line} --arch.wired --out other".split()) == 2 and "wired cannot be set" in capsys.readouterr().err

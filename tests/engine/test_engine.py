@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.engine.batch import Batch
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy
 from tests.support.models import DRAFTERS, random_prompts
 
@@ -155,3 +156,19 @@ def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilatio
     tracemalloc.stop()
     assert engine.stats.finished == 5000 and not compilations
     assert memory[-1] - memory[1] < 200_000
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_shared_prefix_is_read_once_and_changes_nothing(name, monkeypatch):
+    prefix, passes, prefill = list(range(5, 18)), [], Batch.prefill
+    prompts = [prefix + PROMPTS[0][:3], PROMPTS[1][:4], prefix, prefix[:7], prefix + PROMPTS[2][:2]]
+    settings = [mixed_settings(index) for index in range(len(prompts))]
+    apart = engine_for(name)
+    expected = [(one.token_ids, one.rounds) for one in apart.generate(prompts, settings)]
+    monkeypatch.setattr(Batch, "prefill", lambda *arguments: passes.append(1) or prefill(*arguments))
+    engine = jspec.Engine(apart.decoder, apart.config, shared_prefix=prefix)
+    assert [(one.token_ids, one.rounds) for one in engine.generate(prompts, settings)] == expected
+    assert len(passes) == 2 + len(prompts)
+    engine.update_weights(target=engine.decoder.target)  # New weights would give the prefix other keys.
+    engine.generate(prompts[:1], settings[0])
+    assert len(passes) == 2 + len(prompts) + 3

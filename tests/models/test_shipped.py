@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import numpy as np
 import pytest
 
 import jspec
@@ -35,9 +37,40 @@ def test_eagle_finds_its_head_by_the_weights_too(monkeypatch):
         jspec.build_decoder(jspec.load_target(checkpoint()), "eagle")
 
 
-def test_the_head_is_small_and_was_made_by_its_recipe():
-    folder = shipped.head_named_for(DEFAULT_TARGET)
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= 16_000_000
+def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypatch, capsys):
+    folder, target = shutil.copytree(shipping("some/name"), tmp_path / "heads"), jspec.load_target(deep_checkpoint())
+    monkeypatch.setattr(shipped, "FOLDER", folder)
+    monkeypatch.chdir(tmp_path)
+    line = f"bench --target {deep_checkpoint()} --drafter eagle --limit 1 --max-new-tokens 6 --no-baseline --out old"
+    assert main(line.split()) == 0
+    newer = jspec.load_head("shipped", target)
+    newer.fc.weight[...] *= 2
+    jspec.save_head(newer, folder / "head@10")
+    assert list(shipped.heads_for(target)) == ["shipped@10", "shipped@1"]
+    assert main(line.split()) == 2 and "weights was" in capsys.readouterr().err
+    assert main([*line.split(), "--draft", "shipped@1"]) == 0 and "already finished" in capsys.readouterr().err
+    assert main(["bench", "--repeat", "old", "--out", "again"]) == 0 and "shipped@1" in capsys.readouterr().err
+    old, again = jspec.Results.load("old"), jspec.Results.load("again")
+    assert again.manifest["drafter"] == old.manifest["drafter"] and again.samples[0].rounds == old.samples[0].rounds
+    with pytest.raises(jspec.JspecError, match=r"No head shipped@2 ships .* It has shipped@10, shipped@1"):
+        jspec.load_head("shipped@2", target)
+
+
+def test_draft_vocab_keeps_the_lowest_ids_with_their_logits(monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
+    target = jspec.load_target(deep_checkpoint())
+    whole, part = (
+        jspec.build_decoder(target, "eagle", drafter_options={"draft_vocab": size}).drafter.head for size in (None, 5)
+    )
+    hidden = np.random.default_rng(0).normal(size=(2, target.hidden_size)).astype(np.float32)
+    assert part.token_ids().tolist() == sorted(whole.token_ids().tolist())[:5]
+    np.testing.assert_allclose(part.logits(hidden), whole.logits(hidden)[:, :5], atol=1e-5)
+
+
+def test_the_heads_are_small_and_the_first_was_made_by_its_recipe():
+    heads = shipped.heads_for(DEFAULT_TARGET)
+    assert all(sum(path.stat().st_size for path in folder.iterdir()) <= 16_000_000 for folder in heads.values())
+    folder = heads["shipped@1"]
     trained = json.loads((folder / "config.json").read_text())["jspec"]["training"]
     (recipe,) = read_experiment(ROOT / "experiments/shipped_head/recipe.toml").heads
     compared = recipe.keys() & trained.keys()
@@ -46,7 +79,7 @@ def test_the_head_is_small_and_was_made_by_its_recipe():
 
 @pytest.mark.skipif(not SPEC_BENCH.exists(), reason="Spec-Bench is not at hand")
 def test_the_head_saw_no_evaluation_prompt():
-    notes = json.loads((shipped.head_named_for(DEFAULT_TARGET) / "config.json").read_text())["jspec"]
+    notes = json.loads((shipped.head_for(DEFAULT_TARGET) / "config.json").read_text())["jspec"]
     prompts = [*jspec.load_prompts(SPEC_BENCH), *jspec.load_prompts("builtin")]
     seen = set(notes["training_prompts"].split())
     assert len(seen) > 4000 and not seen & {prompt_digest(prompt.turns[0]) for prompt in prompts}
@@ -60,3 +93,10 @@ def test_generate_speculates_out_of_the_box(capsys):
         outputs.append(capsys.readouterr())
     assert outputs[0].out == outputs[1].out and "Warning" not in outputs[0].err
     assert float(outputs[0].err.split()[-1]) > 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "server"), [("specforge", "sglang"), ("speculators", "vllm")])
+def test_both_servers_would_read_the_head_as_jspec_does(format, server, tmp_path):
+    assert main(["export", "shipped", "--format", format, "--out", str(tmp_path)]) == 0
+    assert main(["check", str(tmp_path), "--for", server]) == 0

@@ -54,7 +54,7 @@ def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
     assert work() == before
 
 
-@pytest.mark.parametrize("name", ["results", "rejection"])
+@pytest.mark.parametrize("name", ["results", "rejection", pytest.param("with-shipped-head", marks=pytest.mark.slow)])
 def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(name):
     run(f"bench --repeat {name} --out again")
     assert_same_samples("again", name)

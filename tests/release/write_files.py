@@ -104,6 +104,8 @@ with stopped(MetricsLog, "add", 3):
     assert main(LINES["head"].replace("--out head", "--out unfinished-head").split()) == 130
 with stopped(jspec.Request, "sample", 2):
     assert main(LINES["results"].replace("--out results", "--out unfinished-results").split()) == 130
+line = "bench --limit 1 --max-new-tokens 32 --nodes 8 --no-baseline --out with-shipped-head"
+assert main(line.split()) == 0
 target = jspec.load_target("target")
 jspec.export_head(head := random_head(target, taps=(1, 2, 2), norm_logits=False), target, "specforge", "export")
 jspec.save_head(head, "exported-head")
@@ -114,6 +116,8 @@ for folder in ("cache", "head/checkpoints", *Path("experiment").glob("heads/*/ch
     shutil.rmtree(folder)
 for path in (*OUT.rglob(".lock"), *OUT.rglob("*.png")):
     path.unlink()
+for path in OUT.rglob("commit_success.txt"):  # orbax notes the folder's absolute path there.
+    path.write_text("")
 
 Path("plugins").mkdir()
 for page in CHECKOUT.glob("docs/*.md"):

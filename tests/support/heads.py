@@ -43,5 +43,5 @@ def shipping(name):
     target, folder = jspec.load_target(deep_checkpoint()), Path(tempfile.mkdtemp(dir=deep_checkpoint().parent))
     head = random_head(target)
     head.notes = nnx.static(Notes(target=target.identity() | {"name": name}))
-    jspec.save_head(head, folder / "head", compact=True)
+    jspec.save_head(head, folder / "head@1", compact=True)
     return folder

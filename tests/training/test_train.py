@@ -153,6 +153,7 @@ def test_bfloat16_with_muon_learns_in_float32_weights(tmp_path):
     assert safetensors.numpy.load_file(tmp_path / "model.safetensors")["fc.weight"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_held_out_acceptance_is_the_live_decoders(target, tmp_path):
     corpus = tiny_corpus()
     head = jspec.train(target, corpus, config(validation_samples=4, validate_every=5, tensorboard=True), out=tmp_path)
@@ -165,6 +166,7 @@ def test_held_out_acceptance_is_the_live_decoders(target, tmp_path):
     assert (tmp_path / "learning_curve.png").exists() and any((tmp_path / "tensorboard").iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_worse_says_so_and_keeps_its_best_head(target, tmp_path, capsys):
     corpus, seen = tiny_corpus(), []
     good = jspec.train(target, corpus, config(steps=60, learning_rate=1e-2))

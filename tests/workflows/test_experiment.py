@@ -78,6 +78,7 @@ def test_twice_or_killed_and_resumed_gives_identical_samples(write, tmp_path, mo
     assert [run.manifest["replay"] for run in whole.values()] == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_a_corpus_and_a_grid_of_heads_come_first(write, tmp_path):
     stages = "[corpus]\ntokens = 100\nmax_new_tokens = 12\nbatch_size = 4\n"
     stages += "[train]\nsteps = [0, 2]\nunroll = 2\nbatch_tokens = 64\narch_options.taps = [0, 1, 2]\n"

@@ -1,25 +1,53 @@
-"""The trained heads that come with the package, each in a folder named as its target is."""
+"""The trained heads that come with the package. Each is in a folder TARGET@N, and the highest N is the default.
 
+Earlier ones stay, so that the results which were made with them can be repeated.
+"""
+
+import re
 from pathlib import Path
 
+from jspec.common.errors import require
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
-from jspec.storage.files import read_json
+from jspec.storage.files import PathLike, read_json
 
 FOLDER = Path(__file__).parent
 
 
 def _shipped() -> list[tuple[Path, dict[str, str]]]:
-    return [(path.parent, read_json(path)["jspec"]["target"]) for path in sorted(FOLDER.glob("*/config.json"))]
+    """Newest first, each with the target that it was made for."""
+    paths = sorted(FOLDER.glob("*/config.json"), key=lambda path: -int(path.parent.name.rpartition("@")[2]))
+    return [(path.parent, read_json(path)["jspec"]["target"]) for path in paths]
 
 
-def head_named_for(name: str) -> Path | None:
-    """The head for a Hugging Face name, at any revision. This needs no weights."""
-    wanted = name.partition("@")[0].casefold()
-    return next((folder for folder, made_for in _shipped() if made_for["name"].casefold() == wanted), None)
+def heads_for(target: Model | str) -> dict[str, Path]:
+    """Each head's name, such as shipped@1, and its folder, newest first.
+
+    A target is known by its Hugging Face name at any revision or, if it was loaded from a folder, by its weights.
+    """
+    name = (target if isinstance(target, str) else target.origin.name).partition("@")[0].casefold()
+    heads = _shipped()
+    folders = [folder for folder, made_for in heads if made_for["name"].casefold() == name]
+    if not folders and not isinstance(target, str):
+        folders = [folder for folder, made_for in heads if made_for["weights"] == weights_digest(target)]
+    return {f"shipped@{folder.name.rpartition('@')[2]}": folder for folder in folders}
 
 
-def head_for(target: Model) -> Path | None:
-    """The head for a target's name or, if it was loaded from a folder, for its weights."""
-    same_weights = (folder for folder, made_for in _shipped() if made_for["weights"] == weights_digest(target))
-    return head_named_for(target.origin.name) or next(same_weights, None)
+def head_for(target: Model | str) -> Path | None:
+    return next(iter(heads_for(target).values()), None)
+
+
+def is_shipped_name(name: object) -> bool:
+    """A folder of the user's that has such a name comes first."""
+    return isinstance(name, str) and bool(re.fullmatch(r"shipped(@\d+)?", name)) and not Path(name).exists()
+
+
+def located(name: PathLike, target: Model | str) -> PathLike:
+    """The folder of `shipped` or `shipped@N`. Any other name is returned as it is."""
+    if not is_shipped_name(name):
+        return name
+    heads = heads_for(target)
+    found = next((folder for own, folder in heads.items() if name in (own, "shipped")), None)
+    whose = target if isinstance(target, str) else target.origin.name
+    require(found, f"No head {name} ships for {whose}. " + (f"It has {', '.join(heads)}." if heads else "Train one."))
+    return Path(str(found))

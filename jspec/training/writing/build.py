@@ -57,6 +57,7 @@ def build_corpus(
     shard: tuple[int, int] = (0, 1),
     decoder: Decoder | None = None,
     endpoint: Endpoint | None = None,
+    prefill_chunk: int | None = None,
 ) -> Corpus:
     """Make text to train a head on. Whatever is left out or cut is counted by cause, and reported.
 
@@ -75,6 +76,7 @@ def build_corpus(
         shard: (i, n) writes part i of n, with its share of `tokens`. All n parts can write to one `out` at once.
         decoder: A decoder of `target` to write with, so that a drafter speeds it up.
         endpoint: A server that writes in the target's place.
+        prefill_chunk: Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more.
 
     Returns:
         The corpus, with any other parts that `out` holds so far.
@@ -89,8 +91,9 @@ def build_corpus(
     )
     require(feature_folder is not None or feature_taps is None, "feature_taps need a feature_folder.")
     require(
-        endpoint is None or (decoder, batch_size, feature_folder, kernel) == (None, None, None, "auto"),
-        "With an endpoint, the target does not run here, so a drafter, batch_size, kernel and feature_folder are idle.",
+        endpoint is None or (decoder, batch_size, prefill_chunk, feature_folder, kernel) == (None,) * 4 + ("auto",),
+        "With an endpoint, the target does not run here, so a drafter, batch_size, prefill_chunk, kernel and "
+        "feature_folder are idle.",
     )
     require(
         decoder is None or (decoder.target is target and kernel == "auto"),
@@ -110,7 +113,7 @@ def build_corpus(
             stack.enter_context(contextlib.closing(ServerAnswerer(endpoint, target)))
             if endpoint
             else LocalAnswerer(
-                decoder or build_decoder(target, kernel=kernel), batch_size, conversations.max_length,
+                decoder or build_decoder(target, kernel=kernel), batch_size, prefill_chunk, conversations.max_length,
                 features.taps if features else (),
             )
         )  # fmt: skip

@@ -1,6 +1,7 @@
 """Replies from the target itself, in an engine that starts only when the first is needed."""
 
 import functools
+import itertools
 from collections.abc import Hashable
 
 import jax
@@ -23,38 +24,44 @@ from jspec.training.writing.questions import Answer, Question
 class LocalAnswerer:
     """With `taps`, each answer comes with the target's features there."""
 
-    def __init__(self, decoder: Decoder, batch_size: int | None, max_length: int, taps: Taps):
+    def __init__(self, decoder: Decoder, batch_size: int | None, chunk: int | None, max_length: int, taps: Taps):
         require(not taps or decoder.shape == PLAIN, "feature_folder works only with the drafter 'none'.")
         on_cpu = jax.default_backend() == "cpu"
         self.capacity = (32 if on_cpu else 64) if batch_size is None else batch_size
-        # Most prompts are short.
-        self._config = EngineConfig(
-            batch_size=self.capacity, max_length=max_length, prefill_chunk=32 if on_cpu else None
-        )
-        self._decoder, self._taps, self._running = decoder, taps, list[Request]()
+        if chunk is None and on_cpu:
+            chunk = 32  # Most prompts are short.
+        self._config = EngineConfig(batch_size=self.capacity, max_length=max_length, prefill_chunk=chunk)
+        self._decoder, self._taps = decoder, taps
+        self._asked: list[Question] = []
+        self._running: dict[Question, Request] = {}
 
     @functools.cached_property
     def _engine(self) -> Engine:
         with_layers(self._decoder.target)
         say("The target writes replies. The first are slow, while it compiles.")
+        # What the first batch's prompts share is the template's opening, and perhaps a system prompt or examples.
+        columns = zip(*(question.ids for question in self._asked), strict=False)
+        shared = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
         if self._decoder.shape == PLAIN:
-            return feature_engine(plain(self._decoder), self._config, self._taps)
-        return Engine(self._decoder, self._config)
+            return feature_engine(plain(self._decoder), self._config, self._taps, shared)
+        return Engine(self._decoder, self._config, shared_prefix=shared)
 
     def submit(self, question: Question) -> Hashable:
-        self._running.append(
-            self._engine.submit(question.ids, question.settings, id=question.index, turn=question.turn)
-        )
-        return self._running[-1]
+        self._asked.append(question)
+        return question
 
     def finished(self) -> list[tuple[Hashable, Answer]]:
+        for one in self._asked:
+            self._running[one] = self._engine.submit(one.ids, one.settings, id=one.index, turn=one.turn)
+        self._asked.clear()
         self._engine.step()
-        done = [request for request in self._running if request.done]
-        self._running = [request for request in self._running if not request.done]
-        return [
-            (one, Answer(one.token_ids, _message(one), one.finish_reason == "length", one.features, one.error))
-            for one in done
-        ]
+        done = [question for question, request in self._running.items() if request.done]
+        return [(question, _answer(self._running.pop(question))) for question in done]
+
+
+def _answer(request: Request) -> Answer:
+    was_cut = request.finish_reason == "length"
+    return Answer(request.token_ids, _message(request), was_cut, request.features, request.error)
 
 
 def _message(request: Request) -> Message:

@@ -10,7 +10,7 @@ from jspec.core.settings import Settings
 from jspec.models.tokenizer import Message, Options
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Question:
     index: int  # With the seed and the turn, it fixes the random numbers.
     turn: int
