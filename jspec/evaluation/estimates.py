@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 RESAMPLES, FEW_PROMPTS = 2000, 30
+Limits = tuple[float, float]
+UNLIMITED, LENGTH, SHARE = (-np.inf, np.inf), (1.0, np.inf), (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Estimate:
     value: float
     resampled: np.ndarray | None  # The value in each resample. Figures on the same prompts share their resamples.
     by_head: Mapping[tuple[str, ...], np.ndarray] = field(default_factory=dict)  # Each set of heads' own values.
+    limits: Limits = UNLIMITED  # What the figure can be at all. A stretched interval would reach beyond.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return _weighted_sum([self, other], [1, -1])
@@ -33,11 +36,12 @@ class Estimate:
             # Reaches add in squares. Welch's rule gives narrower intervals, but covers too seldom with three seeds.
             reaches = [stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) for values in self.by_head.values()]
             ends = np.array([-1, 1]) * np.sqrt(ends**2 + np.square(reaches).sum())
-        return float(self.value + ends[0]), float(self.value + ends[1])
+        low, high = np.clip(self.value + ends, *self.limits)
+        return float(low), float(high)
 
 
 def mean(estimates: Sequence[Estimate]) -> Estimate:
-    return _weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
+    return replace(_weighted_sum(estimates, [1 / len(estimates)] * len(estimates)), limits=estimates[0].limits)
 
 
 def _weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:

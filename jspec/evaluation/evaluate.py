@@ -118,7 +118,9 @@ def evaluate(
             is_plain = decoder.shape == PLAIN
             baseline = results if is_plain else evaluate(plain(decoder), loaded, settings, plain_config(config))
         if baseline:
-            results = _beside_plain(results, _with_quality(baseline, decoder, loaded, config, measures), decoder)
+            results = beside_plain(results, _with_quality(baseline, decoder, loaded, config, measures))
+            if decoder.shape != PLAIN:
+                results = _with_stage_times(results, decoder)
         if repeats > 1:
             rivals = [Engine(plain(decoder), plain_config(config))] if baseline and decoder.shape != PLAIN else []
             results = replace(results, speed=results.speed | repeated([engine, *rivals], loaded, settings, repeats))
@@ -235,14 +237,15 @@ def _with_quality(
     return replace(results, samples=samples)
 
 
-def _beside_plain(results: Results, baseline: Results, decoder: Decoder) -> Results:
+def beside_plain(results: Results, baseline: Results) -> Results:
     for part in ("prompts", "settings", "target"):
         changes = differences(baseline.manifest[part], results.manifest[part])
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
     samples = [quality.beside_plain(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
-    speed = results.speed | ratios(results.speed, baseline.speed)
-    if decoder.shape != PLAIN:
-        speed["stage_seconds"] = stages = timing.stage_seconds(decoder, results)
-        verify = stages["verify"] + stages["accept"]
-        speed["round_seconds"] = {"draft": stages["draft"], "verify": verify, "gather": stages["gather"]}
-    return replace(results, samples=samples, speed=speed)
+    return replace(results, samples=samples, speed=results.speed | ratios(results.speed, baseline.speed))
+
+
+def _with_stage_times(results: Results, decoder: Decoder) -> Results:
+    stages = timing.stage_seconds(decoder, results)
+    parts = {"draft": stages["draft"], "verify": stages["verify"] + stages["accept"], "gather": stages["gather"]}
+    return replace(results, speed=results.speed | {"stage_seconds": stages, "round_seconds": parts})

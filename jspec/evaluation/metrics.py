@@ -81,7 +81,7 @@ class Difference:
     interval: tuple[float, float] | None
 
 
-def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
+def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> None:
     prompts = [{str(sample.id): sample.prompt_ids for sample in side if sample.turn == 0} for side in (first, second)]
     differing = sorted(id for id in prompts[0].keys() | prompts[1] if prompts[0].get(id) != prompts[1].get(id))
     require(
@@ -89,6 +89,10 @@ def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Diff
         f"A paired comparison needs the same prompts on both sides, but {len(differing)} differ, "
         f"such as {', '.join(differing[:3])}.",
     )
+
+
+def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
+    require_same_prompts(first, second)
     left, right = _totals(first), _totals(second)
     ids = [id for id in left if left[id][1] or right[id][1]]
     ours, theirs = (_by_prompt([side[id] for id in ids]) for side in (left, right))

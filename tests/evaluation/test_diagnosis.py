@@ -1,6 +1,7 @@
 """Each answer against separate runs, or against the drafter's own trees."""
 
 import functools
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -61,7 +62,8 @@ def test_causes_agree_with_the_trees_and_the_heads_vocabulary():
     (shares,) = found.causes()
     assert shares["rounds"] == len(trees) and all(shares[cause] for cause in ("pruned", "width", "vocabulary", "stop"))
     assert [row["category"] for row in found.causes("category")] == ["a", "b"]
-    assert sum(row["rounds"] for row in found.causes("depth")) == len(trees)
+    by_depth = Counter(count for sample in found.results.samples for count in sample.rounds)
+    assert [(row["emitted"], row["rounds"]) for row in found.causes("depth")] == sorted(by_depth.items())
     misses = [row["token"] for row in found.rounds() if row["cause"] not in ("stop", "depth")]
     assert found.missed_tokens()[0]["rounds"] == max(map(misses.count, misses))
 

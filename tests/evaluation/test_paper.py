@@ -13,6 +13,8 @@ from scipy import special, stats
 
 import jspec
 from jspec.cli import main
+from jspec.evaluation.estimates import Estimate
+from jspec.evaluation.report.charts import charts
 from jspec.evaluation.report.study import Study
 from tests.support.runs import simulated
 
@@ -88,6 +90,13 @@ def test_an_interval_on_four_prompts_covers_about_as_often():
     runs = (simulated({"drafter": "e"}, rng.uniform(0.3, 0.7, 4), rng) for _ in range(200))
     intervals = [Study({"": run}).entries[0].measure("acceptance").interval for run in runs]
     assert 0.9 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.99
+
+
+def test_an_interval_on_two_prompts_stops_where_the_measure_does():
+    study = Study({"": simulated({"drafter": "e"}, [0.1, 0.9])})
+    length = study.entries[0].measure("acceptance")
+    assert length.interval[0] == 1 and (length - Estimate(0, np.zeros(2000))).interval[0] < 0
+    assert charts(study)["by_depth"]().curves[0].points[0][1].interval == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,16 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
 from jspec.evaluation.diagnosis.costs import RoundCosts
 from jspec.evaluation.diagnosis.findings import CAUSES
+from jspec.evaluation.metrics import require_same_prompts
 from jspec.evaluation.results import Results
 
 Rows = list[dict[str, Any]]
 PASSAGE_TOKENS = 32
+# Those of `rounds` and `nodes`, which a cell's options must not overwrite.
+_COLUMNS = (
+    "id", "turn", "category", "round", "position", "emitted", "cause", "token", "rank", "proposed_by", "target_prob",
+    "node", "parent", "depth", "node_token", "score", "accepted",
+)  # fmt: skip
 _EVERYWHERE = "--replay --diagnose all"
 
 
@@ -43,14 +49,18 @@ class Diagnosis:
 
     def causes(self, by: Literal["depth", "category"] | None = None) -> Rows:
         """The `rounds` counted, and the share that ended by each cause: in one row, or in one for each value of `by`.
-        A round's depth is the level at which it ended, which is the number of tokens that it emitted.
+        A round's depth is the level at which it ended. Since `depth` is also a cause, that column is `emitted`, the
+        round's tokens, which are as many.
         """
         require(by in (None, "depth", "category"), f"by must be None, 'depth' or 'category', not {by!r}.")
         counts = defaultdict[Any, Counter[str]](Counter)
         for row in self._found("causes"):
             counts[by and row[by]][row["cause"]] += row["rounds"]
+        column = "emitted" if by == "depth" else by
         return [
-            ({by: value} if by else {}) | {"rounds": own.total()} | {one: own[one] / own.total() for one in CAUSES}
+            ({column: value} if column else {})
+            | {"rounds": own.total()}
+            | {one: own[one] / own.total() for one in CAUSES}
             for value, own in sorted(counts.items(), key=lambda item: (item[0] is None, item[0]))
         ]
 
@@ -126,10 +136,7 @@ class Diagnosis:
         self._found("causes")
         require(self.results.details, "These results were loaded without their details. Load them with details=True.")
         samples = {key_of(sample): sample for sample in self.results.samples}
-        cell = {
-            f"cell_{key}" if key in ("depth", "rank", "category") else key: one
-            for key, one in self.results.cell.items()
-        }
+        cell = {f"cell_{key}" if key in _COLUMNS else key: one for key, one in self.results.cell.items()}
         for details in self.results.details:
             sample = samples[str(details["id"]), details["turn"]]
             shared = cell | {"id": sample.id, "turn": sample.turn, "category": sample.category}
@@ -140,7 +147,7 @@ class Diagnosis:
         """The `count` passages of 32 tokens where this run and `other` wrote the same and differ most in rounds, one
         from each sample at most. `ours` and `theirs` are the pieces of text that each side's rounds emitted there.
         """
-        self.results.minus(other)  # It refuses runs on different prompts.
+        require_same_prompts(self.results.samples, other.samples)
         theirs, found = {key_of(sample): sample for sample in other.samples if sample.ok}, []
         for ours in self.results.samples:
             twin = theirs.get(key_of(ours))

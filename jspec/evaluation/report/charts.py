@@ -9,7 +9,7 @@ import numpy as np
 
 from jspec.evaluation.diagnosis.answers import Diagnosis
 from jspec.evaluation.diagnosis.findings import CAUSES
-from jspec.evaluation.estimates import Estimate
+from jspec.evaluation.estimates import LENGTH, SHARE, Estimate
 from jspec.evaluation.metrics import POSITION_BUCKET
 from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, Factors
 from jspec.evaluation.report.study import MEASURES, Entry, Rounds, Study
@@ -83,7 +83,9 @@ def _faceted(study: Study, chart: Chart, points: Callable[[Entry], Points], alon
 def _by_depth(conditional: bool) -> Callable[[Entry], Points]:
     def points(entry: Entry) -> Points:
         def share(depth: int) -> Estimate | None:
-            return entry.over_rounds(lambda one: (one.emitted > depth, one.emitted >= (depth if conditional else 0)))
+            return entry.over_rounds(
+                lambda one: (one.emitted > depth, one.emitted >= (depth if conditional else 0)), SHARE
+            )
 
         return [(depth, share(depth)) for depth in range(1, max(one.emitted.max(initial=1) for one in entry.rounds))]
 
@@ -95,7 +97,7 @@ def _binned(start_of: Callable[[Rounds], np.ndarray]) -> Callable[[Entry], Point
         starts = {id(one): start_of(one) for one in entry.rounds}
 
         def length(start: int) -> Estimate | None:
-            return entry.over_rounds(lambda one: (one.emitted * (inside := starts[id(one)] == start), inside))
+            return entry.over_rounds(lambda one: (one.emitted * (inside := starts[id(one)] == start), inside), LENGTH)
 
         found = np.unique(np.concatenate(list(starts.values()))).tolist()
         return [(start, length(start)) for start in found] if entry.factors["drafter"] != "none" else []

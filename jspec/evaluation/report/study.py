@@ -14,7 +14,7 @@ from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.evaluation import metrics
-from jspec.evaluation.estimates import RESAMPLES, Estimate, ratio, widened
+from jspec.evaluation.estimates import LENGTH, RESAMPLES, UNLIMITED, Estimate, Limits, ratio, widened
 from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, words
 from jspec.evaluation.results import Results
 from jspec.storage.identity import digest
@@ -89,27 +89,29 @@ class Entry:
         if name == "speedup":
             return self._speedup() if part is None else None
         if name == "acceptance":
-            return self.over_rounds(lambda rounds: (rounds.emitted, np.ones(len(rounds.emitted))), part)
+            return self.over_rounds(lambda rounds: (rounds.emitted, np.ones(len(rounds.emitted))), LENGTH, part)
         sums = np.zeros((len(self.runs), 2, len(self._places)))
         for own, run in zip(sums, self.runs, strict=True):
             for sample in run.samples:
                 if sample.ok and (value := _OF_A_SAMPLE[name](sample)) is not None:
                     own[:, self._places[str(sample.id)]] += value, 1
-        return self._pooled(sums, part)
+        return self._pooled(sums, part, {"per_sample": LENGTH, "likelihood": (-np.inf, 0.0)}.get(name, UNLIMITED))
 
-    def over_rounds(self, sides: Callable[[Rounds], Any], part: np.ndarray | None = None) -> Estimate | None:
+    def over_rounds(
+        self, sides: Callable[[Rounds], Any], limits: Limits, part: np.ndarray | None = None
+    ) -> Estimate | None:
         """The ratio of two sums over rounds, whose terms `sides` gives."""
         sums = [[np.bincount(one.prompt, side, len(self._places)) for side in sides(one)] for one in self.rounds]
-        return self._pooled(np.array(sums, float), part)
+        return self._pooled(np.array(sums, float), part, limits)
 
-    def _pooled(self, sums: np.ndarray, part: np.ndarray | None) -> Estimate | None:
+    def _pooled(self, sums: np.ndarray, part: np.ndarray | None, limits: Limits) -> Estimate | None:
         part = np.arange(len(self._places)) if part is None else part
         sums, stream = sums[..., part], zlib.crc32(part.tobytes() + self.runs[0].manifest["prompts"]["digest"].encode())
         above, below = sums.sum(axis=0)
         # Sets of prompts get independent resamples. If there is only one, it gets those of summary.json.
         is_all = "prompts" not in self.factors and len(part) == len(self._places)
         found = ratio(above, below, 0 if is_all else stream)
-        found = found and widened(found, int(np.count_nonzero(below)))
+        found = found and widened(replace(found, limits=limits), int(np.count_nonzero(below)))
         weights = np.array([str(run.manifest["drafter"].get("weights")) for run in self.runs])
         heads = tuple(sorted(set(weights.tolist())))
         if found is None or len(heads) == 1:
