@@ -44,15 +44,15 @@ test-cuda: .cuda_cache/installed
 		nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79
 	touch $@
 
-# What depends on JAX's version. The other folders test files and options.
-ON_JAX := $(addprefix tests/,decode drafters engine kernels models verifiers test_sharding.py)
+# Kernels, verifiers, and decoding and training from the release's files. These need no PyTorch, which is 5 GB.
+WITHOUT_TORCH := $(addprefix tests/,kernels verifiers release evaluation/test_audit.py)
 
 test-newest: .newest_cache/installed
-	.newest_cache/bin/python $(PYTEST) -m 'not slow' $(ON_JAX) tests/training/test_train.py tests/training/test_unroll.py
+	.newest_cache/bin/python $(PYTEST) -m 'not slow' $(WITHOUT_TORCH)
 
 .newest_cache/installed: pyproject.toml
 	$(PYTHON312) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[dev]' 'jax>=0.12'
+	$(@D)/bin/pip install --quiet --editable . 'jax>=0.12' pytest pytest-xdist
 	touch $@
 
 test-all: test test-slow test-cuda test-newest

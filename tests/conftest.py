@@ -14,6 +14,8 @@ os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# Tracing makes millions of short-lived objects, and a worker holds millions more, which each full collection visits.
+gc.set_threshold(100_000, 20, 100)
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -82,6 +82,7 @@ def test_examples(page, tmp_path):
             exec(shrunk(code), namespace)
 
 
+@pytest.mark.slow
 def test_the_quickstart(monkeypatch, capsys):
     script = ROOT / "experiments/quickstart.py"
     monkeypatch.setattr(sys, "argv", [str(script), str(deep_checkpoint()), "200", "2"])

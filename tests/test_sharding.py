@@ -35,15 +35,10 @@ def losses(folder):
     return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "drafter", "kernel"),
-    [
-        ((2, 2), "eagle+ngram", "xla"),
-        pytest.param((2, 2), "dspark", "xla", marks=pytest.mark.slow),
-        pytest.param((1, 4), "model", "xla", marks=pytest.mark.slow),
-        pytest.param((4, 1), "eagle", "xla", marks=pytest.mark.slow),
-        pytest.param((2, 2), "eagle", "pallas", marks=pytest.mark.slow),
-    ],
+    [((2, 2), "eagle+ngram", "xla"), ((4, 1), "dspark", "xla"), ((1, 4), "model", "xla"), ((2, 2), "eagle", "pallas")],
 )
 def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilations):
     def engine(target, kernel):

@@ -46,7 +46,8 @@ def arguments(name, verifier, form):
         "ngram": jspec.NgramDrafter(corpus=CORPUS),
     }[name]
     width = 1 if verifier == "block" else None
-    decoder = jspec.build_decoder(target, drafter, verifier, width=width, control_flow=form).replace(kernel="pallas")
+    decoder = jspec.build_decoder(target, drafter, verifier, depth=3, width=width, control_flow=form)
+    decoder = decoder.replace(kernel="pallas")
     return decoder, jspec.start(decoder, [[2, 3]], jspec.Settings())
 
 

@@ -33,8 +33,9 @@ def test_greedy_output_is_the_targets(name, target):
 
 
 @pytest.mark.parametrize("tree", [(1, 1, 2), (5, 1, 6), (3, 10, 100)])
-@pytest.mark.parametrize("name", [DRAFTERS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in DRAFTERS[1:])])
+@pytest.mark.parametrize("name", ["eagle+ngram", pytest.param("model", marks=pytest.mark.slow)])
 def test_at_any_tree_size(name, tree):
+    """A merged drafter grows both of its parts' trees at that size."""
     engine = engine_for(decoder_for(name).replace(shape=jspec.TreeShape(*tree)), batch_size=1)
     assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
 

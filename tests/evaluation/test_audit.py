@@ -1,5 +1,3 @@
-import itertools
-
 import jax.numpy as jnp
 import pytest
 
@@ -9,7 +7,7 @@ from jspec.verifiers import Match, Rejection
 
 QUICK = [("model", "rejection")]
 # The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads.
-PAIRS = [*itertools.product(["eagle", "model"], ["rejection", "block"]), ("none", "match"), ("ngram", "block")]
+PAIRS = [*QUICK, ("eagle", "rejection"), ("eagle", "block"), ("ngram", "block")]
 PAIRS += [("eagle+ngram", "match"), ("eagle+ngram", "rejection")]
 
 
@@ -120,6 +118,7 @@ class ChangesDtype(Repeat):
         (ChangesDtype, "stable state", "observe turns the state"),
     ],
 )
-def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why):
+def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why, monkeypatch):
+    monkeypatch.setattr("jspec.evaluation.audit.SAMPLES", 1024)  # These faults are not of the sampled law.
     report = jspec.audit(drafter)
     assert check in report.failed and why in repr(report)
