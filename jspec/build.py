@@ -149,7 +149,7 @@ def _shape_for(
     )
     if max(depth or 0, width or 0) >= shape.nodes and not getattr(rule, "paths", None):
         warn(
-            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Set nodes.",
+            f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Raise nodes.",
             once=True,
         )
     return shape

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jspec.build import find_drafter, find_verifier, plain
+from jspec.build import DRAFTERS, find_drafter, find_verifier, plain
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
 from jspec.common.option_groups import changed
@@ -86,8 +86,12 @@ def _training(head: Point) -> TrainConfig:
 def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:
     """Target by target, with replayed heads first, since their recording also serves drafters that tap nothing."""
     targets = [options.model for options, _ in cells]
-    runs_later = [not (options.replay and (head or options.method.draft)) for options, head in cells]
+    runs_later = [not (options.replay and _may_tap(options.method.drafter)) for options, _ in cells]
     return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), runs_later[place]))
+
+
+def _may_tap(drafter: str) -> bool:
+    return not {*drafter.split("+")} <= DRAFTERS.keys() - HEAD_DRAFTERS.keys()
 
 
 def _head_labels(head: Point, cell: Point) -> Point:

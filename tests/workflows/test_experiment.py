@@ -2,6 +2,7 @@ import pytest
 
 import jspec
 from jspec.evaluation.recordings import list_recordings
+from jspec.heads import shipped
 from jspec.workflows import experiment
 from jspec.workflows.grid import read_experiment
 from tests.support.faults import interrupted
@@ -44,9 +45,11 @@ def ran(monkeypatch):
     return cells
 
 
-def test_a_head_runs_first_so_that_one_recording_serves_all_cells(write, target, tmp_path):
+@pytest.mark.parametrize("draft", ['draft = "head"', ""], ids=["named", "shipped"])
+def test_a_head_runs_first_so_that_one_recording_serves_all_cells(draft, write, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(shipped, "heads_for", lambda _: {"shipped@1": tmp_path / "head"})
     jspec.save_head(random_head(target), tmp_path / "head")
-    file = write('[[bench]]\ndrafter = "ngram"\n[[bench]]\ndrafter = "eagle"\ndraft = "head"')
+    file = write(f'[[bench]]\ndrafter = "ngram"\n[[bench]]\ndrafter = "eagle"\n{draft}')
     results = jspec.run_experiment(file, tmp_path / "out")
     assert [run.manifest["drafter"]["name"] for run in results.values()] == ["ngram", "eagle"]
     assert len(list_recordings()) == 1
