@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import jspec
 
-head = sys.argv[1] if len(sys.argv) > 1 else "runs/demo/head"
+head = sys.argv[1] if len(sys.argv) > 1 else "shipped"
 target, config = jspec.load_target(), jspec.EngineConfig(batch_size=16, max_length=2048)
 decoders = {
     "eagle": jspec.build_decoder(target, "eagle", drafter_options={"draft": head}),
