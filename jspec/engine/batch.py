@@ -119,8 +119,8 @@ class Batch:
 
     def _check_memory(self) -> None:
         row = decode.allocate.eval_shape(self._decoder, self._blank(1))
-        # Changing size holds two batches for a moment.
-        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)) * (sum(self._sizes[-2:]) + 1)
+        # Changing size holds two batches for a moment. One more row is being prefilled, and one keeps a shared prefix.
+        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)) * (sum(self._sizes[-2:]) + 2)
         stats = jax.local_devices()[0].memory_stats()
         devices = self._decoder.mesh.size if self._decoder.mesh else 1
         free = (stats["bytes_limit"] - stats["bytes_in_use"]) * devices if stats else psutil.virtual_memory().available
