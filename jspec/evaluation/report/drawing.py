@@ -95,7 +95,7 @@ def figure_of(chart: Chart, styles: Styles) -> "Figure":
                 axes.set_visible(False)
                 continue
             handles |= _draw(axes, chart, panels[place], styles, names)
-            axes.set_title(textwrap.fill(words(panels[place]), int(14 * width / across), break_on_hyphens=False))
+            axes.set_title(_title(panels[place], int(14 * width / across)))
             axes.set_ylabel(chart.y_label if place % across == 0 else "")
             if place + across >= len(panels):
                 axes.tick_params(labelbottom=True)
@@ -106,6 +106,13 @@ def figure_of(chart: Chart, styles: Styles) -> "Figure":
             place_of_legend: Any = {"loc": "outside lower center", "ncols": legend_columns}
             figure.legend([handles[name] for name in shown], labels, **place_of_legend)
     return figure
+
+
+def _title(panel: Factors, width: int) -> str:
+    """Lines break between factors where they can, so that no value is parted from its name."""
+    parts = (words({key: value}) for key, value in panel.items())
+    glued = (part.replace(" ", "\N{NO-BREAK SPACE}") if len(part) < width else part for part in parts)
+    return textwrap.fill(", ".join(glued), width, break_on_hyphens=False)
 
 
 def _draw(axes: Any, chart: Chart, panel: Factors, styles: Styles, rows: Sequence[str] = ()) -> dict[str, Any]:
