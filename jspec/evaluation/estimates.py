@@ -64,7 +64,9 @@ def ratio(above: np.ndarray, below: np.ndarray, stream: int = 0) -> Estimate | N
     value = float(above.sum() / below.sum())
     if len(below) < 2:
         return Estimate(value, None)
-    tops, bottoms = (np.einsum("rp,p->r", _times_drawn(len(below), stream), column) for column in (above, below))
+    # A few resamples at a time become floats, which then stay in the processor's cache.
+    blocks, sides = np.split(_times_drawn(len(below), stream), 20), np.column_stack([above, below]).astype(float)
+    tops, bottoms = np.vstack([block.astype(float) @ sides for block in blocks]).T
     return Estimate(value, np.where(bottoms > 0, tops / np.maximum(bottoms, 1), value))
 
 

@@ -40,12 +40,13 @@ def is_looping(token_ids: Sequence[int]) -> bool:
 
 def length_before_loop(token_ids: Sequence[int]) -> int:
     """The length of the text before the first run of 16 tokens that occurs for a third time."""
-    runs = Counter[tuple[int, ...]]()
-    for start in range(len(token_ids) - LOOP_TOKENS + 1):
-        run = tuple(token_ids[start : start + LOOP_TOKENS])
-        runs[run] += 1
-        if runs[run] == LOOP_REPEATS:
-            return start
+    runs = list(zip(*(token_ids[offset:] for offset in range(LOOP_TOKENS)), strict=False))
+    if len(set(runs)) < len(runs):  # Most texts repeat no run at all, and a large report reads tens of thousands.
+        seen = Counter[tuple[int, ...]]()
+        for start, run in enumerate(runs):
+            seen[run] += 1
+            if seen[run] == LOOP_REPEATS:
+                return start
     return len(token_ids)
 
 
