@@ -9,7 +9,7 @@ for name in "$@"; do
     .venv/bin/jspec run "experiments/$name.toml" --out "$out"
     .venv/bin/jspec report "$out"
     mkdir -p "experiments/results/$name"
-    for file in "$out"/tables/{results,differences,groups,details,round,paper,paper_likelihood,paper_score}.md \
+    for file in "$out"/tables/{results,differences,groups,details,round,paper,paper_likelihood,paper_score,causes,ceilings}.md \
         "$out"/plots/{against_*,likelihood,score}.png; do
         if [ -e "$file" ]; then cp "$file" "experiments/results/$name"; fi
     done
