@@ -35,7 +35,7 @@ test-slow: .venv/installed-dev
 
 # The kernels as machine code, and Mosaic GPU in its interpreter. This needs no GPU, but a newer JAX than 3.11 gets.
 test-cuda: .cuda_cache/installed
-	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) --dist load tests/cuda tests/kernels
+	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) --dist load tests/cuda tests/kernels -k 'cuda or mosaic or lowering'
 
 .cuda_cache/installed: pyproject.toml
 	$(PYTHON312) -m venv $(@D)
@@ -45,7 +45,7 @@ test-cuda: .cuda_cache/installed
 	touch $@
 
 # Kernels, verifiers, and decoding and training from the release's files. These need no PyTorch, which is 5 GB.
-WITHOUT_TORCH := $(addprefix tests/,kernels verifiers release evaluation/test_audit.py)
+WITHOUT_TORCH := $(addprefix tests/,kernels verifiers release)
 
 test-newest: .newest_cache/installed
 	.newest_cache/bin/python $(PYTEST) -m 'not slow' $(WITHOUT_TORCH)

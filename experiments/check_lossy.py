@@ -8,6 +8,7 @@ import csv
 import json
 import re
 import sys
+from collections import defaultdict
 from fractions import Fraction
 from pathlib import Path
 from statistics import mean
@@ -34,7 +35,7 @@ def is_right(sample):
 def published(table, settings):
     with (run / f"tables/{table}.csv").open() as file:
         rows = list(csv.DictReader(file))
-    [row] = [row for row in rows if all(row[key] == str(value) for key, value in settings.items() if key in row)]
+    [row] = [row for row in rows if all(row[key] == str(value) for key, value in settings if key in row)]
     return float(row["value"])
 
 
@@ -43,9 +44,13 @@ answers = [float(row["answer"]) for row in lines_of(Path(__file__).with_name("su
 model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
 torch.set_grad_enabled(False)
 
-worst = 0.0
+rows = defaultdict(list)  # A table's row takes its seeds together.
 for cell in json.loads((run / "experiment.json").read_text())["cells"]:
-    samples = lines_of(run / cell["folder"] / "samples.jsonl")
+    settings = tuple((key, value) for key, value in cell["settings"].items() if key != "seed")
+    rows[settings] += lines_of(run / cell["folder"] / "samples.jsonl")
+
+worst = 0.0
+for settings, samples in rows.items():
     figures = {
         "paper": mean(count for sample in samples for count in sample["rounds"]),
         "paper_per_sample": mean(mean(sample["rounds"]) for sample in samples if sample["rounds"]),
@@ -53,8 +58,8 @@ for cell in json.loads((run / "experiment.json").read_text())["cells"]:
         "paper_score": mean(map(is_right, samples)),
     }
     for table, figure in figures.items():
-        theirs = published(table, cell["settings"])
+        theirs = published(table, settings)
         worst = max(worst, abs(figure - theirs))
-        print(f"{cell['name']}: {table} has {theirs:.5f}, and the samples give {figure:.5f}", flush=True)
+        print(f"{dict(settings)}: {table} has {theirs:.5f}, and the samples give {figure:.5f}", flush=True)
 print(f"The largest difference is {worst:.1e}.")
 sys.exit(worst > 1e-3)

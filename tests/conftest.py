@@ -41,6 +41,14 @@ def room_for_programs():
         gc.collect()
 
 
+@pytest.fixture(scope="module")
+def one_batch_size():
+    """An engine compiles a program for each size that its batch can shrink to. tests/engine covers the shrinking."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jspec.EngineConfig.compiled_sizes", property(lambda config: [config.batch_size or 1]))
+        yield
+
+
 @pytest.fixture(scope="session")
 def target():
     from tests.support.models import tiny_target

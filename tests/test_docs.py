@@ -17,11 +17,13 @@ from jspec.cli import main
 from jspec.heads import shipped
 from jspec.models import hub
 from jspec.models.hub import DEFAULT_TARGET
+from tests.support.audits import FEW
 from tests.support.blocks import random_block_head
 from tests.support.heads import shipping
 from tests.support.models import TEMPLATE, checkpoint, deep_checkpoint, random_head
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 PAGES = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
@@ -62,7 +64,7 @@ def stand_ins(tmp_path, monkeypatch):
         lambda name, *rest, **more: fetch(deep_checkpoint() if is_model(str(name)) else name, *rest, **more),
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jspec.evaluation.audit.SAMPLES", 1024)
+    monkeypatch.setattr("jspec.evaluation.audit.SAMPLES", FEW)
     monkeypatch.setattr(shipped, "FOLDER", shipping(DEFAULT_TARGET))
 
 
@@ -111,7 +113,7 @@ def test_the_rollouts_example(head, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_the_load_benchmark(head, monkeypatch, tmp_path):
-    run_script(monkeypatch, "load.py", f"--draft {head} --concurrency 1 4 --seconds 0.1 --rollouts 4 --out load")
+    run_script(monkeypatch, "load.py", f"--draft {head} --concurrency 16 --seconds 0.1 --rollouts 4 --out load")
     assert "adaptive" in (tmp_path / "load/load.md").read_text() and (tmp_path / "load/load.png").exists()
 
 
@@ -150,7 +152,7 @@ def test_the_reproductions_on_stand_ins(name, tmp_path):
     text = shrunk((ROOT / f"experiments/{name}.toml").read_text())
     text = re.sub(r"max_new_tokens = \d+", "max_new_tokens = 8", re.sub(r'draft = ".*"', 'draft = "head"', text))
     text = re.sub(r"prompts = .*", 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
-    text = text.replace("[33, 129]", "33")
+    text = text.replace("[33, 129]", "33").replace("[6, 8]", "6")
     (tmp_path / "run.toml").write_text(re.sub(r"\nlimit = \d+\n(?!chat)", "\n", text))
     results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out")
     assert results and all(run.summary["samples"] >= 2 and not run.summary["errors"] for run in results.values())

@@ -21,6 +21,7 @@ from jspec.workflows.bench import BenchOptions
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 PLUG_IN = """
 import jspec, helper
 from jspec.drafters.plain import NoDrafter

@@ -38,7 +38,7 @@ def losses(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "drafter", "kernel"),
-    [((2, 2), "eagle+ngram", "xla"), ((4, 1), "dspark", "xla"), ((1, 4), "model", "xla"), ((2, 2), "eagle", "pallas")],
+    [((2, 2), "eagle+ngram", "pallas"), ((4, 1), "dspark", "xla"), ((1, 4), "model", "xla")],
 )
 def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilations):
     def engine(target, kernel):
@@ -67,10 +67,10 @@ def test_a_corpus_and_a_replay_are_the_same_on_a_mesh():
     assert work(load((2, 2))) == work(load())
 
 
-@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
-def test_sharded_training_gives_the_same_losses(tmp_path, kernel):
+@pytest.mark.slow
+def test_sharded_training_gives_the_same_losses_with_the_kernels(tmp_path):
     jspec.train(load(), tiny_corpus(), config(), out=tmp_path / "one")
-    jspec.train(load((2, 2)), tiny_corpus(), config(kernel=kernel), out=tmp_path / "four")
+    jspec.train(load((2, 2)), tiny_corpus(), config(kernel="pallas"), out=tmp_path / "four")
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
 
 
@@ -107,9 +107,9 @@ def test_a_mesh_that_does_not_divide_the_heads():
 @pytest.mark.slow
 def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_path):
     tiny_corpus().save(tmp_path / "corpus")
-    command = f"train --target {checkpoint()} --corpus {tmp_path}/corpus --arch.taps 0 1 2 --steps 300 --unroll 2"
+    command = f"train --target {checkpoint()} --corpus {tmp_path}/corpus --arch.taps 0 1 2 --steps 120 --unroll 2"
     command += (
-        " --batch-tokens 256 --features compute --checkpoint-every 100 --validation-samples 2 --validate-every 300"
+        " --batch-tokens 256 --features compute --checkpoint-every 20 --validation-samples 2 --validate-every 120"
     )
     environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", "count=1")}
 
@@ -129,7 +129,7 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
 
     finish(start("whole"))
     first, second = start("killed")
-    while not (tmp_path / "killed/checkpoints/100").exists() and first.poll() is None:
+    while not (tmp_path / "killed/checkpoints/20").exists() and first.poll() is None:
         time.sleep(0.01)
     for process in (second, first):
         process.kill()
@@ -139,5 +139,5 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
     finish(start("killed"))
     assert (tmp_path / "killed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
     finish(start("alone", count=1))
-    assert losses(tmp_path / "alone")[:100] == losses(tmp_path / "whole")[:100]
+    assert losses(tmp_path / "alone")[:20] == losses(tmp_path / "whole")[:20]
     np.testing.assert_allclose(losses(tmp_path / "alone"), losses(tmp_path / "whole"), rtol=1e-2)

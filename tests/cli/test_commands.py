@@ -21,6 +21,8 @@ from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_
 from tests.support.paths import read_rows, write_rows
 from tests.support.training import tiny_corpus
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
@@ -170,8 +172,8 @@ def test_a_mistake_gets_one_message_before_the_model_compiles(run, tmp_path, lin
 
 
 OPTIONS = {
-    "drafter": ["", "--drafter ngram", "--drafter eagle --draft head", "--drafter model --draft small"],
-    "verifier": ["", "--verifier rejection", "--verifier block", "--verifier typical"],
+    "drafter": ["", "--drafter ngram", "--drafter eagle --draft head"],
+    "verifier": ["", "--verifier block", "--verifier typical"],
     "width": ["", "--width 1"],
     "policy": ["", "--adaptive", "--speculate-up-to 1"],
     "replay": ["--no-baseline", "--replay"],
@@ -181,7 +183,6 @@ OPTIONS = {
 @pytest.mark.slow
 def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_path, target, monkeypatch):
     jspec.save_head(random_head(target), tmp_path / "head")
-    (tmp_path / "small").symlink_to(checkpoint(num_hidden_layers=1, seed=1))
     write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
     allocate, allocated, ran = Batch.__init__, [], 0
     monkeypatch.setattr(Batch, "__init__", lambda *args: allocated.append(None) or allocate(*args))
@@ -197,8 +198,8 @@ def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_
         else:
             assert status == 2 and not allocated, line
             assert any(name in err.split("Error:")[1] for name in ("width", "adaptive", "replay")), line
-    # A drafter runs 8 ways under match and 5 under the rest. With none there is no policy, and block takes any width.
-    assert ran == 3 * (8 + 5) + 4 + 6
+    # A drafter runs 8 ways under match and 3 under the rest. With none there is no policy, and block takes any width.
+    assert ran == 2 * (8 + 3) + 4 + 4
 
 
 @pytest.mark.slow

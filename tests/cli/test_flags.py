@@ -19,6 +19,7 @@ from tests.support.models import checkpoint, deep_checkpoint, random_head
 from tests.support.paths import write_rows
 from tests.support.training import tiny_corpus
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 CORPUS = {
     "tokens": 30, "max_new_tokens": 9, "max_length": 60, "temperature": 0.5, "own_prompts": 0.2, "keep_replies": True,
     "seed": 2, "prompts": "rows.jsonl", "batch_size": 2, "kernel": "xla", "feature_folder": "features",

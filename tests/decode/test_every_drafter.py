@@ -13,9 +13,11 @@ from jspec.cache.keys_values import KVCache
 from jspec.evaluation.toy import greedy_outputs, next_logits
 from jspec.models.weights import cast
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy, row_paths, step
+from tests.support.marks import slow
 from tests.support.models import DRAFTERS, checkpoint, make_drafter, random_head, random_prompts, tiny_target
 from tests.support.paths import edit_json
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 PROMPTS = random_prompts(6)
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)
 
@@ -32,15 +34,18 @@ def test_greedy_output_is_the_targets(name, target):
     assert (max(max(sample.rounds) for sample in samples) > 1) == (name != "none")
 
 
-@pytest.mark.parametrize("tree", [(1, 1, 2), (5, 1, 6), (3, 10, 100)])
-@pytest.mark.parametrize("name", ["eagle+ngram", pytest.param("model", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "tree"),
+    [("model", (1, 1, 2)), *slow(*(("eagle+ngram", tree) for tree in [(1, 1, 2), (5, 1, 6), (3, 10, 100)]))],
+)
 def test_at_any_tree_size(name, tree):
     """A merged drafter grows both of its parts' trees at that size."""
     engine = engine_for(decoder_for(name).replace(shape=jspec.TreeShape(*tree)), batch_size=1)
     assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
 
 
-@pytest.mark.parametrize("tree", [(2, 12, 150), pytest.param((40, 5, 64), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("tree", [(2, 12, 150), (40, 5, 64)])
 def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree, target):
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target))
     engine = engine_for(decoder.replace(shape=jspec.TreeShape.checked(*tree)), batch_size=1)
@@ -50,11 +55,7 @@ def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree, 
 
 @pytest.mark.parametrize(
     ("name", "verifier"),
-    [
-        ("eagle+ngram", "match"),
-        ("model", "rejection"),
-        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("eagle1", "block"), ("ngram", "typical")]),
-    ],
+    [("eagle+ngram", "match"), *slow(("model", "rejection"), ("eagle1", "block"), ("ngram", "typical"))],
 )
 def test_the_unrolled_round_gives_the_tokens_and_rounds_of_the_one_with_loops(name, verifier, target):
     tree = {"depth": 3, "width": 1} if verifier == "block" else {"depth": 3, "width": 4, "nodes": 12}
@@ -185,6 +186,7 @@ def test_a_head_that_declares_few_positions_drafts_to_the_targets_limit(target, 
     assert sample.rounds == engine_for("eagle").generate([[8, 9]], settings)[0].rounds
 
 
+@pytest.mark.slow
 def test_in_bfloat16_the_text_parts_from_plain_decoding_only_at_a_near_tie(target, record_property):
     rounded = jspec.load_target(checkpoint(), dtype="bfloat16")
     drafter = jspec.EagleDrafter(cast(random_head(target), jnp.bfloat16))

@@ -7,12 +7,13 @@ import pytest
 
 import jspec
 from tests.support.decoding import engine_for, paths
+from tests.support.marks import slow
 from tests.support.paths import ORACLES, SMOLLM2, SMOLLM2_COMMIT, needs_oracles, read_rows
 
-pytestmark = needs_oracles
+pytestmark = [needs_oracles, pytest.mark.usefixtures("one_batch_size")]
 
 
-def check(target, oracle, kernel, batch_size, most=None):
+def check(target, oracle, kernel, batch_size):
     drafter = jspec.load_head(ORACLES / oracle.replace("ddtree", "dflash"), target).drafter()
     rows = read_rows(ORACLES / f"{oracle}.jsonl")
     for (depth, width, nodes), group in itertools.groupby(
@@ -22,7 +23,7 @@ def check(target, oracle, kernel, batch_size, most=None):
         engine = engine_for(decoder, batch_size=batch_size, max_length=min(160, target.max_positions), prefill_chunk=32)
         requests = [
             (row, engine.submit(row["turns"][0] if "turns" in row else row["prompt_ids"], settings, trace=True))
-            for row in list(group)[:most]
+            for row in group
             for settings in [jspec.Settings(max_new_tokens=row["max_new_tokens"])]
         ]
         while engine.busy:
@@ -35,14 +36,15 @@ def check(target, oracle, kernel, batch_size, most=None):
                 assert paths(ours["tokens"], ours["parents"]) == paths(theirs["tokens"], theirs["parents"])
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("head", ["eagle3", "eagle1"])
+@pytest.mark.parametrize(
+    ("head", "kernel", "batch_size"),
+    [("eagle3", "xla", 4), *slow(("eagle3", "pallas", 1), ("eagle1", "xla", 1), ("eagle1", "pallas", 4))],
+)
 def test_tiny(head, kernel, batch_size):
     check(jspec.load_target(ORACLES / "tiny/target", dtype="float32"), f"tiny/{head}", kernel, batch_size)
 
 
-@pytest.mark.parametrize("oracle", ["dflash", "ddtree", "dspark"])
+@pytest.mark.parametrize("oracle", ["dflash", *slow("ddtree", "dspark")])
 def test_tiny_block_heads(oracle):
     target = jspec.load_target(ORACLES / "tiny/target", dtype="float32")
     check(target, f"tiny/{oracle}", "xla", 4)
@@ -60,7 +62,6 @@ def test_tiny_block_heads(oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "batch_size", "most"), [("xla", 4, None), ("pallas", 1, 1)])
-def test_smollm2(kernel, batch_size, most):
+def test_smollm2():
     target = jspec.load_target(f"{SMOLLM2}@{SMOLLM2_COMMIT}", dtype="float32")
-    check(target, "smollm2-135m/eagle3", kernel, batch_size, most)
+    check(target, "smollm2-135m/eagle3", "xla", 4)

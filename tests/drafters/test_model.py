@@ -9,6 +9,8 @@ from jspec.evaluation.toy import greedy_outputs, next_logits
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, row_paths, step
 from tests.support.models import random_head, random_prompts, tiny_target, write_model, write_tokenizer
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+
 
 def expand_and_rerank(model, context, shape):
     """EAGLE-2's growth, slowly and with no cache."""

@@ -20,6 +20,7 @@ from tests.support.models import checkpoint, random_prompts
 from tests.support.paths import edit_json
 from tests.support.training import CORPUS, config
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 slow = pytest.mark.slow
 
 

@@ -9,6 +9,7 @@ import pytest
 import jspec
 from jspec.engine.batch import Batch
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy
+from tests.support.marks import slow
 from tests.support.models import DRAFTERS, random_prompts
 
 PROMPTS = random_prompts(8, seed=3, longest=30)
@@ -42,9 +43,7 @@ def test_neighbours_slots_and_arrival_change_neither_tokens_nor_rounds(name, ove
         assert (finish(engine, request).token_ids, request.rounds) == (expected.token_ids, expected.rounds)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "ngram" else pytest.param(name, marks=pytest.mark.slow) for name in DRAFTERS]
-)
+@pytest.mark.parametrize("name", ["ngram", *slow("model", "eagle+ngram")])
 def test_random_operations_give_every_request_the_tokens_it_gets_alone(name):
     engine, rng, requests = engine_for(name, speculate_up_to=2), np.random.default_rng(0), []
     expected = [alone("none", index).token_ids for index in range(len(PROMPTS))]

@@ -4,24 +4,27 @@ import pytest
 import jspec
 from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
-
-QUICK = [("model", "rejection")]
-# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads.
-PAIRS = [*QUICK, ("eagle", "rejection"), ("eagle", "block"), ("ngram", "block")]
-PAIRS += [("eagle+ngram", "match"), ("eagle+ngram", "rejection")]
-
-
-@pytest.mark.parametrize(
-    ("drafter", "verifier"), [pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow) for pair in PAIRS]
-)
-def test_every_lossless_pair_passes(drafter, verifier):
-    assert jspec.audit(drafter, verifier)
+from tests.support.audits import ENOUGH, FEW, short_audit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("drafter", "options"), [("eagle", {"arch": "eagle1"}), ("model", {"min_confidence": 0.3})])
-def test_drafter_options_stay_lossless(drafter, options):
-    assert jspec.audit(drafter, "rejection", drafter_options=options)
+def test_a_lossless_pair_passes_the_whole_audit():
+    assert jspec.audit("model", "rejection")
+
+
+# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "options"),
+    [
+        ("eagle", "rejection", {}),
+        ("eagle", "block", {"arch": "eagle1"}),
+        ("ngram", "block", {}),
+        ("eagle+ngram", "rejection", {}),
+    ],
+)
+def test_every_lossless_pair_passes(drafter, verifier, options):
+    assert short_audit(drafter, verifier, drafter_options=options)
 
 
 class PrunedByOwnScore(jspec.ModelDrafter):
@@ -58,7 +61,7 @@ class AlwaysFirstChild(Match):
 
 @pytest.mark.slow
 def test_pruning_sampled_children_by_their_own_score_fails():
-    report = jspec.audit(PrunedByOwnScore, "rejection")
+    report = short_audit(PrunedByOwnScore, "rejection")
     assert report.failed == ["sampled law"] and "are expected" in repr(report)
 
 
@@ -72,12 +75,12 @@ def test_pruning_sampled_children_by_their_own_score_fails():
     ],
 )
 def test_biased_rules_fail(drafter, verifier, check):
-    assert check in jspec.audit(drafter, verifier).failed
+    assert check in short_audit(drafter, verifier, samples=ENOUGH if check == "sampled law" else FEW).failed
 
 
 @pytest.mark.slow
 def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target():
-    report = jspec.audit("model", "relaxed")
+    report = short_audit("model", "relaxed")
     assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
     assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
 
@@ -118,7 +121,6 @@ class ChangesDtype(Repeat):
         (ChangesDtype, "stable state", "observe turns the state"),
     ],
 )
-def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why, monkeypatch):
-    monkeypatch.setattr("jspec.evaluation.audit.SAMPLES", 1024)  # These faults are not of the sampled law.
-    report = jspec.audit(drafter)
+def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why):
+    report = short_audit(drafter, samples=FEW)
     assert check in report.failed and why in repr(report)

@@ -12,6 +12,7 @@ from tests.support.decoding import Scripted, decoder_for, greedy
 from tests.support.families import target_of
 from tests.support.models import make_drafter, random_prompts, tiny_target
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 PROMPTS = [jspec.Prompt(id, (), "ab"[id % 2], tuple(ids)) for id, ids in enumerate(random_prompts(6))]
 SETTINGS, CONFIG = jspec.Settings(max_new_tokens=24, end_tokens=()), jspec.EngineConfig(4, prefill_chunk=8)
 
@@ -119,6 +120,7 @@ def test_the_passage_where_two_runs_differ_most():
     assert (len(first["ours"]), len(first["theirs"])) == (8, 32)
 
 
+@pytest.mark.slow
 def test_the_fastest_tree_and_the_report(tmp_path, capsys):
     results, decoder = diagnosed("ngram"), decoder_for("ngram")
     measured = jspec.RoundCosts.measure(decoder, [2], [12], PROMPTS)

@@ -18,6 +18,7 @@ from jspec.verifiers.relaxed import Relaxed, RelaxedConfig
 from tests.support.decoding import ENDLESS, decoder_for, engine_for
 from tests.support.models import checkpoint, tiny_target
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 CONFIG = jspec.EngineConfig(4, prefill_chunk=8)
 ROWS = [{"prompt": text, "answer": answer} for text, answer in [("ab ab", "a"), ("a cab", "b"), ("dd", 7), ("p", None)]]
 

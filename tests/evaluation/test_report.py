@@ -8,6 +8,7 @@ import jspec
 from jspec.evaluation.tables import Table
 from tests.support.decoding import ENDLESS, decoder_for
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 HOSTILE = "=1+1 </script><img src=x onerror=\"document.title='ran'\"> $\\frac{a$ & 5% _x_ [red]y[/] |"
 
 

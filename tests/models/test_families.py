@@ -14,6 +14,7 @@ from tests.support.decoding import engine_for
 from tests.support.models import VOCAB, write_model
 from tests.support.paths import SMOLLM2, SMOLLM2_COMMIT, edit_json
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 FAMILIES = {

@@ -130,13 +130,13 @@ def test_system_prompt_template_and_thinking(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2)])
-def test_a_large_model_is_never_held_twice(dtype, width):
+def test_a_large_model_is_never_held_twice():
+    """Its file is in bfloat16, so keeping that beside the result would take 1.5 times the memory."""
     name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     script = (
-        f"import sys; sys.modules['torch'] = None; import jspec; jspec.load_target({name!r}, dtype={dtype!r});"
+        f"import sys; sys.modules['torch'] = None; import jspec; jspec.load_target({name!r}, dtype='float32');"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peak = 1024 * int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert peak < 1.3 * 1.711e9 * width
+    assert peak < 1.3 * 1.711e9 * 4

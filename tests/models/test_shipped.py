@@ -16,6 +16,7 @@ from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
 from tests.support.paths import ORACLES, ROOT, SMOLLM2_COMMIT
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
 
 
@@ -37,6 +38,7 @@ def test_eagle_finds_its_head_by_the_weights_too(monkeypatch):
         jspec.build_decoder(jspec.load_target(checkpoint()), "eagle")
 
 
+@pytest.mark.slow
 def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypatch, capsys):
     folder, target = shutil.copytree(shipping("some/name"), tmp_path / "heads"), jspec.load_target(deep_checkpoint())
     monkeypatch.setattr(shipped, "FOLDER", folder)

@@ -14,10 +14,12 @@ from jspec.engine.batch import Batch
 from jspec.evaluation import recordings
 from jspec.models.weights import weights_digest
 from jspec.training import features
+from tests.support.audits import FEW, short_audit
 from tests.support.heads import draft_logits
 from tests.support.paths import edit_json, read_rows
 from tests.support.training import rows_of
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 RELEASE = Path(__file__).with_name("6d2745a")
 LINES = json.loads(RELEASE.with_name("commands.json").read_text())
 
@@ -122,7 +124,7 @@ def test_a_tuning_file_opens():
 
 @pytest.mark.slow
 def test_the_plug_ins_of_its_docs_run():
-    assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
+    assert short_audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild", samples=FEW)
     head = "plugins/two_layers.py:TwoLayers"
     run(
         f"train --target target --corpus corpus --arch {head} --arch.tap 1 --steps 2 --out own "

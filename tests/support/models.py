@@ -12,6 +12,7 @@ import jspec
 from jspec.heads.eagle import Eagle1, Eagle1Config, Eagle3, Eagle3Config
 from jspec.models.weights import named_variables
 from tests.support.blocks import random_block_head
+from tests.support.marks import slow
 
 SPECIAL = ["<s>", "<end>", "<user>", "<bot>", "<system>", "<unk>"]
 TEMPLATE = (
@@ -20,7 +21,7 @@ TEMPLATE = (
 )
 LETTERS = " " + string.ascii_lowercase[:17]
 VOCAB = len(SPECIAL) + len(LETTERS)
-DRAFTERS = ("eagle", "eagle1", "model", "ngram", "eagle+ngram")
+DRAFTERS = ("eagle", "ngram", *slow("eagle1", "model", "eagle+ngram"))
 _FOLDER = tempfile.TemporaryDirectory(prefix="jspec-tests-")
 
 

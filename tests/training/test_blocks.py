@@ -17,6 +17,8 @@ from tests.support.models import checkpoint
 from tests.support.paths import read_rows
 from tests.support.training import config, tiny_corpus
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+
 
 @pytest.mark.parametrize(("arch", "weighting"), [("dflash", "position"), ("dflash", "dpace"), ("dspark", "position")])
 def test_the_loss_is_the_papers(target, arch, weighting, monkeypatch):

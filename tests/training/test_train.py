@@ -17,9 +17,12 @@ from jspec.training.log import MetricsLog
 from tests.support.decoding import engine_for
 from tests.support.faults import interrupted
 from tests.support.heads import draft_logits
+from tests.support.marks import slow
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import read_rows
 from tests.support.training import CORPUS, config, tiny_corpus
+
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 
 
 def losses(folder):
@@ -35,7 +38,7 @@ def whole(target, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "arch", [{}, {"arch": "eagle1", "arch_options": {}, "input_noise": 0.0, "loss": "cross_entropy"}]
+    "arch", [{}, *slow({"arch": "eagle1", "arch_options": {}, "input_noise": 0.0, "loss": "cross_entropy"})]
 )
 def test_eight_samples_are_learned_saved_loaded_and_decoded_near_the_maximum(target, tmp_path, arch):
     samples = [sample for sample in tiny_corpus().samples if sample.supervised.sum() == 12][:8]

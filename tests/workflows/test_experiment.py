@@ -9,6 +9,7 @@ from tests.support.faults import interrupted
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 DRAFTER = """
 import dataclasses, jax.numpy as jnp, jspec
 
