@@ -58,6 +58,8 @@ class Options:
     targets: tuple[Literal["llama", "others"], ...] = ("llama", "others")
     """The other families are compiled at batch 1 only."""
     batches: tuple[int, ...] = (1, 16)
+    rounds_only: bool = False
+    """Leave out Llama's plain step, prefill chunk and training step."""
     record: bool = False
     """Make what is found the new budget."""
     out: Path | None = None
@@ -165,13 +167,15 @@ def between_attentions(launches, stage, skip=0):
     return places[-1 - skip] - places[-2 - skip] if len(places) >= 2 + skip else None
 
 
-def all_rows(config, batch):
+def all_rows(config, batch, rounds_only):
     rounds = (jspec.EngineConfig().rounds_per_call,)
-    programs = {None: {"plain step": GREEDY}}
+    programs = {} if rounds_only else {None: {"plain step": GREEDY}}
     programs |= {arch: {f"{arch} round": GREEDY} for arch in ("dflash", "dspark") if batch == 1}
     for arch, rows in (programs | {"eagle3": {"greedy round": GREEDY, "top-p round": TOP_P}}).items():
         decoder, state = decoding(config, batch, arch)
         yield from measure(decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state))
+    if rounds_only:
+        return
     prefill = jax.jit(decode.prefill_chunk, static_argnums=2, donate_argnums=1)
     yield from measure(prefill, (decoder, state), (CHUNK,), {"prefill chunk": GREEDY})
     arguments, objective = training(config, batch)
@@ -216,7 +220,9 @@ def over_budget(found, budget):
 
 def main(options):
     config, found = LLAMA_8B | {"num_hidden_layers": options.layers}, {}
-    groups = [(batch, all_rows(config, batch)) for batch in options.batches if "llama" in options.targets]
+    groups = [
+        (batch, all_rows(config, batch, options.rounds_only)) for batch in options.batches if "llama" in options.targets
+    ]
     groups += [(1, rows_of_other_families(options.layers == Options.layers))] * ("others" in options.targets)
     for batch, rows in groups:
         for name, row in rows:

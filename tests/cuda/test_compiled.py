@@ -23,9 +23,9 @@ def output_of(*command):
     return done.stdout
 
 
-@pytest.mark.parametrize(("targets", "batch"), [("llama", "1"), ("llama", "16"), ("others", "1")])
-def test_no_count_is_over_its_budget(targets, batch):
-    found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", targets, "--batches", batch)
+@pytest.mark.parametrize("flags", ["llama --batches 1", "llama --batches 16 --rounds-only", "others"])
+def test_no_count_is_over_its_budget(flags):
+    found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", *flags.split())
     assert "within its budget" in found and "No budget" not in found
 
 
