@@ -45,7 +45,7 @@ find_growth = partial(plugins.find, "growth rule", built_in=GROWTH_RULES)
 find_verifier = partial(plugins.find, "verifier", built_in=VERIFIERS)
 
 
-def drafter_parts(name: str) -> list[plugins.Factory]:
+def drafter_names(name: str) -> list[str]:
     """One drafter, or the two of A+B. A plus sign in a path joins nothing."""
     first, plus, second = name.partition("+")
     names = [first, second] if plus and (first in DRAFTERS or ":" in first or ":" not in name) else [name]
@@ -53,7 +53,11 @@ def drafter_parts(name: str) -> list[plugins.Factory]:
         len(names) == 1 or ("none" not in names and "+" not in second.partition(":")[0].partition("/")[0]),
         f"{name!r} must join two drafters, and not 'none'.",
     )
-    return [plugins.find("drafter", one, DRAFTERS) for one in names]
+    return names
+
+
+def drafter_parts(name: str) -> list[plugins.Factory]:
+    return [plugins.find("drafter", one, DRAFTERS) for one in drafter_names(name)]
 
 
 def find_drafter(name: str) -> plugins.Factory:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jspec.build import DRAFTERS, find_drafter, find_verifier, plain
+from jspec.build import DRAFTERS, drafter_names, find_drafter, find_verifier, plain
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
 from jspec.common.option_groups import changed
@@ -91,7 +91,7 @@ def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list
 
 
 def _may_tap(drafter: str) -> bool:
-    return not {*drafter.split("+")} <= DRAFTERS.keys() - HEAD_DRAFTERS.keys()
+    return not {*drafter_names(drafter)} <= DRAFTERS.keys() - HEAD_DRAFTERS.keys()
 
 
 def _head_labels(head: Point, cell: Point) -> Point:
@@ -117,7 +117,7 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
             used = True
             heads = [{"arch": TrainConfig.arch} | head for head in experiment.heads]
             suited = [head for head in heads if _runs(cell["drafter"], head["arch"])]
-            if not suited and "mtp" in cell["drafter"].split("+"):  # The target's own layer needs no training.
+            if not suited and "mtp" in drafter_names(cell["drafter"]):  # The target's own layer needs no training.
                 yield cell, None
                 continue
             require(suited, f"No head that [train] trains is one for the drafter {cell['drafter']!r}.")
@@ -132,7 +132,7 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
 
 def _runs(drafter: str, arch: str) -> bool:
     """Whether a drafter takes heads of this architecture. A user's own goes with any."""
-    kinds = {*drafter.split("+")} & HEAD_DRAFTERS.keys() - {"head"}
+    kinds = {*drafter_names(drafter)} & HEAD_DRAFTERS.keys() - {"head"}
     return not kinds or arch not in ARCHITECTURES or any(arch.startswith(kind) for kind in kinds)
 
 

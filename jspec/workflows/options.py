@@ -8,7 +8,15 @@ from typing import Any, ClassVar
 
 import jax
 
-from jspec.build import ControlFlowName, build_decoder, find_drafter, find_growth, find_verifier, tree_shape
+from jspec.build import (
+    ControlFlowName,
+    build_decoder,
+    drafter_names,
+    find_drafter,
+    find_growth,
+    find_verifier,
+    tree_shape,
+)
 from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.common.option_groups import changed, group
@@ -127,7 +135,7 @@ class MethodOptions:
             find_growth(self.growth).config(self.growth_options)
         if self.drafter != "none":
             # Until a head or a user's code is loaded, its rule is unknown, so the one that allows most is assumed.
-            is_known = {*self.drafter.split("+")} <= {"eagle", "model", "ngram"}
+            is_known = {*drafter_names(self.drafter)} <= {"eagle", "model", "ngram"}
             name = self.growth if self.growth in GROWTH_RULES else "beam" if is_known and not self.growth else None
             rule = find_growth(name or "best_first")(self.growth_options if name else None)
             tree_shape(verifier.build, self.depth, self.width, self.nodes, rule, self.coupled)  # type: ignore[arg-type]
@@ -138,7 +146,7 @@ class MethodOptions:
         if has_tree or self.drafter == "none" or jax.default_backend() != "cpu":
             return self
         options, known = dict(self.drafter_options), find_drafter(self.drafter).option_names
-        heads = {*self.drafter.split("+")} & HEAD_DRAFTERS.keys() - {"mtp"}
+        heads = {*drafter_names(self.drafter)} & HEAD_DRAFTERS.keys() - {"mtp"}
         if "min_confidence" in known and not options.get("arch") and options.get("min_confidence") is None:
             options["min_confidence"] = CPU_MIN_CONFIDENCE
         is_shipped = is_shipped_name(draft) if (draft := self.draft or options.get("draft")) else True
