@@ -342,9 +342,10 @@ def _sampled_distribution(runs: _Runs) -> None:
         if runs.is_lossy:
             runs.distances.append(sampled_distance(used, counts, distribution))
         if bias := find_bias(counts, distribution):
-            biases.append(f"With {used}, {bias}")
+            require(runs.is_lossy, f"With {used}, {bias}")  # A lossy rule goes on, to be told every distance.
+            biases.append(f"With {used}, {bias} This verifier declares itself lossy.")
     if biases:
-        raise JspecError(biases[0] + " This verifier declares itself lossy." * runs.is_lossy)
+        raise JspecError(biases[0])
 
 
 def _one_compilation(runs: _Runs) -> None:

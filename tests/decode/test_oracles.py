@@ -62,6 +62,6 @@ def test_tiny_block_heads(oracle):
 
 
 @pytest.mark.slow
-def test_smollm2():
+def test_smollm2(optimised):
     target = jspec.load_target(f"{SMOLLM2}@{SMOLLM2_COMMIT}", dtype="float32")
     check(target, "smollm2-135m/eagle3", "xla", 4)

@@ -10,7 +10,7 @@ import jspec
 from jspec.core.control_flow import control_flow
 from jspec.drafters.growth import coupling
 from jspec.evaluation.audit import check_tree
-from tests.support.audits import FEW, short_audit
+from tests.support.audits import short_audit
 from tests.support.decoding import ENDLESS, Scripted, engine_for, likeliest_paths, row_paths
 from tests.support.models import make_drafter, random_prompts
 
@@ -71,8 +71,8 @@ def test_a_rule_reaches_each_part_of_a_merge_and_leaves_the_original_alone(targe
 
 
 @pytest.mark.slow
-def test_neither_a_rule_that_looks_at_tokens_nor_a_least_confidence_biases_sampled_trees():
-    assert short_audit("model", "rejection", growth=Rule(), drafter_options={"min_confidence": 0.3})
+def test_neither_a_rule_that_looks_at_tokens_nor_a_least_confidence_biases_sampled_trees(optimised):
+    assert jspec.audit("model", "rejection", growth=Rule(), drafter_options={"min_confidence": 0.3})
 
 
 @pytest.mark.parametrize("form", ["loops", "unrolled"])
@@ -125,19 +125,22 @@ def test_a_coupled_drafter_that_is_the_target_is_always_right_and_keeps_the_text
 
 
 @pytest.mark.slow
-def test_the_audit_catches_the_bias_of_coupling_that_is_forced_on_rejection():
-    assert short_audit("model", "rejection", coupled=True).failed == ["sampled law"]
+def test_the_audit_catches_the_bias_of_coupling_that_is_forced_on_rejection(optimised):
+    assert jspec.audit("model", "rejection", coupled=True).failed == ["sampled law"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("drafter", "verifier", "options"),
-    [
-        ("dflash+ngram", "match", {"coupled": True, "samples": FEW}),
-        ("dspark", "rejection", {"drafter_options": {"confidence_threshold": 0.4}}),
-        ("model", "match", {"growth": "best_first", "samples": FEW}),
-        ("model", "rejection", {"growth": "fixed"}),
-    ],
+    ("drafter", "options"),
+    [("dspark", {"drafter_options": {"confidence_threshold": 0.4}}), ("model", {"growth": "fixed"})],
 )
-def test_block_heads_and_the_built_in_rules_pass_the_audit(drafter, verifier, options):
-    assert short_audit(drafter, verifier, **options)
+def test_a_block_head_and_a_fixed_tree_keep_the_law_under_rejection(drafter, options, optimised):
+    assert jspec.audit(drafter, "rejection", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("drafter", "options"), [("dflash+ngram", {"coupled": True}), ("model", {"growth": "best_first"})]
+)
+def test_coupling_and_best_first_keep_the_very_text_under_match(drafter, options):
+    assert short_audit(drafter, "match", **options)

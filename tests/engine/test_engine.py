@@ -140,7 +140,7 @@ def test_statistics():
 
 
 @pytest.mark.slow
-def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilations):
+def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilations, optimised):
     engine, memory = engine_for("eagle+ngram", speculate_up_to=2), []
     engine.stats.requests, engine.stats.calls = (type(engine.stats.calls)(maxlen=100) for _ in range(2))
     engine.warm_up()

@@ -4,15 +4,11 @@ import pytest
 import jspec
 from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
-from tests.support.audits import ENOUGH, FEW, short_audit
+from tests.support.audits import short_audit
 
 
-@pytest.mark.slow
-def test_a_lossless_pair_passes_the_whole_audit():
-    assert jspec.audit("model", "rejection")
-
-
-# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads.
+# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads, and
+# a draft model under rejection.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("drafter", "verifier", "options"),
@@ -23,8 +19,8 @@ def test_a_lossless_pair_passes_the_whole_audit():
         ("eagle+ngram", "rejection", {}),
     ],
 )
-def test_every_lossless_pair_passes(drafter, verifier, options):
-    assert short_audit(drafter, verifier, drafter_options=options)
+def test_every_lossless_pair_passes(drafter, verifier, options, optimised):
+    assert jspec.audit(drafter, verifier, drafter_options=options)
 
 
 class PrunedByOwnScore(jspec.ModelDrafter):
@@ -60,27 +56,25 @@ class AlwaysFirstChild(Match):
 
 
 @pytest.mark.slow
-def test_pruning_sampled_children_by_their_own_score_fails():
-    report = short_audit(PrunedByOwnScore, "rejection")
+def test_pruning_sampled_children_by_their_own_score_fails(optimised):
+    report = jspec.audit(PrunedByOwnScore, "rejection")
     assert report.failed == ["sampled law"] and "are expected" in repr(report)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("drafter", "verifier", "check"),
-    [
-        (RatioTestOnBestChildren, "rejection", "sampled law"),
-        ("model", NoResidual, "sampled law"),
-        ("ngram", AlwaysFirstChild, "greedy output"),
-    ],
-)
-def test_biased_rules_fail(drafter, verifier, check):
-    assert check in short_audit(drafter, verifier, samples=ENOUGH if check == "sampled law" else FEW).failed
+@pytest.mark.parametrize(("drafter", "verifier"), [(RatioTestOnBestChildren, "rejection"), ("model", NoResidual)])
+def test_biased_rules_fail(drafter, verifier, optimised):
+    assert "sampled law" in jspec.audit(drafter, verifier).failed
+
+
+@pytest.mark.slow
+def test_a_rule_that_accepts_anything_fails():
+    assert "greedy output" in short_audit("ngram", AlwaysFirstChild).failed
 
 
 @pytest.mark.slow
 def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target():
-    report = short_audit("model", "relaxed")
+    report = short_audit("model", "relaxed", samples=1536)
     assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
     assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
 
@@ -122,5 +116,5 @@ class ChangesDtype(Repeat):
     ],
 )
 def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why):
-    report = short_audit(drafter, samples=FEW)
+    report = short_audit(drafter)
     assert check in report.failed and why in repr(report)

@@ -80,7 +80,7 @@ def test_greedy_tokens_equal_generate(penalty, tmp_path):
         ("openai-community/gpt2", "main", "model", {"draft": "distilbert/distilgpt2"}),
     ],
 )
-def test_real_models(name, revision, drafter, options):
+def test_real_models(name, revision, drafter, options, optimised):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
     text = "The three largest rivers in Europe are"
     if tokenizer.chat_template:

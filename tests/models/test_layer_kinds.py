@@ -13,7 +13,7 @@ from jspec.evaluation.toy import toy_model
 from jspec.models.weights import cast, weights_digest
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
-from tests.support.audits import FEW, short_audit
+from tests.support.audits import short_audit
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.families import NAMES, assert_greedy, family, logits_of, target_of
 from tests.support.models import VOCAB, make_drafter, random_prompts
@@ -126,7 +126,7 @@ def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
 
 @pytest.mark.slow
 def test_the_audit_passes_on_recurrent_layers():
-    report = short_audit("ngram", family="qwen3_5_text", samples=FEW)
+    report = short_audit("ngram", family="qwen3_5_text")
     assert report.passed and "same text" in repr(report), report
 
 

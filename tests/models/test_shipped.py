@@ -88,7 +88,7 @@ def test_the_head_saw_no_evaluation_prompt():
 
 
 @pytest.mark.slow
-def test_generate_speculates_out_of_the_box(capsys):
+def test_generate_speculates_out_of_the_box(capsys, optimised):
     outputs, command = [], ["generate", "How do I make a cup of tea?", "--max-new-tokens", "48"]
     for more in ([], ["--drafter", "none"]):
         assert main([*command, "--target", f"{DEFAULT_TARGET}@{SMOLLM2_COMMIT}", *more]) == 0

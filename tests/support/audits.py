@@ -1,13 +1,12 @@
-"""The audit with fewer samples, which take most of its time."""
+"""The audit with too few samples to find a bias in the sampled law. A test of that law needs the whole audit."""
 
 from unittest import mock
 
 import jspec
 
-ENOUGH = 1536  # The tests plant faults in the sampled law, and this many find each of them.
-FEW = 128  # Where the law is not in question: `match` must give plain sampling's very text.
+FEW = 128
 
 
-def short_audit(*method, samples=ENOUGH, **options):
+def short_audit(*method, samples=FEW, **options):
     with mock.patch("jspec.evaluation.audit.SAMPLES", samples):
         return jspec.audit(*method, **options)
