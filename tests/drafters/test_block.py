@@ -11,6 +11,7 @@ from jspec.training.packing import pack
 from jspec.training.unroll import SpanAttention
 from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
 from tests.support.decoding import ENDLESS, engine_for, greedy, likeliest_paths, paths
+from tests.support.marks import slow
 from tests.support.models import random_prompts
 
 HEADS = {"dflash": {"windows": (6, 0)}, "dspark": {"block_size": 3}}
@@ -21,7 +22,7 @@ def features_of(target, head, tokens):
     return np.asarray(compute_features(target, rows, head.taps))[0, : len(tokens), : -target.hidden_size]
 
 
-@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernel", ["xla", *slow("pallas")])
 @pytest.mark.parametrize("arch", HEADS)
 def test_every_tree_is_the_likeliest_paths_of_a_cache_free_pass(target, arch, kernel):
     head, prompts = random_block_head(target, arch, **HEADS[arch]), random_prompts(5)
@@ -47,7 +48,7 @@ def test_every_tree_is_the_likeliest_paths_of_a_cache_free_pass(target, arch, ke
             at += len(round["emitted"])
 
 
-@pytest.mark.parametrize("kernel", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernel", ["xla", *slow("pallas")])
 @pytest.mark.parametrize("options", [{"windows": (6, 0)}, {"arch": "dspark", "causal": True}])
 def test_training_gives_the_logits_of_drafting_for_blocks_of_packed_samples(target, options, kernel):
     head, rng = random_block_head(target, **options), np.random.default_rng(0)

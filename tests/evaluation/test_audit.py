@@ -5,6 +5,7 @@ import jspec
 from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
 from tests.support.audits import short_audit
+from tests.support.marks import slow
 
 
 # The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads, and
@@ -110,8 +111,10 @@ class ChangesDtype(Repeat):
 @pytest.mark.parametrize(
     ("drafter", "check", "why"),
     [
-        pytest.param(TooDeep, "well-formed trees", "deeper than shape.depth", marks=pytest.mark.slow),
-        pytest.param(CopiesRowZero, "independent rows", "its place in the batch", marks=pytest.mark.slow),
+        *slow(
+            (TooDeep, "well-formed trees", "deeper than shape.depth"),
+            (CopiesRowZero, "independent rows", "its place in the batch"),
+        ),
         (ChangesDtype, "stable state", "observe turns the state"),
     ],
 )

@@ -10,6 +10,7 @@ import jspec
 from jspec.cli import main
 from tests.support.decoding import Scripted, decoder_for, greedy
 from tests.support.families import target_of
+from tests.support.marks import slow
 from tests.support.models import make_drafter, random_prompts, tiny_target
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
@@ -30,7 +31,7 @@ def diagnosed(name):
     return replay(decoder_for(name), "all", trace=6)
 
 
-@pytest.mark.parametrize("name", ["ngram", pytest.param("dspark", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["ngram", *slow("dspark")])
 def test_smaller_budgets_and_ceilings_equal_separate_runs(name):
     found = jspec.Diagnosis(diagnosed(name))
     budgets, ceilings = found.by_nodes(), found.ceilings()

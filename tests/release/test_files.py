@@ -16,6 +16,7 @@ from jspec.models.weights import weights_digest
 from jspec.training import features
 from tests.support.audits import short_audit
 from tests.support.heads import draft_logits
+from tests.support.marks import slow
 from tests.support.paths import edit_json, read_rows
 from tests.support.training import rows_of
 
@@ -56,7 +57,7 @@ def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
     assert work() == before
 
 
-@pytest.mark.parametrize("name", ["results", "rejection", pytest.param("with-shipped-head", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["results", "rejection", *slow("with-shipped-head")])
 def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(name):
     run(f"bench --repeat {name} --out again")
     assert_same_samples("again", name)
