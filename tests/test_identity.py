@@ -17,6 +17,7 @@ from jspec.cli import main
 from jspec.common.option_groups import flat_fields
 from jspec.heads.eagle import Eagle1
 from jspec.storage import identity
+from jspec.storage.files import Format
 from jspec.workflows.bench import BenchOptions
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
@@ -86,12 +87,12 @@ def test_a_plug_ins_code_counts_wherever_it_lies(target, tmp_path, monkeypatch):
 
 
 def test_a_folder_that_holds_no_work_yet_takes_other_settings(tmp_path):
-    identity.claim(tmp_path / "run.json", 1, {"code": "with a bug"})
+    identity.claim(tmp_path / "run.json", Format(1), {"code": "with a bug"})
     (tmp_path / "metrics.jsonl").touch()
-    identity.claim(tmp_path / "run.json", 1, {"code": "fixed"})
+    identity.claim(tmp_path / "run.json", Format(1), {"code": "fixed"})
     (tmp_path / "metrics.jsonl").write_text("{}")
     with pytest.raises(jspec.JspecError, match="source code of your own method has changed"):
-        identity.claim(tmp_path / "run.json", 1, {"code": "edited"})
+        identity.claim(tmp_path / "run.json", Format(1), {"code": "edited"})
 
 
 def test_an_architecture_given_as_a_class_is_stored_by_name():

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute
 
 from jspec.common.errors import require
-from jspec.data.corpus_folder import FORMAT_VERSION, HEADER_FILE, part_name, read_first_format, read_table, shard_writer
+from jspec.data.corpus_folder import HEADER_FILE, part_name, read_first_format, read_table, shard_writer
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.storage.files import PathLike, locked, read_json
 from jspec.storage.identity import claim
+from jspec.storage.migrations.corpora import FORMAT
 
 _MOST_MIXED = 100_000_000  # Samples, with their repeats.
 
@@ -104,7 +105,7 @@ class Corpus:
         """The corpus in `folder`."""
         folder = Path(folder)
         require((folder / HEADER_FILE).exists(), f"{folder} is not a corpus. Make one with `jspec corpus`.")
-        header = read_json(folder / HEADER_FILE, FORMAT_VERSION)
+        header = read_json(folder / HEADER_FILE, FORMAT)
         samples = read_first_format(folder)[0] if header["format_version"] == 1 else LazySamples(read_table(folder))
         require(samples, f"The corpus {folder} is empty. Run `jspec corpus` again to fill it.")
         return cls(samples, header["target"])
@@ -119,8 +120,8 @@ class Corpus:
         if append:
             with locked(folder, wait=True, quiet=True):
                 if not (folder / HEADER_FILE).exists():
-                    claim(folder / HEADER_FILE, FORMAT_VERSION, {"samples": "appended"}, target=self.target)
-            _shared_target([read_json(folder / HEADER_FILE, FORMAT_VERSION)["target"], self.target])
+                    claim(folder / HEADER_FILE, FORMAT, {"samples": "appended"}, target=self.target)
+            _shared_target([read_json(folder / HEADER_FILE, FORMAT)["target"], self.target])
             name = f"added-{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         with shard_writer(folder, name, header) as writer:
             for index in range(writer.next, len(self)):

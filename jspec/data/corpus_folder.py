@@ -21,8 +21,8 @@ from jspec.data.shard import Shard
 from jspec.data.tally import Tally
 from jspec.storage.files import locked, read_json, read_lines, write_json
 from jspec.storage.identity import claim
+from jspec.storage.migrations.corpora import FORMAT
 
-FORMAT_VERSION = 2
 HEADER_FILE = "corpus.json"
 FIRST_FORMAT_FILE = "samples.jsonl"
 SHARD_TOKENS, SHARD_SECONDS = 4_000_000, 60  # A shard is written when it reaches either.
@@ -82,12 +82,12 @@ def read_first_format(folder: Path) -> tuple[list[CorpusSample], list[int]]:
 def upgrade(folder: Path) -> None:
     """Turn format 1 into format 2. The header changes last but one, so a kill leaves a whole corpus of either."""
     with locked(folder, wait=True, quiet=True):
-        header = read_json(folder / HEADER_FILE, FORMAT_VERSION)
+        header = read_json(folder / HEADER_FILE, FORMAT)
         if header["format_version"] == 1:
             samples, order = read_first_format(folder)
             shard = Shard.of(samples, order, next=max(order, default=-1) + 1, finished=True)
             shard.write(folder / f"{part_name(0, 1)}-00000.arrow")
-            write_json(folder / HEADER_FILE, header | {"format_version": FORMAT_VERSION})
+            write_json(folder / HEADER_FILE, header | {"format_version": FORMAT.version})
             (folder / FIRST_FORMAT_FILE).unlink(missing_ok=True)
 
 
@@ -137,7 +137,7 @@ class ShardWriter:
 def _claimed(folder: Path, header: Mapping[str, Any] | None) -> Iterator[None]:
     with locked(folder, wait=True, quiet=True):
         if header is not None:
-            claim(folder / HEADER_FILE, FORMAT_VERSION, header["settings"], target=header["target"])
+            claim(folder / HEADER_FILE, FORMAT, header["settings"], target=header["target"])
         yield
 
 

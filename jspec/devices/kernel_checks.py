@@ -10,12 +10,12 @@ import pallas_kernels
 from jspec.common.console import say
 from jspec.common.errors import JspecError
 from jspec.models.model import Model
-from jspec.storage.files import cache_home, locked, read_json, write_json
+from jspec.storage.files import Format, cache_home, locked, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.self_check import check
 
-FORMAT_VERSION = 1
+FORMAT = Format(1)
 _CRASHED = "the process died while checking it"
 
 
@@ -33,13 +33,13 @@ def remembered_check(kernel: Kernel, target: Model, training: bool = False, agai
     path = cache_home() / "kernel-checks" / f"{digest(about)}.json"
 
     def remember(failure: str | None) -> str | None:
-        write_json(path, {"format_version": FORMAT_VERSION, **about, "failure": failure})
+        write_json(path, {"format_version": FORMAT.version, **about, "failure": failure})
         return failure
 
     with locked(path.parent, wait=True):
         try:
             if not again:
-                return read_json(path, FORMAT_VERSION)["failure"]
+                return read_json(path, FORMAT)["failure"]
         except (JspecError, KeyError):  # Not checked yet, or damaged.
             pass
         say(f"Checking the kernel {kernel!r} against the reference on this device.")

@@ -6,13 +6,13 @@ from pathlib import Path
 import jax
 
 from jspec.common.errors import JspecError
-from jspec.storage.files import cache_home, read_json, write_json
+from jspec.storage.files import Format, cache_home, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.tree_attention.blocks import Blocks, Problem, Tuning
 from pallas_kernels.tree_attention.tuning import Tuned
 
-FORMAT_VERSION = 1
+FORMAT = Format(1)
 
 
 def tuning_file() -> Path:
@@ -24,7 +24,7 @@ def read_tuning() -> list[Tuned]:
     if not (path := tuning_file()).exists():
         return []
     try:
-        rows = read_json(path, FORMAT_VERSION)["tuned"]
+        rows = read_json(path, FORMAT)["tuned"]
         return [Tuned(Problem(**row["problem"]), Blocks(**row["blocks"]), row["seconds"]) for row in rows]
     except (JspecError, KeyError, TypeError) as error:
         raise JspecError(f"Cannot use the tuning in {path} ({error}). Delete it, and run `jspec tune`.") from None
@@ -33,7 +33,7 @@ def read_tuning() -> list[Tuned]:
 def add_tuning(entry: Tuned) -> None:
     rows = [asdict(one) for one in read_tuning() if one.problem != entry.problem] + [asdict(entry)]
     about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-    write_json(tuning_file(), {"format_version": FORMAT_VERSION, **about, "tuned": rows})
+    write_json(tuning_file(), {"format_version": FORMAT.version, **about, "tuned": rows})
 
 
 def tuning_for(kernel: Kernel) -> Tuning:

@@ -29,11 +29,12 @@ from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures
 from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
 from jspec.evaluation.replay import check_replayable, replaying
-from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.evaluation.results import SUMMARY_FILE, Results
 from jspec.evaluation.scorers import Scorer
 from jspec.evaluation.speed import ratios, repeated, speed_of
 from jspec.storage.files import PathLike, append_line, locked, resume_lines
 from jspec.storage.identity import Fields, claim, differences, digest, options_of
+from jspec.storage.migrations.results import FORMAT
 
 RUN_FILE, PROGRESS_FILE = "run.json", "progress.jsonl"
 REPLAY_BATCH = 16
@@ -102,7 +103,7 @@ def evaluate(
         folder = None if out is None else Path(out)
         if folder is not None:
             stack.enter_context(locked(folder))
-            claim(folder / RUN_FILE, FORMAT_VERSION, identity)
+            claim(folder / RUN_FILE, FORMAT, identity)
             if (folder / SUMMARY_FILE).exists():
                 say(f"{folder} is already finished.")
                 return Results.load(folder)

@@ -36,10 +36,9 @@ from jspec.storage.files import (
     write_lines,
 )
 from jspec.storage.identity import Fields, algorithms, digest, is_same, options_of, stored_identities
-from jspec.storage.migrations import first_layer_text
+from jspec.storage.migrations.recordings import FORMAT, first_layer_text
 from jspec.storage.tensor_files import read_sound, write_checked
 
-FORMAT_VERSION = 1
 HEADER_FILE, SAMPLES_FILE = "recording.json", "samples.jsonl"
 
 
@@ -83,7 +82,7 @@ def with_layers(target: Target) -> None:
 def recall_weights(target: Target, folder: PathLike | None) -> None:
     """A Hub commit's weights never change, so a recording of that commit spares downloading them to hash them."""
     if isinstance(target, Model) and target.origin.revision and not target.origin.has_layers:
-        for path, stored in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT_VERSION):
+        for path, stored in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT):
             same_commit = read_json(path / HEADER_FILE).get("revision") == target.origin.revision
             if same_commit and stored["dtype"] == target.dtype.name:
                 digest_of_files(target, known=stored["weights"])
@@ -97,7 +96,7 @@ def open_recording(
     root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
     # A recording with more taps than this drafter needs serves just as well.
-    known = [one for one in stored_identities(root, HEADER_FILE, FORMAT_VERSION) if set(taps) <= set(one[1]["taps"])]
+    known = [one for one in stored_identities(root, HEADER_FILE, FORMAT) if set(taps) <= set(one[1]["taps"])]
     own = next((one for one in known if _was_made_with(identity, *one, target, prompts)), None)
     if own is None and folder is not None and (brought := _brought_along(identity, known, turns, taps)):
         say(f"Using the recording {brought.folder}, which was made on {brought.device}.")
@@ -106,7 +105,7 @@ def open_recording(
     path, recorded = (own[0], tuple(own[1]["taps"])) if own else (root / f"{digest(identity)}-{digest(taps)[:6]}", taps)
     with locked(path, wait=True):
         notes = {"target": target.origin.name, "revision": target.origin.revision, "turns": turns}
-        header = {"format_version": FORMAT_VERSION, "settings": identity | {"taps": recorded}}
+        header = {"format_version": FORMAT.version, "settings": identity | {"taps": recorded}}
         write_json(path / HEADER_FILE, header | notes)
         samples = _sound_samples(path, has_features=bool(recorded))
         write_lines(path / SAMPLES_FILE, (sample.to_json() for sample in samples.values()))
@@ -201,7 +200,7 @@ def _record(
 
 def list_recordings(folder: PathLike | None = None) -> list[dict[str, Any]]:
     found = []
-    for path, _ in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT_VERSION):
+    for path, _ in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT):
         header, rows = read_json(path / HEADER_FILE), path / SAMPLES_FILE
         found.append({
             "folder": path,

@@ -10,8 +10,8 @@ from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
 from jspec.evaluation import metrics
 from jspec.storage.files import PathLike, read_json, read_lines, write_json, write_lines
+from jspec.storage.migrations.results import FORMAT
 
-FORMAT_VERSION = 1
 SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summary.json", "traces.jsonl", "choices.jsonl"
 INDEX_FILE, DETAILS_FILE, FINDINGS_FILE = "experiment.json", "rounds.jsonl", "diagnosis.json"
 SPEED_KEYS = (
@@ -83,7 +83,7 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
         speed = {key: self.speed.get(key) for key in SPEED_KEYS}
-        head = {"format_version": FORMAT_VERSION, "lossless": self.lossless}
+        head = {"format_version": FORMAT.version, "lossless": self.lossless}
         return head | metrics.summarise(self.samples) | speed | {"manifest": self.manifest}
 
     def manifest_text(self) -> str:
@@ -102,14 +102,14 @@ class Results:
             if rows:
                 write_lines(folder / name, rows)
         if self.findings:
-            write_json(folder / FINDINGS_FILE, {"format_version": FORMAT_VERSION, "findings": self.findings})
+            write_json(folder / FINDINGS_FILE, {"format_version": FORMAT.version, "findings": self.findings})
         write_json(folder / SUMMARY_FILE, self.summary)  # Last, since it marks the run as finished.
 
     @classmethod
     def load(cls, folder: PathLike, details: bool = True) -> "Results":
         """The results in `folder`. Leaving out their `details` saves memory."""
         folder = Path(folder)
-        summary = read_json(folder / SUMMARY_FILE, FORMAT_VERSION)
+        summary = read_json(folder / SUMMARY_FILE, FORMAT)
         try:
             samples = [Sample.from_json(row) for row in read_lines(folder / SAMPLES_FILE)]
             expected = summary["samples"] + summary["errors"] + summary["cancelled"]
@@ -121,7 +121,7 @@ class Results:
         speed = {key: summary[key] for key in SPEED_KEYS if summary.get(key) is not None}
         traces, choices = (list(read_lines(folder / name)) for name in (TRACES_FILE, CHOICES_FILE))
         rows = list(read_lines(folder / DETAILS_FILE)) if details else []
-        diagnosis = read_json(folder / FINDINGS_FILE, FORMAT_VERSION) if (folder / FINDINGS_FILE).exists() else {}
+        diagnosis = read_json(folder / FINDINGS_FILE, FORMAT) if (folder / FINDINGS_FILE).exists() else {}
         return cls(samples, summary["manifest"], speed, traces, choices, {}, rows, diagnosis.get("findings", {}))
 
 
@@ -129,7 +129,7 @@ def load_all(folder: Path, details: bool = True) -> dict[str, Results]:
     """The results by name in an experiment's folder, a run's folder, or a folder of runs."""
     require(folder.is_dir(), f"There is no folder {folder}.")
     if (folder / INDEX_FILE).exists():
-        cells = read_json(folder / INDEX_FILE, FORMAT_VERSION).get("cells", [])
+        cells = read_json(folder / INDEX_FILE, FORMAT).get("cells", [])
         listed = [(cell["name"], folder / cell["folder"], cell["settings"]) for cell in cells]
     else:
         summaries = [*folder.glob(SUMMARY_FILE), *sorted(folder.glob(f"*/{SUMMARY_FILE}"))]

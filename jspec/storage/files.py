@@ -4,7 +4,8 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,24 @@ from jspec.common.errors import JspecError, require
 
 PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
+
+
+@dataclass(frozen=True)
+class Format:
+    """The newest version of a kind of header. `steps[n]` changes a header of version n, in place, to version n + 1."""
+
+    version: int
+    steps: Mapping[int, Callable[[dict[str, Any]], None]] = field(default_factory=dict)
+
+    def header(self, **values: Any) -> dict[str, Any]:
+        return {"format_version": self.version, **values}
+
+    def upgrade(self, header: dict[str, Any], path: Path) -> None:
+        """It stops at a version that has no step, whose reader then has more to do than change the header."""
+        check_version(header, self.version, path)
+        while step := self.steps.get(header["format_version"]):
+            step(header)
+            header["format_version"] += 1
 
 
 class WriteError(JspecError, OSError):
@@ -66,8 +85,8 @@ def append_line(path: Path, row: Any) -> None:
         file.write(json.dumps(row) + "\n")
 
 
-def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
-    """A JSON object. With `version`, one of jspec's own files, in that format or an older one."""
+def read_json(path: Path, kind: Format | None = None) -> dict[str, Any]:
+    """A JSON object. With `kind`, one of jspec's own headers, which is brought up to date in memory."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -75,8 +94,8 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
     except ValueError as error:
         raise JspecError(f"{path} is not valid JSON: {error}.") from None
     require(isinstance(value, dict), f"{path} must hold a JSON object.")
-    if version is not None:
-        check_version(value, version, path)
+    if kind is not None:
+        kind.upgrade(value, path)
     return value
 
 

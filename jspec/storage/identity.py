@@ -15,7 +15,7 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.storage.files import PathLike, cache_home, read_json, write_json
+from jspec.storage.files import Format, PathLike, cache_home, read_json, write_json
 
 # Raise one when a change alters its results. What the earlier version made is then refused, or made again.
 ALGORITHMS = {
@@ -117,18 +117,18 @@ def warn_of_unknowns(stored: Any, current: Any, what: PathLike) -> bool:
     return bool(names)
 
 
-def claim(path: Path, version: int, identity: Mapping[str, Any], **notes: Any) -> None:
+def claim(path: Path, kind: Format, identity: Mapping[str, Any], **notes: Any) -> None:
     """Mark the folder of `path` as made with `identity`, or refuse one that was made otherwise."""
     if not path.exists():
         others = sorted(entry.name for entry in path.parent.iterdir() if not entry.name.startswith("."))
         require(not others, f"{path.parent} already holds other files ({', '.join(others[:3])}). Use an empty folder.")
-        write_json(path, {"format_version": version, "settings": identity, **notes})
+        write_json(path, kind.header(settings=identity, **notes))
         return
-    header = read_json(path, version)
+    header = read_json(path, kind)
     stored = header.get("settings", {})
     changes = differences(stored, identity)
     if changes and not _holds_work(path):  # A run that failed at its start has nothing to protect.
-        write_json(path, {"format_version": version, "settings": identity, **notes})
+        write_json(path, kind.header(settings=identity, **notes))
         return
     require(
         not changes,
@@ -145,11 +145,11 @@ def _holds_work(header: Path) -> bool:
     return any(file.is_file() and file.stat().st_size for file in files)
 
 
-def stored_identities(root: Path, header: str, version: int) -> Iterable[tuple[Path, dict[str, Any]]]:
+def stored_identities(root: Path, header: str, kind: Format) -> Iterable[tuple[Path, dict[str, Any]]]:
     """Each folder under `root` that has a readable header, with the identity in it."""
     for path in sorted(root.glob(f"*/{header}")):
         try:
-            yield path.parent, read_json(path, version)["settings"]
+            yield path.parent, read_json(path, kind)["settings"]
         except (JspecError, KeyError):
             continue
 
@@ -165,25 +165,25 @@ class Shelf:
     def __fspath__(self) -> str:
         return str(self.chosen)
 
-    def choose(self, header: str, version: int, identity: Mapping[str, Any]) -> Path:
+    def choose(self, header: str, kind: Format, identity: Mapping[str, Any]) -> Path:
         words = re.findall(r"[a-z0-9.]+", re.sub(r"\S*/", "", self.label.lower()))
         self.chosen = self.root / f"{'-'.join(words)[:80]}-{digest(identity)}".lstrip("-.")
         if not self.chosen.exists():  # An earlier jspec, or another experiment, may have given it another name.
-            stored = stored_identities(self.root, header, version)
+            stored = stored_identities(self.root, header, kind)
             self.chosen = next((folder for folder, found in stored if is_same(found, identity)), self.chosen)
         return self.chosen
 
 
-def folder_of(out: PathLike, header: str, version: int, identity: Mapping[str, Any]) -> Path:
-    return out.choose(header, version, identity) if isinstance(out, Shelf) else Path(out)
+def folder_of(out: PathLike, header: str, kind: Format, identity: Mapping[str, Any]) -> Path:
+    return out.choose(header, kind, identity) if isinstance(out, Shelf) else Path(out)
 
 
 def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     """The JSON value of `compute()`, kept in the cache under a hash of all the `inputs` that it depends on."""
     path = cache_home() / kind / f"{digest(inputs)}.json"
     with contextlib.suppress(JspecError, KeyError, OSError):
-        return read_json(path, 1)["value"]
+        return read_json(path, Format(1))["value"]
     value = json.loads(json.dumps(compute(), default=str))
     with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
-        write_json(path, {"format_version": 1, "value": value})
+        write_json(path, Format(1).header(value=value))
     return value

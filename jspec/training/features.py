@@ -16,16 +16,16 @@ from jspec.common.pytrees import take_rows
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
-from jspec.storage.files import PathLike, readable_size, require_space, write_json
+from jspec.storage.files import Format, PathLike, readable_size, require_space, write_json
 from jspec.storage.identity import Shelf, algorithms, digest, is_same
-from jspec.storage.migrations import first_layer_text
+from jspec.storage.migrations.recordings import first_layer_text
 from jspec.storage.tensor_files import read_sound, write_checked
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows
 from jspec.training.unroll import SpanAttention, UnrolledAttention
 from pallas_kernels.back_ends import Kernel
 
-FORMAT_VERSION, HEADER_FILE = 1, "features.json"
+FORMAT, HEADER_FILE = Format(1), "features.json"
 
 
 @partial(jax.jit, static_argnames=("taps", "kernel"))
@@ -113,11 +113,11 @@ def _folder_for(root: Path, target: Model) -> Path:
         "config": target.architecture(),
         "dtype": target.dtype.name,
     }
-    folder = Shelf(root).choose(HEADER_FILE, FORMAT_VERSION, identity)
+    folder = Shelf(root).choose(HEADER_FILE, FORMAT, identity)
     unmarked = root / digest([weights, first_layer_text(target.architecture()), target.dtype.name])
     if not folder.exists() and unmarked.is_dir() and is_same({}, algorithms("features")):
         folder = unmarked  # The first release wrote no header.
-    write_json(folder / HEADER_FILE, {"format_version": FORMAT_VERSION, "settings": identity})
+    write_json(folder / HEADER_FILE, {"format_version": FORMAT.version, "settings": identity})
     return folder
 
 

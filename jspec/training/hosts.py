@@ -10,7 +10,7 @@ import jax
 
 from jspec.common.errors import JspecError, require
 from jspec.common.sharding import on_any_host
-from jspec.storage.files import locked
+from jspec.storage.files import Format, locked
 from jspec.storage.identity import claim
 
 
@@ -49,13 +49,13 @@ def is_first_host() -> bool:
 
 
 @contextlib.contextmanager
-def claimed(path: Path, version: int, settings: dict[str, Any]) -> Iterator[None]:
+def claimed(path: Path, kind: Format, settings: dict[str, Any]) -> Iterator[None]:
     """The first host locks and claims the folder of `path`. If it cannot, every host stops."""
     with contextlib.ExitStack() as stack:
         try:
             if is_first_host():
                 stack.enter_context(locked(path.parent))
-                claim(path, version, settings)
+                claim(path, kind, settings)
         except (JspecError, OSError):
             on_any_host(True)
             raise

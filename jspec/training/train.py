@@ -38,6 +38,7 @@ from jspec.models.weights import cast, weights_digest
 from jspec.storage.files import PathLike
 from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import Fields, algorithms, digest, folder_of, later_facts, later_option, options_of
+from jspec.storage.migrations.training import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.data import packed, split
 from jspec.training.hosts import claimed, is_first_host
@@ -51,7 +52,6 @@ from jspec.training.step import trainable, with_params
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
 
-FORMAT_VERSION = 1
 RUN_FILE = "training.json"
 _FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder")
 
@@ -125,8 +125,8 @@ def train(
 
     with contextlib.ExitStack() as stack:
         place_for_run = stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out
-        folder = folder_of(place_for_run, RUN_FILE, FORMAT_VERSION, settings)
-        stack.enter_context(claimed(folder / RUN_FILE, FORMAT_VERSION, settings))
+        folder = folder_of(place_for_run, RUN_FILE, FORMAT, settings)
+        stack.enter_context(claimed(folder / RUN_FILE, FORMAT, settings))
         if (folder / "config.json").exists():
             say(f"{folder} is already trained." + (" There is no step to profile." if profile else ""))
             return load_head(folder, target, arch=head.notes.get("arch"))

@@ -15,13 +15,14 @@ from jspec.decode import Decoder
 from jspec.evaluation.evaluate import describe_prompts, evaluate
 from jspec.evaluation.measures import Measures
 from jspec.evaluation.recordings import recall_weights
-from jspec.evaluation.results import FORMAT_VERSION, SUMMARY_FILE, Results
+from jspec.evaluation.results import SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
 from jspec.heads.shipped import heads_for
 from jspec.models.model import Model
 from jspec.models.weights import weights_digest
 from jspec.storage.files import PathLike, read_json
 from jspec.storage.identity import Fields, differences, warn_of_unknowns
+from jspec.storage.migrations.results import FORMAT
 from jspec.workflows.options import DecodingOptions
 
 # What a repeat must share with its original. The device and the kernel may differ.
@@ -101,7 +102,7 @@ def bench(
 def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Results:
     """Run again what a summary.json, or the folder that holds one, describes."""
     path = Path(run) / SUMMARY_FILE if Path(run).is_dir() else Path(run)
-    manifest = read_json(path, FORMAT_VERSION).get("manifest", {})
+    manifest = read_json(path, FORMAT).get("manifest", {})
     require(
         manifest.get("options"), f"{path} comes from objects in a Python script, so only that script can repeat it."
     )

@@ -15,7 +15,7 @@ from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import beside_plain
 from jspec.evaluation.report import write_report
-from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, Results
+from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.eagle import Eagle3Config, can_be_wired, default_taps
 from jspec.heads.shipped import head_for
 from jspec.models.hub import DEFAULT_TARGET
@@ -23,6 +23,7 @@ from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
+from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.recipes import WIRED
 from jspec.training.train import train
@@ -54,7 +55,7 @@ def demo(options: DemoOptions) -> dict[str, Results]:
     with locked(out):
         settings = {"target": options.target, "tokens": options.tokens, "steps": options.steps}
         target = load_target(options.target)
-        claim(out / INDEX_FILE, FORMAT_VERSION, settings)
+        claim(out / INDEX_FILE, FORMAT, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
         plain = changed(
             BenchOptions(), target=options.target, drafter="none", limit=8, max_new_tokens=48, baseline=False
@@ -81,7 +82,7 @@ def demo(options: DemoOptions) -> dict[str, Results]:
             results["shipped"].save(out / "shipped")
 
         cells = [{"name": _NAMES[one], "settings": {"name": _NAMES[one]}, "folder": one} for one in results]
-        write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": settings, "cells": cells})
+        write_json(out / INDEX_FILE, {"format_version": FORMAT.version, "settings": settings, "cells": cells})
         write_report(out)
     return {_NAMES[folder]: result for folder, result in results.items()}
 

@@ -21,13 +21,14 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
 from jspec.evaluation.evaluate import RUN_FILE, evaluate, plain_config, plan_run
 from jspec.evaluation.recordings import recall_weights
-from jspec.evaluation.results import FORMAT_VERSION, INDEX_FILE, SUMMARY_FILE, Results, load_all
+from jspec.evaluation.results import INDEX_FILE, SUMMARY_FILE, Results, load_all
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
 from jspec.storage.files import PathLike, locked, read_json, write_json
 from jspec.storage.identity import Shelf, claim, differences, digest
+from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.recipes import refuse_overridden
 from jspec.training.train import train
@@ -60,7 +61,7 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     ]
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
-        claim(out / INDEX_FILE, FORMAT_VERSION, {})
+        claim(out / INDEX_FILE, FORMAT, {})
         before = {cell["name"]: out / cell["folder"] for cell in read_json(out / INDEX_FILE).get("cells", [])}
         runner, index = (
             _Runner(out, corpus),
@@ -72,7 +73,7 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
             index[place]["folder"] = folder.relative_to(out).as_posix()
             if number % CELLS_IN_MEMORY == 0:
                 jax.clear_caches()
-        write_json(out / INDEX_FILE, {"format_version": FORMAT_VERSION, "settings": {}, "cells": index})
+        write_json(out / INDEX_FILE, {"format_version": FORMAT.version, "settings": {}, "cells": index})
         shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
     return load_all(out)
 
@@ -172,9 +173,9 @@ class _Runner:
         _, identity = plan_run(
             decoder, prompts, settings, config, options.replay, options.trace, beside_plain, options.measures
         )
-        folder = Shelf(self._out / "cells", label=name).choose(RUN_FILE, FORMAT_VERSION, identity)
+        folder = Shelf(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
         if (folder / SUMMARY_FILE).exists():
-            claim(folder / RUN_FILE, FORMAT_VERSION, identity)
+            claim(folder / RUN_FILE, FORMAT, identity)
             say("Already finished.")
             return folder
         if before is not None and before != folder and (before / RUN_FILE).exists():

@@ -23,9 +23,9 @@ from jspec.decode import Decoder
 from jspec.engine.batch import Flat, jitted_rounds
 from jspec.evaluation.conversations import turn_ids
 from jspec.evaluation.results import Results
-from jspec.storage.files import PathLike, read_json, write_json
+from jspec.storage.files import Format, PathLike, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT = Format(1)
 TURNS, ROUNDS = 5, 4  # Each tree is timed for this many turns of this many rounds.
 
 
@@ -70,12 +70,12 @@ class RoundCosts:
 
     def save(self, path: PathLike) -> None:
         """Write them to the JSON file `path`."""
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self)})
+        write_json(Path(path), {"format_version": FORMAT.version, **vars(self)})
 
     @classmethod
     def load(cls, path: PathLike) -> "RoundCosts":
         """The costs in the file `path`."""
-        stored = read_json(Path(path), FORMAT_VERSION)
+        stored = read_json(Path(path), FORMAT)
         try:
             seconds = {
                 int(size): {int(nodes): float(value) for nodes, value in row.items()}

@@ -11,7 +11,6 @@ from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Taps, verifier_flag
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import (
-    FORMAT_VERSION,
     HEADER_FILE,
     ShardWriter,
     part_name,
@@ -30,6 +29,7 @@ from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
 from jspec.storage.files import PathLike
 from jspec.storage.identity import Fields, algorithms, folder_of, later_facts, later_option, options_of
+from jspec.storage.migrations.corpora import FORMAT
 from jspec.training.features import FeatureCache
 from jspec.training.writing.config import SAMPLING, CorpusConfig
 from jspec.training.writing.conversation import Conversations, Source, Written
@@ -119,7 +119,7 @@ def build_corpus(
         )  # fmt: skip
         identity = target.identity()
         settings = _identity(target, config, store, parts, decoder, endpoint)
-        folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT_VERSION, settings)
+        folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)
         with shard_writer(folder, part_name(part, parts), {"settings": settings, "target": identity}) as writer:
             if part == 0 and not writer.shards:
                 writer.add(-1, [], tally)  # The rows that reading skipped are stored once.

@@ -1,6 +1,9 @@
-"""How the first release named what it stored, where that is no longer how jspec names it."""
+"""The versions of recording.json, and how the first release named a target in it."""
 
+from jspec.storage.files import Format
 from jspec.storage.identity import Fields
+
+FORMAT = Format(1)
 
 _LAYER_FIELDS = "hidden_size mlp_size heads kv_heads head_size rope norm_eps qkv_bias output_bias mlp_bias qk_norm"
 

@@ -1,0 +1,1 @@
+"""The version of each stored format, and the numbered steps that bring an older header up to it."""

@@ -1,0 +1,5 @@
+"""The versions of corpus.json."""
+
+from jspec.storage.files import Format
+
+FORMAT = Format(2)

@@ -1,0 +1,5 @@
+"""The versions of training.json."""
+
+from jspec.storage.files import Format
+
+FORMAT = Format(1)
