@@ -14,9 +14,14 @@ class GptOss(PlannedModel):
     renamed: ClassVar = {"mlp.router.": "mlp.gate."}
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
-        per_token, clamp = config["num_experts_per_tok"], (config["swiglu_limit"], config.get("swiglu_alpha", 1.702))
+        # Older transformers fixes both in its model, and gives them no default in the config.
+        clamp = config.get("swiglu_limit", 7.0), config.get("swiglu_alpha", 1.702)
         experts = ExpertPlan(
-            config["num_local_experts"], per_token, config["intermediate_size"], bias=True, clamp=clamp
+            config["num_local_experts"],
+            config["num_experts_per_tok"],
+            config["intermediate_size"],
+            bias=True,
+            clamp=clamp,
         )
         return LayerPlan(LayerConfig.from_json(config), experts=experts, sinks=True)
 
