@@ -6,10 +6,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from jspec.common.console import say
 from jspec.common.errors import JspecError, unknown
+from jspec.common.versions import version_of
 
 COMMANDS = {
     "demo": "write a corpus, train a head and measure it, in a few minutes",
@@ -37,7 +37,7 @@ USAGE = "usage: jspec COMMAND [options]    (jspec COMMAND --help lists them)\n\n
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
-        print(metadata.version("jspec") if command == "--version" else USAGE.rstrip())
+        print(version_of("jspec") if command == "--version" else USAGE.rstrip())
         return 0
     try:
         if command not in COMMANDS:
