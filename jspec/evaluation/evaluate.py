@@ -5,13 +5,13 @@ import platform
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from jspec.build import describe, plain
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import require
+from jspec.common.versions import version_of
 from jspec.core.protocols import drafter_hook, verifier_flag
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
@@ -95,7 +95,7 @@ def evaluate(
         plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline), measures),
     )
     warn_of_idle_options(decoder, settings, asked, loaded)
-    versions = {name: metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
+    versions = {name: version_of(name) for name in _PACKAGES} | {"python": platform.python_version()}
     notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
     manifest = identity.without("baseline") | notes
 
