@@ -3,13 +3,13 @@
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from typing import get_args
 
 import jax
 from jax.extend.backend import get_backend
 
 from jspec.build import build_decoder
+from jspec.common.versions import version_of
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.kernel_checks import remembered_check
@@ -43,7 +43,7 @@ class DoctorOptions:
 def examine(options: DoctorOptions) -> Iterator[tuple[str, str]]:
     """Each finding under its name, as soon as it is known, so that a crash leaves the earlier ones on the screen."""
     yield "system", f"{platform.platform()}, Python {platform.python_version()}"
-    yield "versions", ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
+    yield "versions", ", ".join(f"{name} {version_of(name)}" for name in _PACKAGES)
     yield "device", _describe_device()
     if options.target is None:
         target = random_target(_SMALL_MODEL, resolve_dtype(options.dtype))
