@@ -13,6 +13,7 @@ from jspec.common.pytrees import Notes, as_pytree
 from jspec.core import plugins
 from jspec.core.growth import Growth
 from jspec.core.protocols import Drafter, Verifier, drafter_hook, taps_of, verifier_flag
+from jspec.core.settings import Settings
 from jspec.core.tree import DEFAULT_DEPTH, PLAIN, TreeShape
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, resolve_kernel
@@ -101,7 +102,7 @@ def build_decoder(
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
         nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.
         kernel: The back end of attention: "auto", "xla", "pallas" or "mosaic".
-        control_flow: "loops" or "unrolled", which changes only speed. "auto" is "loops" on a CPU.
+        control_flow: "loops" or "unrolled", which changes only speed and rounding. "auto" is "loops" on a CPU.
         drafter_options: For a drafter that is given by name, such as `{"draft": "runs/head"}`.
         verifier_options: For a verifier that is given by name.
         growth: How the tree grows: "beam", "best_first", "fixed", or your own. The default is the drafter's.
@@ -119,7 +120,7 @@ def build_decoder(
     built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
     target.check_taps(taps_of(built_drafter))
     drafter_hook(built_drafter, "check")(target)
-    notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
+    notes = Notes(drafter=drafter_notes, verifier=verifier_notes, asked_to_couple=coupled)
     require(growth is not None or not growth_options, "growth_options need a growth rule's name.")
     if growth is not None:
         rule = _build("growth", growth, growth_options, target, ("priority",))[0]
@@ -212,8 +213,18 @@ def plain(decoder: Decoder) -> Decoder:
     return decoder.replace(drafter=drafter, verifier=verifier, shape=PLAIN, notes=notes)
 
 
-def describe(decoder: Decoder) -> Fields:
-    """Everything about a decoder that can change a result."""
+def for_settings(decoder: Decoder, settings: Settings) -> Decoder:
+    """The decoder for a run whose requests all have these `settings`. Greedy ones have no noise to couple with, so
+    coupling that nobody asked for is left out of their program and their identity.
+    """
+    if settings.temperature > 0 or decoder.notes.get("asked_to_couple"):
+        return decoder
+    return decoder.replace(shape=dataclasses.replace(decoder.shape, coupled=False))
+
+
+def describe(decoder: Decoder, settings: Settings | None = None) -> Fields:
+    """Everything about a decoder that can change a result, or only what can under `settings`."""
+    decoder = decoder if settings is None else for_settings(decoder, settings)
     shape, drafter, verifier = decoder.shape, decoder.drafter, decoder.verifier
     described = {
         "target": decoder.target.identity(),

@@ -65,6 +65,20 @@ class BenchOptions(DecodingOptions):
         )
 
 
+def with_stored_defaults(options: BenchOptions, header: Path) -> BenchOptions:
+    """If the folder of `header` was made when some defaults were different, options that are unset take those."""
+    stored, method = read_json(header, FORMAT).get("defaults", {}) if header.exists() else {}, options.method
+    is_unset = {
+        "depth": method.depth is None and method.drafter != "none" and not method.growth_options.get("paths"),
+        "coupled": method.coupled is None,
+        "spread": options.limit is not None,
+    }
+    kept = {name: value for name, value in stored.items() if is_unset[name]}
+    if "depth" in kept:
+        kept["depth"] = min(kept["depth"], method.predicted_tokens() or kept["depth"])
+    return changed(options, **kept) if kept else options
+
+
 def bench(
     options: BenchOptions,
     out: PathLike,
@@ -110,7 +124,7 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     decoder = options.load(layers=not options.replay)
     recall_weights(decoder.target, options.recordings)
     options, decoder = _with_the_head_it_had(options, decoder, manifest["drafter"]["weights"])
-    now = describe(decoder) | {"prompts": describe_prompts(options.load_prompts())}
+    now = describe(decoder, options.settings) | {"prompts": describe_prompts(options.load_prompts())}
     now["target"] = now["target"].without("name")  # The options name it with its revision.
     inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)
     changes = differences(manifest, inputs)

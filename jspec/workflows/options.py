@@ -140,19 +140,26 @@ class MethodOptions:
             rule = find_growth(name or "best_first")(self.growth_options if name else None)
             tree_shape(verifier.build, self.depth, self.width, self.nodes, rule, self.coupled)  # type: ignore[arg-type]
 
+    def predicted_tokens(self) -> int | None:
+        """The limit of a block head, without loading it. None for any other drafter."""
+        draft = self.draft or self.drafter_options.get("draft")
+        return predicted_tokens_of(draft) if draft and self._runs_a_head() else None
+
+    def _runs_a_head(self) -> bool:
+        return bool({*drafter_names(self.drafter)} & HEAD_DRAFTERS.keys() - {"mtp"})
+
     def fastest_here(self) -> "MethodOptions":
         """On a CPU, with no tree given: a small tree and cheap drafting, for one request at a time."""
         has_tree = (self.depth, self.width, self.nodes) != (None, None, None) or self.growth_options.get("paths")
         if has_tree or self.drafter == "none" or jax.default_backend() != "cpu":
             return self
         options, known = dict(self.drafter_options), find_drafter(self.drafter).option_names
-        heads = {*drafter_names(self.drafter)} & HEAD_DRAFTERS.keys() - {"mtp"}
         if "min_confidence" in known and not options.get("arch") and options.get("min_confidence") is None:
             options["min_confidence"] = CPU_MIN_CONFIDENCE
         is_shipped = is_shipped_name(draft) if (draft := self.draft or options.get("draft")) else True
-        if heads and is_shipped and options.get("draft_vocab") is None:
+        if self._runs_a_head() and is_shipped and options.get("draft_vocab") is None:
             options["draft_vocab"] = CPU_SHIPPED_VOCAB
-        reach = (heads and self.draft and predicted_tokens_of(self.draft)) or CPU_TREE["depth"]
+        reach = self.predicted_tokens() or CPU_TREE["depth"]
         return changed(self, drafter_options=options, **CPU_TREE | {"depth": min(CPU_TREE["depth"], reach)})
 
     def build_decoder(self, target: Model) -> Decoder:
