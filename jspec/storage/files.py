@@ -91,8 +91,12 @@ def read_json(path: Path, kind: Format | None = None) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise JspecError(f"{path.parent} has no {path.name}.") from None
+    except OSError as error:
+        raise JspecError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise JspecError(f"{path} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise JspecError(f"{path} is nested too deeply to read.") from None
     require(isinstance(value, dict), f"{path} must hold a JSON object.")
     if kind is not None:
         kind.upgrade(value, path)
@@ -115,7 +119,7 @@ def read_lines(path: Path, skip_damaged: bool = False) -> Iterator[Any]:
             try:
                 if line.strip():
                     yield json.loads(line)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 require(skip_damaged or not line.endswith(b"\n"), f"{path}, line {number} is damaged: {error}.")
 
 
@@ -130,6 +134,9 @@ def resume_lines(path: Path) -> list[Any]:
 def locked(folder: Path, wait: bool = False, quiet: bool = False, name: str = LOCK_NAME) -> Iterator[None]:
     """Hold a folder for this process. The system drops the lock when a process dies."""
     require(not folder.is_file(), f"{folder} is a file, but a folder is needed.")
+    if is_read_only(folder):  # This process can harm nothing there, and may still use what is finished.
+        yield
+        return
     with writing(folder, "Nothing in it was changed"):
         folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / name, timeout=0)
@@ -144,6 +151,10 @@ def locked(folder: Path, wait: bool = False, quiet: bool = False, name: str = LO
         yield
     finally:
         lock.release()
+
+
+def is_read_only(folder: Path) -> bool:
+    return folder.is_dir() and not os.access(folder, os.W_OK)
 
 
 def require_space(folder: Path, size: int, what: str, way_out: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.storage.files import Format, PathLike, cache_home, read_json, write_json
+from jspec.storage.files import Format, PathLike, cache_home, is_read_only, read_json, write_json
 
 # Raise one when a change alters its results. What the earlier version made is then refused, or made again.
 ALGORITHMS = {
@@ -134,7 +134,7 @@ def claim(path: Path, kind: Format, identity: Mapping[str, Any], **notes: Any) -
         not changes,
         f"{path.parent} was made with other settings: {'; '.join(changes)}. Restore them, or use another folder.",
     )
-    if warn_of_unknowns(stored, identity, path.parent):
+    if warn_of_unknowns(stored, identity, path.parent) and not is_read_only(path.parent):
         write_json(path, header | {"settings": {**stored, **identity}})  # From now on a change to them shows.
 
 
