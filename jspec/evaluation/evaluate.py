@@ -156,7 +156,7 @@ def plan_run(
     run: dict[str, Any] = {
         "prompts": describe_prompts(prompts),
         "settings": options_of(settings),
-        "engine": options_of(config),
+        "engine": options_of(config).without("smaller_batches"),
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline}
     return config, describe(decoder) | run | measures.identity(prompts)

@@ -46,7 +46,7 @@ def repeated(engines: Sequence[Engine], prompts: Sequence[Prompt], settings: Set
     """Time the first engine, in turns with the second if there is one, so that a slow spell hits both."""
     # A batch is refilled as it drains, so only single requests can take turns one by one.
     shares = [[prompt] for prompt in prompts] if engines[0].config.batch_size == 1 else [prompts]
-    for engine in engines:
+    for engine in [*engines, *engines[:-1]]:  # Compiling one engine's programs evicts the other's CUDA graphs.
         engine.warm_up()
         engine.release_memory()
     timings = []

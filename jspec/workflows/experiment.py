@@ -30,7 +30,6 @@ from jspec.storage.files import PathLike, locked, read_json, write_json
 from jspec.storage.identity import Shelf, claim, differences, digest
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
-from jspec.training.recipes import refuse_overridden
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench
 from jspec.workflows.corpus_options import CorpusOptions
@@ -56,7 +55,7 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
     names = [_name(brief, shown) for brief in shown]
     cells = [
-        (_options(cell, name), _training(head) if head else None)
+        (_options(cell, name), options_of(head, TrainConfig) if head else None)
         for (cell, head), name in zip(planned, names, strict=True)
     ]
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
@@ -76,12 +75,6 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
         write_json(out / INDEX_FILE, {"format_version": FORMAT.version, "settings": {}, "cells": index})
         shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
     return load_all(out)
-
-
-def _training(head: Point) -> TrainConfig:
-    config = options_of(head, TrainConfig)
-    refuse_overridden(config, {key.removeprefix("arch_options.") for key in head})
-    return config
 
 
 def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:

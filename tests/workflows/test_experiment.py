@@ -111,10 +111,6 @@ def test_cells_can_be_named_and_their_folders_say_what_they_hold(write, tmp_path
         ('drafter = "ngram"\ndepth = "four"', "'depth' must be int"),
         ('drafter = "ngram"\nwidth = [4, 1]\nnodes = 16', "cell 'ngram, width 1'.*at most 5 nodes"),
         ("depth = 3", "no drafter beside it takes it"),
-        (
-            'drafter = "head"\n[corpus]\n[train]\nrecipe = "small"\noptimizer = ["adamw", "muon"]',
-            "replace this optimizer",
-        ),
         ("seed = []", "empty list"),
         ("seed = ", "not valid UTF-8 TOML"),
     ],
