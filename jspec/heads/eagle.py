@@ -49,7 +49,7 @@ class Eagle3Config:
     rope_theta: float | None = None
     """RoPE's base in its layer. The default is the target's. A larger one leaves more channels to match by content."""
     wired: bool = False
-    """Start with attention that sees the newest token and copies from the context. Its first tap is 0."""
+    """Start with attention that sees the newest token and copies from the context. The recipe small turns it on."""
     layers: int = 1
     """Decoder layers. Only the first is given the token's embedding."""
     windows: tuple[int, ...] = ()
@@ -57,8 +57,8 @@ class Eagle3Config:
 
 
 def can_be_wired(config: Eagle3Config, target: Model, draft_tokens: int) -> bool:
-    heads, first_tap = _plain_layer(target).heads, (config.taps or (0,))[0]
-    return (config.kv_heads or heads) == heads >= 3 and first_tap == 0 and draft_tokens >= target.hidden_size
+    heads = _plain_layer(target).heads
+    return (config.kv_heads or heads) == heads >= 3 and draft_tokens >= target.hidden_size
 
 
 def _eagle3_layer(config: Eagle3Config, target: Model) -> LayerConfig:
@@ -121,7 +121,6 @@ class Eagle3(ScaledTaps, Head):
             self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, features, features - size)
             self.norm.weight[...] = 0.3 * target.final_gain
         if config.wired and fresh:
-            require(self.taps[0] == 0, f"wired needs 0, the embedding, as its first tap, not {self.taps[0]}.")
             require(len(self.token_ids()) >= size, f"wired needs a draft vocabulary of at least {size} tokens.")
             embeddings = np.asarray(self.embed_tokens(self.token_ids()), np.float32)
             rows = np.asarray(self.lm_head.weight[...] * self.norm.weight[...], np.float32)
