@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jspec.build import describe, plain
+from jspec.build import describe, for_settings, plain
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import require
 from jspec.common.versions import version_of
@@ -82,6 +82,7 @@ def evaluate(
         The samples and their metrics.
     """
     loaded, settings, config = load_prompts(prompts), settings or Settings(), config or EngineConfig()
+    decoder = for_settings(decoder, settings)
     require(trace >= 0, f"trace must be 0 or more, not {trace}.")
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
@@ -159,7 +160,7 @@ def plan_run(
         "engine": options_of(config).without("smaller_batches"),
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline}
-    return config, describe(decoder) | run | measures.identity(prompts)
+    return config, describe(decoder, settings) | run | measures.identity(prompts)
 
 
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:

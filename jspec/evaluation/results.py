@@ -75,8 +75,8 @@ class Results:
         return metrics.acceptance_length(self.samples)
 
     @property
-    def lossless(self) -> bool:
-        """Whether the verifier keeps the target's distribution."""
+    def lossless(self) -> bool | None:
+        """Whether the verifier keeps the target's distribution. None if it does not say."""
         return self.manifest["verifier"]["lossless"]
 
     @functools.cached_property

@@ -21,6 +21,8 @@ from jspec.storage.files import Format, PathLike, cache_home, is_read_only, read
 ALGORITHMS = {
     "sampling": 1,  # Which text a seed gives.
     "decoding": 1,  # The rounds of the built-in drafters and verifiers.
+    "coupling": 2,  # How a coupled drafter scores its choices. Version 1 had weights that were fitted to one head.
+    "greedy_rejection": 2,  # Version 1 kept a sampled tree's budget for each level at temperature 0 too.
     "features": 1,  # What a tap holds.
     "corpus": 1,
     "kept_replies": 2,  # Version 1 cut them where they looped, and could differ from what serving gives the target.

@@ -31,7 +31,7 @@ from jspec.storage.identity import Shelf, claim, differences, digest
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.train import train
-from jspec.workflows.bench import BenchOptions, bench
+from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
 from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.grid import NAME, Experiment, Point, distinguish, options_of, read_experiment
 from jspec.workflows.options import with_generation_config
@@ -61,7 +61,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT, {})
-        before = {cell["name"]: out / cell["folder"] for cell in read_json(out / INDEX_FILE).get("cells", [])}
+        header = read_json(out / INDEX_FILE, FORMAT)
+        before = {cell["name"]: out / cell["folder"] for cell in header.get("cells", [])}
         runner, index = (
             _Runner(out, corpus),
             [{"name": name, "settings": brief} for name, brief in zip(names, shown, strict=True)],
@@ -72,7 +73,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
             index[place]["folder"] = folder.relative_to(out).as_posix()
             if number % CELLS_IN_MEMORY == 0:
                 jax.clear_caches()
-        write_json(out / INDEX_FILE, {"format_version": FORMAT.version, "settings": {}, "cells": index})
+        if index != header.get("cells"):  # A finished experiment may lie on read-only storage.
+            write_json(out / INDEX_FILE, header | {"cells": index})
         shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
     return load_all(out)
 
@@ -158,6 +160,7 @@ class _Runner:
             own_arch = {} if head.arch in ARCHITECTURES else {"arch": head.arch}
             draft = self._train(target, self._corpus, head)
             options = changed(options, draft=str(draft), drafter_options=options.method.drafter_options | own_arch)
+        options = with_stored_defaults(options, self._out / INDEX_FILE)
         recall_weights(target, options.recordings) if options.replay else read_weights(target)
         decoder = options.method.build_decoder(target)
         prompts, settings, config = options.load_prompts(), options.settings, options.engine
@@ -172,7 +175,8 @@ class _Runner:
             say("Already finished.")
             return folder
         if before is not None and before != folder and (before / RUN_FILE).exists():
-            say(f"Running it again: {'; '.join(differences(read_json(before / RUN_FILE)['settings'], identity))}.")
+            changes = differences(read_json(before / RUN_FILE, FORMAT)["settings"], identity)
+            say(f"Running it again: {'; '.join(changes)}.")
         say(platform_line(target, decoder.kernel))
         live = beside_plain and options.method.drafter != "none"
         results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jspec import decode
-from jspec.build import describe, plain
+from jspec.build import describe, for_settings, plain
 from jspec.common.console import progress
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.core.settings import Settings
@@ -94,6 +94,7 @@ def _method(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _time(decoder: Decoder, prompts: list[list[int]], settings: Settings, budgets: list[int]) -> dict[int, float]:
+    decoder = for_settings(decoder, settings)
     run, occupied = jitted_rounds(**decode.compiler_options(decoder)), np.ones(len(prompts), bool)
     drafting, plainly = (
         (Flat.of(one), decode.prefill(one, decode.start(one, prompts, settings))) for one in (decoder, plain(decoder))

@@ -51,7 +51,7 @@ class Entry:
     runs: Sequence[Results]
 
     @property
-    def lossless(self) -> bool:
+    def lossless(self) -> bool | None:
         return self.runs[0].lossless
 
     @property
