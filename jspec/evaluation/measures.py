@@ -12,6 +12,7 @@ from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import Fields, digest, options_of
 
 Diagnose = Literal["off", "causes", "all"]
+MAX_REPEATS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Measures:
     for ceilings and for every smaller budget of nodes."""
 
     def __post_init__(self) -> None:
-        require(self.repeats >= 1, f"repeats must be at least 1, not {self.repeats}.")
+        require(1 <= self.repeats <= MAX_REPEATS, f"repeats must be from 1 to {MAX_REPEATS:,}, not {self.repeats}.")
         if self.diagnose not in get_args(Diagnose):
             raise unknown("diagnose", self.diagnose, get_args(Diagnose))
 
@@ -47,5 +48,6 @@ class Measures:
         found: Any = options_of(self)
         if scorer := self.find_scorer():
             answers = digest([prompt.answer for prompt in prompts])
-            found["scorer"] = {"name": getattr(scorer, "__name__", None), "answers": answers, **fingerprint(scorer)}
+            named = Fields({"name": getattr(scorer, "__name__", None), "answers": answers})
+            found["scorer"] = named | fingerprint(scorer)
         return found
