@@ -29,6 +29,9 @@ class EngineConfig:
     """Choose among a few trees, and plain decoding, by their measured speed."""
     max_queue: int = 65_536
     """The most requests that may wait."""
+    smaller_batches: tuple[int, ...] | None = None
+    """The sizes below `batch_size` that a draining batch shrinks to. Each takes time to compile. The default is a
+    quarter of `batch_size`, a quarter of that, and so on down to 1. This changes only speed."""
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "prefill_chunk", "speculate_up_to", "max_queue"):
@@ -39,6 +42,10 @@ class EngineConfig:
             f"rounds_per_call must be from 1 to {MAX_ROUNDS_PER_CALL}, not {self.rounds_per_call}.",
         )
         require(not (self.adaptive and self.speculate_up_to), "Choose adaptive or speculate_up_to, not both.")
+        require(
+            all(size >= 1 for size in self.smaller_batches or ()),
+            f"Each of smaller_batches must be at least 1, not {self.smaller_batches}.",
+        )
 
     @property
     def chunk(self) -> int:
@@ -47,8 +54,10 @@ class EngineConfig:
 
     @property
     def compiled_sizes(self) -> list[int]:
-        """The batch sizes that are compiled, smallest first. Each is about a quarter of the next."""
+        """The batch sizes that are compiled, smallest first."""
         sizes = [self.batch_size or 1]
+        if self.smaller_batches is not None:  # A run with few prompts lowers `batch_size`, perhaps below some of these.
+            return sorted({size for size in self.smaller_batches if size < sizes[0]}) + sizes
         while sizes[0] > 1:
             sizes.insert(0, max(1, sizes[0] // 4))
         return sizes

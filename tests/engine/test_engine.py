@@ -115,6 +115,19 @@ def test_a_full_queue_and_an_impossible_cache_are_refused_with_the_numbers():
         engine_for("none", batch_size=10**9)
 
 
+@pytest.mark.parametrize(
+    ("smaller", "expected"), [(None, [1, 5, 20]), ((), [20]), ((8, 2, 8), [2, 8, 20]), ((4, 20, 64), [4, 20])]
+)
+def test_the_compiled_batch_sizes_can_be_chosen(smaller, expected):
+    assert jspec.EngineConfig(batch_size=20, smaller_batches=smaller).compiled_sizes == expected
+
+
+def test_an_engine_with_no_smaller_batches_keeps_its_size():
+    engine = engine_for("ngram", smaller_batches=())
+    assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
+    assert engine.regain_memory().size == 4
+
+
 def test_weights_of_another_shape_are_refused():
     with pytest.raises(jspec.JspecError, match="differs from the old"):
         engine_for("eagle").update_weights(drafter=decoder_for("eagle1").drafter)
