@@ -15,7 +15,7 @@ from jspec.cache.spec import lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Record, static, take_rows
 from jspec.common.sharding import place
-from jspec.core.protocols import SampleKey, taps_of
+from jspec.core.protocols import Commit, SampleKey, Taps, taps_of
 from jspec.core.sequences import Emitted, Sequences
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN, TreeShape
@@ -46,9 +46,25 @@ def _begin(flat: Flat, cache: Any, sequences: Sequences) -> State:
     return decode.first_state(flat.decoder, sequences, cache.reset())
 
 
+class _Listener(Record):
+    """Stands in for a drafter while the target reads a prompt. Its state is the commit that it was shown."""
+
+    taps: Taps = static()
+
+    def observe(self, state: None, commit: Commit) -> Commit:
+        return commit
+
+
 @partial(jax.jit, static_argnames="size", donate_argnames="state")
-def _prefill(flat: Flat, state: State, size: int, most: Array) -> tuple[State, Emitted]:
+def _prefill_target(flat: Flat, state: State, size: int, most: Array) -> tuple[State, Emitted]:
     return decode.prefill_chunk(flat.decoder, state, size, most)
+
+
+@partial(jax.jit, donate_argnames="drafter_state")
+@jax.named_scope("prefill")
+def _prefill_drafter(flat: Flat, drafter_state: Any, commit: Commit) -> Any:
+    decoder = flat.decoder
+    return lay_out(decode.observe(decoder, drafter_state, commit), decoder.mesh)
 
 
 @partial(jax.jit, static_argnames="mesh")
@@ -109,6 +125,10 @@ class Batch:
             features = len(taps_of(decoder.drafter)) * target.hidden_size
             decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
         self._decoder, self._flat = decoder, Flat.of(decoder)
+        # Each half of prefill is given only what it reads, so that engines which differ otherwise share its program.
+        bare = self._flat.decoder.replace(verifier=None, shape=PLAIN)
+        self._target_only = Flat.of(bare.replace(drafter=_Listener(taps_of(decoder.drafter))))
+        self._drafter_only = Flat.of(bare.replace(target=None))
         self._after_prefix: State | None = None
 
     def _blank(self, size: int) -> Sequences:
@@ -148,7 +168,12 @@ class Batch:
         self.staging = _copy_for(sequences, self._after_prefix, self._decoder.mesh)
 
     def prefill(self, most: int | None = None) -> Emitted:
-        self.staging, emitted = _prefill(self._flat, self.staging, self.chunk, np.int32(most or self.chunk))
+        row = self.staging
+        read, emitted = _prefill_target(
+            self._target_only, State(row.sequences, row.cache, None), self.chunk, np.int32(most or self.chunk)
+        )
+        drafter_state = _prefill_drafter(self._drafter_only, row.drafter, read.drafter)
+        self.staging = read.replace(drafter=drafter_state, verifier=row.verifier)
         return emitted
 
     def insert(self, slot: int) -> None:
