@@ -1,3 +1,5 @@
+import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +8,7 @@ from jspec.cli.parsing import parse
 from jspec.common.console import say
 from jspec.common.option_groups import group
 from jspec.devices.kernels import platform_line, resolve_kernel
+from jspec.devices.startup import own_gpus
 from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.options import TargetOptions
 
@@ -23,9 +26,14 @@ class Corpus(CorpusOptions):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Corpus, "corpus", arguments)
-    options.method.check()
-    target = options.model.load_target(layers=False)
-    if options.server.endpoint is None:
-        say(platform_line(target, resolve_kernel(options.method.kernel, target)))
-    corpus = options.build(target, options.out)
+    is_local, is_part = options.server.endpoint is None, options.shard.rpartition("/")[2].strip() != "1"
+    if not is_local:  # The server may be on this very card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    devices = options.model.data_parallel * options.model.tensor_parallel
+    with own_gpus(devices) if is_local and is_part else contextlib.nullcontext():
+        options.method.check()
+        target = options.model.load_target(layers=False)
+        if is_local:
+            say(platform_line(target, resolve_kernel(options.method.kernel, target)))
+        corpus = options.build(target, options.out)
     print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")
