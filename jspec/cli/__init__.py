@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from jspec.common.console import say
-from jspec.common.errors import JspecError, unknown
+from jspec.common.errors import JspecError, full_disk_behind, out_of_memory, unknown
 from jspec.common.versions import version_of
 
 COMMANDS = {
@@ -43,16 +43,38 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
         _configure()
-        return importlib.import_module(f"jspec.cli.{command}").main(arguments) or 0
+        with out_of_memory(f"running `jspec {command}`", "Use a smaller model or batch, or more devices."):
+            status = importlib.import_module(f"jspec.cli.{command}").main(arguments)
+        sys.stdout.flush()  # Its file may be on a full disk.
+        return status or 0
     except BrokenPipeError:  # Whatever was reading the output has gone.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _flush_or_drop_output()
         return 141
-    except (JspecError, OSError) as error:
-        say(f"Error: {error}")
+    except Exception as error:
+        if (message := _message_for(error)) is None:
+            raise
+        _flush_or_drop_output()
+        say(f"Error: {message}")
         return 2
     except KeyboardInterrupt:
         say("Interrupted. What was finished is saved, and the same command goes on from there.")
         return 130
+
+
+def _message_for(error: Exception) -> str | None:
+    """None for a bug, whose traceback is wanted."""
+    full = full_disk_behind(error)
+    if full and not (isinstance(error, JspecError) and full.partition(",")[0] in str(error)):
+        return f"{full}. Make room or choose another folder, and run the command again."
+    return str(error) if isinstance(error, JspecError | OSError) else None
+
+
+def _flush_or_drop_output() -> None:
+    """Python would try again as it exits, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _configure() -> None:
@@ -61,10 +83,6 @@ def _configure() -> None:
     # transformers warns that PyTorch is missing, which jspec does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and little garbage.
-    import jax
+    from jspec.storage.compile_cache import use_compile_cache
 
-    from jspec.storage.files import cache_home
-
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # Dozens of small programs add up.
+    use_compile_cache()
