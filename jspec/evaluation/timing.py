@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -14,24 +15,36 @@ from jspec.common.errors import out_of_memory
 from jspec.common.profiling import profiled
 from jspec.core.settings import Settings
 from jspec.decode import Decoder, State
+from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import LOWER_MEMORY, Engine
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike
 
 ROUNDS = 9
+# The first compiles, which drops every CUDA graph. The second then runs launch by launch, and the third builds them.
+WARM_ROUNDS = 3
 PROFILED_TOKENS = 32
 
 
-@partial(jax.jit, donate_argnums=2)
-def _propose(decoder: Decoder, rest: State, drafter_state: Any) -> Any:
-    return decode.propose(decoder, rest.replace(drafter=drafter_state))
+def _propose(flat: Flat, rest: State, drafter_state: Any) -> Any:
+    return decode.propose(flat.decoder, rest.replace(drafter=drafter_state))
 
 
-_verify = jax.jit(decode.run_target, donate_argnums=1)
-_accept = jax.jit(decode.accept)
-_gather = jax.jit(decode.gather, donate_argnums=0)
-_observe = jax.jit(decode.observe, donate_argnums=1)
+@cache
+def _stages(**options: Any) -> dict[str, Callable[..., Any]]:
+    """Compiled with a real round's options, and given a decoder that is flattened once, as the engine's is."""
+
+    def with_flat(stage: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda flat, *arguments: stage(flat.decoder, *arguments)
+
+    return {
+        "draft": jax.jit(_propose, donate_argnums=2, compiler_options=options),
+        "verify": jax.jit(with_flat(decode.run_target), donate_argnums=1, compiler_options=options),
+        "accept": jax.jit(with_flat(decode.accept), compiler_options=options),
+        "gather": jax.jit(decode.gather, donate_argnums=0, compiler_options=options),
+        "observe": jax.jit(with_flat(decode.observe), donate_argnums=1, compiler_options=options),
+    }
 
 
 def _first_batch(results: Results) -> tuple[list[list[int]], Settings, EngineConfig]:
@@ -48,23 +61,31 @@ def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
     The stages are compiled apart for this, so their sum is a little above a real round's time.
     """
     prompts, settings, config = _first_batch(results)
-    state = decode.prefill(decoder, decode.start(decoder, prompts, settings, config.max_length), config.chunk)
-    times = defaultdict(list)
+    flat, stages = Flat.of(decoder), _stages(**decode.compiler_options(decoder))
 
-    def timed(stage: str, function: Any, *args: Any) -> Any:
-        call = function.lower(*args).compile()  # Cached, unless the arguments now lie otherwise on a mesh.
-        started = time.perf_counter()
-        result = jax.block_until_ready(call(*args))
-        times[stage].append(time.perf_counter() - started)
-        return result
+    def times_from_the_start(rounds: int, while_unfinished: bool) -> dict[str, list[float]]:
+        times = defaultdict(list)
 
-    sequences, cache, drafter_state = state.sequences, state.cache, state.drafter
-    for _ in range(ROUNDS):
-        tree, drafter_state = timed("draft", _propose, decoder, State(sequences, cache, None), drafter_state)
-        outputs, features, cache = timed("verify", _verify, decoder, cache, tree)
-        path, sequences, emitted, _ = timed("accept", _accept, decoder, sequences, tree, outputs, state.verifier)
-        cache, commit = timed("gather", _gather, cache, tree, features, path, emitted.count, sequences.newest)
-        drafter_state = timed("observe", _observe, decoder, drafter_state, commit)
+        def timed(stage: str, *arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = jax.block_until_ready(stages[stage](*arguments))
+            times[stage].append(time.perf_counter() - started)
+            return result
+
+        state = decode.prefill(decoder, decode.start(decoder, prompts, settings, config.max_length), config.chunk)
+        sequences, cache, drafter_state = jax.block_until_ready((state.sequences, state.cache, state.drafter))
+        for _ in range(rounds):
+            tree, drafter_state = timed("draft", flat, State(sequences, cache, None), drafter_state)
+            outputs, features, cache = timed("verify", flat, cache, tree)
+            path, sequences, emitted, _ = timed("accept", flat, sequences, tree, outputs, state.verifier)
+            cache, commit = timed("gather", cache, tree, features, path, emitted.count, sequences.newest)
+            drafter_state = timed("observe", flat, drafter_state, commit)
+            if not sequences.active.any() and while_unfinished:  # In this order, so that warming compiles the test.
+                break
+        return times
+
+    times_from_the_start(WARM_ROUNDS, while_unfinished=False)
+    times = times_from_the_start(ROUNDS, while_unfinished=True)
     medians = {stage: statistics.median(seconds) for stage, seconds in times.items()}
     medians["draft"] += medians.pop("observe")
     return medians
