@@ -36,7 +36,7 @@ class Inspect:
     """For data, as in `jspec corpus`."""
     keep_replies: bool = True
     """For data: show the rows' own replies, as `jspec corpus --keep-replies` takes them."""
-    max_length: int = CorpusConfig.max_length
+    max_length: int | None = None
     """For data, as in `jspec corpus`."""
     system: str | None = None
     """For data, as in `jspec corpus`."""

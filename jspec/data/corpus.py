@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute
 
 from jspec.common.errors import require
-from jspec.data.corpus_folder import HEADER_FILE, part_name, read_first_format, read_table, shard_writer
+from jspec.data.corpus_folder import HEADER_FILE, part_name, read_samples, require_own, shard_writer
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.storage.files import PathLike, locked, read_json
@@ -105,8 +105,7 @@ class Corpus:
         """The corpus in `folder`."""
         folder = Path(folder)
         require((folder / HEADER_FILE).exists(), f"{folder} is not a corpus. Make one with `jspec corpus`.")
-        header = read_json(folder / HEADER_FILE, FORMAT)
-        samples = read_first_format(folder)[0] if header["format_version"] == 1 else LazySamples(read_table(folder))
+        header, samples = read_json(folder / HEADER_FILE, FORMAT), read_samples(folder)
         require(samples, f"The corpus {folder} is empty. Run `jspec corpus` again to fill it.")
         return cls(samples, header["target"])
 
@@ -118,6 +117,7 @@ class Corpus:
         folder, name = Path(folder), part_name(0, 1)
         header: Any = None if append else {"settings": {"samples": self.digest()}, "target": self.target}
         if append:
+            require_own(folder)
             with locked(folder, wait=True, quiet=True):
                 if not (folder / HEADER_FILE).exists():
                     claim(folder / HEADER_FILE, FORMAT, {"samples": "appended"}, target=self.target)

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,17 @@ import numpy as np
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.data.sample import CorpusSample
-from jspec.data.sample_table import SampleTable
+from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.data.shard import Shard
 from jspec.data.tally import Tally
-from jspec.storage.files import locked, read_json, read_lines, write_json
+from jspec.storage.files import is_read_only, locked, read_json, read_lines, write_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.corpora import FORMAT
 
 HEADER_FILE = "corpus.json"
 FIRST_FORMAT_FILE = "samples.jsonl"
 SHARD_TOKENS, SHARD_SECONDS = 4_000_000, 60  # A shard is written when it reaches either.
-_SHARD_NAME = re.compile(r"(.+)-(\d{5,})\.arrow")
+_SHARD_NAME = re.compile(r"(part-\d+-of-\d+|added-.+)-(\d{5,})\.arrow")
 _PART = re.compile(r"part-(\d+)-of-(\d+)")
 
 
@@ -35,7 +35,7 @@ def part_name(index: int, count: int) -> str:
 
 
 def shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Path]]:
-    names = (_SHARD_NAME.fullmatch(path.name) for path in folder.glob(f"{writer}-*.arrow") if path.name[0] != ".")
+    names = (_SHARD_NAME.fullmatch(path.name) for path in folder.glob(f"{writer}-*.arrow"))
     found: dict[str, list[Path]] = {}
     for writer, number, name in sorted((name[1], int(name[2]), name[0]) for name in names if name):
         own = found.setdefault(writer, [])
@@ -48,7 +48,13 @@ def shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Path]]:
     return found
 
 
-def read_table(folder: Path, quiet: bool = False) -> SampleTable:
+def read_samples(folder: Path, quiet: bool = False) -> MutableSequence[CorpusSample]:
+    if "samples_file" in read_json(folder / HEADER_FILE, FORMAT):
+        return read_first_format(folder)[0]
+    return LazySamples(_read_table(folder, quiet))
+
+
+def _read_table(folder: Path, quiet: bool) -> SampleTable:
     """Parts are interleaved as one process would have written them. What was appended follows, oldest first."""
     shards = {writer: [Shard.open(path) for path in paths] for writer, paths in shards_by_writer(folder).items()}
     parts = [shard for writer, own in shards.items() if _PART.fullmatch(writer) for shard in own]
@@ -79,16 +85,34 @@ def read_first_format(folder: Path) -> tuple[list[CorpusSample], list[int]]:
     return samples, order
 
 
-def upgrade(folder: Path) -> None:
-    """Turn format 1 into format 2. The header changes last but one, so a kill leaves a whole corpus of either."""
-    with locked(folder, wait=True, quiet=True):
-        header = read_json(folder / HEADER_FILE, FORMAT)
-        if header["format_version"] == 1:
-            samples, order = read_first_format(folder)
-            shard = Shard.of(samples, order, next=max(order, default=-1) + 1, finished=True)
-            shard.write(folder / f"{part_name(0, 1)}-00000.arrow")
-            write_json(folder / HEADER_FILE, header | {"format_version": FORMAT.version})
-            (folder / FIRST_FORMAT_FILE).unlink(missing_ok=True)
+def _first_format_shard(folder: Path) -> Shard:
+    samples, order = read_first_format(folder)
+    return Shard.of(samples, order, next=max(order, default=-1) + 1, finished=True)
+
+
+def _stored_shards(folder: Path, writer: str) -> list[Shard]:
+    if "samples_file" in read_json(folder / HEADER_FILE, FORMAT):
+        return [_first_format_shard(folder)]
+    return [Shard.open(path) for path in shards_by_writer(folder, writer).get(writer, [])]
+
+
+def require_own(folder: Path) -> None:
+    """Refuse a folder of other files before even a lock is put into it."""
+    # The header is looked for in the same listing, since another writer may be starting the corpus just now.
+    names = sorted(entry.name for entry in folder.glob("[!.]*"))
+    if HEADER_FILE in names:
+        read_json(folder / HEADER_FILE, FORMAT)
+    else:
+        require(not names, f"{folder} already holds other files ({', '.join(names[:3])}). Use an empty folder.")
+
+
+def _into_shards(folder: Path) -> None:
+    """Turn samples.jsonl into a shard. The header changes last but one, so a kill leaves a whole corpus of either."""
+    header = read_json(folder / HEADER_FILE, FORMAT)
+    if header.pop("samples_file", None):
+        _first_format_shard(folder).write(folder / f"{part_name(0, 1)}-00000.arrow")
+        write_json(folder / HEADER_FILE, header)
+        (folder / FIRST_FORMAT_FILE).unlink(missing_ok=True)
 
 
 class ShardWriter:
@@ -96,9 +120,8 @@ class ShardWriter:
 
     def __init__(self, folder: Path | None = None, name: str = "", header: Mapping[str, Any] | None = None):
         self._folder, self._name, self._header = folder, name, header
-        paths = shards_by_writer(folder, name).get(name, []) if folder else []
-        self.shards = [Shard.open(path) for path in paths]
-        self.next = self.shards[-1].notes["next"] if paths else 0  # The first source that is not yet dealt with.
+        self.shards = _stored_shards(folder, name) if folder else []
+        self.next = self.shards[-1].notes["next"] if self.shards else 0  # The first source that is not yet dealt with.
         self.tokens = sum(shard.notes["tokens"] for shard in self.shards)
         self._start_shard()
 
@@ -137,7 +160,8 @@ class ShardWriter:
 def _claimed(folder: Path, header: Mapping[str, Any] | None) -> Iterator[None]:
     with locked(folder, wait=True, quiet=True):
         if header is not None:
-            claim(folder / HEADER_FILE, FORMAT, header["settings"], target=header["target"])
+            notes = {key: value for key, value in header.items() if key != "settings"}
+            claim(folder / HEADER_FILE, FORMAT, header["settings"], **notes)
         yield
 
 
@@ -149,11 +173,13 @@ def shard_writer(folder: Path | None, name: str, header: Mapping[str, Any] | Non
     """
     with contextlib.ExitStack() as stack:
         if folder is not None:
+            require_own(folder)
             stack.enter_context(locked(folder, name=f".{name}.lock"))
             with _claimed(folder, header):
-                for leftover in folder.glob(f".*.tmp.{name}-*"):
-                    leftover.unlink()
-            upgrade(folder)
+                if not is_read_only(folder):  # There, a finished corpus is still recognised.
+                    _into_shards(folder)
+                    for leftover in folder.glob(f".*.tmp.{name}-*.arrow"):
+                        leftover.unlink()
         writer = ShardWriter(folder, name, header)
         try:
             yield writer

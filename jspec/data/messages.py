@@ -1,6 +1,5 @@
 """A conversation in ShareGPT's or OpenAI's form, checked, and put in the form that chat templates take."""
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -8,7 +7,8 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.data.tally import BadRow
-from jspec.models.tokenizer import Message
+from jspec.models.text_limits import TOO_DEEP, is_too_deep
+from jspec.models.tokenizer import Message, assistant
 
 _ROLES = {
     name: role
@@ -57,26 +57,48 @@ def text_of(value: Any, what: str, may_be_empty: bool = False) -> str:
     return value or ""
 
 
+class TooDeep(BadRow):
+    def __init__(self) -> None:
+        super().__init__(f"this row {TOO_DEEP}")
+
+
 def decoded(value: Any, what: str) -> Any:
     """Tables often hold a list or an object as JSON text."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        value = json.loads(value)
+    except RecursionError:
+        raise TooDeep from None
+    except ValueError:
         raise BadRow(f"{what} is text, but not JSON", f"{value!r:.40}") from None
+    if is_too_deep(value):
+        raise TooDeep
+    return value
 
 
 def read_messages(items: list[Any], key: str) -> list[Message]:
+    """A conversation ends at an empty turn after a tool's answer, as logs of agents often have. It is kept as an empty
+    reply, since the calls before it are sound.
+    """
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
-        message = _message(lowered(item, f"each entry of {key}"), f"entry {number} of {key}")
-        role, before = message["role"], messages[-1]["role"] if messages else None
+        before, what = messages[-1]["role"] if messages else None, f"entry {number} of {key}"
+        message = _message(lowered(item, f"each entry of {key}"), what, may_be_empty=before == "tool")
+        role = message["role"]
+        if before == "tool" and role in ("user", "assistant") and is_empty(message):
+            return [*messages, assistant("")]
         if role not in _MAY_FOLLOW[before]:
-            raise BadRow(_disorder(before, role), f"entry {number} of {key}")
+            raise BadRow(_disorder(before, role), what)
         if role != "system" or message["content"].strip():
             messages.append(message)
     if not any(message["role"] == "user" for message in messages):
         raise BadRow("there is no user message", key)
     return messages
+
+
+def is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message)
 
 
 def _disorder(before: str | None, role: str) -> str:
@@ -85,7 +107,7 @@ def _disorder(before: str | None, role: str) -> str:
     return f"two {role} turns are in a row" if before == role else f"the role {role!r} follows {before!r}"
 
 
-def _message(fields: dict[str, Any], what: str) -> Message:
+def _message(fields: dict[str, Any], what: str, may_be_empty: bool) -> Message:
     named = str(fields.get("role", fields.get("from", "user"))).strip().lower()
     if named not in _ROLES:
         raise BadRow("a role is unknown", f"{named!r:.40} in {what}")
@@ -103,7 +125,7 @@ def _message(fields: dict[str, Any], what: str) -> Message:
         reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
         if isinstance(reasoning, str) and reasoning.strip():
             extras["reasoning_content"] = text_of(reasoning, what)
-    may_be_empty = role in ("system", "tool") or "tool_calls" in extras
+    may_be_empty = may_be_empty or role in ("system", "tool") or "tool_calls" in extras
     return {"role": role, "content": text_of(content, what, may_be_empty)} | extras
 
 
@@ -131,12 +153,16 @@ def for_openai(message: Message) -> Message:
 
 def read_tools(value: Any) -> list[Any]:
     """A column of this name may hold something else, which is no fault."""
-    with contextlib.suppress(BadRow):
+    try:
         tools = decoded(value, "tools")
-        if isinstance(tools, list) and all(
-            isinstance(one, Mapping) and isinstance(one.get("function", one), Mapping) for one in tools
-        ):
-            return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    except TooDeep:
+        raise
+    except BadRow:
+        tools = None
+    if isinstance(tools, list) and all(
+        isinstance(one, Mapping) and isinstance(one.get("function", one), Mapping) for one in tools
+    ):
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     warn("A row's tools are not a list of definitions, so they are ignored.", once=True)
     return []
 

@@ -68,8 +68,8 @@ SET_NAMES = ("builtin", "spec-bench", *HUB_SETS)
 
 
 def is_set_name(source: Any) -> bool:
-    """A file or folder with one of the later names wins, as it did before there was such a set."""
-    return isinstance(source, str) and source in SET_NAMES and not (source in HUB_SETS and Path(source).exists())
+    """A name always wins, or a run's own `--out gsm8k` would become its prompts. `./gsm8k` is a file or folder."""
+    return isinstance(source, str) and source in SET_NAMES
 
 
 def rows_of_set(name: str) -> Iterator[Row]:

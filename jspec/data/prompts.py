@@ -3,18 +3,20 @@
 import itertools
 import operator
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.data.layouts import prompt_from
+from jspec.data.messages import TooDeep
 from jspec.data.named_sets import is_set_name, rows_of_set
 from jspec.data.prompt import Prompt
 from jspec.data.prompt_store import repeated_id
 from jspec.data.sources import rows_of
 from jspec.data.tally import BadRow, BadRows, Tally, check_policy
+from jspec.models.text_limits import TOO_LONG, is_too_deep, is_too_long
 from jspec.storage.files import PathLike
 from jspec.storage.identity import digest
 
@@ -40,8 +42,8 @@ def load_prompts(
     Args:
         source: A file, a folder of shards, a pattern, an `hf://datasets/` path, or a set's name such as "spec-bench".
             Or a list of `Path` objects. Or any iterable of rows, strings, lists of token ids or `Prompt` objects.
-        limit: Take this many, spread evenly over the categories.
-        subset: Take this many, with each group in its true proportion. Use this for a figure to publish.
+        limit: A second spelling of `subset`.
+        subset: Take this many, with each group in its true proportion.
         category: Take only these categories or groups.
         column: Where a row's prompt or conversation is, if the usual names do not say.
         bad_rows: "refuse" stops at a row that cannot be used. "skip" leaves such rows out, and counts them by cause.
@@ -49,7 +51,8 @@ def load_prompts(
     Returns:
         The prompts, in their source's order.
     """
-    require(limit is None or subset is None, "Give limit or subset, not both.")
+    require(None in (limit, subset) or limit == subset, "limit is a second spelling of subset. Give only one.")
+    subset = limit if subset is None else subset
     prompts, places = list[Prompt](), dict[str, str]()
 
     def keep(prompt: Prompt, place: str) -> None:
@@ -61,9 +64,7 @@ def load_prompts(
     if skipped := read_prompts(source, keep, column, bad_rows).lines():
         warn("\n".join(["Some rows cannot be used.", *skipped]), once=True)
     prompts = _in_categories(prompts, [category] if isinstance(category, str) else category)
-    return (
-        _spread(prompts, limit) if limit is not None else prompts if subset is None else _in_proportion(prompts, subset)
-    )
+    return prompts if subset is None else _in_proportion(prompts, subset)
 
 
 def read_prompts(
@@ -73,11 +74,13 @@ def read_prompts(
     """Stream the first `rows` rows to `keep(prompt, place)`, which may raise `BadRow`. It returns what was skipped."""
     check_policy(bad_rows)
     column, tally, kept = column and column.strip().lower(), Tally(), 0
-    require(not (column and is_set_name(source)), f"The set {source} has its own columns, so it takes no column.")
+    require(
+        not (column and is_set_name(source)), "A set that is given by name has its own columns, so it takes no column."
+    )
     found = rows_of_set(str(source)) if is_set_name(source) else rows_of(source, column)
     for index, (place, row) in enumerate(itertools.islice(found, rows)):
         try:
-            keep(_as_prompt(row, index, column, from_file=isinstance(source, str | os.PathLike)), place)
+            keep(_checked(_as_prompt(row, index, column, from_file=isinstance(source, str | os.PathLike))), place)
             kept += 1
         except BadRow as fault:
             tally.reject(fault, place, bad_rows)
@@ -89,6 +92,8 @@ def read_prompts(
 def _as_prompt(row: Any, index: int, column: str | None, from_file: bool) -> Prompt:
     if isinstance(row, BadRow):
         raise row
+    if is_too_deep(vars(row) if isinstance(row, Prompt) else dict(row) if isinstance(row, Mapping) else row):
+        raise TooDeep
     if isinstance(row, Prompt):
         return row
     if from_file or isinstance(row, Mapping):
@@ -101,6 +106,14 @@ def _as_prompt(row: Any, index: int, column: str | None, from_file: bool) -> Pro
         return Prompt(index, prompt_ids=tuple(map(operator.index, row)))
     except TypeError:
         raise BadRow("this is not text, token ids, messages or a row with columns", f"{row!r:.40}") from None
+
+
+def _checked(prompt: Prompt) -> Prompt:
+    extras = [str(part) for part in (prompt.template_options, prompt.system) if part]
+    texts = map(str, prompt.transcript) if prompt.transcript else (*prompt.turns, *prompt.replies)
+    if is_too_long([*extras, *texts]):
+        raise BadRow(f"this row {TOO_LONG}", "shorten or split it")
+    return prompt
 
 
 def _group(prompt: Prompt) -> str | None:
@@ -125,25 +138,14 @@ def _in_turn(prompts: list[Prompt], indices: Iterable[int]) -> list[int]:
     return [index for layer in itertools.zip_longest(*by_category.values()) for index in layer if index is not None]
 
 
-def _spread(prompts: list[Prompt], limit: int) -> list[Prompt]:
-    require(limit >= 1, f"limit must be at least 1, not {limit}.")
-    chosen = [prompts[index] for index in sorted(_in_turn(prompts, range(len(prompts)))[:limit])]
-    found, fair = Counter(map(_group, chosen)), Counter(map(_group, _in_proportion(prompts, limit)))
-    if missing := [str(group) for group in dict.fromkeys(map(_group, prompts)) if group not in found]:
-        warn(f"limit {limit} leaves out {', '.join(missing)}. For a figure to publish, use subset.", once=True)
-    elif (excess := found - fair) and excess.most_common(1)[0][1] > 1:
-        group = excess.most_common(1)[0][0]
-        warn(
-            f"limit {limit} takes {found[group]} prompts from {group}, whose true share is {fair[group]}. "
-            "For a figure to publish, use subset.",
-            once=True,
-        )
-    return chosen
+def spread_over_categories(prompts: list[Prompt], count: int) -> list[Prompt]:
+    """The prompts that `limit` chose in runs whose results have format 1, which a repeat must choose again."""
+    return [prompts[index] for index in sorted(_in_turn(prompts, range(len(prompts)))[:count])]
 
 
 def _in_proportion(prompts: list[Prompt], count: int) -> list[Prompt]:
     """Seats go to groups by Sainte-Laguë's rule, so a larger subset holds every smaller one."""
-    require(count >= 1, f"subset must be at least 1, not {count}.")
+    require(count >= 1, f"subset, or limit, must be at least 1, not {count}.")
     groups = defaultdict(list)
     for index, prompt in enumerate(prompts):
         groups[_group(prompt)].append(index)

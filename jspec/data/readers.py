@@ -15,7 +15,9 @@ import pyarrow.parquet
 
 from jspec.common.errors import JspecError, require
 from jspec.data.layouts import COLUMNS, LIST_COLUMNS
+from jspec.data.messages import TooDeep
 from jspec.data.tally import BadRow
+from jspec.models.text_limits import is_too_deep
 
 MAX_ROW_SIZE = 16_000_000  # Characters in a text file, and bytes in a table.
 JSON, SHEETS, TABLES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
@@ -89,16 +91,20 @@ def table_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
         batch.validate(full=True)
         for part in (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS)):
             for rows in [part] if part.nbytes <= MAX_ROW_SIZE else [part.slice(at, 1) for at in range(len(part))]:
-                for row in without_nulls(rows.to_pylist()) if rows.nbytes <= MAX_ROW_SIZE else [_too_large()]:
+                for row in map(table_row, rows.to_pylist()) if rows.nbytes <= MAX_ROW_SIZE else [_too_large()]:
                     yield f"row {next(numbers)}", row
 
 
-def without_nulls(value: Any) -> Any:
+def table_row(row: Any) -> Any:
+    return TooDeep() if is_too_deep(row) else _without_nulls(row)
+
+
+def _without_nulls(value: Any) -> Any:
     """A table gives each object every key that any row has, such as other tools' arguments, with null for a value."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_nulls(item) for item in value]
+        return [_without_nulls(item) for item in value]
     return value
 
 
@@ -217,13 +223,14 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
             row, end = decode(text, at)
             yield place, _checked(row, text[at:end])
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply, or has too long a number")
+            cause = getattr(error, "msg", "it has too long a number")
             ran_out = cause.startswith("Unterminated") or getattr(error, "pos", -10) > len(text) - 10
             too_large = ran_out and len(text) - at > MAX_ROW_SIZE
             if ran_out and not too_large and (more := file.read(max(_WINDOW, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
             fault = _too_large() if too_large else BadRow("this row is not valid JSON", cause.removesuffix(" at"))
+            fault = TooDeep() if isinstance(error, RecursionError) else fault
             require(not array, f"{path}, {place}: {fault}. The rest of the array cannot be read.")
             yield place, fault
             # The next row begins a line. The lines inside a row that is spread over several are indented.

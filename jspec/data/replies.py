@@ -6,95 +6,143 @@ from typing import NamedTuple
 
 from jspec.common.errors import JspecError
 from jspec.data.messages import check_characters
+from jspec.data.omissions import Omission, missing_parts, omissions
 from jspec.data.tally import BadRow
 from jspec.models.model import Model
+from jspec.models.reasoning import THINK_TAGS
+from jspec.models.text_limits import TOO_LONG, is_too_long
 from jspec.models.tokenizer import Message, Options, Tokenizer, assistant
 
-OPEN, CLOSE = "<think>", "</think>"
-_INLINE_THOUGHT = re.compile(rf"\s*{OPEN}.*?{CLOSE}\s*|(?:(?!{OPEN}).)*?{CLOSE}\s*", re.DOTALL)
-_MARKER = "REPLY-GOES-HERE"
+_OPEN, _CLOSE = "<think>", "</think>"
+_INLINE_THOUGHT = re.compile(rf"\s*{_OPEN}.*?{_CLOSE}\s*|(?:(?!{_OPEN}).)*?{_CLOSE}\s*", re.DOTALL)
+_HISTORY_ENDS, _REPLY = "HISTORYENDSHERE", "REPLYGOESHERE"
+
+
+class Context(NamedTuple):
+    text: str  # What the target is given, as in serving.
+    omitted: tuple[Omission, ...]
 
 
 class Exchange(NamedTuple):
-    context: str  # What the target is given, as in serving.
+    context: str
     reply: str  # What follows, up to its end token, if the template writes one.
-    losses: tuple[str, ...] = ()  # What could not be kept.
+    losses: tuple[str, ...] = ()  # What could not be kept of the reply.
+    omitted: tuple[Omission, ...] = ()
+
+
+def context_of(tokenizer: Tokenizer, before: Sequence[Message], options: Options) -> Context:
+    """It raises `BadRow` for a conversation that the template cannot take."""
+    try:
+        text = tokenizer.format_quietly(before, True, options)
+        omitted = tuple(omissions(tokenizer, before, options, text))
+    except JspecError as error:
+        raise _refusal(error) from None
+    _require_needed(omitted)
+    if is_too_long([text]):
+        raise BadRow(f"the conversation {TOO_LONG}")
+    check_characters(text, "a message, a tool or an option")
+    return Context(text, omitted)
 
 
 def exchange(
     tokenizer: Tokenizer, before: Sequence[Message], reply: Message, options: Options, ends: Sequence[str]
 ) -> Exchange:
-    """`ends` are the texts of the end tokens. It raises `BadRow` for a conversation that the template cannot take."""
+    """`ends` are the texts of the end tokens. It raises `BadRow` as `context_of` does."""
+    *before, reply = (in_own_form(tokenizer, message) for message in (*before, reply))
+    context, omitted = context_of(tokenizer, before, options)
     try:
-        context = tokenizer.format_quietly(before, True, options)
+        if "tool_calls" in reply:
+            omitted += _require_needed(missing_parts(tokenizer, [*before, reply], options))
         text, losses = _reply_text(tokenizer, before, reply, options, context)
     except BadRow:
         raise
-    except (JspecError, TypeError) as error:
-        raise BadRow("the chat template refuses this conversation", str(error)[:200]) from None
-    check_tools_are_shown(before, options, context)
-    if options or "tool_calls" in reply:  # Messages were checked when they were read.
-        check_characters(context + text, "a tool or an option")
-    if any(call["function"]["name"] not in text for call in reply.get("tool_calls", ())):
-        raise BadRow("the chat template has no form for tool calls")
+    except JspecError as error:
+        raise _refusal(error) from None
+    check_characters(text, "a reply")
     if any(end in reply["content"].rstrip().removesuffix(end) for end in ends):
         losses += ("replies cut at an end token inside their text",)
     if stops := [place + len(end) for end in ends if (place := text.find(end)) >= 0]:
-        return Exchange(context, text[: min(stops)], losses)
+        return Exchange(context, text[: min(stops)], losses, omitted)
     words = reply["content"].strip()  # With no end token, what follows the words belongs to the next turn.
-    has_words = tokenizer.template and words in text and "tool_calls" not in reply
-    return Exchange(context, text[: text.rindex(words) + len(words)] if has_words else text, losses)
+    has_words = tokenizer.template and words and words in text and "tool_calls" not in reply
+    return Exchange(context, text[: text.rindex(words) + len(words)] if has_words else text, losses, omitted)
 
 
-def reply_end(target: Model) -> int | None:
-    """The token that ends a whole reply."""
-    closing = target.tokenizer.turn_end()
+def reply_end(target: Model, calls_tools: bool = False) -> int | None:
+    """The token that ends a whole reply. One that calls tools may end otherwise."""
+    closing = target.tokenizer.call_end() if calls_tools else None
+    closing = target.tokenizer.turn_end() if closing is None else closing
     return next(iter(target.end_tokens), None) if closing is None else closing
 
 
-def check_tools_are_shown(before: Sequence[Message], options: Options, context: str) -> None:
-    if any(
-        str(tool.get("function", tool).get("name", "")) not in context for tool in (options or {}).get("tools") or ()
-    ):
-        raise BadRow("the chat template has no form for tool definitions")
-    if before[-1]["role"] == "tool":  # A template may quote or escape the answer, but not its first word.
-        word = re.search(r"\w+", before[-1]["content"], re.ASCII)
-        if word and word[0] not in context:
-            raise BadRow("the chat template has no form for a tool's answer")
+def in_own_form(tokenizer: Tokenizer, message: Message) -> Message:
+    """Data sets put reasoning in `<think>` tags, which are mere text to a target that marks it otherwise."""
+    if message["role"] != "assistant" or tokenizer.reasoning in (None, THINK_TAGS):
+        return message
+    _, reasoning, answer = _parts_of(message)
+    return {**message, "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+def _parts_of(reply: Message) -> tuple[str, str, str]:
+    """The tagged reasoning that its content begins with, if any; its reasoning alone; and its answer."""
+    found = _INLINE_THOUGHT.match(reply["content"]) if _CLOSE in reply["content"] else None
+    inline = found[0] if found else ""
+    reasoning = reply.get("reasoning_content", "").strip() or inline.replace(_OPEN, "").replace(_CLOSE, "").strip()
+    return inline, reasoning, reply["content"][len(inline) :]
+
+
+def _require_needed(omitted: tuple[Omission, ...]) -> tuple[Omission, ...]:
+    if needed := next((one for one in omitted if one.is_needed), None):
+        raise BadRow(needed.cause)
+    return omitted
+
+
+def _refusal(error: JspecError) -> BadRow:
+    return BadRow("the chat template refuses this conversation", str(error)[:200])
 
 
 def _reply_text(
     tokenizer: Tokenizer, before: Sequence[Message], reply: Message, options: Options, context: str
 ) -> tuple[str, tuple[str, ...]]:
-    def rendered(message: Message) -> str:
-        return tokenizer.format_quietly([*before, message], False, options)
+    def after_history(*replies: Message) -> str:
+        """Adding a reply can change how earlier turns are shown, as when gpt-oss drops their reasoning."""
+        last = {**before[-1], "content": before[-1]["content"] + _HISTORY_ENDS}
+        text = tokenizer.format_quietly([*before[:-1], last, *replies], not replies, options)
+        return text.rpartition(_HISTORY_ENDS)[2]
 
-    inline = _INLINE_THOUGHT.match(reply["content"]) if CLOSE in reply["content"] else None
-    answer = reply["content"][inline.end() if inline else 0 :]
-    reasoning = reply.get("reasoning_content", "").strip()
-    thought = inline[0] if inline else f"{OPEN}\n{reasoning}\n{CLOSE}\n\n" if reasoning else ""
-    reasoning = reasoning or thought.replace(OPEN, "").replace(CLOSE, "").strip()
+    def as_shown(message: Message) -> str | None:
+        """None if the template opens a stored reply otherwise than a new one."""
+        if (whole := tokenizer.format_quietly([*before, message], False, options)).startswith(context):
+            return whole[len(context) :]
+        prompt, whole = after_history(), after_history(message)
+        return whole[len(prompt) :] if whole.startswith(prompt) else None
+
+    form = tokenizer.reasoning or THINK_TAGS
+    opening, closing = form.opening.strip(), form.closing.strip()
+    inline, reasoning, answer = _parts_of(reply)
+    thought = inline or (f"{form.opening}{reasoning}{form.closing}" if reasoning else "")
     if tokenizer.template is None:
         return thought + answer, ()
-    is_opened, is_closed = context.rstrip().endswith(OPEN), context.rstrip().endswith(CLOSE)
+    is_open, is_closed = form.is_open(context), form.is_closed(context)
 
     # Most templates show the last reply just as it was generated.
-    if (whole := rendered(reply)).startswith(context):
-        text = whole[len(context) :]
-        tags_fit = CLOSE in text and not text.lstrip().startswith(OPEN) if is_opened else not (is_closed and inline)
+    if (text := as_shown(reply)) is not None:
+        tags_fit = closing in text and not text.lstrip().startswith(opening) if is_open else not (is_closed and inline)
         if tags_fit and reasoning in text:
             return text, ()
 
     # The others drop its reasoning, or open it otherwise than they open a new reply.
-    opening, found, _ = rendered(assistant(_MARKER)).rpartition(_MARKER)
-    whole = rendered({key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": answer})
-    if not found or not whole.startswith(opening.rstrip()):
+    start, found, _ = after_history(assistant(_REPLY)).rpartition(_REPLY)
+    bare = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": answer}
+    whole, start = after_history(bare), start.rstrip()
+    if "tool_calls" in reply and not whole.startswith(start):
+        start = after_history().rstrip().removesuffix(closing).rstrip().removesuffix(opening).rstrip()
+    if not found or not whole.startswith(start):
         raise BadRow("the chat template does not show where this reply begins")
-    text = whole[len(opening.rstrip()) :]
-    if is_opened:
-        return (thought.lstrip().removeprefix(OPEN).lstrip() if reasoning else f"\n{CLOSE}\n\n") + text.lstrip(), ()
-    can_think = inline or OPEN in tokenizer.template or tokenizer.core.token_to_id(OPEN) is not None
-    if thought and can_think and not is_closed:
+    text = whole[len(start) :]
+    if is_open:
+        return (thought.lstrip().removeprefix(opening).lstrip() if reasoning else form.closing) + text.lstrip(), ()
+    if thought and (inline or tokenizer.reasoning) and not is_closed:
         return thought + text.lstrip(), ()
     lost = ("replies whose reasoning is left out, since the target would write none",) if reasoning else ()
     return text.lstrip() if is_closed else text.removeprefix(context[len(context.rstrip()) :]), lost

@@ -46,9 +46,8 @@ class SegmentEncoder:
         ids = array("i")
         for segment in self._segments(text, is_plain):
             if segment not in self._known:
-                self._known[segment] = array(
-                    "i", self.tokenizer.core.encode(segment[0], add_special_tokens=segment[1]).ids
-                )
+                (encoding,) = self.tokenizer.core.encode_batch_fast([segment[0]], add_special_tokens=segment[1])
+                self._known[segment] = array("i", encoding.ids)
             ids += self._known[segment]
         return ids
 
@@ -62,4 +61,4 @@ class SegmentEncoder:
         return after_it[len(line) :] if after_it[: len(line)] == line else self.tokenizer.encode_piece(text)
 
     def ended(self, ids: Ids, end: int | None) -> Ids:
-        return ids if end is None or (ids and ids[-1] in self.end_tokens) else [*ids, end]
+        return ids if end is None or (ids and ids[-1] in (*self.end_tokens, end)) else [*ids, end]

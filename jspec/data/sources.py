@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import huggingface_hub
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.data.readers import JSON, SHEETS, TABLES, Row, check_whole, kind_of, read_rows, table_rows, without_nulls
+from jspec.data.readers import JSON, SHEETS, TABLES, Row, check_whole, kind_of, read_rows, table_row, table_rows
 from jspec.models.hub import cause_of
 from jspec.storage.files import PathLike
 
@@ -22,7 +23,8 @@ _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|notice)(\.\w+)?|.*\.(md|py|ya?ml)", re.IGNORECASE
 )
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation)(?![a-z])")
-_HUB_PATH = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+# As in huggingface_hub, only the Hub's own refs may have plain slashes. Other revisions write them as %2F.
+_HUB_PATH = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(.*))?")
 
 
 def rows_of(source: PathLike | Iterable[Any], column: str | None = None) -> Iterator[Row]:
@@ -41,7 +43,7 @@ def rows_of(source: PathLike | Iterable[Any], column: str | None = None) -> Iter
         if isinstance(first, str) and first.lower().endswith((*_KINDS, ".gz", ".zst")) and os.path.isfile(first):
             warn(f"Strings in a list are prompts, but {first!r} is also a file. To read files, give Path objects.")
     from_table = hasattr(source, "features")  # A `datasets.Dataset`.
-    rows = (without_nulls(_plain(row)) if from_table else _plain(row) for row in source)
+    rows = (table_row(_plain(row)) if from_table else _plain(row) for row in source)
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -110,7 +112,7 @@ def _download(name: str) -> str:
     """The path or pattern, in the Hugging Face cache, of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`."""
     if not (parts := _HUB_PATH.fullmatch(name)):
         raise JspecError(f"{name} is not of the form hf://datasets/OWNER/NAME[@REVISION][/PATH].")
-    repo, revision, inside = parts[1], parts[2], (parts[3] or "").strip("/")
+    repo, revision, inside = parts[1], parts[2] and unquote(parts[2]), (parts[3] or "").strip("/")
     patterns = [inside, f"{inside}/*", inside.replace("**/", "")] if inside else None
     try:
         folder = huggingface_hub.snapshot_download(

@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+from jspec.common.console import warn
 from jspec.common.errors import JspecError
 from jspec.core.protocols import SampleKey, Target
 from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings
+from jspec.data.omissions import omissions
 from jspec.data.prompt import Prompt
+from jspec.data.tally import Tally
 from jspec.engine.engine import Engine
 from jspec.engine.prompting import check_request, encode
 from jspec.engine.requests import Request, Sample
@@ -22,7 +25,15 @@ def turn_ids(target: Target, prompt: Prompt, replies: Sequence[str | Message]) -
     """What the target is given for the turn after these `replies`."""
     if prompt.prompt_ids and not replies:
         return encode(target, prompt.prompt_ids)
-    return encode(target, prompt.messages(replies), prompt.template_options)
+    tokenizer = target.origin.require_tokenizer("text")
+    return tokenizer.encode(tokenizer.format_quietly(prompt.messages(replies), True, prompt.template_options))
+
+
+def next_turn_ids(target: Target, prompt: Prompt, earlier: Sequence[Sample]) -> list[int]:
+    """What the target is given after these samples of its own. Its template decides whether their reasoning stays."""
+    tokenizer = target.origin.require_tokenizer("text") if earlier else None
+    replies = [tokenizer.reply_in(one.prompt_ids, one.token_ids, one.text) for one in earlier if tokenizer]
+    return turn_ids(target, prompt, replies)
 
 
 def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
@@ -33,6 +44,7 @@ def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[in
 
 def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings, max_length: int | None) -> int:
     """Refuse a first turn that cannot run, and return the `max_length` to use."""
+    _count_omissions(target, prompts)
     # A reply can grow when its text is tokenised again, so later turns get room to spare.
     spare = 2 * settings.max_new_tokens
     needed = max(longest_turns(target, prompt, settings)[-1] + spare * (prompt.turn_count - 1) for prompt in prompts)
@@ -41,6 +53,24 @@ def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings,
         ids = fitted(turn_ids(target, prompt, []), settings, max_length)
         check_request(target, ids, settings, max_length, f"Prompt {prompt.id!r}")
     return max_length
+
+
+def _count_omissions(target: Target, prompts: Sequence[Prompt]) -> None:
+    """Serving would drop the same, so such a prompt is still measured."""
+    tally = Tally()
+    for prompt in prompts:
+        causes = set[str]()
+        for turn in range(bool(prompt.prompt_ids), prompt.turn_count):
+            tokenizer, messages = target.origin.require_tokenizer("text"), prompt.messages(["..."] * turn)
+            try:
+                text = tokenizer.format_quietly(messages, True, prompt.template_options)
+                causes |= {one.counted_as for one in omissions(tokenizer, messages, prompt.template_options, text)}
+            except JspecError as error:
+                raise JspecError(f"Prompt {prompt.id!r}: {error}") from None
+        for cause in causes:
+            tally.add(cause, f"prompt {prompt.id!r}")
+    if tally.counts:
+        warn("\n".join(["The target does not see some prompts as they are written.", *tally.lines()]), once=True)
 
 
 def converse(
@@ -62,11 +92,7 @@ def converse(
             if (turn := len(earlier)) == prompt.turn_count:
                 continue
             try:
-                target = engine.decoder.target
-                answers = [
-                    target.origin.require_tokenizer("text").answer_in(one.token_ids, one.text) for one in earlier
-                ]
-                ids, failure = turn_ids(target, prompt, answers), None
+                ids, failure = next_turn_ids(engine.decoder.target, prompt, earlier), None
             except JspecError as error:
                 ids, failure = [], str(error)
             request = engine.submit(ids, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)

@@ -57,5 +57,5 @@ def _compiled(template: str) -> jinja2.Template:
 def render(template: str, variables: dict[str, Any]) -> str:
     try:
         return _compiled(template).render({"tools": None, "documents": None} | variables)
-    except jinja2.TemplateError as error:
+    except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise JspecError(f"The chat template failed: {error}") from None

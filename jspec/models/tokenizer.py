@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,19 @@ from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.models import chat_template
 from jspec.models.hub import SMALL_FILES
+from jspec.models.reasoning import THINK_TAGS, ReasoningForm, form_of
+from jspec.models.text_limits import TOO_DEEP, TOO_LONG, is_too_deep, is_too_long
 from jspec.storage.identity import digest, remembered
 
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
 Options = Mapping[str, Any] | None  # More variables for the template, such as `tools`.
 
-_MARKER, _FINAL_CHANNEL = "TEXT-GOES-HERE", "<|channel|>final<|message|>"
+_MARKER = "TEXT-GOES-HERE"
+_PROMPT_TAIL = 32  # Tokens, which are enough to show whether a prompt opens the reasoning.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tokenizer:
     folder: Path
     core: tokenizers.Tokenizer
@@ -99,38 +103,87 @@ class Tokenizer:
     def end_token(self) -> int | None:
         return self.core.token_to_id(self.named_tokens["eos_token"]) if "eos_token" in self.named_tokens else None
 
+    def special_token_in(self, text: str) -> str | None:
+        """The first special token that `encode` would find in a text."""
+        found = None if self.core.encode_special_tokens else self._special_texts.search(text)
+        return found[0] if found else None
+
+    def without_special_tokens(self, text: str) -> str:
+        return self._special_texts.sub("", text)
+
+    @functools.cached_property
+    def _special_texts(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or "(?!)")
+
     def turn_end(self) -> int | None:
         """The special token with which the template closes a reply, if it has one.
 
         The last reply is shown as it was generated, so it counts first. gpt-oss closes earlier ones otherwise.
         """
         chat = [user("a"), assistant(_MARKER)]
-        as_last = self._token_after_marker(chat, reply=False)
+        closing = self._after_marker(chat, reply=False).strip()
+        tokens = self._special_texts.findall(closing)
+        if len(tokens) > 1 and self.reasoning and tokens[0] in self.reasoning.closing:  # It also ends the reasoning.
+            closing = closing.removeprefix(tokens[0])
+        as_last = self._first_token(closing)
         return self._token_after_marker([*chat, user("b")], reply=False) if as_last is None else as_last
+
+    def call_end(self) -> int | None:
+        """The special token that ends a reply which calls a tool, such as GLM-4.5's `<|observation|>`."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": _MARKER}}}
+        chat = [user("a"), {**assistant(""), "tool_calls": [call]}]
+        answer = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "b"}
+        as_last = self._after_marker(chat, reply=False).rstrip()
+        if self._token_after_marker([user("a"), assistant(_MARKER)], reply=False) is None:
+            # This template closes no reply, so the model stops by opening the next turn.
+            return self._first_token(self._after_marker([*chat, answer], reply=True).removeprefix(as_last))
+        closing = [token for token in self._special_texts.findall(as_last)[-1:] if as_last.endswith(token)]
+        return self.special_tokens[closing[0]] if closing else None
 
     def user_end(self) -> int | None:
         """The special token that follows a user's message, if there is one."""
         return self._token_after_marker([user(_MARKER)], reply=True)
 
     def _token_after_marker(self, messages: Sequence[Message], reply: bool) -> int | None:
+        return self._first_token(self._after_marker(messages, reply))
+
+    def _after_marker(self, messages: Sequence[Message], reply: bool) -> str:
         try:
-            after = self._render(messages, reply, options=None).partition(_MARKER)[2].lstrip()
-        except JspecError:  # There is no template, or it takes only one turn.
+            return self.render(messages, reply).partition(_MARKER)[2] if self.template else ""
+        except JspecError:  # The template does not take such a conversation.
+            return ""
+
+    def _first_token(self, text: str) -> int | None:
+        found = self._special_texts.match(text.lstrip())
+        return self.special_tokens[found[0]] if found else None
+
+    @functools.cached_property
+    def reasoning(self) -> ReasoningForm | None:
+        """How the model marks its reasoning. None if neither its template nor its vocabulary knows of any."""
+        if self.template is None:
             return None
-        closing = [token for token in self.special_tokens if after.startswith(token)]
-        return self.special_tokens[max(closing, key=len)] if closing else None
+        thinker = replace(self, thinking=True)
+        return form_of(self.template, thinker.render) or (
+            None if self.core.token_to_id(THINK_TAGS.opening.strip()) is None else THINK_TAGS
+        )
 
-    @property
-    def has_channels(self) -> bool:
-        """Whether replies are in gpt-oss's form: reasoning in one channel, then the answer in another."""
-        return _FINAL_CHANNEL in (self.template or "")
+    def split_reply(self, prompt_ids: Sequence[int], reply: str) -> tuple[slice, int]:
+        """Where the reasoning lies in a reply that shows its special tokens, and where its answer begins."""
+        # A fine-tuned model may reason in the usual tags though its template knows nothing of them.
+        return (self.reasoning or THINK_TAGS).split(self.decode(prompt_ids[-_PROMPT_TAIL:], special=True), reply)
 
-    def answer_in(self, ids: Sequence[int], text: str | None) -> str:
-        """What a later turn is shown of a reply with these ids and this text."""
-        if not self.has_channels:
-            return text or ""
-        _, found, answer = self.decode(ids, special=True).rpartition(_FINAL_CHANNEL)
-        return self.decode(self.encode_piece(answer)) if found else ""
+    def reply_in(self, prompt_ids: Sequence[int], ids: Sequence[int], text: str | None) -> Message:
+        """The message that these new `ids` say, with any reasoning apart from its answer.
+
+        `text` is their text, which may end early, at a stop string.
+        """
+        reply, text = self.decode(ids, special=True), text or ""
+        thought, start = self.split_reply(prompt_ids, reply)
+        if not start:
+            return assistant(text)
+        reasoning = self.without_special_tokens(reply[thought]).strip()
+        start = len(self.without_special_tokens(reply[:start])) + len(self.decode_output(ids)) - len(self.decode(ids))
+        return {**assistant(text[start:].lstrip()), **({"reasoning_content": reasoning} if reasoning else {})}
 
     def encode(self, text: str) -> list[int]:
         """The ids of formatted text. A start token is added to plain text that lacks one; a template writes its own."""
@@ -144,12 +197,36 @@ class Tokenizer:
         return self._encode(text, False)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        require(not is_too_long([text]), f"The prompt {TOO_LONG}. Shorten it.")
         if broken := re.search("[\ud800-\udfff]", text):
             raise JspecError(f"The text has {broken[0]!a}, which is half of a character. Check its encoding.")
-        return self.core.encode(text, add_special_tokens=add_special_tokens).ids
+        return self.core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        return self.core.decode(np.atleast_1d(np.asarray(ids, int)).tolist(), skip_special_tokens=not special)
+        ids = np.atleast_1d(np.asarray(ids, int)).tolist()
+        text = self.core.decode(ids, skip_special_tokens=not special)
+        if "\ufffd" not in text or not self._bytes:
+            return text
+        hidden = set(() if special else self.special_tokens.values())
+        shown = [id for id in ids if id not in hidden and self.core.id_to_token(id) is not None]
+        return self.core.decode(self._with_valid_bytes(shown), skip_special_tokens=False)
+
+    @functools.cached_property
+    def _bytes(self) -> dict[int, int]:
+        """The byte that each byte-fallback token stands for. Empty for other tokenizers."""
+        ids = {self.core.token_to_id(_byte_token(byte)): byte for byte in range(256)}
+        return {id: byte for id, byte in ids.items() if id is not None}
+
+    def _with_valid_bytes(self, ids: list[int]) -> list[int]:
+        """The library discards a whole run of byte tokens if one character in it is broken. This replaces only that."""
+        valid: list[int] = []
+        for are_bytes, run in itertools.groupby(ids, self._bytes.__contains__):
+            if are_bytes:
+                mended = bytes(self._bytes[id] for id in run).decode(errors="replace").encode()
+                valid += [id for byte in mended if (id := self.core.token_to_id(_byte_token(byte))) is not None]
+            else:
+                valid += run
+        return valid
 
     def decode_output(self, ids: Sequence[int]) -> str:
         """The text of new tokens. After plain text they continue the prompt, so a first space is theirs."""
@@ -171,14 +248,14 @@ class Tokenizer:
 
     def format(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
         """The text of a conversation. With `reply`, it ends where the assistant's answer begins."""
+        require(not is_too_deep([messages, options]), f"The prompt {TOO_DEEP}. Flatten them.")
         text = self.format_quietly(messages, reply, options)
-        self.warn_of_changes(messages, options, text)
+        self._warn_of_changes(messages, options, text)
         return text
 
     def format_quietly(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
-        if self.template is None:
-            return "\n".join(message["content"] for message in messages)
-        return self._render(self.with_system(messages), reply, options)
+        """For callers that count for themselves what the template leaves out."""
+        return self.render(self.with_system(messages), reply, options)
 
     def with_system(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self.system is None:
@@ -188,17 +265,19 @@ class Tokenizer:
     def with_thinking(self, options: Options) -> dict[str, Any]:
         return dict(options or {}) | ({} if self.thinking is None else {"enable_thinking": self.thinking})
 
-    def _render(self, messages: Sequence[Message], reply: bool, options: Options) -> str:
+    def render(self, messages: Sequence[Message], reply: bool, options: Options = None) -> str:
+        """The template's text for just these messages, with no system prompt added."""
         if self.template is None:
-            raise JspecError("There is no chat template.")
-        if self.has_channels:  # Such a template has its own name for reasoning.
+            return "\n".join(message["content"] for message in messages)
+        if "reasoning_content" not in self.template:  # It may have another name for that, as gpt-oss's has.
             messages = [
-                {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") else m for m in messages
+                {"thinking": text, "reasoning": text, **one} if (text := one.get("reasoning_content")) else one
+                for one in messages
             ]
         own = {"messages": list(messages), "add_generation_prompt": reply}
         return chat_template.render(self.template, {**self.with_thinking(options), **self.named_tokens, **own})
 
-    def warn_of_changes(self, messages: Sequence[Message], options: Options, formatted: str) -> None:
+    def _warn_of_changes(self, messages: Sequence[Message], options: Options, formatted: str) -> None:
         for name in options or ():
             if name not in (self.template or ""):
                 warn(f"A prompt sets {name}, which the chat template does not use.", once=True)
@@ -209,9 +288,7 @@ class Tokenizer:
     def _warn_if_changed(self, role: str, content: str, formatted: str) -> None:
         if content.strip() not in formatted:
             warn(f"The chat template leaves out or changes the text of a {role} message.", once=True)
-        if not self.core.encode_special_tokens and (
-            token := next((t for t in self.special_tokens if t in content), None)
-        ):
+        if token := self.special_token_in(content):
             warn(
                 f"A {role} message contains {token!r}, which the model sees as a special token, not as text.", once=True
             )
@@ -219,6 +296,10 @@ class Tokenizer:
     def encode_chat(self, messages: str | Sequence[Message], options: Options = None) -> list[int]:
         """The prompt ids for a conversation, or for one user message."""
         return self.encode(self.format([user(messages)] if isinstance(messages, str) else messages, options=options))
+
+
+def _byte_token(byte: int) -> str:
+    return f"<0x{byte:02X}>"
 
 
 def _load_with_transformers(folder: Path) -> Any:

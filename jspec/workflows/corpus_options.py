@@ -69,7 +69,7 @@ class CorpusOptions:
     shard: str = "0/1"
     """I/N writes part I of N. All N parts can write to one folder at once. Count from 0 or from 1."""
     batch_size: int | None = None
-    """Samples written at once. The default is 32 on a CPU and 64 on a GPU."""
+    """Samples written at once. The default is 32 on a CPU and 64 on a GPU, or fewer if memory is short."""
     prefill_chunk: int | None = None
     """Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more."""
     feature_folder: str | None = None

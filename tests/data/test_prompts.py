@@ -6,7 +6,7 @@ import pytest
 
 import jspec
 from jspec.data import named_sets as module
-from jspec.data.prompts import SPEC_BENCH_GROUPS
+from jspec.data.prompts import SPEC_BENCH_GROUPS, spread_over_categories
 
 TEXT = "Où est la gare ?"
 ROWS = {
@@ -70,9 +70,9 @@ def test_a_broken_file_names_the_file_line_and_cause(content, message, tmp_path)
         read(tmp_path, content)
 
 
-def test_a_limit_is_spread_over_the_categories():
+def test_an_old_runs_limit_is_spread_over_the_categories():
     prompts = [jspec.Prompt(id, ("a",), category) for id, category in enumerate("aaaabbbc")]
-    assert [prompt.id for prompt in jspec.load_prompts(prompts, 5)] == [0, 1, 4, 5, 7]
+    assert [prompt.id for prompt in spread_over_categories(prompts, 5)] == [0, 1, 4, 5, 7]
 
 
 def test_spec_bench_is_fetched_once_and_checked(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_spec_bench_is_fetched_once_and_checked(tmp_path, monkeypatch):
     assert jspec.load_prompts("spec-bench") == fetched
 
 
-def test_a_subset_keeps_spec_benchs_groups_in_proportion_and_a_limit_says_that_it_does_not(capsys):
+def test_a_subset_keeps_spec_benchs_groups_in_proportion_and_so_does_a_limit(capsys):
     categories = [name for name, group in SPEC_BENCH_GROUPS.items() for _ in range(10 if group == "mt_bench" else 80)]
     prompts = [jspec.Prompt(id, ("hi",), category) for id, category in enumerate(categories)]
 
@@ -102,7 +102,8 @@ def test_a_subset_keeps_spec_benchs_groups_in_proportion_and_a_limit_says_that_i
     assert {*jspec.load_prompts(prompts, subset=7)} < {*jspec.load_prompts(prompts, subset=20)}
     assert groups(category=["QA", "writing"]) == {"qa": 80, "mt_bench": 10}
     assert groups(category="mt_bench", subset=9) == {"mt_bench": 9} and not capsys.readouterr().err
-    assert groups(6) == {"mt_bench": 6} and "leaves out translation" in capsys.readouterr().err
-    assert groups(26)["mt_bench"] == 16 and "16 prompts from mt_bench" in capsys.readouterr().err
+    assert jspec.load_prompts(prompts, 26) == jspec.load_prompts(prompts, subset=26) and not capsys.readouterr().err
+    with pytest.raises(jspec.JspecError, match="second spelling"):
+        groups(6, subset=7)
     with pytest.raises(jspec.JspecError, match="Did you mean 'translation'"):
         groups(category="translate")

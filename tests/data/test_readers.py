@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+from pathlib import Path
 
 import huggingface_hub
 import pyarrow as pa
@@ -141,9 +142,30 @@ def test_a_completion_ends_a_long_prompt_and_tools_that_are_not_definitions_are_
         assert prompt.messages(prompt.answers) == turns and not prompt.template_options
 
 
-def test_a_folder_wins_over_a_set_of_its_name(tmp_path, monkeypatch):
+def test_a_sets_name_wins_over_a_folder_unless_it_is_given_as_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "gsm8k/a.jsonl", ROWS).parents[1])
-    assert jspec.load_prompts("gsm8k") == EXPECTED
+    assert jspec.load_prompts("./gsm8k") == jspec.load_prompts(Path("gsm8k")) == EXPECTED
+    write(tmp_path / "hub/main/test-0.parquet", [{"question": "Q", "answer": "4"}])
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path / "hub"))
+    assert [one.answer for one in jspec.load_prompts("gsm8k")] == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("spelled", "revision"),
+    [
+        ("refs/convert/parquet", "refs/convert/parquet"),
+        ("refs%2Fconvert%2Fparquet", "refs/convert/parquet"),
+        ("refs/pr/12", "refs/pr/12"),
+        ("team%2fbranch", "team/branch"),
+        ("refs", "refs"),
+    ],
+)
+@pytest.mark.parametrize("inside", ["", "/default/a.jsonl"])
+def test_a_hub_revision_may_have_slashes(spelled, revision, inside, tmp_path, monkeypatch):
+    write(tmp_path / "default/a.jsonl", ROWS)
+    asked = {}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, **given: asked.update(given) or str(tmp_path))
+    assert jspec.load_prompts(f"hf://datasets/a/b@{spelled}{inside}") == EXPECTED and asked["revision"] == revision
 
 
 def test_a_reply_in_a_column_that_the_first_release_ignored_leaves_a_prompts_identity_alone():

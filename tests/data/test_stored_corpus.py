@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -84,3 +85,49 @@ def test_a_mix_has_its_weights_throughout_and_loses_nothing(stored):
     assert len(jspec.Corpus.mix([stored, small])) == 64
     with pytest.raises(jspec.JspecError, match="2 corpora but 1 weights"):
         jspec.Corpus.mix([stored, small], [1])
+
+
+KEPT = [{"prompt": "a", "completion": "b"}]
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["samples.jsonl", "part-0-of-1-00000.arrow", "corpus.json"])
+def test_no_writer_touches_a_folder_of_other_files(name, target, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    (tmp_path / ".lock").write_text("mine")
+    corpus, before = jspec.Corpus(random_samples(3)), contents(tmp_path)
+    for write in (
+        lambda: corpus.save(tmp_path),
+        lambda: corpus.save(tmp_path, append=True),
+        lambda: jspec.build_corpus(target, None, KEPT, jspec.CorpusConfig(keep_replies=True), out=tmp_path),
+    ):
+        with pytest.raises(jspec.JspecError, match=r"already holds other files|jspec did not write it"):
+            write()
+        assert contents(tmp_path) == before
+
+
+def test_a_corpus_is_not_replaced_by_another_and_leaves_the_users_files_in_it_alone(stored, tmp_path):
+    for name in ("samples.jsonl", "mine-00007.arrow"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(jspec.JspecError, match="made with other settings"):
+        stored[:5].save(tmp_path)
+    stored[:5].save(tmp_path, append=True)
+    assert len(jspec.Corpus.load(tmp_path)) == 65 and (tmp_path / "samples.jsonl").read_text() == "mine"
+
+
+def test_a_finished_corpus_of_any_format_is_only_read_on_read_only_storage(target, tmp_path, monkeypatch):
+    def build(folder):
+        return rows_of(jspec.build_corpus(target, None, KEPT, jspec.CorpusConfig(keep_replies=True), out=folder))
+
+    rows, header = build(tmp_path / "new"), json.loads((tmp_path / "new/corpus.json").read_text())
+    (old := tmp_path / "old").mkdir()
+    header["settings"]["max_length"] = 1024
+    (old / "corpus.json").write_text(json.dumps(header | {"format_version": 1}))
+    (old / "samples.jsonl").write_text(json.dumps(rows[0]) + "\n")
+    monkeypatch.setattr("os.access", lambda *_, **__: False)  # Permissions would not stop root.
+    for folder in (tmp_path / "new", old):
+        before = contents(folder)
+        assert build(folder) == rows_of(jspec.Corpus.load(folder)) == rows and contents(folder) == before

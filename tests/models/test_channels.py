@@ -39,7 +39,10 @@ def test_a_reply_goes_on_past_its_reasoning_and_a_users_turn_does_not(target):
 
 def test_a_later_turn_is_shown_only_the_answer(target):
     ids = target.tokenizer.encode_piece(REPLY)
-    assert [target.tokenizer.answer_in(own, "unused") for own in (ids, ids[:9])] == ["hello", ""]
+    assert [target.tokenizer.reply_in([], own, target.tokenizer.decode(own))["content"] for own in (ids, ids[:9])] == [
+        "hello",
+        "",
+    ]
 
 
 def test_kept_reasoning_is_trained_on_in_its_channel(target):

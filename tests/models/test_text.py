@@ -89,11 +89,6 @@ def test_a_reply_ends_with_its_turn_though_the_model_lists_another_end_token(fol
     assert jspec.load_target(folder, chat_template="none").end_tokens == (5,)
 
 
-def test_a_stop_string_that_text_never_shows_is_warned_of(capsys):
-    engine_for("none").submit("hi", jspec.Settings(stop="<user>"))
-    assert "add 2 to end_tokens" in capsys.readouterr().err
-
-
 def test_generation_config_is_named_or_applied(folder, capsys):
     edit_json(folder / "generation_config.json", repetition_penalty=1.7, min_new_tokens=9, eos_token_id=None)
     line = f"generate lemon --target {folder} --max-new-tokens 12 --end-tokens"

@@ -1,3 +1,5 @@
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -6,12 +8,15 @@ import jspec
 from jspec.cli import main
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
+from jspec.evaluation.conversations import check_prompts
+from jspec.storage.identity import Shelf
 from jspec.training.inspection import marked_sample
 from jspec.training.writing.local import LocalAnswerer
 from jspec.training.writing.questions import Answer
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted
-from tests.support.models import checkpoint, random_prompts
+from tests.support.models import TEMPLATE, checkpoint, random_prompts
+from tests.support.paths import edit_json
 from tests.support.training import CORPUS, rows_of, tiny_corpus
 
 
@@ -110,3 +115,60 @@ def test_inspect_shows_what_a_file_would_become(tmp_path, capsys):
     )
     assert main(line.split()) == main(line.split()) == main(["inspect", f"{tmp_path}/c"]) == 0
     assert " 1 rows skipped: there is no prompt" in capsys.readouterr().out
+
+
+def lengths(target, **given):
+    config = jspec.CorpusConfig(**given).for_target(target)
+    return config.max_new_tokens, config.max_length
+
+
+@pytest.fixture
+def reasoner(tmp_path):
+    (tmp_path / "chat.jinja").write_text(f"{TEMPLATE}{{% if enable_thinking is false %}}<think></think>{{% endif %}}")
+    return lambda **chat: jspec.load_target(checkpoint(), chat_template=str(tmp_path / "chat.jinja"), **chat)
+
+
+def test_lengths_follow_the_target_and_what_is_given_wins(target, reasoner, monkeypatch):
+    thinker = reasoner()
+    assert lengths(target) == lengths(reasoner(thinking=False)) == (192, 1024) and lengths(thinker) == (8192, 8192)
+    assert lengths(thinker, max_length=32768) == (32768, 32768) and lengths(thinker, max_new_tokens=192) == (192, 8192)
+    assert lengths(target, max_new_tokens=2048) == (2048, 2880) and lengths(target, keep_replies=True) == (192, 4096)
+    monkeypatch.setattr("jspec.training.writing.config._LARGE_FROM", 1000)
+    assert lengths(target) == (1024, 4096)
+
+
+@pytest.mark.parametrize("on_shelf", [False, True])
+def test_a_stored_corpus_keeps_the_default_lengths_that_it_had(on_shelf, reasoner, tmp_path):
+    target, rows = reasoner(), [{"prompt": "a", "completion": letter} for letter in "bcd"]
+
+    def build(tokens, **given):
+        out = Shelf(tmp_path / "corpora") if on_shelf else tmp_path / "corpora/one"
+        return jspec.build_corpus(target, tokens, rows, jspec.CorpusConfig(keep_replies=True, **given), out=out)
+
+    assert len(build(1, max_new_tokens=192, max_length=1024)) == 1
+    (header,) = tmp_path.glob("corpora/*/corpus.json")
+    edit_json(header, format_version=2)
+    assert len(build(None)) == 3 and list(tmp_path.glob("corpora/*/corpus.json")) == [header]
+    assert json.loads(header.read_text())["settings"]["max_new_tokens"] == 192
+
+
+def test_the_default_batch_shrinks_until_its_cache_fits(target, monkeypatch):
+    decoder = jspec.build_decoder(target)
+    row = 2 * 3 * 16 * 4 * 8192  # Keys and values, layers, their width, bytes, tokens.
+    for memory, rows in ((100 * row, 32), (20 * row, 8), (row, 1)):
+        monkeypatch.setattr("jspec.training.writing.local.device_memory", lambda memory=memory: (0, memory))
+        assert LocalAnswerer(decoder, None, None, 8192, ()).capacity == rows
+
+
+def test_a_dropped_system_message_is_counted_though_the_template_has_the_same_words(tmp_path, capsys):
+    (tmp_path / "chat.jinja").write_text(
+        "be brief" + TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    )
+    target = jspec.load_target(checkpoint(), chat_template=str(tmp_path / "chat.jinja"))
+    rows = [{"prompt": "a", "completion": "b", "system": system} for system in ("", "be brief")]
+    jspec.build_corpus(target, None, rows, jspec.CorpusConfig(keep_replies=True))
+    check_prompts(target, jspec.load_prompts(rows), CORPUS.settings(), None)
+    found = re.findall(
+        r"(\d) rows where the chat template leaves out a system message. The first: (.*)\.", capsys.readouterr().err
+    )
+    assert found == [("1", "row 2"), ("1", "prompt 1")]

@@ -11,14 +11,14 @@ import jspec
 from jspec.cli import main
 from jspec.training.inspection import marked
 from jspec.training.writing import endpoint
-from tests.support.models import checkpoint
+from tests.support.models import TEMPLATE, checkpoint
 from tests.support.training import rows_of
 
 KEY, PROMPTS = "sk-never-stored", [f"a {letter}" for letter in "bcdefghijklm"]
 
 
 class Handler(BaseHTTPRequestHandler):
-    """It answers with the last message backwards. `server.faults` says what goes wrong with the next requests."""
+    """It answers with the last message backwards. `server.faults` says what goes otherwise for the next requests."""
 
     def do_GET(self):
         self.send(200, json.dumps({"data": [{"id": "tiny"}]}))
@@ -35,7 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             server.active -= 1
         text = body["messages"][-1]["content"][::-1] if "messages" in body else "hi"
         reason = fault if fault in ("abort", "length") else "stop"
-        reply = json.dumps({"choices": [{"message": {"content": text}, "text": text, "finish_reason": reason}]})
+        choice = {"message": {"content": text}, "text": text, "finish_reason": reason}
+        reply = json.dumps({"choices": [choice | fault if isinstance(fault, dict) else choice]})
         if self.headers["authorization"] != f"Bearer {KEY}":
             self.send(401, "{}")
         elif isinstance(fault, int):
@@ -107,3 +108,35 @@ def test_the_command_passes_on_its_options_and_names_a_missing_key(server, tmp_p
     assert [body["prompt"] for body in server.requests if "prompt" in body] == [[6, 7]]
     monkeypatch.delenv("OPENAI_API_KEY")
     assert main(f"{line} --out {tmp_path}/b".split()) == 2 and "Set OPENAI_API_KEY" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("choice", "supervised", "shown_later"),
+    [
+        ({"message": {"content": "ab"}, "stop_reason": "<user>"}, "ab<user>", "ab"),
+        ({"message": {"content": "ab<user>cd"}}, "ab<user>", "ab"),  # The server did not stop there.
+        ({"message": {"content": "ab"}, "matched_stop": 4}, "ab<system>", "ab"),
+    ],
+)
+def test_a_special_token_stops_a_servers_reply(choice, supervised, shown_later, server, target):
+    server.faults, config = [choice], jspec.CorpusConfig(stop="<user>")
+    corpus = jspec.build_corpus(target, None, [{"turns": ["a", "b"]}], config, endpoint=jspec.Endpoint(server.url))
+    assert marked(corpus[0], target.tokenizer) == f"<s><user>a<end><bot>⟦{supervised}⟧"
+    first, second = server.requests
+    assert (first["stop"], first["skip_special_tokens"]) == (["<user>"], False)
+    assert second["messages"][1] == {"role": "assistant", "content": shown_later}
+
+
+@pytest.mark.parametrize(
+    "said", [{"content": "<system>hm<user>ab"}, {"content": "ab", "reasoning_content": "hm"}], ids=["raw", "parsed"]
+)
+def test_a_servers_reasoning_is_trained_on_and_told_from_its_answer(said, server, tmp_path):
+    thought = "{% if m.reasoning_content and loop.last %}<system>{{ m.reasoning_content }}<user>{% endif %}"
+    (tmp_path / "chat.jinja").write_text(TEMPLATE.replace("{{ m.content }}", thought + "{{ m.content }}"))
+    target = jspec.load_target(checkpoint(), chat_template=str(tmp_path / "chat.jinja"), layers=False)
+    server.faults = [{"message": said}]
+    assert [marked(one, target.tokenizer) for one in build(server, target, prompts=[{"turns": ["a", "b"]}])] == [
+        "<s><user>a<end><bot>⟦<system>hm<user>ab<end>⟧",
+        "<s><user>a<end><bot>ab<end><user>b<end><bot>⟦b<end>⟧",
+    ]
+    assert server.requests[1]["messages"][1]["content"] == "ab"

@@ -1,9 +1,12 @@
 """Build a corpus: check what is asked, claim the folder, and write until there is enough."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from jspec.build import build_decoder, describe, random_bits
 from jspec.common.console import progress, say, warn
@@ -14,24 +17,24 @@ from jspec.data.corpus_folder import (
     HEADER_FILE,
     ShardWriter,
     part_name,
-    read_table,
+    read_samples,
     read_tally,
     shard_writer,
 )
 from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
-from jspec.data.sample_table import LazySamples, SampleTable
+from jspec.data.sample_table import SampleTable
 from jspec.data.tally import BadRows, Tally
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
-from jspec.storage.files import PathLike
-from jspec.storage.identity import Fields, algorithms, folder_of, later_facts, later_option, options_of
+from jspec.storage.files import PathLike, read_json
+from jspec.storage.identity import Fields, Shelf, algorithms, folder_of, is_same, later_facts, later_option, options_of
 from jspec.storage.migrations.corpora import FORMAT
 from jspec.training.features import FeatureCache
-from jspec.training.writing.config import SAMPLING, CorpusConfig
+from jspec.training.writing.config import LENGTHS, SAMPLING, CorpusConfig
 from jspec.training.writing.conversation import Conversations, Source, Written
 from jspec.training.writing.endpoint import Endpoint, ServerAnswerer
 from jspec.training.writing.local import LocalAnswerer
@@ -67,7 +70,7 @@ def build_corpus(
         prompts: Whatever `load_prompts` takes. With none, the target writes the user's turns too.
         config: How samples are written.
         out: A folder to save samples in as they come. The same call then resumes, and more `tokens` extends it.
-        batch_size: Samples written at once. The default is 32 on a CPU and 64 on a GPU.
+        batch_size: Samples written at once. The default is 32 on a CPU and 64 on a GPU, or fewer if memory is short.
         kernel: The back end of attention.
         feature_folder: Also store the target's features here. Training with the same folder need not run the target.
         feature_taps: The layers to store. The default is EAGLE-3's.
@@ -107,6 +110,9 @@ def build_corpus(
             say("Reading the prompts.")
             tally = read_prompts(prompts, store.add, column, bad_rows)
             _check_use_of(store, config, endpoint or decoder or feature_folder)
+        identity_of = functools.partial(_identity, target, store=store, parts=parts, decoder=decoder, endpoint=endpoint)
+        defaulted = [name for name in LENGTHS if getattr(config, name) is None]
+        config = _with_lengths(config, target, out, identity_of)
         features = _feature_cache(target, feature_folder, feature_taps)
         conversations = Conversations(target, config, bad_rows, features)
         answerer: Answerer = (
@@ -117,17 +123,17 @@ def build_corpus(
                 features.taps if features else (),
             )
         )  # fmt: skip
-        identity = target.identity()
-        settings = _identity(target, config, store, parts, decoder, endpoint)
+        identity, settings = target.identity(), identity_of(config)
         folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)
-        with shard_writer(folder, part_name(part, parts), {"settings": settings, "target": identity}) as writer:
+        header = {"settings": settings, "target": identity, "defaulted": defaulted}
+        with shard_writer(folder, part_name(part, parts), header) as writer:
             if part == 0 and not writer.shards:
                 writer.add(-1, [], tally)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
                 if features and tokens:
                     features.reserve(int(wanted) - writer.tokens)
                 writers = conversations.writers(_sources(store, config, bool(tokens), writer.next, part, parts))
-                results = in_order(answerer, writers, wanted - writer.tokens, config.max_new_tokens)
+                results = in_order(answerer, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
                 unusable = _gather(results, writer, wanted, len(store))
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
@@ -137,7 +143,22 @@ def build_corpus(
     which = "The corpus" if parts == 1 else f"Part {part} of {parts}"
     summary = f"{which} has {writer.tokens:,} supervised tokens in {sum(map(len, writer.shards)):,} samples."
     say("\n".join([summary if tally.counts else f"{summary} Nothing was left out or cut.", *tally.lines()]))
-    return Corpus(LazySamples(read_table(folder, quiet=True)) if folder else list(SampleTable(writer.shards)), identity)
+    return Corpus(read_samples(folder, quiet=True) if folder else list(SampleTable(writer.shards)), identity)
+
+
+def _with_lengths(
+    config: CorpusConfig, target: Model, out: PathLike | None, identity_of: Callable[[CorpusConfig], Fields]
+) -> CorpusConfig:
+    """Lengths that are unset follow the target, unless this corpus is stored already with other defaults."""
+    paths = [] if out is None else sorted(out.root.glob("*")) if isinstance(out, Shelf) else [Path(out)]
+    for path in paths:
+        with contextlib.suppress(JspecError):  # It is no corpus yet.
+            header = read_json(path / HEADER_FILE, FORMAT)
+            unset = [name for name in header.get("defaulted", ()) if getattr(config, name) is None]
+            as_stored = replace(config, **{name: header["settings"][name] for name in unset}).for_target(target)
+            if is_same(header.get("settings"), identity_of(as_stored)):
+                return as_stored
+    return config.for_target(target)
 
 
 def _gather(results: Iterator[tuple[int, Written]], writer: ShardWriter, wanted: float, rows: int) -> Tally:

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from jspec.common.errors import JspecError, require
+from jspec.common.errors import require
 from jspec.core.settings import Settings
+from jspec.data.messages import is_empty
+from jspec.data.omissions import Omission
 from jspec.data.prompt import Prompt
-from jspec.data.replies import Exchange, check_tools_are_shown, exchange, reply_end
+from jspec.data.replies import Exchange, context_of, exchange, in_own_form, reply_end
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.segments import Ids, SegmentEncoder
 from jspec.data.tally import BadRow, BadRows, Tally
-from jspec.evaluation.conversations import turn_ids
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.models.model import Model
 from jspec.models.tokenizer import Message, user
@@ -25,7 +26,7 @@ from jspec.training.writing.config import CorpusConfig
 from jspec.training.writing.questions import Answer, Question
 
 _MAX_USER_TOKENS = 96
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 8_000_000  # Tokenised together.
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000  # Tokenised together.
 _BATCHES_AHEAD = 2
 
 Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a prompt. None is the target's own.
@@ -43,6 +44,11 @@ class Written:
 
     def count(self, cause: str, times: int = 1) -> None:
         self.tally.add(cause, self.place, times)
+
+    def count_omissions(self, omitted: Iterable[Omission]) -> None:
+        """Once for the row, though each of its turns may show the same."""
+        for one in omitted:
+            self.count(one.counted_as, one.counted_as not in self.tally.counts)
 
     def add_turn(self, context: Ids, reply: Ids, features: np.ndarray | None = None) -> None:
         """A turn joins the last sample if its context begins with that. A template may have rewritten the history."""
@@ -65,7 +71,11 @@ class Conversations:
 
     @functools.cached_property
     def max_length(self) -> int:
-        return min(self.config.max_length, self.target.max_positions)
+        return min(self.config.for_target(self.target).max_length or 0, self.target.max_positions)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self.config.for_target(self.target).settings()
 
     @functools.cached_property
     def _user_ends(self) -> tuple[int, ...] | None:
@@ -74,8 +84,9 @@ class Conversations:
         return None if closing is None or closing in ends else (closing, *ends)
 
     @functools.cached_property
-    def _turn_end(self) -> int | None:
-        return reply_end(self.target)
+    def _reply_ends(self) -> dict[bool, int | None]:
+        """By whether the reply calls tools."""
+        return {calls: reply_end(self.target, calls) for calls in (False, True)}
 
     @functools.cached_property
     def user_opening(self) -> list[int]:
@@ -129,11 +140,12 @@ class Conversations:
             return []
         tokenizer, options, kept = self.target.tokenizer, prompt.template_options, []
         for turn, answer in enumerate(answers):
+            if prompt.uses_tools and is_empty(answer):
+                break
             before = prompt.messages(answers[:turn]) or [user("a")]
             kept.append(exchange(tokenizer, before, answer, options, ends))
             if len(kept[-1].context) > 64 * self.max_length:  # Surely past the limit, as all later turns are.
                 break
-        tokenizer.warn_of_changes(before, options, kept[-1].context)
         return kept
 
     def _write(self, source: Source, kept: list[Exchange] | BadRow, encoder: SegmentEncoder | None) -> Writer:
@@ -158,7 +170,8 @@ class Conversations:
             if prompt.labelled or prompt.is_document:
                 self._add_whole(written, prompt, encoder)
             elif self._add_kept(written, prompt, kept, encoder):
-                yield from self._add_generated(written, index, prompt, prompt.answers[: len(kept)])
+                answers = [in_own_form(self.target.tokenizer, one) for one in prompt.answers[: len(kept)]]
+                yield from self._add_generated(written, index, prompt, answers)
         except BadRow as fault:
             written = Written(place)
             written.tally.reject(fault, place, self.bad_rows)
@@ -194,32 +207,34 @@ class Conversations:
         return len(context) < self.max_length
 
     def _add_kept(self, written: Written, prompt: Prompt, kept: list[Exchange], encoder: SegmentEncoder | None) -> bool:
-        """Returns whether there is room for more turns."""
-        for turn, (text, said, losses) in enumerate(kept):
+        """Returns whether more turns may follow."""
+        answers = prompt.answers
+        for turn, (text, said, losses, omitted) in enumerate(kept):
             assert encoder is not None
             context = prompt.prompt_ids if prompt.prompt_ids and not turn else encoder.encode(text)
             if not self._has_room(written, context, prompt.turn_count - turn):
                 return False
-            reply, room = (
-                encoder.ended(encoder.continuation(text, said), self._turn_end),
-                self.max_length - len(context),
-            )
+            end, room = self._reply_ends["tool_calls" in answers[turn]], self.max_length - len(context)
+            reply = encoder.ended(encoder.continuation(text, said), end)
+            written.count_omissions(omitted)
             for loss in losses:
                 written.count(loss)
             written.count("replies cut at max_length", len(reply) > room)
             written.add_turn(context, reply[:room])
-        return True
+        ends_early = self.config.keep_replies and len(kept) < len(answers)
+        written.count("conversations ended at an empty turn after a tool's answer", ends_early)
+        return not ends_early
 
     def _add_generated(
         self, written: Written, index: int, prompt: Prompt, answers: list[Message]
     ) -> Generator[Question, Answer, None]:
         for turn in range(len(answers), prompt.turn_count):
             messages = None if prompt.prompt_ids and not turn else prompt.messages(answers)
-            context = self._context(prompt, answers, messages)
+            context = self._context(written, prompt, messages)
             if not self._has_room(written, context, prompt.turn_count - turn):
                 return
-            settings, room = self.config.settings(), self.max_length - len(context)
-            settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
+            room = self.max_length - len(context)
+            settings = replace(self.settings, max_new_tokens=min(self.settings.max_new_tokens, room))
             answer = yield Question(index, turn, context, settings, messages, prompt.template_options)
             reply = answer.ids[:room]
             written.count("replies written by the target, since the row has none", self.config.keep_replies)
@@ -228,7 +243,7 @@ class Conversations:
             if answer.refusal:
                 written.tally.add("replies left out: the request failed", f"{written.place} ({answer.refusal})")
             elif sound == len(reply) > 0:
-                limit = "max_new_tokens" if self.config.max_new_tokens <= room else "max_length"
+                limit = "max_new_tokens" if self.settings.max_new_tokens <= room else "max_length"
                 written.count(f"replies cut at {limit}", answer.was_cut or len(answer.ids) > room)
                 written.add_turn(context, reply, answer.features)
                 answers = [*answers, answer.message]
@@ -241,15 +256,9 @@ class Conversations:
             written.count("replies left out: an earlier one looped or failed", prompt.turn_count - turn - 1)
             return
 
-    def _context(self, prompt: Prompt, answers: list[Message], messages: list[Message] | None) -> list[int]:
-        if messages is not None:
-            self.target.origin.require_tokenizer("text")
-        try:
-            if messages and (prompt.template_options or prompt.uses_tools):
-                text = self.target.tokenizer.format_quietly(messages, True, prompt.template_options)
-                check_tools_are_shown(messages, prompt.template_options, text)
-            return turn_ids(self.target, prompt, answers)
-        except BadRow:
-            raise
-        except (JspecError, TypeError) as error:
-            raise BadRow("the chat template refuses this conversation", str(error)[:200]) from None
+    def _context(self, written: Written, prompt: Prompt, messages: list[Message] | None) -> list[int]:
+        if messages is None:
+            return list(prompt.prompt_ids or ())
+        text, omitted = context_of(self.target.tokenizer, messages, prompt.template_options)
+        written.count_omissions(omitted)
+        return self.target.tokenizer.encode(text)

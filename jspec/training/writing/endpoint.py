@@ -67,7 +67,7 @@ class ServerAnswerer:
 
         self._endpoint, self._target, self.capacity = endpoint, target, endpoint.concurrency
         self._key, self._model = os.environ.get(endpoint.key_variable, "").strip(), endpoint.model
-        self._end = reply_end(target)
+        self._ends = {calls: reply_end(target, calls) for calls in (False, True)}
         url = endpoint.url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self._client = openai.OpenAI(
             base_url=url if urlsplit(url).path else f"{url}/v1",
@@ -166,6 +166,8 @@ class ServerAnswerer:
             "top_p": settings.top_p,
             "top_k": settings.top_k or -1,
             "repetition_penalty": settings.repetition_penalty,
+            # Special tokens may mark the reasoning or be stop strings, and are part of what the target writes.
+            "skip_special_tokens": False,
         }
         optional: dict[str, Any] = {"stop": settings.stop, "stop_token_ids": settings.end_tokens}
         if is_chat := question.messages is not None and tokenizer.template is not None:
@@ -184,22 +186,30 @@ class ServerAnswerer:
             warn("The server counts other prompt tokens than jspec. Does it have the same chat template?", once=True)
         stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's name, and SGLang's.
         try:
-            return self._answer(question, said, reason == "length", stop if isinstance(stop, str) else "")
+            return self._answer(question, said, reason == "length", stop)
         except BadRow as fault:
             return Answer([], assistant(""), refusal=str(fault))
 
-    def _answer(self, question: Question, said: dict[str, Any], was_cut: bool, stop: str) -> Answer:
-        """Put back together what the server's parsers of reasoning and tool calls took apart."""
+    def _answer(self, question: Question, said: dict[str, Any], was_cut: bool, stop: str | int | None) -> Answer:
+        """Put back together what the server took apart. `stop` is the string or the token that it stopped at."""
         tokenizer, content = self._target.tokenizer, said.get("content") or ""
         encoder = SegmentEncoder(tokenizer, self._target.end_tokens)
-        message = assistant(content)
+        stop_text, message = stop if isinstance(stop, str) else "", None
         if question.messages and any(said.get(key) for key in ("reasoning_content", "reasoning", "tool_calls")):
             # A reply that was cut in its reasoning has no content, which a stored one may not lack.
             message = {**read_messages([user("a"), {**said, **assistant("a")}], "the reply")[1], "content": content}
-            context, text, _ = exchange(tokenizer, question.messages, message, question.options, encoder.end_texts)
-            if (was_cut or stop) and (last := (content or message.get("reasoning_content", "")).strip()) in text:
+            context, text, *_ = exchange(tokenizer, question.messages, message, question.options, encoder.end_texts)
+            last = (content or message.get("reasoning_content", "")).strip()
+            if (was_cut or stop_text) and last and last in text:
                 text = text[: text.rindex(last) + len(last)]
         else:
             context, text = tokenizer.decode(question.ids, special=True), content
-        ids = encoder.continuation(context, text + stop) if text else []
-        return Answer(list(ids if was_cut or stop or not ids else encoder.ended(ids, self._end)), message, was_cut)
+        # A server that hides special tokens, or parses them away, cannot stop at one.
+        if met := [(text.index(one), one) for one in question.settings.stop if one in text]:
+            text, stop_text, was_cut, message = text[: min(met)[0]], min(met)[1], False, None
+        ids = list(encoder.continuation(context, text + stop_text)) if text + stop_text else []
+        if ids and not (was_cut or stop_text):
+            ids = list(encoder.ended(ids, stop if isinstance(stop, int) else self._ends[bool(said.get("tool_calls"))]))
+        if message is None:
+            message = tokenizer.reply_in(question.ids, ids, tokenizer.without_special_tokens(text))
+        return Answer(ids, message, was_cut)

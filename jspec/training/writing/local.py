@@ -2,13 +2,18 @@
 
 import functools
 import itertools
+import math
+import os
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 
 from jspec.build import plain
 from jspec.common.console import say
 from jspec.common.errors import require
+from jspec.common.memory import device_memory
+from jspec.common.sharding import DATA
 from jspec.core.protocols import Taps
 from jspec.core.tree import PLAIN
 from jspec.decode import Decoder
@@ -17,7 +22,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.features import feature_engine
 from jspec.engine.requests import Request
 from jspec.evaluation.recordings import with_layers
-from jspec.models.tokenizer import Message, assistant
+from jspec.models.tokenizer import assistant
 from jspec.training.writing.questions import Answer, Question
 
 
@@ -27,7 +32,7 @@ class LocalAnswerer:
     def __init__(self, decoder: Decoder, batch_size: int | None, chunk: int | None, max_length: int, taps: Taps):
         require(not taps or decoder.shape == PLAIN, "feature_folder works only with the drafter 'none'.")
         on_cpu = jax.default_backend() == "cpu"
-        self.capacity = (32 if on_cpu else 64) if batch_size is None else batch_size
+        self.capacity = _rows_that_fit(32 if on_cpu else 64, decoder, max_length) if batch_size is None else batch_size
         if chunk is None and on_cpu:
             chunk = 32  # Most prompts are short.
         self._config = EngineConfig(batch_size=self.capacity, max_length=max_length, prefill_chunk=chunk)
@@ -59,12 +64,23 @@ class LocalAnswerer:
         return [(question, _answer(self._running.pop(question))) for question in done]
 
 
+def _rows_that_fit(most: int, decoder: Decoder, max_length: int) -> int:
+    """`most`, halved until the cache takes at most half of the memory that the weights leave."""
+
+    def size(arrays: Any) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+    on_device, mesh = device_memory(), decoder.mesh
+    memory = on_device[1] if on_device else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    devices, least = (mesh.size, mesh.shape[DATA]) if mesh else (1, 1)
+    room = (memory * (devices if on_device else 1) - size(decoder.target) * least) / 2
+    cache = size(jax.eval_shape(lambda: decoder.target.init_cache(decoder.spec(least, max_length)))) / least
+    while most * cache > room and most % (2 * least) == 0:
+        most //= 2
+    return most
+
+
 def _answer(request: Request) -> Answer:
-    was_cut = request.finish_reason == "length"
-    return Answer(request.token_ids, _message(request), was_cut, request.features, request.error)
-
-
-def _message(request: Request) -> Message:
-    if request.turn < 0 or request.tokenizer is None:  # Turn -1 is a user's, which the target wrote.
-        return assistant(request.text)
-    return assistant(request.tokenizer.answer_in(request.token_ids, request.text))
+    tokenizer, ids = request.tokenizer, request.token_ids
+    message = tokenizer.reply_in(request.prompt_ids, ids, request.text) if tokenizer else assistant("")
+    return Answer(ids, message, request.finish_reason == "length", request.features, request.error)

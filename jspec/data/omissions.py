@@ -1,0 +1,101 @@
+"""Find what a chat template drops from a conversation without saying so.
+
+Searching for a message's own words would not do: a template may escape them, or have the same words itself. So the
+conversation is formatted once more, with a unique marker in place of each part.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jspec.models.tokenizer import Message, Options, Tokenizer
+
+_TEXT_OF = {"system": "a system message", "user": "a user's message", "assistant": "the text of a reply"}
+
+
+class Omission(NamedTuple):
+    cause: str
+    is_needed: bool = False  # Whether the reply makes no sense without it, as without the tool that it calls.
+
+    @property
+    def counted_as(self) -> str:
+        return f"rows where {self.cause}"
+
+
+def omissions(tokenizer: Tokenizer, messages: Sequence[Message], options: Options, text: str) -> list[Omission]:
+    """What is wrong with `text`, the prompt for the reply that follows `messages`."""
+    found = list(missing_parts(tokenizer, messages, options))
+    for name in options or ():
+        if name != "tools" and name not in (tokenizer.template or ""):
+            found.append(Omission(f"the chat template does not use {name!r:.60}"))
+    shown = list(tokenizer.with_system(messages)) if tokenizer.template else []
+    first_and_last = shown[:1] + shown[1:][-1:]  # The others were checked in earlier turns.
+    for message in (one for one in first_and_last if one["role"] in ("system", "user")):
+        what = _TEXT_OF[message["role"]]
+        if message["content"].strip() not in text and _left_out(what) not in found:
+            found.append(Omission(f"the chat template changes {what}"))
+        if tokenizer.special_token_in(message["content"]):
+            found.append(Omission(f"{what} holds a special token, which the model does not see as text"))
+    return found
+
+
+def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], options: Options) -> tuple[Omission, ...]:
+    """If the last message is a reply, only its own parts are looked for."""
+    parts: list[Omission | None] = []
+
+    def marker(part: Omission | None) -> str:
+        parts.append(part)
+        return _marker(len(parts) - 1)
+
+    messages, options = tokenizer.with_system(messages), dict(options or {})
+    ends_in_reply = messages[-1]["role"] == "assistant"
+    last_question = max((place for place, one in enumerate(messages) if one["role"] == "user"), default=0)
+    outline = []
+    for place, message in enumerate(messages):
+        is_sought, is_current = not ends_in_reply or place == len(messages) - 1, place > last_question
+        role, marked = message["role"], dict(message)
+        if role == "tool":
+            text_part = _no_form("a tool's answer") if is_current else _left_out("an earlier tool's answer")
+        else:
+            text_part = _left_out(_TEXT_OF[role])
+        if message["content"].strip():
+            marked["content"] = marker(text_part if is_sought else None)
+        if "reasoning_content" in message:  # Templates drop earlier reasoning on purpose.
+            marked["reasoning_content"] = marker(None)
+        if "tool_calls" in message:
+            marked["tool_calls"] = []
+            for number, call in enumerate(message["tool_calls"]):
+                calls = "several tool calls in one reply" if number else "tool calls"
+                part = (_no_form(calls) if is_current else _left_out("an earlier tool call")) if is_sought else None
+                arguments = {"argument": marker(part)} if call["function"]["arguments"] else {}
+                marked["tool_calls"].append(call | {"function": {"name": marker(part), "arguments": arguments}})
+        outline.append(marked)
+    if options.get("tools"):
+        part = None if ends_in_reply else _no_form("tool definitions")
+        options["tools"] = [_renamed(tool, marker(part)) for tool in options["tools"]]
+    text = _formatted(tokenizer, json.dumps([outline, not ends_in_reply, options], default=str))
+    return tuple(dict.fromkeys(part for number, part in enumerate(parts) if part and _marker(number) not in text))
+
+
+@functools.lru_cache(maxsize=256)
+def _formatted(tokenizer: Tokenizer, outline: str) -> str:
+    """Most rows of a data set have one of a few outlines."""
+    messages, reply, options = json.loads(outline)
+    return tokenizer.render(messages, reply, options)
+
+
+def _renamed(tool: dict[str, Any], name: str) -> dict[str, Any]:
+    return {**tool, "function": {**tool["function"], "name": name}} if "function" in tool else {**tool, "name": name}
+
+
+def _marker(number: int) -> str:
+    return f"part{number}goeshere"
+
+
+def _left_out(what: str) -> Omission:
+    return Omission(f"the chat template leaves out {what}")
+
+
+def _no_form(what: str) -> Omission:
+    return Omission(f"the chat template has no form for {what}", is_needed=True)
