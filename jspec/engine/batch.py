@@ -1,5 +1,7 @@
 """The engine's device memory: a batch of rows that decode, and one row that prefills."""
 
+from bisect import bisect_right
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxtyping import Array
 
 from jspec import decode
 from jspec.cache.spec import lay_out
-from jspec.common.errors import require
+from jspec.common.errors import JspecError
 from jspec.common.pytrees import Record, static, take_rows
 from jspec.common.sharding import place
 from jspec.core.protocols import Commit, SampleKey, Taps, taps_of
@@ -23,6 +25,11 @@ from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import BACKLOG, Backlogged
 from jspec.engine.config import EngineConfig
 from jspec.storage.files import readable_size
+from pallas_kernels.common import on_cpu
+
+# Loading a program evicts every CUDA graph. A graph's next run is launch by launch, and the run after that builds it.
+RUNS_TO_BUILD_A_GRAPH = 2
+_EVERY_BRANCH = Settings(temperature=1, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=True)
 
 
 class Flat(Record):
@@ -110,7 +117,7 @@ class Batch:
 
     def __init__(self, decoder: Decoder, max_length: int, config: EngineConfig, shapes: tuple[TreeShape, ...]):
         self._max_length, self._sizes, self._shapes = max_length, config.compiled_sizes, shapes
-        self._backlog = PLAIN in shapes and len(shapes) > 1
+        self._config, self._backlog = config, PLAIN in shapes and len(shapes) > 1
         self.chunk, self._rounds_per_call = min(config.chunk, max_length), config.rounds_per_call
         self._owed = 0  # Plain rounds that the drafter has not observed.
         self.use(decoder)
@@ -139,16 +146,24 @@ class Batch:
 
     def _check_memory(self) -> None:
         row = decode.allocate.eval_shape(self._decoder, self._blank(1))
-        # Changing size holds two batches for a moment. One more row is being prefilled, and one keeps a shared prefix.
-        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)) * (sum(self._sizes[-2:]) + 2)
-        stats = jax.local_devices()[0].memory_stats()
-        devices = self._decoder.mesh.size if self._decoder.mesh else 1
-        free = (stats["bytes_limit"] - stats["bytes_in_use"]) * devices if stats else psutil.virtual_memory().available
-        require(
-            needed <= free,
-            f"The caches for batch_size {self._sizes[-1]} and max_length {self._max_length} need "
-            f"{readable_size(needed)}, but {readable_size(free)} is free. Lower one of them.",
-        )
+        row_bytes, asked = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row)), self._sizes[-1]
+
+        def needed(batch_size: int) -> int:
+            # Changing size holds two batches for a moment. One more row is being prefilled, and one keeps a prefix.
+            return row_bytes * (sum(replace(self._config, batch_size=batch_size).compiled_sizes[-2:]) + 2)
+
+        if needed(asked) > (free := _free_bytes(self._decoder.mesh)):
+            most = bisect_right(range(1, asked), free, key=needed)
+            raise JspecError(
+                f"The caches for batch_size {asked} and max_length {self._max_length} need "
+                f"{readable_size(needed(asked))}, but {readable_size(free)} is free. "
+                + (f"Lower batch_size to at most {most}, or lower max_length." if most else "Lower max_length.")
+            )
+
+    def free(self) -> None:
+        """Delete the caches, though the traceback of an interrupted call may still refer to them."""
+        for array in jax.tree.leaves((self.state, self.staging, self._after_prefix)):
+            array.delete()
 
     @property
     def size(self) -> int:
@@ -202,9 +217,24 @@ class Batch:
     def _catch_up(self) -> None:
         self.state, self._owed = self.state.replace(drafter=_catch_up(self._flat, self.state.drafter)), 0
 
-    def compile(self) -> None:
-        """Run every program once. One row really decodes, since even a compiled round is slow the first time."""
-        self.begin(Sequences.of([0], Settings(), self._max_length, 0, 0))
+    def warm_up(self, shares_prefix: bool) -> None:
+        """Compile every program, and then build its CUDA graphs. On a mesh, each branch of a round has its own."""
+        again = [] if on_cpu() else [Settings(), _EVERY_BRANCH] * RUNS_TO_BUILD_A_GRAPH
+        for settings in [Settings(), *again]:
+            self._run_every_program(settings, shares_prefix)
+        jax.block_until_ready(self.state)
+
+    def warm_up_rounds(self, occupied: list[bool]) -> None:
+        """As `warm_up`, but only for the rounds at this size, and with no harm to the rows: it runs 0 rounds."""
+        for shape in self._shapes * (1 if on_cpu() else 1 + RUNS_TO_BUILD_A_GRAPH):
+            jax.block_until_ready(self.run(occupied, 0, shape))
+
+    def _run_every_program(self, settings: Settings, shares_prefix: bool) -> None:
+        """One row really decodes, since even a compiled round is slow the first time."""
+        sequences = Sequences.of([0], settings, self._max_length, 0, 0)
+        self.begin(sequences)
+        if shares_prefix:
+            self.staging = _copy_for(sequences, self.staging, self._decoder.mesh)
         self.prefill()
         for size in self._sizes:
             self.fit([], size)
@@ -214,4 +244,10 @@ class Batch:
             if self._backlog:
                 self._catch_up()
         self.fit([], 1)
-        jax.block_until_ready(self.state)
+
+
+def _free_bytes(mesh: Mesh | None) -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    if not stats:
+        return psutil.virtual_memory().available
+    return (stats["bytes_limit"] - stats["bytes_in_use"]) * (mesh.size if mesh else 1)

@@ -1,11 +1,13 @@
 """Continuous batching: a thin host layer over the pure round. `Engine.step` is the place to start reading."""
 
+import contextlib
+import functools
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -14,7 +16,7 @@ from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.pytrees import as_pytree
 from jspec.core.protocols import Drafter, Target, verifier_flag
 from jspec.core.sequences import Sequences, fitted, length_limit
-from jspec.core.settings import Settings
+from jspec.core.settings import Settings, whole_number
 from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, State
 from jspec.engine.batch import Batch
@@ -23,22 +25,42 @@ from jspec.engine.inbox import Inbox, Pending
 from jspec.engine.policy import Bandit, Fixed, Policy
 from jspec.engine.prompting import PromptLike, check_request, encode
 from jspec.engine.requests import Request, Sample
-from jspec.engine.scheduler import Plan, Scheduler
+from jspec.engine.scheduler import Scheduler
 from jspec.engine.stats import EngineStats
+from jspec.engine.turns import Turns
 
 DEFAULT_LENGTH = 2048
 LOWER_MEMORY = "Lower batch_size, max_length, prefill_chunk or nodes."
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _guarded(method: Method) -> Method:
+    """Run an engine's method in one thread at a time, after mending whatever an interrupted call left half done."""
+
+    @functools.wraps(method)
+    def guarded(engine: "Engine", *arguments: Any, **keywords: Any) -> Any:
+        def work() -> Any:
+            with out_of_memory("decoding", engine._memory_advice):
+                engine._mend()
+                return method(engine, *arguments, **keywords)
+
+        return engine._turns.take(work)
+
+    return cast(Method, guarded)
 
 
 class Engine:
-    """Runs many requests through one decoder. It is driven by `step`, from one thread.
+    """Runs many requests through one decoder. It is driven by `step`.
+
+    Any thread may call it. After Ctrl-C, or an error in a callback, it can be stepped again, and no request loses its
+    text.
 
     Args:
         decoder: The method of decoding.
         config: How to batch.
         policy: Chooses the tree for each call. The default follows `config`.
         on_finish: Called as `on_finish(request, state, row)` when a request ends, while that row of the `State` is
-            still its own.
+            still its own. It is not called again for a request if it raises.
         shared_prefix: Token ids with which many prompts begin. They are read once, and kept in one more row of cache.
     """
 
@@ -63,75 +85,132 @@ class Engine:
         )
         self.max_length = length_limit(decoder.target.max_positions, self.config.max_length, DEFAULT_LENGTH)
         self.stats = EngineStats()
-        self._batch: Batch | None = None
-        self._scheduler = Scheduler(self.config.compiled_sizes, self.regain_memory().chunk, shared_prefix)
+        sizes, chunk = self.config.compiled_sizes, min(self.config.chunk, self.max_length)
+        self._memory_advice = _memory_advice(
+            batch_size=sizes[-1], max_length=self.max_length, prefill_chunk=chunk, nodes=decoder.shape.nodes
+        )
+        self._scheduler = Scheduler(sizes, chunk, shared_prefix)
         self._inbox = Inbox(self.stats)
+        self._turns = Turns()
         self._latest_shapes: deque[TreeShape] = deque(maxlen=2)
         self._ids = itertools.count()
         self._warm = False  # Whether the round has been compiled.
+        self._in_doubt = False  # Whether the device's rows may differ from the scheduler's.
+        self._batch: Batch | None = None
+        self.regain_memory()
 
     def __repr__(self) -> str:
         return f"Engine({self.decoder!r}, {self._scheduler.running} running, {len(self._scheduler.waiting)} waiting)"
 
-    @out_of_memory("decoding", LOWER_MEMORY)
     def step(self) -> list[Request]:
         """Admit what fits, and run a few rounds.
 
         Returns:
-            The requests that gained tokens.
+            The requests that have gained tokens since `step` last returned, whichever call gave them those. One that
+            `stream` or `generate` has seen to its end, or that was cancelled, is left out.
         """
-        if self.busy:
-            plan = self._scheduler.schedule()
-            self._run_prefill(plan)
-            self._run_rounds(plan)
+        self._advance()
+        return self._turns.take(self._inbox.take_updated)
+
+    @_guarded
+    def drain(self) -> list[Request]:
+        """Wait for the work that the device has been given, and start no more. It returns what `step` would."""
+        self._read_results()
+        return self._inbox.take_updated()
+
+    @_guarded
+    def _advance(self) -> None:
+        self._retire_finished()
+        if self._scheduler.busy:
+            self._queue_prefill()
+            self._queue_rounds()
         # With overlap, the newest work stays on the device while the host handles what came before it.
-        return self._finish(leave=int(self.config.overlap and self.busy))
+        self._read_results(leave=int(self.config.overlap and self._scheduler.busy))
 
-    def _run_prefill(self, plan: Plan) -> None:
-        batch = self.regain_memory()
-        batch.fit(plan.kept_rows, len(plan.rows))
-        for chunk in plan.chunks:
-            request = chunk.request
-            if chunk.is_first:
-                request.mark("started")
-                left = replace(request.settings, max_new_tokens=request.limit - len(request.token_ids))
-                text = Sequences.of(
-                    request.prompt_ids + request.token_ids, left, self.max_length, request.id, request.turn
-                )
-                if chunk.shared:
-                    batch.begin_after_prefix(text, chunk.shared)
-                else:
-                    batch.begin(text, (str(request.id), request.turn))
-            queued_at = time.perf_counter()
-            self._inbox.pending.append(Pending(batch.prefill(), [request], None, queued_at))
-            if chunk.row is not None:
-                batch.insert(chunk.row)
+    def _queue_prefill(self) -> None:
+        batch = self._allocated()
+        with self._changing_rows():
+            plan = self._scheduler.schedule()
+            batch.fit(plan.kept_rows, plan.batch_size)
+            for chunk in plan.chunks:
+                if chunk.is_first:
+                    self._begin(batch, chunk.request, chunk.shared)
+                queued_at = time.perf_counter()
+                self._inbox.pending.append(Pending(batch.prefill(), [chunk.request], None, queued_at))
+                if chunk.row is not None:
+                    batch.insert(chunk.row)
 
-    def _run_rounds(self, plan: Plan) -> None:
-        if not any(plan.rows):
+    def _begin(self, batch: Batch, request: Request, shared: int) -> None:
+        request.mark("started")
+        left = replace(request.settings, max_new_tokens=request.limit - len(request.token_ids))
+        text = Sequences.of(request.prompt_ids + request.token_ids, left, self.max_length, request.id, request.turn)
+        if shared:
+            batch.begin_after_prefix(text, shared)
+        else:
+            batch.begin(text, (str(request.id), request.turn))
+
+    def _queue_rounds(self) -> None:
+        if not self._scheduler.running:
             return
         shape = self.policy.choose(self._scheduler.running)
+        require(shape in self.policy.shapes, "The policy chose a tree that is not among its shapes.")
         # A tree that has just been chosen may only be on trial, and a short trial loses little.
         on_trial = any(latest != shape for latest in self._latest_shapes)
         self._latest_shapes.append(shape)
-        rounds = 1 if plan.has_room_for_more or on_trial else self.config.rounds_per_call
-        queued_at = time.perf_counter()
-        log = self.regain_memory().run([bool(request) for request in plan.rows], rounds, shape)
-        self._inbox.pending.append(Pending(log, plan.rows, shape, queued_at))
+        rounds = 1 if self._scheduler.has_room_for_more or on_trial else self.config.rounds_per_call
+        rows, queued_at = list(self._scheduler.rows), time.perf_counter()
+        with self._changing_rows():
+            log = self._allocated().run([bool(request) for request in rows], rounds, shape)
+            self._inbox.pending.append(Pending(log, rows, shape, queued_at))
 
-    def _finish(self, leave: int = 0) -> list[Request]:
-        updated: dict[Request, None] = {}
-        for request in self._inbox.read(self.policy, leave):
-            updated[request] = None
-            if request.done:
-                self._retire(request)
-        return list(updated)
+    def _read_results(self, leave: int = 0) -> None:
+        self._retire_finished()
+        while len(self._inbox.pending) > leave:
+            try:
+                jax.block_until_ready(self._inbox.pending[0].result)
+            except Exception:  # The device's work has failed. After Ctrl-C, it just goes on.
+                self._in_doubt = True
+                raise
+            self._inbox.read(self.policy)
+            self._retire_finished()
+
+    def _retire_finished(self) -> None:
+        while found := self._scheduler.finished_row():
+            row, request = found
+            self._retire(request)
+            if self._on_finish:
+                self._on_finish(request, self._allocated().state, row)
 
     def _retire(self, request: Request) -> None:
-        if self._on_finish and request in self._scheduler.rows:
-            self._on_finish(request, self.regain_memory().state, self._scheduler.rows.index(request))
         self._scheduler.remove(request)
         self.stats.add(request)
+
+    @contextlib.contextmanager
+    def _changing_rows(self) -> Iterator[None]:
+        """A program uses up the state that it is given, so a block that is cut short cannot be resumed or undone."""
+        self._in_doubt = True
+        yield
+        self._in_doubt = False
+
+    def _mend(self) -> None:
+        if self._in_doubt:
+            self._start_afresh()
+        elif self._inbox.half_read:
+            self._inbox.read(self.policy)
+
+    def _start_afresh(self) -> None:
+        """Keep only the tokens that requests have been handed. They will be prefilled again."""
+        with self._changing_rows():
+            self._inbox.pending.clear()
+            self._scheduler.restart_all()
+            if self._batch is not None:
+                self._batch.free()
+            self._batch = None
+
+    def _allocated(self) -> Batch:
+        if self._batch is None:
+            self._batch = Batch(self.decoder, self.max_length, self.config, self.policy.shapes)
+        return self._batch
 
     def submit(
         self,
@@ -142,7 +221,7 @@ class Engine:
         turn: int = 0,
         trace: bool = False,
     ) -> Request:
-        """Queue a request.
+        """Check a request, and queue it.
 
         Args:
             prompt: A user's message, a list of `{"role", "content"}` messages, or token ids.
@@ -154,47 +233,56 @@ class Engine:
         Returns:
             The request. A bad one comes back finished, with `error` set.
         """
-        waiting, target = self._scheduler.waiting, self.decoder.target
+        waiting = len(self._scheduler.waiting)
         require(
-            len(waiting) < self.config.max_queue,
-            f"The queue is full with {len(waiting)} requests. Step, or raise max_queue.",
+            waiting < self.config.max_queue, f"The queue is full with {waiting} requests. Step, or raise max_queue."
         )
-        settings = (settings or Settings()).ending_with(target.end_tokens)
-        request = Request(next(self._ids) if id is None else id, turn, [], settings, 0, target.origin.tokenizer)
-        try:
-            whole = encode(target, prompt)
-            request.prompt_ids = ids = fitted(whole, settings, self.max_length)
-            request.truncated = len(whole) - len(ids)
-            check_request(target, ids, settings, self.max_length, f"Prompt {request.id!r}")
-        except JspecError as error:
-            request.finish("error", str(error))
-            self.stats.add(request)
-            return request
-        request.limit = min(settings.max_new_tokens, self.max_length - len(ids))
-        request.trace = [] if trace else None
-        waiting.append(request)
+        request = self._checked(prompt, Settings() if settings is None else settings, id, turn)
+        if request.done:
+            self._turns.take(lambda: self.stats.add(request))
+        else:
+            request.trace = [] if trace else None
+            self._turns.take(lambda: self._scheduler.waiting.append(request))
         return request
 
+    def _checked(self, prompt: PromptLike, settings: Settings, id: int | str | None, turn: int) -> Request:
+        target, is_settings = self.decoder.target, isinstance(settings, Settings)
+        own = (settings if is_settings else Settings()).ending_with(target.end_tokens)
+        request = Request(next(self._ids) if id is None else id, turn, [], own, 0, target.origin.tokenizer)
+        try:
+            require(is_settings, f"settings must be a jspec.Settings, not {type(settings).__name__}.")
+            request.turn = whole_number("turn", turn)
+            whole = encode(target, prompt)
+            request.prompt_ids = ids = fitted(whole, own, self.max_length)
+            request.truncated = len(whole) - len(ids)
+            check_request(target, ids, own, self.max_length, f"Prompt {request.id!r}")
+            request.limit = min(own.max_new_tokens, self.max_length - len(ids))
+        except JspecError as error:
+            request.finish("error", str(error))
+        return request
+
+    @_guarded
     def cancel(self, request: Request) -> None:
         """End `request` now. It keeps the tokens that it has."""
         if not request.done:
             request.finish("cancelled")
-            if request in self._scheduler.waiting:
-                self._scheduler.waiting.remove(request)
-            self._retire(request)
+            self._inbox.updated.pop(request, None)
+            if request not in self._scheduler.rows:
+                self._retire(request)
+        self._retire_finished()
 
     @property
     def busy(self) -> bool:
-        """Whether any request is waiting or running."""
-        return self._scheduler.busy
+        """Whether `step` has anything left to do or to return."""
+        return self._scheduler.busy or bool(self._inbox.updated)
 
     def generate(
         self, prompts: Sequence[PromptLike], settings: Settings | Sequence[Settings] | None = None
     ) -> list[Sample]:
-        """Run prompts to their ends.
+        """Run prompts to their ends. If that is interrupted, they are cancelled.
 
         Args:
-            prompts: Each as `submit` takes it. Prompt i has the id i, so the same call gives the same text.
+            prompts: Each as `submit` takes it. Prompt i has the id i, so in float32 the same call gives the same text.
             settings: One for all prompts, or one for each.
 
         Returns:
@@ -203,60 +291,85 @@ class Engine:
         require(not isinstance(prompts, str), "generate takes a list of prompts. Put a single one in a list.")
         each = settings if isinstance(settings, Sequence) else [settings] * len(prompts)
         require(len(each) == len(prompts), f"There are {len(prompts)} prompts but {len(each)} settings.")
-        requests = []
-        with announced(f"Compiling, and decoding {len(prompts)} prompts", quiet=self._warm):
-            for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-                while len(self._scheduler.waiting) >= self.config.max_queue:
-                    self.step()
-                requests.append(self.submit(prompt, own, id=index))
-            for request in requests:
-                while not request.done:
-                    self.step()
+        requests: list[Request] = []
+        try:
+            with announced(f"Compiling, and decoding {len(prompts)} prompts", quiet=self._warm):
+                for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+                    while len(self._scheduler.waiting) >= self.config.max_queue:
+                        self._advance()
+                    requests.append(self.submit(prompt, own, id=index))
+                for request in requests:
+                    while not request.done:
+                        self._advance()
+        finally:
+            self._withdraw(requests)
         self._warm = True
         return [request.sample() for request in requests]
 
+    @_guarded
+    def _withdraw(self, requests: list[Request]) -> None:
+        """Leave nothing behind of requests that the caller never held."""
+        with contextlib.ExitStack() as stack:  # It cancels the others too, if `on_finish` raises for one.
+            for request in reversed(requests):
+                self._inbox.updated.pop(request, None)
+                if not request.done:
+                    stack.callback(self.cancel, request)
+
     def stream(self, request: Request) -> Iterator[str]:
         """Step the engine, and yield the text of `request` piece by piece. Other requests advance too."""
-        sent = 0
-        while True:
-            if len(text := request.text) > sent:
-                yield text[sent:]
-                sent = len(text)
-            if request.done:
-                break
-            self.step() if self._warm else self._step_while_cold()
+        sent, done = 0, False
+        while not done:
+            pieces, done = self._pieces_after(request, sent)
+            sent += len(pieces)
+            if text := "".join(pieces):
+                yield text
         require(request.error is None, str(request.error))
 
-    @out_of_memory("decoding", LOWER_MEMORY)
-    def _step_while_cold(self) -> None:
+    @_guarded
+    def _pieces_after(self, request: Request, sent: int) -> tuple[list[str], bool]:
+        """The new pieces, after a step if there were none, and whether they are the last."""
+        if not request.done and len(request.pieces) == sent:
+            require(self._scheduler.busy, "This request was submitted to another engine. Stream it from that one.")
+            self._advance() if self._warm else self._advance_while_cold()
+        if request.done:
+            self._inbox.updated.pop(request, None)
+        return request.pieces[sent:], request.done
+
+    def _advance_while_cold(self) -> None:
         """Read a prompt first, so that its first token need not wait for the round to compile."""
+        self._read_results()
         if not self._scheduler.running:
-            self._run_prefill(self._scheduler.schedule())
-            self._finish()
+            self._queue_prefill()
+            self._read_results()
             return
-        started = time.perf_counter()
-        for shape in self.policy.shapes:  # Running no rounds compiles them, outside the times of real calls.
-            jax.block_until_ready(self.regain_memory().run([bool(one) for one in self._scheduler.rows], 0, shape))
-        self.stats.compile_seconds += time.perf_counter() - started
-        self._warm = True
+        with self._compiling() as batch:
+            batch.warm_up_rounds([bool(request) for request in self._scheduler.rows])
 
-    @out_of_memory("decoding", LOWER_MEMORY)
+    @_guarded
     def warm_up(self) -> None:
-        """Compile every program now, so that none compiles in the middle of a run."""
-        started = time.perf_counter()
+        """Compile every program now, and on a GPU build its CUDA graphs, so that a run pays for neither."""
         self.flush()
-        with announced("Compiling the round"):
-            self.regain_memory().compile()
+        with announced("Compiling the round"), self._compiling() as batch:
+            batch.warm_up(self._scheduler.shares_prefix)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[Batch]:
+        started, batch = time.perf_counter(), self._allocated()
+        with self._changing_rows():
+            yield batch
         self.stats.compile_seconds += time.perf_counter() - started
         self._warm = True
 
+    @_guarded
     def flush(self) -> None:
         """Forget all cached state. Running requests keep their tokens, and prefill them again."""
-        self._finish()
-        self._scheduler.restart_all()
-        if self._batch is not None:
-            self._batch.fit([], 1)
+        self._read_results()
+        with self._changing_rows():
+            self._scheduler.restart_all()
+            if self._batch is not None:
+                self._batch.fit([], 1)
 
+    @_guarded
     def update_weights(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Swap in a `target` or a `drafter` of the same structure, and flush. Nothing compiles."""
         decoder = self.decoder
@@ -268,22 +381,21 @@ class Engine:
                 )
                 decoder = decoder.replace(**{name: new})
         self.flush()
-        self.decoder = decoder
-        if self._batch is not None:
-            self._batch.use(decoder)
+        with self._changing_rows():
+            self.decoder = decoder
+            if self._batch is not None:
+                self._batch.use(decoder)
 
+    @_guarded
     def release_memory(self) -> None:
         """Flush, and free the caches, for instance to train. The next step allocates them again."""
-        self._finish()
-        self._batch = None
-        self.flush()
+        self._read_results()
+        self._start_afresh()
 
-    @out_of_memory("decoding", LOWER_MEMORY)
+    @_guarded
     def regain_memory(self) -> Batch:
         """Allocate the caches now, if they were released. It returns them, for jspec's own use."""
-        if self._batch is None:
-            self._batch = Batch(self.decoder, self.max_length, self.config, self.policy.shapes)
-        return self._batch
+        return self._allocated()
 
 
 def default_policy(decoder: Decoder, config: EngineConfig) -> Policy:
@@ -292,6 +404,11 @@ def default_policy(decoder: Decoder, config: EngineConfig) -> Policy:
         "adaptive and speculate_up_to need a drafter other than 'none'.",
     )
     return Bandit.below(decoder.shape) if config.adaptive else Fixed(decoder.shape, config.speculate_up_to)
+
+
+def _memory_advice(**options: int) -> str:
+    """Names those of the `options` that can still be lowered."""
+    return f"Lower {' or '.join(f'{name} (now {value})' for name, value in options.items() if value > 1)}."
 
 
 def _structure(tree: Any) -> Any:

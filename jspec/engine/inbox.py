@@ -1,9 +1,8 @@
 """Read the device's results, and hand their tokens to the requests."""
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -18,7 +17,7 @@ from jspec.engine.stats import EngineStats
 from jspec.engine.traces import trace_entry
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pending:
     """Work that the device has been given and the host has not read yet."""
 
@@ -26,34 +25,54 @@ class Pending:
     rows: list[Request | None]
     shape: TreeShape | None  # None for a prefill chunk.
     queued_at: float
+    before: dict[Request, list[int]] | None = None  # Each request's progress, once the host has begun to read.
 
 
 class Inbox:
     def __init__(self, stats: EngineStats):
         self.pending: deque[Pending] = deque()
+        self.updated: dict[Request, None] = {}  # Requests with new tokens that the engine's caller has not been shown.
         self._stats = stats
         self._made_at = self._last_result_at = time.perf_counter()
 
-    def read(self, policy: Policy, leave: int) -> Iterator[Request]:
-        """Wait for all but the last `leave` results, and yield a request each time that it gains tokens."""
-        while len(self.pending) > leave:
-            work = self.pending.popleft()
-            result = jax.device_get(work.result)
-            self._record_time(work, result, policy)
-            passes: Sequence[Emitted | Round] = [result] if isinstance(result, Emitted) else _rounds_in(result)
-            for one, (row, request) in itertools.product(passes, enumerate(work.rows)):
-                emitted = one if isinstance(one, Emitted) else one.emitted
-                if request is None or request.done or not (count := emitted.count[row]):
-                    continue
-                request.extend(emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist())
-                if isinstance(one, Round) and one.experts is not None and request.rounds:
-                    request.experts.append(round(float(one.experts[row]), 3))
-                if request.trace is not None and isinstance(one, Round):
-                    request.trace.append(trace_entry(take_rows(one, row), request.rounds[-1]))
-                yield request
+    @property
+    def half_read(self) -> bool:
+        return bool(self.pending) and self.pending[0].before is not None
 
-    def _record_time(self, work: Pending, result: Emitted | Round, policy: Policy) -> None:
+    def take_updated(self) -> list[Request]:
+        updated, self.updated = list(self.updated), {}
+        return updated
+
+    def read(self, policy: Policy) -> None:
+        """Hand out the oldest result. If that is cut short, the next call undoes it and hands it out again."""
+        work = self.pending[0]
+        result = jax.device_get(work.result)
         now = time.perf_counter()
+        if work.before is None:
+            work.before = {request: request.progress() for request in work.rows if request and not request.done}
+        else:
+            for request, progress in work.before.items():
+                request.rewind(progress)
+        passes: Sequence[Emitted | Round] = [result] if isinstance(result, Emitted) else _rounds_in(result)
+        for one in passes:
+            for row, held in enumerate(work.rows):
+                if held and not held.done:
+                    self._hand_out(one, row, held)
+        self.pending.popleft()
+        self._record_time(work, result, now, policy)
+
+    def _hand_out(self, one: Emitted | Round, row: int, request: Request) -> None:
+        emitted = one if isinstance(one, Emitted) else one.emitted
+        if not (count := emitted.count[row]):
+            return
+        self.updated[request] = None
+        request.extend(emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist())
+        if isinstance(one, Round) and one.experts is not None and request.rounds:
+            request.experts.append(round(float(one.experts[row]), 3))
+        if request.trace is not None and isinstance(one, Round):
+            request.trace.append(trace_entry(take_rows(one, row), request.rounds[-1]))
+
+    def _record_time(self, work: Pending, result: Emitted | Round, now: float, policy: Policy) -> None:
         seconds, self._last_result_at = now - max(work.queued_at, self._last_result_at), now
         if work.shape is None or isinstance(result, Emitted):
             self._stats.prefill_seconds += seconds

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from jspec.core.settings import Settings
+from jspec.models.text_stream import TextStream
 from jspec.models.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
@@ -120,6 +121,16 @@ class Request:
     truncated: int = 0
     """The tokens that were cut from the prompt."""
 
+    def __post_init__(self) -> None:
+        self._restart_text()
+
+    def _restart_text(self) -> None:
+        stream = None if self.tokenizer is None else TextStream(self.tokenizer, self.settings.stop)
+        if stream is not None:
+            for token in self.token_ids:
+                stream.add(token)
+        self._stream = stream
+
     @property
     def done(self) -> bool:
         """Whether it has finished."""
@@ -131,8 +142,10 @@ class Request:
         for token, logprob in zip(tokens, logprobs, strict=True):
             self.token_ids.append(token)
             self.logprobs.append(logprob)
-            if stopped := bool(self.settings.stop) and self._stop_at(self._decoded()) is not None:
-                break
+            if self._stream is not None:
+                self._stream.add(token)
+                if stopped := self._stream.stopped:
+                    break
         if before:
             self.rounds.append(len(self.token_ids) - before)
         self.mark("first_token")
@@ -143,28 +156,43 @@ class Request:
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         """For the engine: end it for a `reason`, with an `error` message if it failed."""
-        self.finish_reason, self.error = reason, error
+        if self._stream is not None:
+            self._stream.close()
         self.mark("finished")
+        self.error, self.finish_reason = error, reason
 
     def mark(self, event: str) -> None:
         """For the engine: note the time of an `event`."""
         self.times.setdefault(event, time.perf_counter())
 
-    def _decoded(self) -> str:
-        return "" if self.tokenizer is None else self.tokenizer.decode_output(self.token_ids)
+    def progress(self) -> list[int]:
+        """For the engine: how far it has got, for `rewind`."""
+        return [len(entries) for entries in self._growing_lists()]
 
-    def _stop_at(self, text: str) -> int | None:
-        return min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
+    def rewind(self, progress: list[int]) -> None:
+        """For the engine: go back to an earlier `progress`, at which it was still running."""
+        self.finish_reason = None
+        for entries, length in zip(self._growing_lists(), progress, strict=True):
+            del entries[length:]
+        self._restart_text()
+
+    def _growing_lists(self) -> list[list[Any]]:
+        return [self.token_ids, self.logprobs, self.rounds, self.experts, self.trace or []]
+
+    @property
+    def pieces(self) -> list[str]:
+        """The parts of `text`, as they became certain. Some are empty."""
+        return [] if self._stream is None else self._stream.pieces
 
     @property
     def text(self) -> str:
         """The text that is certain so far: it only ever grows."""
-        text = self._decoded()
-        if self.done:
-            return text[: self._stop_at(text)]
-        text = text.rstrip("\ufffd")  # A character whose other bytes are still to come.
-        begun = (size for stop in self.settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        return text[: len(text) - max(begun, default=0)]
+        return "".join(self.pieces)
+
+    @property
+    def raw_text(self) -> str:
+        """`text` with its special tokens shown. Some models mark their reasoning with those."""
+        return "" if self._stream is None else self._stream.with_special_tokens()
 
     def sample(self, category: str | None = None) -> Sample:
         """The finished request as a `Sample`, in this `category`."""
@@ -179,11 +207,10 @@ class Request:
         )  # fmt: skip
 
     def _text_ends(self, text: str) -> list[int]:
-        if self.tokenizer is None or not self.token_ids:
+        if self._stream is None or not self.token_ids:
             return []
-        counts = list(itertools.accumulate([1, *self.rounds]))[:-1]
-        ends = (len(self.tokenizer.decode_output(self.token_ids[:count]).rstrip("\ufffd")) for count in counts)
-        return [*(min(end, len(text)) for end in itertools.accumulate(ends, max)), len(text)]
+        last_tokens = list(itertools.accumulate([0, *self.rounds]))[:-1]
+        return [*(min(self._stream.ends[last], len(text)) for last in last_tokens), len(text)]
 
     def stats(self) -> RequestStats:
         """Its queueing time, time to first token, time per token and acceptance length."""
