@@ -1,58 +1,76 @@
-PYTHON ?= python3
-PYTHON312 ?= python3.12
-BIN := .venv/bin
 # JAX's CUDA build is several gigabytes, so it is taken only where there is a driver for it.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The first Python on the PATH whose version is from 3.$(1) to 3.13.
+python_from = $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null \
+	&& echo $$python && break; done)
+# Mosaic GPU, the fastest back end, needs a JAX that Python 3.11 does not get.
+PYTHON ?= $(or $(if $(GPU),$(call python_from,12)),$(call python_from,11),python3)
+PYTHON312 ?= $(or $(call python_from,12),python3.12)
 
-.PHONY: install demo lint test test-all test-slow test-cuda test-newest
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The tests' other environments outlive a checkout. Each is named by a checksum of what it installs.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/jspec-ci
+KEY := $(firstword $(shell cat pyproject.toml tests/requirements/*.txt | cksum))
+NEWEST := $(CACHE)/newest-$(KEY)
+GPU_MACHINE := $(CACHE)/gpu-machine-$(KEY)
 
-install: .venv/installed
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+MARKS ?= not slow
 
-.venv/installed: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.PHONY: install demo lint test test-slow test-newest test-cuda test-all budget cache-key
+
+install: $(VENV)/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(GPU),[cuda12])'
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+$(VENV)/installed-dev: pyproject.toml tests/requirements/data-only.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev$(if $(GPU),$(COMMA)cuda12)]' $(ALSO)
+	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements/data-only.txt
+	touch $(VENV)/installed $@
+COMMA := ,
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/jspec demo
 
-lint: .venv/installed-dev
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: .venv/installed-dev
-	$(BIN)/python $(PYTEST) -m 'not slow'
+test: $(VENV)/installed-dev
+	$(BIN)/python $(PYTEST) -m '$(MARKS)'
 
-test-slow: .venv/installed-dev
-	$(BIN)/python $(PYTEST) -m slow
+test-slow:
+	$(MAKE) test MARKS=slow
 
-# The kernels as machine code, and Mosaic GPU in its interpreter. This needs no GPU, but a newer JAX than 3.11 gets.
-test-cuda: .cuda_cache/installed
-	JAX_PLATFORMS=cpu .cuda_cache/bin/python $(PYTEST) --dist load tests/cuda tests/kernels -k 'cuda or mosaic or lowering'
+# It uses the PyTorch of $(PYTHON312), if that has one. The install is repeated, as it may point to another checkout.
+test-newest:
+	$(MAKE) test --what-if=pyproject.toml VENV=$(NEWEST) PYTHON=$(PYTHON312) VENV_FLAGS=--system-site-packages \
+		ALSO="'jax>=0.12'" MARKS='not slow and (numerical or every_jax)'
 
-.cuda_cache/installed: pyproject.toml
+# With only a GPU machine's packages: the GPU script's rehearsal, machine code, and Mosaic GPU in its interpreter.
+test-cuda: $(GPU_MACHINE)/installed
+	JAX_PLATFORMS=cpu $(GPU_MACHINE)/bin/python $(PYTEST) tests/test_gpu_script.py tests/cuda tests/kernels \
+		-k 'gpu_script or cuda or mosaic or lowering'
+
+budget: $(GPU_MACHINE)/installed
+	JAX_PLATFORMS=cpu $(GPU_MACHINE)/bin/python -m experiments.gpu.budget $(FLAGS)
+
+$(GPU_MACHINE)/installed:
 	$(PYTHON312) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable . jax==0.11.2 pytest pytest-xdist
-	$(@D)/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
-		nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79
-	touch $@
-
-# Kernels, verifiers, and decoding and training from the release's files. These need no PyTorch, which is 5 GB.
-WITHOUT_TORCH := $(addprefix tests/,kernels verifiers release)
-
-test-newest: .newest_cache/installed
-	.newest_cache/bin/python $(PYTEST) -m 'not slow' $(WITHOUT_TORCH)
-
-.newest_cache/installed: pyproject.toml
-	$(PYTHON312) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable . 'jax>=0.12' pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --requirement tests/requirements/gpu-machine.txt
+	$(@D)/bin/pip install --quiet --no-deps --requirement tests/requirements/cuda-compiler.txt
 	touch $@
 
 test-all: test test-slow test-cuda test-newest
+
+cache-key:
+	@echo $(KEY)

@@ -12,13 +12,26 @@ if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that 
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec-ci"  # It outlives a checkout.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / f"compiled-{metadata.version('jaxlib')}"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tracing makes millions of short-lived objects, and a worker holds millions more, which each full collection visits.
 gc.set_threshold(100_000, 20, 100)
 
 pytest.register_assert_rewrite("tests.support")
+
+MARKS_BY_FOLDER = {
+    **dict.fromkeys(("decode", "drafters", "engine", "models", "training", "test_sharding.py"), "numerical"),
+    **dict.fromkeys(("kernels", "verifiers", "release"), "every_jax"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if mark := MARKS_BY_FOLDER.get(item.path.relative_to(Path(__file__).parent).parts[0]):
+            item.add_marker(mark)
 
 
 @pytest.fixture(autouse=True)
