@@ -1,7 +1,7 @@
 """Put a decoder together from names or objects, and refuse what cannot work before anything compiles."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -12,15 +12,18 @@ from jspec.common.errors import require, unknown
 from jspec.common.pytrees import Notes, as_pytree
 from jspec.core import plugins
 from jspec.core.growth import Growth
-from jspec.core.protocols import Drafter, Verifier, drafter_hook, taps_of, verifier_flag
+from jspec.core.protocols import Drafter, Verifier, default_depth_of, drafter_hook, taps_of, verifier_flag
 from jspec.core.settings import Settings
-from jspec.core.tree import DEFAULT_DEPTH, PLAIN, TreeShape
+from jspec.core.tree import DEFAULT_DEPTH, DEFAULT_NODES, PLAIN, TreeShape
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.devices.tuning_file import tuning_digest, tuning_for
+from jspec.drafters.block import BlockDrafter
 from jspec.drafters.combining import merged_factory
+from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.growth import GROWTH_RULES, Beam
-from jspec.drafters.model import load_model_drafter
+from jspec.drafters.merged import MergedDrafter
+from jspec.drafters.model import ModelDrafter, load_model_drafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
 from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
@@ -87,7 +90,7 @@ def build_decoder(
     verifier_options: Mapping[str, Any] | None = None,
     growth: str | Growth | None = None,
     growth_options: Mapping[str, Any] | None = None,
-    coupled: bool = False,
+    coupled: bool | None = None,
 ) -> Decoder:
     """Join a target, a drafter, a verifier and the bounds of a tree.
 
@@ -98,7 +101,8 @@ def build_decoder(
         drafter: "none", "head" for any head, "eagle", "dflash", "dspark", "mtp", "model", "ngram", your own, or
             any two as "A+B".
         verifier: "match", "rejection", "block", "typical", "relaxed", or your own.
-        depth: Levels below the root. The default is 4.
+        depth: Levels below the root. The default is the drafter's: 6 for an EAGLE head, a block head's whole block, 10
+            for "ngram", and otherwise 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
         nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.
         kernel: The back end of attention: "auto", "xla", "pallas" or "mosaic".
@@ -107,7 +111,8 @@ def build_decoder(
         verifier_options: For a verifier that is given by name.
         growth: How the tree grows: "beam", "best_first", "fixed", or your own. The default is the drafter's.
         growth_options: For a growth rule that is given by name.
-        coupled: Rank the drafter's choices with the noise that the target will sample with. It needs "match".
+        coupled: Rank the drafter's choices with the noise that the target will sample with. It needs "match", under
+            which it is the default for any drafter that can. It changes nothing for a greedy request.
 
     Returns:
         A decoder for `evaluate`, `Engine` or `step`.
@@ -133,31 +138,42 @@ def build_decoder(
 
 
 def _shape_for(
-    drafter: Drafter, verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, coupled: bool
+    drafter: Drafter, verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, coupled: bool | None
 ) -> TreeShape:
     if isinstance(drafter, NoDrafter):
-        if (depth, width, nodes, coupled) != (None, None, None, False):
+        if coupled or (depth, width, nodes) != (None, None, None):
             warn("depth, width, nodes and coupled have no effect with the drafter 'none'.")
         return PLAIN
     rule, most = getattr(drafter, "growth", None), getattr(drafter, "max_depth", None)
+    if coupled is None:
+        coupled = _can_couple(drafter) and all(verifier_flag(verifier, flag) for flag in ("same_text", "lossless"))
     require(
-        rule or not coupled, f"The drafter {type(drafter).__name__} grows no tree with `grow`, so it cannot be coupled."
+        _can_couple(drafter) or not coupled,
+        f"The drafter {name_of(drafter)} grows no tree with `grow`, so it cannot be coupled.",
     )
-    if most and depth is None and not getattr(rule, "paths", None):
-        depth = min(most, DEFAULT_DEPTH)
-        if depth < most:
-            warn(f"This head can draft {most} tokens, but the depth is {depth} unless it is set.", once=True)
+    largest_asked, has_paths = max(depth or 0, width or 0), getattr(rule, "paths", None)
+    # A rule may have a default of its own, which only a drafter's special one replaces.
+    if depth is None and not has_paths and (most or default_depth_of(drafter) != DEFAULT_DEPTH):
+        depth = default_depth_of(drafter)
+        if nodes is None and depth >= DEFAULT_NODES:
+            nodes = depth + 1
     shape = tree_shape(verifier, depth, width, nodes, rule, coupled)
     require(
         not most or shape.depth <= most,
         f"The head was trained to predict {most} tokens, so depth can be at most {most}, not {shape.depth}.",
     )
-    if max(depth or 0, width or 0) >= shape.nodes and not getattr(rule, "paths", None):
+    if largest_asked >= shape.nodes and not has_paths:
         warn(
             f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Raise nodes.",
             once=True,
         )
     return shape
+
+
+def _can_couple(drafter: Drafter) -> bool:
+    if isinstance(drafter, MergedDrafter):
+        return any(map(_can_couple, drafter.parts))
+    return getattr(drafter, "growth", None) is not None
 
 
 def tree_shape(
@@ -177,6 +193,20 @@ def tree_shape(
     return dataclasses.replace(shape, sampled=verifier_flag(verifier, "samples_children"), coupled=coupled)
 
 
+def name_of(method: Any) -> str:
+    """An object of a built-in class has the name that builds one. Any other has its class's."""
+    if type(method) is MergedDrafter:
+        return "+".join(map(name_of, method.parts))
+    if type(method) in (EagleDrafter, BlockDrafter):
+        return _name_of_head(method)
+    built_in = {cls: name for name, cls in (DRAFTERS | VERIFIERS | {"model": ModelDrafter}).items()}
+    return built_in.get(type(method), type(method).__name__)
+
+
+def _name_of_head(drafter: Any) -> str:
+    return getattr(getattr(drafter, "head", None), "drafter_name", "head")
+
+
 def _build(
     kind: str, method: Any, options: Mapping[str, Any] | None, target: Model | None, needs: tuple[str, ...]
 ) -> tuple[Any, dict[str, Any]]:
@@ -186,13 +216,11 @@ def _build(
         sources = [factory.build, type(method)]
         if kind == "drafter" and "head" in name.split("+"):  # The head says what it is.
             parts = zip(name.split("+"), getattr(method, "parts", [method]), strict=False)
-            name = "+".join(
-                getattr(getattr(one, "head", None), "drafter_name", own) if own == "head" else own for own, one in parts
-            )
+            name = "+".join(_name_of_head(one) if own == "head" else own for own, one in parts)
     else:
         require(not options, f"{kind}_options go with a {kind}'s name. An object carries its own.")
         require(not isinstance(method, type), f"The {kind} must be an instance, not the class {method!r}.")
-        name, config, sources = type(method).__name__, getattr(method, "config", None), [type(method)]
+        name, config, sources = name_of(method), getattr(method, "config", None), [type(method)]
     for needed in needs:
         require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
     described = options_of(config) if config and dataclasses.is_dataclass(type(config)) else {}
@@ -230,7 +258,7 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> Fields:
         "target": decoder.target.identity(),
         "drafter": _describe_method(decoder.notes["drafter"], drafter) | {"weights": weights_digest(drafter)},
         "verifier": _describe_method(decoder.notes["verifier"], verifier)
-        | {"lossless": verifier_flag(verifier, "lossless")},
+        | later_facts(lossless=verifier_flag(verifier, "lossless")),
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes}
         | ({"coupled": True} if shape.coupled else {}),
         "dtype": decoder.target.dtype.name,
@@ -240,7 +268,19 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> Fields:
         "mesh": decoder.mesh and dict(decoder.mesh.shape),
     }
     form = later_facts(control_flow=decoder.control_flow)  # It changes only the speed that a run reports.
-    return Fields(described) | form | algorithms("sampling", "decoding") | random_bits()
+    return Fields(described) | form | algorithms(*_algorithms_of(decoder, settings)) | random_bits()
+
+
+def _algorithms_of(decoder: Decoder, settings: Settings | None) -> Iterator[str]:
+    """Only those that the run goes through, so that a change to another leaves its folder finished."""
+    shape, drafter, temperature = decoder.shape, decoder.drafter, settings and settings.temperature
+    yield from ("sampling", "decoding")
+    if shape.coupled and temperature != 0:
+        yield "coupling"
+    # Budgets for each level change neither a chain nor a fixed tree, and these two drafters never sample children.
+    is_dynamic = shape.width > 1 and not getattr(getattr(drafter, "growth", None), "ignores_tokens", False)
+    if shape.sampled and is_dynamic and not temperature and not isinstance(drafter, NgramDrafter | MergedDrafter):
+        yield "greedy_rejection"
 
 
 def random_bits() -> Fields:

@@ -14,7 +14,7 @@ from jspec.common.errors import require
 from jspec.common.pytrees import Record, pick
 from jspec.core.growth import Growth
 from jspec.core.sampling import Sampling
-from jspec.core.tree import Tree, TreeShape
+from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
 from jspec.storage.identity import Fields
 
 if TYPE_CHECKING:
@@ -130,6 +130,8 @@ class Drafter(Protocol):
     """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
     max_depth: int | None = None
     """The deepest level that it can draft, if there is one."""
+    default_depth: int | None = None
+    """The depth of its trees, unless the user gives one. None is `max_depth`, or 4 if there is no such limit."""
 
     def init(self, spec: StateSpec) -> Any:
         """The state of `spec.batch` empty rows. Its shapes and dtypes must stay the same from then on."""
@@ -176,10 +178,12 @@ class Verifier(Protocol):
     `verify`.
     """
 
-    lossless: bool = True
-    """Whether the output follows the target's distribution."""
+    lossless: bool | None = None
+    """Whether the output follows the target's distribution. None claims nothing. Set it to True once `audit` passes. A
+    subclass that redefines a method does not inherit that claim."""
     same_text: bool = False
-    """Whether the output is, token for token, that of plain decoding. Replay needs this."""
+    """Whether the output is, token for token, that of plain decoding, which implies `lossless`. Replay needs this. In
+    bfloat16, rounding can still part the texts."""
     samples_children: bool = False
     """Whether drafters should draw children at random, and give `Tree.draft_probs`, if they can."""
     chains_only: bool = False
@@ -222,9 +226,28 @@ def taps_of(drafter: Drafter) -> Taps:
     return tuple(getattr(drafter, "taps", Drafter.taps))
 
 
-def verifier_flag(verifier: Any, name: str) -> bool:
+def default_depth_of(drafter: Drafter) -> int:
+    return getattr(drafter, "default_depth", None) or getattr(drafter, "max_depth", None) or DEFAULT_DEPTH
+
+
+def verifier_flag(verifier: Any, name: str) -> Any:
     """One of the protocol's flags, or its default."""
-    return getattr(verifier, name, getattr(Verifier, name))
+    return _claims_lossless(verifier) if name == "lossless" else getattr(verifier, name, getattr(Verifier, name))
+
+
+def _claims_lossless(verifier: Any) -> bool | None:
+    """A claim covers the code that it was made about, and not what a subclass puts in that code's place."""
+    declared = getattr(verifier, "lossless", None)
+    if declared is not None and not declared:
+        return False
+    for owner in (verifier, *type(verifier).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if (declared and own.get("lossless")) or own.get("same_text"):
+            return True
+        bases = getattr(owner, "__bases__", ())
+        if any(callable(getattr(base, name, None)) for base in bases for name in own if not name.startswith("_")):
+            break
+    return None
 
 
 def select_taps(features: Any, have: Taps, want: Taps) -> Any:

@@ -76,14 +76,18 @@ def penalise(logits: Float[Array, "V"], context: Int[Array, "S"], sampling: Samp
 
 def distribution(logits: Float[Array, "V"], sampling: Sampling) -> Float[Array, "V"]:
     """Apply temperature, top-k and top-p, in that order. Temperature 0 gives a point mass."""
-    top_k, top_p = sampling.top_k, sampling.top_p
 
     def tempered(_: Array) -> Array:
-        probs = jax.nn.softmax((logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-30))
-        probs = only_if("top_k", top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), top_k), probs)
-        return only_if("top_p", top_p < 1, lambda p: _keep_likeliest(p, p, top_p), probs)
+        return truncate(jax.nn.softmax((logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-30)), sampling)
 
     return only_if("sampled", sampling.temperature > 0, tempered, jax.nn.one_hot(argmax(logits), logits.shape[0]))
+
+
+def truncate(probs: Float[Array, "V"], sampling: Sampling) -> Float[Array, "V"]:
+    """Apply top-k, and then top-p."""
+    top_k, top_p = sampling.top_k, sampling.top_p
+    probs = only_if("top_k", top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), top_k), probs)
+    return only_if("top_p", top_p < 1, lambda p: _keep_likeliest(p, p, top_p), probs)
 
 
 def _keep_likeliest(probs: Array, weights: Array, enough: Array) -> Array:
@@ -106,8 +110,8 @@ def _keep_likeliest(probs: Array, weights: Array, enough: Array) -> Array:
 def draw(key: UInt32[Array, "2"], position: Int[Array, ""], probs: Float[Array, "V"]) -> Int[Array, ""]:
     """Draw a token by the Gumbel-max trick, inside a verifier.
 
-    The noise depends only on the key and the position, so any route to a position draws the same token there. A
-    verifier must therefore emit what it draws, or its text is biased.
+    The noise depends only on the key and the position, so any route to a position draws the same token from the same
+    logits. A verifier must therefore emit what it draws, or its text is biased.
 
     Args:
         key: [2], the sample's key.

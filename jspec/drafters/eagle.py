@@ -12,7 +12,7 @@ from jspec.common.pytrees import Record, pick
 from jspec.core.growth import Growth
 from jspec.core.protocols import Commit, Drafter
 from jspec.core.sampling import Sampling
-from jspec.core.tree import Tree, TreeShape
+from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier, choices_from
 from jspec.drafters.growth.levels import checked_confidence, grow
@@ -20,6 +20,7 @@ from jspec.drafters.growth.levels import checked_confidence, grow
 if TYPE_CHECKING:
     from jspec.heads.head import Head
 
+HEAD_DEPTH = 6  # See experiments/tree_size.toml.
 LONG_COMMIT = 16  # Tokens. Prompt chunks and backlogs are this long, and accepted paths seldom are.
 
 
@@ -52,6 +53,11 @@ class EagleDrafter(Drafter):
         self.head, self.min_confidence = head, checked_confidence(min_confidence)
         self.taps = tuple(head.taps)
 
+    @property
+    def default_depth(self) -> int:  # type: ignore[override]
+        """6, or 4 for an MTP layer, each of whose levels reads all of the target's output rows."""
+        return DEFAULT_DEPTH if self.head.drafter_name == "mtp" else HEAD_DEPTH
+
     def describe(self) -> dict[str, Any]:
         return {"head": self.head, "min_confidence": self.min_confidence}
 
@@ -78,20 +84,20 @@ class EagleDrafter(Drafter):
     def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
         head = self.head
 
-        def choices(hidden: Array) -> Choices:
-            return choices_from(head.logits(hidden), head.token_ids(), shape, state.cache)
+        def choices(hidden: Array, depth: Array | int) -> Choices:
+            return choices_from(head.logits(hidden), head.token_ids(), shape, state.cache, sampling, depth)
 
         def expand(carry: tuple[KVCache, Array], frontier: Frontier) -> tuple[Choices, tuple[KVCache, Array]]:
             cache, hidden = carry
             attend = CachedAttention(cache, frontier.mask, frontier.offset)
             positions = jnp.broadcast_to(cache.length[:, None] + frontier.depth - 1, frontier.tokens.shape)
             hidden = head(frontier.tokens, pick(hidden, frontier.parents), positions, attend)
-            return choices(hidden), (attend.cache, hidden)
+            return choices(hidden, frontier.depth + 1), (attend.cache, hidden)
 
         hidden = state.hidden[:, None]
         carry = state.cache, jnp.repeat(hidden, shape.width, axis=1)
         tree, (cache, _) = grow(
-            key, shape, sampling, state.root, choices(hidden), expand, carry,
+            key, shape, sampling, state.root, choices(hidden, 1), expand, carry,
             vocab_size=head.target_sizes[1], min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
         return tree, state.replace(cache=cache)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import as_pytree, pick
 from jspec.core.growth import Growth
-from jspec.core.protocols import Commit, Drafter, Taps, drafter_hook, select_taps, taps_of
+from jspec.core.protocols import Commit, Drafter, Taps, default_depth_of, drafter_hook, select_taps, taps_of
 from jspec.core.sampling import Sampling
 from jspec.core.sequences import NO_TOKEN
 from jspec.core.tree import Tree, TreeShape
@@ -39,6 +39,11 @@ class MergedDrafter(Drafter):
             self.growth = rules[0]
         if limits := [limit for part in self.parts if (limit := getattr(part, "max_depth", None))]:
             self.max_depth = min(limits)
+
+    @property
+    def default_depth(self) -> int:  # type: ignore[override]
+        """The lower of the two drafters', since both draft every level. A block head drafts its whole block."""
+        return self.max_depth or min(map(default_depth_of, self.parts))
 
     @property
     def parts(self) -> tuple[Drafter, Drafter]:

@@ -64,17 +64,18 @@ class ModelDrafter(Drafter):
     def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
         shared = min(self.vocab_size, self.model.vocab_size)  # Past this there is only padding.
 
-        def choices(hidden: Array) -> Choices:
-            return choices_from(self.model.logits(hidden)[..., :shared], jnp.arange(shared), shape, state.cache)
+        def choices(hidden: Array, depth: Array | int) -> Choices:
+            logits = self.model.logits(hidden)[..., :shared]
+            return choices_from(logits, jnp.arange(shared), shape, state.cache, sampling, depth)
 
         def expand(cache: Any, frontier: Frontier) -> tuple[Choices, Any]:
             attend = CachedAttention(cache, frontier.mask, frontier.offset)
             positions = jnp.broadcast_to(cache.length[:, None] + frontier.depth - 1, frontier.tokens.shape)
-            return choices(self.model.forward(frontier.tokens, positions, attend)[0]), attend.cache
+            return choices(self.model.forward(frontier.tokens, positions, attend)[0], frontier.depth + 1), attend.cache
 
         roomy = state.cache.with_scratch((shape.levels - 1) * shape.width)
         tree, cache = grow(
-            key, shape, sampling, state.root, choices(state.hidden[:, None]), expand, roomy,
+            key, shape, sampling, state.root, choices(state.hidden[:, None], 1), expand, roomy,
             vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
         return tree, state.replace(cache=cache.with_scratch(0))

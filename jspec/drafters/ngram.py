@@ -67,6 +67,7 @@ class NgramDrafter(Drafter):
     """
 
     growth: Growth | None = Beam()
+    default_depth = 10  # A level runs no network, and a long match is worth following far.
 
     def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Any = None):
         self.config = config = config or NgramConfig()

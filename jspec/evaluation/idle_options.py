@@ -49,7 +49,7 @@ def _of_decoding(decoder: Decoder, settings: Settings, config: EngineConfig, pro
     batch = min(config.batch_size or 1, prompts)
     if decoder.shape == PLAIN and type(decoder.verifier) is not Match:
         yield "The verifier has nothing to judge with the drafter 'none'."
-    if decoder.shape.coupled and settings.temperature == 0:
+    if decoder.shape.coupled and decoder.notes.get("asked_to_couple") and settings.temperature == 0:
         yield "coupled has no effect at temperature 0."
     if decoder.shape.levels == 1 and getattr(decoder.drafter, "min_confidence", None):
         yield "min_confidence has no effect on a tree of one level."

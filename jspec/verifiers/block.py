@@ -13,6 +13,7 @@ from jspec.verifiers.rejection import drawn_from
 class Block(Verifier):
     """Every prefix gets a test of its own, and the longest that passes is kept."""
 
+    lossless = True
     samples_children = True
     chains_only = True
 

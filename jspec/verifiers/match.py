@@ -14,6 +14,7 @@ class Match(Verifier):
     sampling; arXiv:2305.09781).
     """
 
+    lossless = True
     same_text = True
 
     def token_after(self, node: Array, key: Array, position: Array, target_probs: TargetProbs) -> Array:

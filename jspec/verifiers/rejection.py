@@ -33,6 +33,7 @@ def residual(target_probs: Float[Array, "V"], draft_probs: Float[Array, "V"]) ->
 
 
 class Rejection(Verifier):
+    lossless = True
     samples_children = True
 
     def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:

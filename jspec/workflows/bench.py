@@ -1,18 +1,19 @@
 """A benchmark from options, and its repeat from a manifest."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
-from jspec.build import describe
+from jspec.build import describe, for_settings
 from jspec.common.console import say
 from jspec.common.errors import require
 from jspec.common.option_groups import changed, flat_fields, from_flat, group, to_flat
 from jspec.data.prompt import Prompt
-from jspec.data.prompts import load_prompts
+from jspec.data.prompts import load_prompts, spread_over_categories
 from jspec.data.tally import BadRows
 from jspec.decode import Decoder
-from jspec.evaluation.evaluate import describe_prompts, evaluate
+from jspec.evaluation.evaluate import RUN_FILE, describe_prompts, evaluate
 from jspec.evaluation.measures import Measures
 from jspec.evaluation.recordings import recall_weights
 from jspec.evaluation.results import SUMMARY_FILE, Results
@@ -39,9 +40,11 @@ class BenchOptions(DecodingOptions):
     bad_rows: BadRows = "refuse"
     """skip leaves out the rows that cannot be used, and counts them by cause."""
     limit: int | None = None
-    """Take this many prompts, spread evenly over the categories."""
+    """A second spelling of subset."""
     subset: int | None = None
     """Take this many prompts, with each of the set's groups in its true proportion."""
+    spread: bool = False
+    """With subset, take the first prompt of each category, then the second, and so on, whatever their proportions."""
     category: tuple[str, ...] = ()
     """Take only these categories or groups."""
     replay: bool = False
@@ -55,14 +58,12 @@ class BenchOptions(DecodingOptions):
     measures: Measures = group(Measures)
 
     def load_prompts(self) -> list[Prompt]:
-        return load_prompts(
-            self.prompts,
-            self.limit,
-            subset=self.subset,
-            category=self.category,
-            column=self.column,
-            bad_rows=self.bad_rows,
-        )
+        load = partial(load_prompts, self.prompts, category=self.category, column=self.column, bad_rows=self.bad_rows)
+        if not self.spread:
+            return load(self.limit, subset=self.subset)
+        counts = {self.limit, self.subset} - {None}
+        require(len(counts) == 1, "spread needs one number of prompts. Give subset.")
+        return spread_over_categories(load(), cast(int, counts.pop()))
 
 
 def with_stored_defaults(options: BenchOptions, header: Path) -> BenchOptions:
@@ -76,6 +77,8 @@ def with_stored_defaults(options: BenchOptions, header: Path) -> BenchOptions:
     kept = {name: value for name, value in stored.items() if is_unset[name]}
     if "depth" in kept:
         kept["depth"] = min(kept["depth"], method.predicted_tokens() or kept["depth"])
+    if kept:
+        say(f"{header.parent} keeps the defaults that it was made with: {kept}.")
     return changed(options, **kept) if kept else options
 
 
@@ -88,6 +91,8 @@ def bench(
 ) -> Results:
     """`decoder` and `baseline` save loading or running again what the options describe."""
     require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
+    if decoder is None:
+        options = with_stored_defaults(options, Path(out) / RUN_FILE)
     prompts = options.load_prompts()
     options.measures.check(prompts, options.replay)
     decoder = decoder or options.load(layers=not options.replay)
@@ -109,7 +114,7 @@ def bench(
         **asdict(options.measures),
     )
     if profile is not None:
-        profile_rounds(decoder, results, profile)
+        profile_rounds(for_settings(decoder, options.settings), results, profile)
     return results
 
 
@@ -126,6 +131,7 @@ def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Res
     options, decoder = _with_the_head_it_had(options, decoder, manifest["drafter"]["weights"])
     now = describe(decoder, options.settings) | {"prompts": describe_prompts(options.load_prompts())}
     now["target"] = now["target"].without("name")  # The options name it with its revision.
+    now["verifier"] = now["verifier"].without("lossless")  # A claim changes no result.
     inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)
     changes = differences(manifest, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")

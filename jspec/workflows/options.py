@@ -23,6 +23,7 @@ from jspec.common.option_groups import changed, group
 from jspec.common.sharding import make_mesh
 from jspec.core import plugins
 from jspec.core.settings import Settings
+from jspec.core.tree import MAX_NODES
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, platform_line
 from jspec.drafters.growth import GROWTH_RULES
@@ -93,7 +94,8 @@ class MethodOptions:
     draft: str | None = None
     """The head or the small model: a folder or a Hugging Face name. shipped@N is a certain one of those that ship."""
     depth: int | None = None
-    """Draft levels below the root. The default is 4."""
+    """Draft levels below the root. The default is 6 for an EAGLE head, a block head's whole block, 10 for ngram, and
+    otherwise 4."""
     width: int | None = None
     """Children per expanded node, and nodes expanded per level. 1 is a chain. The default is 4."""
     nodes: int | None = None
@@ -103,12 +105,13 @@ class MethodOptions:
     growth: str | None = None
     """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
     is best_first for a block head, and beam otherwise."""
-    coupled: bool = False
-    """Rank the drafter's choices with the noise that the target will sample with. It needs the verifier match."""
+    coupled: bool | None = None
+    """Rank the drafter's choices with the noise that the target will sample with. It needs the verifier match, under
+    which it is the default."""
     kernel: KernelName = "auto"
     """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     control_flow: ControlFlowName = "auto"
-    """The form of a round's loops, which changes only speed. auto is loops on a CPU and unrolled elsewhere."""
+    """The form of a round's loops, which changes speed and rounding. auto is loops on a CPU and unrolled elsewhere."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
     growth_options: dict[str, Any] = field(default_factory=dict)
@@ -138,7 +141,9 @@ class MethodOptions:
             is_known = {*drafter_names(self.drafter)} <= {"eagle", "model", "ngram"}
             name = self.growth if self.growth in GROWTH_RULES else "beam" if is_known and not self.growth else None
             rule = find_growth(name or "best_first")(self.growth_options if name else None)
-            tree_shape(verifier.build, self.depth, self.width, self.nodes, rule, self.coupled)  # type: ignore[arg-type]
+            # Nor is its depth known, but no default is too shallow for a tree that one of this depth can fill.
+            depth = self.depth if self.depth is not None or self.growth_options.get("paths") else MAX_NODES
+            tree_shape(verifier.build, depth, self.width, self.nodes, rule, bool(self.coupled))  # type: ignore[arg-type]
 
     def predicted_tokens(self) -> int | None:
         """The limit of a block head, without loading it. None for any other drafter."""

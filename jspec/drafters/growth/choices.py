@@ -10,7 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.cache.keys_values import KVCache
 from jspec.common.pytrees import Record, static
 from jspec.common.sharding import per_shard
+from jspec.core.sampling import Sampling
 from jspec.core.tree import TreeShape
+from jspec.drafters.growth.coupling import Depth, coupled_logits, is_coupled
 from pallas_kernels.top_k import top_log_probs
 
 
@@ -23,6 +25,8 @@ class Choices(Record):
     """The target's id for each choice. A verifier that samples children needs the first form, which all nodes share."""
     ranked: bool = static(False)
     """Whether they are the `width` likeliest already, in order."""
+    coupled: bool = static(False)
+    """Whether they have the target's noise in them already. Otherwise `grow` adds it to those of a coupled tree."""
 
 
 class Frontier(Record):
@@ -45,10 +49,21 @@ class Frontier(Record):
 Expand = Callable[[Any, Frontier], tuple[Choices, Any]]
 
 
-def choices_from(logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache) -> Choices:
-    """A network's choices. Unless sampled or coupled, the best are taken in one pass, by `cache`'s back end."""
-    if shape.sampled or shape.coupled:
+def choices_from(
+    logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache,
+    sampling: Sampling | None = None, depth: Depth = 1,
+) -> Choices:  # fmt: skip
+    """A network's choices of tokens at `depth`. Unless they are to be sampled, the best are taken in one pass, by
+    `cache`'s back end.
+    """
+    if shape.sampled or (shape.coupled and sampling is None):
         return Choices(jax.nn.log_softmax(logits), tokens)
-    best = partial(top_log_probs, count=shape.most_children, kernel=cache.kernel)
-    log_probs, columns = per_shard(best, cache.mesh, (None,), (None, None))(logits)
-    return Choices(log_probs, tokens[columns], ranked=True)
+    coupled = is_coupled(shape, sampling)
+
+    def best(logits: Array, sampling: Any) -> tuple[Array, Array]:
+        if coupled:
+            logits = jax.vmap(partial(coupled_logits, tokens=tokens, depth=depth))(logits, sampling)
+        return top_log_probs(logits, shape.most_children, cache.kernel)
+
+    log_probs, columns = per_shard(best, cache.mesh, (None, None), (None, None))(logits, sampling if coupled else None)
+    return Choices(log_probs, tokens[columns], ranked=True, coupled=coupled)

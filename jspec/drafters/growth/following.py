@@ -12,7 +12,7 @@ from jspec.common.pytrees import Record, pick
 from jspec.core.sampling import Sampling
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
-from jspec.drafters.growth.coupling import coupled_log_probs
+from jspec.drafters.growth.coupling import coupled_log_probs, is_coupled
 
 UNSAYABLE = -1  # The rank of a token that is not among the drafter's choices.
 
@@ -44,8 +44,8 @@ class Follow(Record):
             """The true token's column among the choices, and its rank."""
             log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
             tokens = jnp.broadcast_to(choices.tokens, log_probs.shape)
-            if shape.coupled:
-                log_probs = jax.vmap(partial(coupled_log_probs, depth=level + 1))(log_probs, tokens, sampling)
+            if is_coupled(shape, sampling):
+                log_probs = jax.vmap(partial(coupled_log_probs, depth=level + 1))(log_probs, sampling, tokens)
             log_probs, is_true = log_probs[:, 0], tokens[:, 0] == truth[:, level, None]
             of_truth = jnp.where(is_true, log_probs, -jnp.inf)
             column = of_truth.argmax(axis=1, keepdims=True)

@@ -16,7 +16,7 @@ from jspec.core.sampling import Sampling, distribution, only_if
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.beam import Beam
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
-from jspec.drafters.growth.coupling import coupled_log_probs
+from jspec.drafters.growth.coupling import coupled_log_probs, is_coupled
 from jspec.drafters.growth.following import Follow
 from pallas_kernels.top_k.reference import top
 
@@ -68,22 +68,24 @@ def grow(
     batch, width, fan, depth = len(root), shape.width, shape.most_children, shape.levels
     rule = growth or Beam()
     # Unless the rule is blind to what was drawn, it may not drop sampled children, so each level gets a budget.
-    by_budget = shape.sampled and not getattr(rule, "ignores_tokens", False)
-    budgets = jnp.array(level_budgets(shape) if by_budget else [width * fan] * depth)
+    has_budgets = shape.sampled and not getattr(rule, "ignores_tokens", False)
+    budgets = jnp.array(level_budgets(shape) if has_budgets else [width * fan] * depth)
+    by_budget = sampling.temperature > 0 if has_budgets else False  # A greedy row draws nothing, and needs none.
 
     def children(
         index: Array, choices: Choices, parent_scores: Array, parent_priorities: Array, expanded: Array
     ) -> _Level:
         log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
-        is_ranked = choices.ranked and not shape.coupled
+        needs_noise = is_coupled(shape, sampling) and not choices.coupled
+        is_ranked = choices.ranked and not needs_noise
         if shape.sampled:
             keys = jax.vmap(lambda row: jax.random.fold_in(row, index))(key)
             draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=fan))
             scores, columns, draft_probs = draw(keys, log_probs, parent_scores, sampling)
         else:
-            if shape.coupled:
+            if needs_noise:
                 ids = jnp.broadcast_to(choices.tokens, log_probs.shape)
-                log_probs = jax.vmap(partial(coupled_log_probs, depth=index + 1))(log_probs, ids, sampling)
+                log_probs = jax.vmap(partial(coupled_log_probs, depth=index + 1))(log_probs, sampling, ids)
             in_order = log_probs[..., :fan], jnp.broadcast_to(jnp.arange(fan), (*log_probs.shape[:2], fan))
             best, columns = in_order if is_ranked else top(log_probs, fan)
             scores, draft_probs = parent_scores[..., None] + jnp.minimum(best, 0), None
@@ -192,31 +194,32 @@ def _draw_children(
     Slots go to the parents whose ranked probabilities promise most, and only then are tokens drawn.
     Dropping a child because of what was drawn would bias the output.
     """
-    # A greedy row takes its best tokens instead, which any rule judges exactly against a point mass.
+    # A greedy row takes all its best tokens instead, as under `match`. Any rule judges those exactly against a point
+    # mass.
     sampled = sampling.temperature > 0
     probs = only_if(
         "sampled", sampled, lambda _: jax.vmap(lambda row: distribution(row, sampling))(log_probs), jnp.exp(log_probs)
     )
-    log_probs = jnp.log(jnp.nan_to_num(probs))
+    log_probs = jnp.where(sampled, jnp.log(jnp.nan_to_num(probs)), log_probs)
     promise = (scores[:, None] + top(log_probs, width)[0]).ravel()
-    allotted = (jnp.argsort(jnp.argsort(-promise)) < budget) & (promise > -jnp.inf)
+    allotted = (~sampled | (jnp.argsort(jnp.argsort(-promise)) < budget)) & (promise > -jnp.inf)
     noisy = only_if("sampled", sampled, lambda values: values + jax.random.gumbel(key, values.shape), log_probs)
     columns = top(noisy, width)[1]
-    drawn = scores[:, None] + jnp.take_along_axis(log_probs, columns, axis=-1)
+    drawn = scores[:, None] + jnp.minimum(jnp.take_along_axis(log_probs, columns, axis=-1), 0)
     return jnp.where(allotted.reshape(drawn.shape), drawn, -jnp.inf), columns, probs
 
 
 def _keep_best(
-    root: Array, levels: _Level, shape: TreeShape, by_budget: bool, token_ids: Array, vocab_size: int
+    root: Array, levels: _Level, shape: TreeShape, by_budget: Array | bool, token_ids: Array, vocab_size: int
 ) -> Tree:
-    """The best `shape.nodes` candidates, in their order. A sampled tree has no more than that."""
+    """The best `shape.nodes` candidates, in their order. A row that grew `by_budget` has no more than that."""
     batch = len(root)
     pool = jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(batch, -1, *array.shape[3:]), levels)
 
     def with_root(value: Array | float, rest: Array) -> Array:
         return jnp.concatenate([jnp.full(batch, value, rest.dtype)[:, None], rest], axis=1)
 
-    priorities = with_root(jnp.inf, pool.scores if by_budget else pool.priorities)
+    priorities = with_root(jnp.inf, jnp.where(jnp.reshape(by_budget, (-1, 1)), pool.scores, pool.priorities))
     # A child never outranks its parent, and a tie goes to the earlier candidate, so no orphan is kept.
     kept = jnp.sort(jnp.argsort(-priorities, axis=1, stable=True)[:, : shape.nodes], axis=1)
     valid = pick(priorities, kept) > -jnp.inf
