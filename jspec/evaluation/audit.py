@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jspec import decode
-from jspec.build import build_decoder, drafter_parts, find_drafter, find_verifier, plain
+from jspec.build import build_decoder, drafter_parts, find_drafter, find_verifier
 from jspec.common.console import announced
 from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import take_rows
@@ -23,7 +23,7 @@ from jspec.drafters.combining import split_options
 from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter
 from jspec.evaluation.bias import Distance, find_bias, greedy_distance, sampled_distance
-from jspec.evaluation.toy import exact_distribution, greedy_outputs, toy_model
+from jspec.evaluation.toy import exact_distribution, greedy_outputs, sampled_outputs, toy_model
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS, drafter_of
 from jspec.models.model import Model
@@ -94,13 +94,34 @@ def audit(
         verifier_options: For a verifier that is built here.
         growth: A growth rule for the drafter, by name or as an object.
         growth_options: For a growth rule that is given by name.
-        coupled: Let the drafter see the target's noise. Unlike `build_decoder`, this forces it on any verifier.
+        coupled: Let the drafter see the target's noise under any verifier, and not only under "match".
         family: The toy target's `model_type`, such as "qwen3_5_text" for recurrent layers or "gpt_oss" for windows
             and experts.
 
     Returns:
         The outcome of each check.
     """
+    decoder = toy_decoder(
+        drafter, verifier, drafter_options=drafter_options, verifier_options=verifier_options, growth=growth,
+        growth_options=growth_options, coupled=coupled, family=family,
+    )  # fmt: skip
+    checks = {
+        name: check
+        for name, check in CHECKS.items()
+        if check is not _same_text or verifier_flag(decoder.verifier, "same_text")
+    }
+    runs = _Runs(decoder, toy_model(family=family, max_positions=MAX_LENGTH))
+    with announced("Compiling, and auditing on a toy target"):
+        found = tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items())
+    return AuditReport(found, tuple(runs.distances))
+
+
+def toy_decoder(
+    drafter: Any, verifier: Any, *, drafter_options: Mapping[str, Any] | None = None,
+    verifier_options: Mapping[str, Any] | None = None, growth: Any = None,
+    growth_options: Mapping[str, Any] | None = None, coupled: bool = False, family: str = "llama",
+) -> Decoder:  # fmt: skip
+    """The decoder that `audit` checks."""
     target = toy_model(family=family)
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _toy_drafter(drafter, drafter_options, target)
@@ -115,21 +136,7 @@ def audit(
         growth=growth,
         growth_options=growth_options,
     )
-    if coupled:
-        decoder = decoder.replace(shape=replace(decoder.shape, sampled=False, coupled=True))
-    checks: dict[str, Callable[[_Runs], None]] = {
-        "stable state": _stable_state,
-        "well-formed trees": _well_formed_trees,
-        "independent rows": _independent_rows,
-        "greedy output": _greedy_output,
-        "sampled law": _sampled_distribution,
-        **({"same text as plain decoding": _same_text} if verifier_flag(verifier, "same_text") else {}),
-        "one compilation": _one_compilation,
-    }
-    runs = _Runs(decoder, toy_model(family=family))
-    with announced("Compiling, and auditing on a toy target"):
-        found = tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items())
-    return AuditReport(found, tuple(runs.distances))
+    return decoder.replace(shape=replace(decoder.shape, sampled=False, coupled=True)) if coupled else decoder
 
 
 def _failure_of(check: Callable[["_Runs"], None], runs: "_Runs") -> str | None:
@@ -185,7 +192,7 @@ class _Runs:
     def __init__(self, decoder: Decoder, reference: Model):
         self.decoder, self.traces = decoder, 0
         self.reference = reference  # A copy of the target that no method has been given, and so none has changed.
-        self.is_lossy, self.distances = not verifier_flag(decoder.verifier, "lossless"), list[Distance]()
+        self.is_lossy, self.distances = verifier_flag(decoder.verifier, "lossless") is False, list[Distance]()
         rng = np.random.default_rng(0)
         self.prompts = [rng.integers(0, decoder.target.vocab_size, rng.integers(1, 20)).tolist() for _ in range(ROWS)]
 
@@ -199,15 +206,19 @@ class _Runs:
     def start(self, prompts: Sequence[Sequence[int]], settings: Settings) -> State:
         return decode.prefill(self.decoder, decode.start(self.decoder, prompts, settings, MAX_LENGTH), CHUNK)
 
+    def checked_step(self, state: State) -> tuple[State, Round]:
+        state, round = self.step(self.decoder, state)
+        reached = np.take_along_axis(np.asarray(round.tree.valid), np.asarray(round.path), axis=1)
+        require(reached.all(), "The verifier accepted a node that is not valid.")
+        return state, round
+
     def finish(self, state: State) -> tuple[list[list[int]], np.ndarray]:
         """Each row's output, and the tokens that it emitted in each round."""
         counts = []
         for _ in range(MAX_LENGTH):
             if not state.sequences.active.any():
                 break
-            state, round = self.step(self.decoder, state)
-            reached = np.take_along_axis(np.asarray(round.tree.valid), np.asarray(round.path), axis=1)
-            require(reached.all(), "The verifier accepted a node that is not valid.")
+            state, round = self.checked_step(state)
             counts.append(np.asarray(round.emitted.count))
         return state.sequences.outputs(), np.pad(np.array(counts).T, ((0, 0), (0, MAX_LENGTH - len(counts))))
 
@@ -320,8 +331,10 @@ def _greedy_output(runs: _Runs) -> None:
 
 
 def _same_text(runs: _Runs) -> None:
-    settings, reference = replace(SAMPLINGS[1], max_new_tokens=10), _Runs(plain(runs.decoder), runs.reference)
-    _require_same(runs.prompts, *(each.finish(each.start(runs.prompts, settings))[0] for each in (runs, reference)))
+    settings = replace(SAMPLINGS[1], max_new_tokens=10)
+    state = runs.start(runs.prompts, settings)
+    expected = sampled_outputs(runs.reference, runs.prompts, settings, state.sequences.key)
+    _require_same(runs.prompts, runs.finish(state)[0], expected)
 
 
 def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequence[Any]) -> None:
@@ -332,11 +345,11 @@ def _require_same(prompts: Sequence[Any], outputs: Sequence[Any], expected: Sequ
 def _sampled_distribution(runs: _Runs) -> None:
     biases = []
     for settings in SAMPLINGS:
-        distribution = exact_distribution(runs.reference, SAMPLED_PROMPT, settings)
-        counts = np.zeros(distribution.shape)
-        for seed in range(SAMPLES // ROWS):
-            outputs, _ = runs.finish(runs.start([SAMPLED_PROMPT] * ROWS, replace(settings, seed=seed)))
-            np.add.at(counts, tuple(np.array(outputs).T), 1)
+        counts = _count_outputs(runs, settings)
+        # No method has a say in the first token, so the law is that of the rest, given the first tokens as they fell.
+        distribution, later = exact_distribution(runs.reference, SAMPLED_PROMPT, settings), tuple(range(1, counts.ndim))
+        first = counts.sum(axis=later, keepdims=True) / counts.sum()
+        distribution *= first / np.maximum(distribution.sum(axis=later, keepdims=True), 1e-30)
         used = f"temperature {settings.temperature}, top_k {settings.top_k}, top_p {settings.top_p}"
         used += f" and repetition_penalty {settings.repetition_penalty}"
         if runs.is_lossy:
@@ -348,6 +361,33 @@ def _sampled_distribution(runs: _Runs) -> None:
         raise JspecError(biases[0])
 
 
+def _count_outputs(runs: _Runs, settings: Settings) -> np.ndarray:
+    """How often each output occurs in `SAMPLES` runs. They share one prefill, and a row that ends takes the next."""
+    state = begun = runs.start([SAMPLED_PROMPT] * ROWS, settings)
+    keys = np.random.default_rng(0).integers(2**32, size=(SAMPLES, 2), dtype=np.uint32)
+    counts = np.zeros((runs.reference.vocab_size,) * settings.max_new_tokens)
+    started, is_idle = 0, np.ones(ROWS, bool)
+    while started < SAMPLES or not is_idle.all():
+        # Every run that starts is counted, however long it takes. Otherwise quick outputs would be favoured.
+        samples = started + np.cumsum(is_idle) - 1
+        starts = is_idle & (samples < SAMPLES)
+        state = _restart(state, begun, starts, samples % ROWS, keys[samples % SAMPLES])
+        state, _ = runs.checked_step(state)
+        tokens, length, limit = jax.device_get((state.sequences.tokens, state.sequences.length, state.sequences.limit))
+        ended = (starts | ~is_idle) & (length >= limit)
+        np.add.at(counts, tuple(tokens[ended, len(SAMPLED_PROMPT) :].T[: counts.ndim]), 1)
+        started, is_idle = started + starts.sum(), length >= limit
+    return counts
+
+
+@jax.jit
+def _restart(state: State, begun: State, starts: Any, sources: Any, keys: Any) -> State:
+    """The rows that `starts` marks become the rows `sources` of `begun`, with new `keys`."""
+    fresh = take_rows(begun, sources)
+    fresh = fresh.replace(sequences=fresh.sequences.replace(key=keys))
+    return jax.tree.map(lambda new, old: jax.vmap(jax.lax.select)(starts, new, old), fresh, state)
+
+
 def _one_compilation(runs: _Runs) -> None:
     runs.finish(runs.start(runs.prompts, SAMPLINGS[1]))
     require(
@@ -355,3 +395,14 @@ def _one_compilation(runs: _Runs) -> None:
         f"The round was compiled {runs.traces} times. "
         "Keep the state's dtypes fixed, and change no attribute while decoding.",
     )
+
+
+CHECKS: dict[str, Callable[[_Runs], None]] = {
+    "stable state": _stable_state,
+    "well-formed trees": _well_formed_trees,
+    "independent rows": _independent_rows,
+    "greedy output": _greedy_output,
+    "sampled law": _sampled_distribution,
+    "same text as plain decoding": _same_text,
+    "one compilation": _one_compilation,
+}

@@ -1,7 +1,8 @@
 """Tiny random models, and a slow, cache-free account of what they should generate."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jspec.cache.attention import causal_mask
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import unknown
+from jspec.core.sampling import draw
 from jspec.core.settings import Settings
 from jspec.models.config import complete_config
 from jspec.models.loading import shapes_of
@@ -106,8 +108,23 @@ def exact_distribution(model: Model, prompt: Sequence[int], settings: Settings) 
 
 
 def greedy_outputs(model: Model, prompts: Sequence[Sequence[int]], settings: Settings) -> list[list[int]]:
+    return _outputs(model, prompts, settings, lambda _, probs: probs.argmax(axis=1))
+
+
+draw_each = jax.jit(jax.vmap(draw))
+
+
+def sampled_outputs(model: Model, prompts: Sequence[Sequence[int]], settings: Settings, keys: Any) -> list[list[int]]:
+    """What plain decoding draws with each prompt's key."""
+    return _outputs(model, prompts, settings, partial(draw_each, keys))
+
+
+def _outputs(
+    model: Model, prompts: Sequence[Sequence[int]], settings: Settings, choose: Callable[[np.ndarray, np.ndarray], Any]
+) -> list[list[int]]:
     texts = [list(prompt) for prompt in prompts]
     for _ in range(settings.max_new_tokens):
-        for text, logits in zip(texts, next_logits(model, texts), strict=True):
-            text.append(int(exact_probs(logits, text, settings).argmax()))
+        probs = [exact_probs(*row, settings) for row in zip(next_logits(model, texts), texts, strict=True)]
+        chosen = choose(np.array([len(text) for text in texts]), np.array(probs))
+        texts = [[*text, token] for text, token in zip(texts, chosen.tolist(), strict=True)]
     return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]

@@ -125,7 +125,7 @@ def test_running_out_of_memory_names_what_to_lower(run, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Batch, "_check_memory", lambda _: None)
         status, _, err = run("generate hi TINY --drafter greedy.py:Huge")
-    assert status == 2 and "ran out of memory while decoding. Lower batch_size" in err
+    assert status == 2 and re.search(r"ran out of memory while decoding\. Lower .*max_length", err)
 
 
 def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_path):

@@ -1,7 +1,9 @@
 """Every flag of the commands that make things, given on the command line. test_identity.py has those of `bench`."""
 
+import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,6 +14,7 @@ from jspec.cli.train import Train
 from jspec.common.option_groups import flat_fields
 from jspec.heads import shipped
 from jspec.heads.eagle import Eagle3Config
+from jspec.models.generation_config import requested_settings
 from jspec.models.weights import weights_digest
 from jspec.workflows.corpus_options import ServerOptions, WritingMethod
 from tests.support.heads import shipping
@@ -65,29 +68,69 @@ def test_no_flag_is_left_out(options, given):
     assert flat_fields(options).keys() - ELSEWHERE == given.keys()
 
 
+# These decide no result, or only through a hash. Each must reach the function that does the work.
+NOT_STORED = {
+    "corpus": {"tokens", "prompts", "batch_size", "kernel", "feature_folder", "feature_taps", "column", "bad_rows",
+               "shard", "prefill_chunk"},
+    "train": {"features", "feature_folder", "remat", "kernel", "validate_every", "checkpoint_every", "tensorboard"},
+}  # fmt: skip
+
+
+def as_flag(value):
+    return [str(one) for one in (value if isinstance(value, list | tuple) else [value])]
+
+
 @pytest.mark.slow
 def test_each_flag_reaches_what_is_stored():
-    Path("chat.jinja").write_text((checkpoint() / "chat_template.jinja").read_text() + "{{ 'a' if enable_thinking }}")
+    template = (checkpoint() / "chat_template.jinja").read_text() + "{{ 'a' if enable_thinking }}"
+    Path("chat.jinja").write_text(template)
     chats = [
         [{"role": "user", "content": word}, {"role": "assistant", "content": word * 2}]
         for word in ("hi", "cab", "big", "ok", "lemon")
     ]
     write_rows(Path("rows.jsonl"), [{"messages": chat} for chat in chats])
     common = "--target", str(checkpoint()), "--dtype", "float32"
-    assert main(["corpus", *common, *flags(CORPUS), "--out", "corpus"]) == 0
-    assert main(["corpus", *common, "--prompts", "rows.jsonl", "--drafter", "ngram", "--nodes", "4", "--out", "b"]) == 0
-    assert main(["train", *common, *flags(TRAIN), *flags(ARCH, "arch."), "--out", "head"]) == 0
+    with (
+        mock.patch("jspec.workflows.corpus_options.build_corpus", wraps=jspec.build_corpus) as write,
+        mock.patch("jspec.cli.train.train", wraps=jspec.train) as train,
+        mock.patch.object(jspec.Corpus, "mix", wraps=jspec.Corpus.mix) as mix,
+        mock.patch("jspec.workflows.options.requested_settings", wraps=requested_settings) as asked,
+    ):
+        assert main(["corpus", *common, *flags(CORPUS), "--out", "corpus"]) == 0
+        assert main(["train", *common, *flags(TRAIN), *flags(ARCH, "arch."), "--out", "head"]) == 0
     corpus, training = (
         json.loads(Path(path).read_text())["settings"] for path in ("corpus/corpus.json", "head/training.json")
     )
-    for stored, given in ((corpus | corpus["target"], CORPUS), (training, TRAIN), (training["arch_options"], ARCH)):
-        for name in (stored.keys() & given.keys()) - {"prompts", "corpus", "chat_template", "stop"}:
-            assert str(stored[name]) == str(given[name]), name
+    written = inspect.signature(jspec.build_corpus).bind(*write.call_args.args, **write.call_args.kwargs).arguments
+    target, _, config = train.call_args.args
+    found = {
+        "corpus": corpus | corpus["target"] | {name: written[name] for name in NOT_STORED["corpus"]},
+        "train": training | {name: getattr(config, name) for name in NOT_STORED["train"]},
+        "arch": training["arch_options"],
+    }
+    found["corpus"]["generation_config"] = asked.called
+    found["train"] |= {name: target.identity()[name] for name in ("system", "chat_template", "thinking")}
+    found["train"] |= {"corpus": len(mix.call_args.args[0]), "weights": mix.call_args.args[1]}
+    expected = {
+        "corpus": CORPUS | {"chat_template": template, "shard": (0, 1)},
+        "train": TRAIN | {"chat_template": template, "corpus": 2, "weights": [2.0, 1.0]},
+        "arch": ARCH,
+    }
+    assert {part: {name: as_flag(found[part].get(name)) for name in own} for part, own in expected.items()} == {
+        part: {name: as_flag(value) for name, value in own.items()} for part, own in expected.items()
+    }
     assert (
         Path("head/checkpoints/1").is_dir()
         and any(Path("head/tensorboard").iterdir())
         and any(Path("features").iterdir())
     )
+
+
+def test_a_corpus_takes_a_drafters_flags():
+    with mock.patch("jspec.workflows.corpus_options.build_corpus") as write:
+        assert main(f"corpus --target {checkpoint()} --tokens 9 --drafter ngram --nodes 4 --out corpus".split()) == 0
+    decoder = write.call_args.kwargs["decoder"]
+    assert (type(decoder.drafter), decoder.shape.nodes) == (jspec.NgramDrafter, 4)
 
 
 @pytest.mark.parametrize("init", ["start", "shipped"])

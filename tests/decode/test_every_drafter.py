@@ -10,9 +10,19 @@ import pytest
 
 import jspec
 from jspec.cache.keys_values import KVCache
+from jspec.evaluation.audit import toy_decoder
 from jspec.evaluation.toy import greedy_outputs, next_logits
 from jspec.models.weights import cast
-from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy, row_paths, step
+from tests.support.decoding import (
+    ENDLESS,
+    decoder_for,
+    engine_for,
+    greedy,
+    outputs_and_rounds,
+    prefilled,
+    row_paths,
+    step,
+)
 from tests.support.marks import slow
 from tests.support.models import DRAFTERS, checkpoint, make_drafter, random_head, random_prompts, tiny_target
 from tests.support.paths import edit_json
@@ -40,8 +50,8 @@ def test_greedy_output_is_the_targets(name, target):
 )
 def test_at_any_tree_size(name, tree):
     """A merged drafter grows both of its parts' trees at that size."""
-    engine = engine_for(decoder_for(name).replace(shape=jspec.TreeShape(*tree)), batch_size=1)
-    assert engine.generate(PROMPTS[:1], ENDLESS)[0].token_ids == greedy(PROMPTS[0])
+    decoder = decoder_for(name).replace(shape=jspec.TreeShape(*tree))
+    assert outputs_and_rounds(decoder, PROMPTS[:1])[0] == [greedy(PROMPTS[0])]
 
 
 @pytest.mark.slow
@@ -53,22 +63,31 @@ def test_trees_that_outgrow_the_usual_scratch_run_up_to_the_context_limit(tree, 
     assert sample.token_ids == greedy(PROMPTS[0], 64 - len(PROMPTS[0])) and max(sample.rounds) > 2
 
 
-@pytest.mark.parametrize(
-    ("name", "verifier"),
-    [("eagle+ngram", "match"), *slow(("model", "rejection"), ("eagle1", "block"), ("ngram", "typical"))],
-)
-def test_the_unrolled_round_gives_the_tokens_and_rounds_of_the_one_with_loops(name, verifier, target):
-    tree = {"depth": 3, "width": 1} if verifier == "block" else {"depth": 3, "width": 4, "nodes": 12}
-    decoder = jspec.build_decoder(target, make_drafter(name, target), verifier, **tree)
-    settings = [
-        replace(ENDLESS, temperature=row / 4, top_k=row * 3, top_p=1 - row / 20, repetition_penalty=1 + row % 2 / 9)
-        for row in range(6)
-    ]
+MIXED = [
+    replace(ENDLESS, temperature=row / 4, top_k=row * 3, top_p=1 - row / 20, repetition_penalty=1 + row % 2 / 9)
+    for row in range(6)
+]
+
+
+@pytest.mark.slow
+def test_an_unrolled_engine_gives_the_tokens_and_rounds_of_one_with_loops():
+    """It is coupled. tests/verifiers/test_law.py compares the two forms of the other verifiers."""
     loops, unrolled = (
-        engine_for(decoder.replace(control_flow=form), batch_size=1).generate(PROMPTS, settings)
+        engine_for(decoder_for("eagle+ngram").replace(control_flow=form)).generate(PROMPTS, MIXED)
         for form in ("loops", "unrolled")
     )
     assert unrolled == loops and max(max(sample.rounds) for sample in loops) > 1
+
+
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "family"), [("dflash", "rejection", "llama"), *slow(("mtp", "match", "qwen3_5_text"))]
+)
+def test_an_unrolled_round_gives_the_tokens_and_rounds_of_one_with_loops(drafter, verifier, family):
+    decoder, prompts = toy_decoder(drafter, verifier, family=family), [[token % 5 for token in one] for one in PROMPTS]
+    loops, unrolled = (
+        outputs_and_rounds(decoder.replace(control_flow=form), prompts, MIXED) for form in ("loops", "unrolled")
+    )
+    assert unrolled == loops and max(map(max, loops[1])) > 2
 
 
 @every_drafter
@@ -116,10 +135,6 @@ def test_log_probabilities_are_the_targets(name, target):
     np.testing.assert_allclose(sample.logprobs, jax.nn.log_softmax(logits)[np.arange(24), sample.token_ids], atol=1e-4)
 
 
-def prefilled(decoder, prompt, chunk=7):
-    return jspec.prefill(decoder, jspec.start(decoder, [prompt], ENDLESS, 64), chunk)
-
-
 def assert_same_tree(ours, theirs):
     assert row_paths(ours) == row_paths(theirs)
     np.testing.assert_allclose(np.sort(ours.scores), np.sort(theirs.scores), atol=1e-4)
@@ -127,8 +142,8 @@ def assert_same_tree(ours, theirs):
 
 @every_drafter
 def test_the_draft_does_not_depend_on_the_prefill_chunk(name):
-    decoder, prompt = decoder_for(name), [6, 7, 8, 6, 7, 9] * 3
-    trees = [step(decoder, prefilled(decoder, prompt, chunk))[1].tree for chunk in (1, 7, 18)]
+    decoder, prompt = decoder_for(name, coupled=False), [6, 7, 8, 6, 7, 9] * 3
+    trees = [step(decoder, prefilled(decoder, [prompt], chunk=chunk))[1].tree for chunk in (1, 7, 18)]
     assert_same_tree(trees[0], trees[1])
     assert_same_tree(trees[0], trees[2])
 
@@ -141,10 +156,10 @@ def test_after_any_rounds_the_draft_is_that_of_a_fresh_prefill_and_scratch_may_h
         scratch = (jnp.arange(part.layers[0].shape[3]) >= part.length[:, None])[:, None, None, :, None]
         return part.replace(layers=tuple(jnp.where(scratch, jnp.nan, layer) for layer in part.layers))
 
-    decoder, prompt = decoder_for(name), PROMPTS[1]
-    state = prefilled(decoder, prompt)
+    decoder, prompt = decoder_for(name, coupled=False), PROMPTS[1]
+    state = prefilled(decoder, [prompt])
     while state.sequences.active[0]:
-        fresh = prefilled(decoder, prompt + state.sequences.outputs()[0][:-1])
+        fresh = prefilled(decoder, [prompt + state.sequences.outputs()[0][:-1]])
         state, info = step(decoder, jax.tree.map(poison, state, is_leaf=lambda part: isinstance(part, KVCache)))
         assert_same_tree(info.tree, step(decoder, fresh)[1].tree)
     assert state.sequences.outputs() == [greedy(prompt)]
@@ -170,8 +185,8 @@ def test_varied_requests_and_new_weights_compile_nothing(name, compilations):
 
 @every_drafter
 def test_no_weight_becomes_a_constant(name):
-    decoder = decoder_for(name)
-    text = step.lower(decoder, prefilled(decoder, PROMPTS[0])).as_text()
+    decoder = decoder_for(name, coupled=False)
+    text = step.lower(decoder, prefilled(decoder, PROMPTS[:1])).as_text()
     constants = re.findall(r'constant dense<("0x\w+"|\[.*\])>', text)
     assert max(map(len, constants), default=0) < 1000  # The smallest matrix would take 4,096.
 
@@ -192,8 +207,7 @@ def test_in_bfloat16_the_text_parts_from_plain_decoding_only_at_a_near_tie(targe
     drafter = jspec.EagleDrafter(cast(random_head(target), jnp.bfloat16))
     prompts = random_prompts(16)
     plain, fast = (
-        tokens(engine_for(jspec.build_decoder(rounded, each), batch_size=1).generate(prompts, ENDLESS))
-        for each in ("none", drafter)
+        outputs_and_rounds(jspec.build_decoder(rounded, each, coupled=False), prompts)[0] for each in ("none", drafter)
     )
     for prompt, ours, theirs in zip(prompts, fast, plain, strict=True):
         if ours != theirs:

@@ -19,7 +19,8 @@ def check(target, oracle, kernel, batch_size):
     for (depth, width, nodes), group in itertools.groupby(
         sorted(rows, key=lambda row: row["nodes"]), lambda row: (row["depth"], row["width"], row["nodes"])
     ):
-        decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes, kernel=kernel)
+        tree = {"depth": depth, "width": width, "nodes": nodes}
+        decoder = jspec.build_decoder(target, drafter, kernel=kernel, coupled=False, **tree)  # As a greedy run has it.
         engine = engine_for(decoder, batch_size=batch_size, max_length=min(160, target.max_positions), prefill_chunk=32)
         requests = [
             (row, engine.submit(row["turns"][0] if "turns" in row else row["prompt_ids"], settings, trace=True))

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,7 +23,9 @@ class Chain(jspec.Drafter):
 def test_duplicates_are_joined_and_the_likeliest_nodes_fill_the_budget():
     merged = jspec.MergedDrafter(Chain((0, 1, 2, 3), (1, 0.5, 0.4, 0.1)), Chain((0, 1, 7, 8), (1, 0.6, 0.3, 0.2)))
     state = merged.init(jspec.StateSpec(1, 8))
-    tree, _ = merged.propose(jnp.zeros((1, 2), jnp.uint32), state, jspec.TreeShape(3, 2, 5), None)
+    tree, _ = jax.jit(merged.propose, static_argnums=2)(
+        np.zeros((1, 2), np.uint32), state, jspec.TreeShape(3, 2, 5), None
+    )
     assert row_paths(tree) == {(0,), (0, 1), (0, 1, 2), (0, 1, 7), (0, 1, 7, 8)}
     np.testing.assert_allclose(np.exp(tree.scores[0]), [1, 0.8, 0.4, 0.3, 0.2], rtol=1e-5)
 

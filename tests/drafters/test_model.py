@@ -6,10 +6,8 @@ import pytest
 
 import jspec
 from jspec.evaluation.toy import greedy_outputs, next_logits
-from tests.support.decoding import ENDLESS, decoder_for, engine_for, row_paths, step
-from tests.support.models import random_head, random_prompts, tiny_target, write_model, write_tokenizer
-
-pytestmark = pytest.mark.usefixtures("one_batch_size")
+from tests.support.decoding import ENDLESS, decoder_for, outputs_and_rounds, prefilled, row_paths, step
+from tests.support.models import random_prompts, tiny_target, write_model, write_tokenizer
 
 
 def expand_and_rerank(model, context, shape):
@@ -27,32 +25,28 @@ def expand_and_rerank(model, context, shape):
 
 
 def test_trees_equal_a_slow_recomputation():
-    decoder, prompt = decoder_for("model"), [9, 8, 7, 20]
-    state = jspec.prefill(decoder, jspec.start(decoder, [prompt], ENDLESS, 64), 7)
+    decoder, prompt = decoder_for("model", coupled=False), [9, 8, 7, 20]
+    state = prefilled(decoder, [prompt])
     for _ in range(8):
         context = prompt + state.sequences.outputs()[0]
         state, info = step(decoder, state)
         assert row_paths(info.tree) == expand_and_rerank(decoder.drafter.model, context, decoder.shape)
 
 
-@pytest.mark.parametrize(("verifier", "temperature"), [("match", 0), ("rejection", 1), ("block", 1)])
-def test_the_target_drafting_for_itself_is_always_right(target, verifier, temperature):
-    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=3, width=1)
-    settings = replace(ENDLESS, max_new_tokens=25, temperature=temperature, top_k=10)
-    assert all(
-        sample.rounds == [4] * 6 for sample in engine_for(decoder, batch_size=1).generate(random_prompts(5), settings)
-    )
+@pytest.mark.parametrize("verifier", ["match", "rejection", "block"])
+def test_the_target_drafting_for_itself_is_always_right(target, verifier):
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=6, width=1)
+    cuts = [{}, {"top_k": 3}, {"top_p": 0.6}, {"top_k": 10, "top_p": 0.8}]
+    settings = [replace(ENDLESS, max_new_tokens=29, temperature=one, **cut) for one in (0, 0.3, 1, 2) for cut in cuts]
+    assert outputs_and_rounds(decoder, random_prompts(16), settings)[1] == [[7] * 4] * 16
 
 
-@pytest.mark.parametrize("verifier", ["match", "rejection"])
 @pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])
-def test_vocabularies_may_be_padded_differently(sizes, verifier):
+def test_vocabularies_may_be_padded_differently(sizes):
     target, small = (tiny_target(vocab_size=size, num_hidden_layers=1) for size in sizes)
-    engine = engine_for(jspec.build_decoder(target, jspec.ModelDrafter(small, target), verifier), batch_size=1)
-    prompts = random_prompts(3)
-    assert [sample.token_ids for sample in engine.generate(prompts, ENDLESS)] == greedy_outputs(
-        target, prompts, ENDLESS
-    )
+    for verifier in ("match", "rejection"):
+        decoder, prompts = jspec.build_decoder(target, jspec.ModelDrafter(small, target), verifier), random_prompts(3)
+        assert outputs_and_rounds(decoder, prompts)[0] == greedy_outputs(target, prompts, ENDLESS)
 
 
 def test_different_tokenizers_are_refused(target, tmp_path):
@@ -62,15 +56,17 @@ def test_different_tokenizers_are_refused(target, tmp_path):
         jspec.build_decoder(target, "model", drafter_options={"draft": str(tmp_path)})
 
 
+@jax.jit
+def proposed(decoder, state):
+    return decoder.drafter.propose(state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling)
+
+
 def test_low_confidence_ends_drafting_and_saves_the_passes(target):
-    small = tiny_target(num_hidden_layers=1, seed=1)
+    small, state = decoder_for("model").drafter.model, prefilled(decoder_for("model"), [[6, 7]])
 
     def levels_and_passes(min_confidence):
         decoder = jspec.build_decoder(target, jspec.ModelDrafter(small, target, min_confidence), depth=4, width=1)
-        state = jspec.prefill(decoder, jspec.start(decoder, [[6, 7]], ENDLESS, 64), 1)
-        tree, drafted = decoder.drafter.propose(
-            state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling
-        )
+        tree, drafted = proposed(decoder, state)
         return int(tree.valid.sum()) - 1, int((drafted.cache.keys[0] != state.drafter.cache.keys[0]).any(axis=-1).sum())
 
     assert levels_and_passes(0.0) == (4, 3)
@@ -78,12 +74,11 @@ def test_low_confidence_ends_drafting_and_saves_the_passes(target):
 
 
 def test_low_confidence_ends_a_heads_drafting_too(target):
+    head, state = decoder_for("eagle").drafter.head, prefilled(decoder_for("eagle"), [[6, 7]])
+
     def depth_drafted(min_confidence):
-        drafter = jspec.EagleDrafter(random_head(target), min_confidence)
-        decoder = jspec.build_decoder(target, drafter, depth=4, width=1)
-        state = jspec.prefill(decoder, jspec.start(decoder, [[6, 7]], ENDLESS, 64), 1)
-        tree, _ = drafter.propose(state.sequences.key, state.drafter, decoder.shape, state.sequences.sampling)
-        return int(tree.valid.sum()) - 1
+        decoder = jspec.build_decoder(target, jspec.EagleDrafter(head, min_confidence), depth=4, width=1)
+        return int(proposed(decoder, state)[0].valid.sum()) - 1
 
     assert (depth_drafted(None), depth_drafted(0.99)) == (4, 1)
     with pytest.raises(jspec.JspecError, match="below 1"):

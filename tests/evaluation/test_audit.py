@@ -1,83 +1,38 @@
+"""The audit itself. tests/verifiers/test_law.py tests the law of every pair of a drafter and a verifier."""
+
 import jax.numpy as jnp
 import pytest
 
 import jspec
-from jspec.evaluation.toy import toy_model
-from jspec.verifiers import Match, Rejection
-from tests.support.audits import short_audit
+from jspec.evaluation.audit import CHECKS
+from tests.support.audits import AlwaysFirstChild, PrunedByOwnScore, audit_only
 from tests.support.marks import slow
 
 
-# The other pairs would compile nothing that these do not. tests/drafters/test_growth.py audits block heads, and
-# a draft model under rejection.
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("drafter", "verifier", "options"),
-    [
-        ("eagle", "rejection", {}),
-        ("eagle", "block", {"arch": "eagle1"}),
-        ("ngram", "block", {}),
-        ("eagle+ngram", "rejection", {}),
-    ],
-)
-def test_every_lossless_pair_passes(drafter, verifier, options, optimised):
-    assert jspec.audit(drafter, verifier, drafter_options=options)
-
-
-class PrunedByOwnScore(jspec.ModelDrafter):
-    def __init__(self, target):
-        super().__init__(toy_model(layers=1, seed=1), target)
-
-    def propose(self, key, state, shape, sampling):
-        tree, state = super().propose(key, state, shape, sampling)
-        return tree.replace(valid=tree.valid & (tree.scores > jnp.log(0.2))), state
-
-
-class RatioTestOnBestChildren(jspec.ModelDrafter):
-    """Claims that its likeliest tokens were drawn from a uniform distribution."""
-
-    def __init__(self, target):
-        super().__init__(toy_model(layers=1, seed=1), target)
-
-    def propose(self, key, state, shape, sampling):
-        tree, state = super().propose(key, state, jspec.TreeShape(shape.depth, shape.width, shape.nodes), sampling)
-        return tree.replace(draft_probs=jnp.full((*tree.tokens.shape, 5), 0.2)), state
-
-
-class NoResidual(Rejection):
-    def verify(self, key, position, tree, target_probs):
-        node, _ = super().verify(key, position, tree, target_probs)
-        return node, jspec.draw(key, position + tree.depths()[node] + 1, target_probs(node))
-
-
-class AlwaysFirstChild(Match):
-    def verify(self, key, position, tree, target_probs):
-        node = tree.children(0).argmax()
-        return node, jspec.draw(key, position + 2, target_probs(node))
-
-
-@pytest.mark.slow
-def test_pruning_sampled_children_by_their_own_score_fails(optimised):
-    report = jspec.audit(PrunedByOwnScore, "rejection")
-    assert report.failed == ["sampled law"] and "are expected" in repr(report)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("drafter", "verifier"), [(RatioTestOnBestChildren, "rejection"), ("model", NoResidual)])
-def test_biased_rules_fail(drafter, verifier, optimised):
-    assert "sampled law" in jspec.audit(drafter, verifier).failed
-
-
-@pytest.mark.slow
-def test_a_rule_that_accepts_anything_fails():
-    assert "greedy output" in short_audit("ngram", AlwaysFirstChild).failed
+def test_a_lossless_pair_passes_every_check():
+    report = jspec.audit("mtp", "rejection")
+    assert report and len(report.checks) == len(CHECKS) - 1 and not report.distances, report
 
 
 @pytest.mark.slow
 def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target():
-    report = short_audit("model", "relaxed", samples=1536)
+    report = jspec.audit("ngram", "relaxed")
     assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
     assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
+
+
+@pytest.mark.slow
+def test_pruning_sampled_children_by_their_own_score_fails():
+    report = audit_only(["greedy output", "sampled law"], PrunedByOwnScore, "rejection")
+    assert report.failed == ["sampled law"] and "are expected" in repr(report)
+
+
+@pytest.mark.slow
+def test_a_rule_that_declares_nothing_and_accepts_anything_fails_as_one_that_should_be_exact():
+    checks = ["greedy output", "sampled law", "same text as plain decoding"]
+    report = audit_only(checks, Repeat, AlwaysFirstChild)
+    assert report.failed == checks and not report.distances and "declares itself lossy" not in repr(report)
 
 
 class Repeat(jspec.Drafter):
@@ -119,5 +74,5 @@ class ChangesDtype(Repeat):
     ],
 )
 def test_a_faulty_drafter_is_told_which_check_failed_and_why(drafter, check, why):
-    report = short_audit(drafter)
-    assert check in report.failed and why in repr(report)
+    report = audit_only([check], drafter)
+    assert report.failed == [check] and why in repr(report)

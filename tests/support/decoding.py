@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jspec
+from jspec.core.sequences import Sequences
+from jspec.decode import allocate
 from jspec.evaluation.toy import greedy_outputs
 from tests.support.models import VOCAB, make_drafter, tiny_target
 
@@ -16,15 +18,32 @@ step = jax.jit(jspec.step)
 
 
 @functools.cache
-def decoder_for(name, verifier="match"):
+def decoder_for(name, verifier="match", coupled=None):
     target = tiny_target()
     tree = {} if name == "none" else {"depth": 3, "width": 4, "nodes": 12}
-    return jspec.build_decoder(target, make_drafter(name, target), verifier, **tree)
+    return jspec.build_decoder(target, make_drafter(name, target), verifier, coupled=coupled, **tree)
 
 
 def engine_for(decoder, **config):
     decoder = decoder_for(decoder) if isinstance(decoder, str) else decoder
     return jspec.Engine(decoder, jspec.EngineConfig(**{"batch_size": 4, "prefill_chunk": 8} | config))
+
+
+def prefilled(decoder, prompts, settings=ENDLESS, chunk=7):
+    """With one `Settings`, or one for each prompt. Decoders with one target and drafter share this program."""
+    each = settings if isinstance(settings, list) else [settings] * len(prompts)
+    rows = [Sequences.of(prompt, own, 64, row, 0) for row, (prompt, own) in enumerate(zip(prompts, each, strict=True))]
+    reader = decoder.replace(verifier=None, shape=jspec.TreeShape(1, 1, 2), control_flow="loops")
+    return jspec.prefill(reader, allocate(reader, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)), chunk)
+
+
+def outputs_and_rounds(decoder, prompts, settings=ENDLESS):
+    """Each row's new tokens, and the number that each of its rounds emitted. It compiles less than an engine."""
+    state, counts = prefilled(decoder, prompts, settings), []
+    while not counts or counts[-1].any():
+        state, info = step(decoder, state)
+        counts.append(np.asarray(info.emitted.count))
+    return state.sequences.outputs(), [row[row > 0].tolist() for row in np.transpose(counts)]
 
 
 def greedy(prompt, count=24):
@@ -42,7 +61,7 @@ def paths(tokens, parents, valid=None):
 
 
 def row_paths(tree, row=0):
-    return paths(*(np.asarray(part[row]) for part in (tree.tokens, tree.parents, tree.valid)))
+    return paths(*(np.asarray(part)[row] for part in (tree.tokens, tree.parents, tree.valid)))
 
 
 class Scripted(jspec.Drafter):
@@ -66,6 +85,14 @@ class Scripted(jspec.Drafter):
         tokens = (self.text[state[0][:, None] + depth] + offset) % VOCAB
         parents = jnp.broadcast_to(np.where(nodes, (depth - 1) * shape.width, -1), tokens.shape)
         return jspec.Tree(tokens, parents, jnp.ones(tokens.shape, bool), jnp.zeros(tokens.shape)), state
+
+
+class RewardsDepth(jspec.Growth):
+    """A child would outrank its parent. It also rules out the token 0."""
+
+    def priority(self, candidates, shape):
+        step = candidates.log_probs - 0.3 * candidates.ranks + 0.2 * candidates.depth
+        return jnp.where(candidates.tokens == 0, -jnp.inf, candidates.parent_priority + step)
 
 
 def scripted(text, kernel="xla"):

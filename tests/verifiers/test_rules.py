@@ -41,7 +41,7 @@ def test_accepted_tokens_in_the_block_verification_papers_example(verifier, expe
 
 def test_typical_takes_the_longest_plausible_path_and_is_marked_lossy():
     tree = jspec.Tree(jnp.array([0, 0, 1, 2, 1, 2]), jnp.array([-1, 0, 0, 1, 2, 4]), jnp.ones(6, bool), jnp.zeros(6))
-    node, _ = Typical().verify(KEYS[0], jnp.int32(0), tree, lambda _: jnp.array([0.7, 0.29, 0.01]))
+    node, _ = jax.jit(Typical().verify, static_argnums=3)(KEYS[0], 0, tree, lambda _: jnp.array([0.7, 0.29, 0.01]))
     assert node == 4 and not Typical.lossless
 
 
@@ -51,5 +51,5 @@ def test_the_penalty_counts_a_nodes_ancestors_and_never_its_siblings():
     tree = jspec.Tree(jnp.array([0, 1, 2, 1, 3]), jnp.array([-1, 0, 0, 1, 2]), jnp.ones(5, bool), jnp.zeros(5))
     logits = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
     for node, context in enumerate([[5, 0], [5, 0, 1], [5, 0, 2], [5, 0, 1, 1], [5, 0, 2, 3]]):
-        probs = NodeProbs(row, tree, jnp.asarray(logits))(node)
+        probs = jax.jit(NodeProbs.__call__)(NodeProbs(row, tree, logits), node)
         np.testing.assert_allclose(probs, exact_probs(logits[node], context, settings), atol=1e-6)
