@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -70,6 +71,14 @@ def down(row: Array, like: Array) -> Array:
 
 def load(ref: Any, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: Array) -> None:
+    """Registers to global memory. A bfloat16 tile fills half-sectors there, which JAX 0.12 refuses unless told."""
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(ref, value.astype(ref.dtype), optimized=False)
+    else:
+        ref[...] = value.astype(ref.dtype)
 
 
 def iota(like: Array, axis: int) -> Array:

@@ -67,7 +67,7 @@ class _Program:
         return lax.fori_loop(self.pipeline.first, self.pipeline.end, visit, carry)
 
     def store(self, ref: Any, result: Array) -> None:
-        self.columns(self.window(ref, self.block))[...] = result.astype(ref.dtype)
+        hopper.store(self.columns(self.window(ref, self.block)), result)
 
 
 def _forward(program: _Program, out_ref: Any, lse_ref: Any) -> None:
@@ -84,7 +84,7 @@ def _forward(program: _Program, out_ref: Any, lse_ref: Any) -> None:
 
     @pl.when(program.part == 0)
     def _() -> None:
-        program.window(lse_ref, program.block)[...] = peak + jnp.log(total)
+        hopper.store(program.window(lse_ref, program.block), peak + jnp.log(total))
 
 
 def _gradient(program: _Program, result_ref: Any, of_values: bool = False) -> None:

@@ -69,11 +69,11 @@ def _kernel(
         carry = lax.fori_loop(first, edge, partial(add_block, at_edge=False), carry)
         peak, total, out = lax.fori_loop(edge, end, partial(add_block, at_edge=True), carry)
         total = jnp.maximum(total, 1.0)  # Only an empty split weighs less than its own peak.
-        out_ref[split, row, head, own_rows, own_columns] = (out / across(total, out)).astype(out_ref.dtype)
+        hopper.store(out_ref.at[split, row, head, own_rows, own_columns], out / across(total, out))
 
         @pl.when(part == 0)
         def _() -> None:
-            log_total_ref[split, row, head, own_rows] = peak + jnp.log2(total)
+            hopper.store(log_total_ref.at[split, row, head, own_rows], peak + jnp.log2(total))
 
 
 def launch(results: Any, division: Division, queries: Array, keys: Array, values: Array, *rest: Array) -> Any:
