@@ -41,9 +41,14 @@ def split(mesh: Mesh, shape: Sequence[int], *axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(axis if axis and size % mesh.shape[axis] == 0 else None for size, axis in pairs))
 
 
+def still_to_split(mesh: Mesh | None) -> Mesh | None:
+    """`mesh`, or None in code that is already traced for one device's part, as under `per_shard`."""
+    return None if jax.sharding.get_abstract_mesh().manual_axes else mesh
+
+
 def constrain(tree: T, mesh: Mesh | None, *axes: str | None) -> T:
     """Inside `jit`, lay every array out along `axes`."""
-    if mesh is None:
+    if mesh is None or not still_to_split(mesh):
         return tree
     shardings = jax.tree.map(lambda array: NamedSharding(mesh, split(mesh, array.shape, *axes)), tree)
     return jax.lax.with_sharding_constraint(tree, shardings)
@@ -74,12 +79,35 @@ def per_shard(
         return function
 
     def sharded(*arguments: Any) -> Any:
+        if not still_to_split(mesh):
+            return function(*arguments)
         rows, heads = split(mesh, jax.tree.leaves(arguments)[0].shape, DATA, MODEL)
         specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
         in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)
 
     return sharded
+
+
+def per_data_shard(
+    function: Callable[..., Any],
+    mesh: Mesh | None,
+    batch: int,
+    inputs: tuple[int | None, ...],
+    outputs: tuple[int, ...],
+) -> Callable[..., Any]:
+    """If `mesh` splits only rows, `function` on each device's own, so that no device talks to another.
+
+    `inputs` and `outputs` give each argument's and result's axis of rows, or None if every device holds it whole.
+    """
+    if mesh is None or not still_to_split(mesh) or mesh.shape[MODEL] > 1:
+        return function
+    (rows,) = split(mesh, (batch,), DATA)
+    in_specs, out_specs = (
+        tuple(PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, rows) for axis in axes)
+        for axes in (inputs, outputs)
+    )
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def place(tree: Any, mesh: Mesh | None, *axes: str | None) -> Any:
@@ -107,3 +135,15 @@ def to_host(tree: T) -> T:
 def on_any_host(value: int) -> int:
     """The largest of every host's `value`, so that all take the same turn. It also waits for them."""
     return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+
+
+def spans_hosts(mesh: Mesh | None) -> bool:
+    return mesh is not None and mesh.is_multi_process
+
+
+def from_first_host(data: bytes) -> bytes:
+    """The first host's `data`, on every host. All of them must call this."""
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    # JAX needs one shape from all hosts, and one that is not empty.
+    fitted = np.frombuffer(data[:size].ljust(size + 1), np.uint8)
+    return np.asarray(multihost_utils.broadcast_one_to_all(fitted), np.uint8).tobytes()[:size]

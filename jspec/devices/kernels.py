@@ -9,6 +9,7 @@ import jax
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
+from jspec.common.sharding import on_any_host, spans_hosts
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.tuning_file import read_tuning
 from jspec.models.model import Model
@@ -32,20 +33,30 @@ def why_not(kernel: Kernel, target: Model) -> str | None:
 
 
 def resolve_kernel(kernel: KernelName, target: Model, training: bool = False) -> Kernel:
-    """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check."""
+    """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check.
+
+    If the target spans several hosts, all of them must call this, and all get the same answer.
+    """
+
+    def anywhere(obstacle: str | None, elsewhere: str) -> str | None:
+        return obstacle or elsewhere if spans_hosts(target.mesh) and on_any_host(bool(obstacle)) else obstacle
+
+    def need_of(name: Kernel) -> str | None:
+        return anywhere(why_not(name, target), "a card or a JAX that another host lacks")
+
     if kernel not in get_args(KernelName):
         raise unknown("kernel", kernel, get_args(KernelName))
     if kernel != "auto":
-        need = why_not(kernel, target)
+        need = need_of(kernel)
         require(need is None, f"The kernel {kernel!r} needs {need}. Use the kernel 'auto'.")
         return kernel
     if card_generation() is None:
         return "xla"
-    candidates = [name for name in BACK_ENDS if not why_not(name, target)]
-    if "pallas" in candidates and not training and mosaic_lost(read_tuning(), target.layer_config.head_size):
+    candidates = [name for name in BACK_ENDS if not need_of(name)]
+    if "pallas" in candidates and not training and mosaic_lost(read_tuning(target.mesh), target.layer_config.head_size):
         candidates.sort(key=lambda name: name != "pallas")
     for name in candidates[:-1]:
-        failure = remembered_check(name, target, training)
+        failure = anywhere(remembered_check(name, target, training), "it did not pass its check on another host")
         if failure is None:
             return name
         warn(f"The kernel {name!r} is not used, since {failure}. `jspec doctor` checks it again.", once=True)

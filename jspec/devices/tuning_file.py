@@ -1,11 +1,15 @@
 """What `jspec tune` has found out about this device."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from jspec.common.errors import JspecError
+from jspec.common.errors import JspecError, require
+from jspec.common.sharding import from_first_host, spans_hosts
 from jspec.storage.files import Format, cache_home, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
@@ -20,14 +24,30 @@ def tuning_file() -> Path:
     return cache_home() / "tuning" / f"{digest([jax.devices()[0].device_kind, jax.__version__])}.json"
 
 
-def read_tuning() -> list[Tuned]:
+def read_tuning(mesh: Mesh | None = None) -> list[Tuned]:
+    """If `mesh` spans several hosts, the first one's, since all must compile the same programs."""
+    if not spans_hosts(mesh):
+        return _own_tuning()
+    try:
+        own: dict[str, Any] = {"rows": [asdict(one) for one in _own_tuning()], "error": None}
+    except JspecError as error:  # Raised at once, it would leave the other hosts waiting.
+        own = {"rows": [], "error": str(error)}
+    first = json.loads(from_first_host(json.dumps(own).encode()))
+    require(first["error"] is None, f"On the first host: {first['error']}")
+    return _entries(first["rows"])
+
+
+def _own_tuning() -> list[Tuned]:
     if not (path := tuning_file()).exists():
         return []
     try:
-        rows = read_json(path, FORMAT)["tuned"]
-        return [Tuned(Problem(**row["problem"]), Blocks(**row["blocks"]), row["seconds"]) for row in rows]
-    except (JspecError, KeyError, TypeError) as error:
+        return _entries(read_json(path, FORMAT)["tuned"])
+    except (JspecError, OSError, KeyError, TypeError) as error:
         raise JspecError(f"Cannot use the tuning in {path} ({error}). Delete it, and run `jspec tune`.") from None
+
+
+def _entries(rows: list[dict[str, Any]]) -> list[Tuned]:
+    return [Tuned(Problem(**row["problem"]), Blocks(**row["blocks"]), row["seconds"]) for row in rows]
 
 
 def add_tuning(entry: Tuned) -> None:
@@ -36,8 +56,8 @@ def add_tuning(entry: Tuned) -> None:
     write_json(tuning_file(), {"format_version": FORMAT.version, **about, "tuned": rows})
 
 
-def tuning_for(kernel: Kernel) -> Tuning:
-    return tuple((entry.problem, entry.blocks) for entry in read_tuning() if entry.problem.kernel == kernel)
+def tuning_for(kernel: Kernel, mesh: Mesh | None = None) -> Tuning:
+    return tuple((entry.problem, entry.blocks) for entry in read_tuning(mesh) if entry.problem.kernel == kernel)
 
 
 def tuning_digest(tuning: Tuning) -> str | None:
