@@ -64,6 +64,11 @@ def unmet_need(kernel: Kernel, head_size: int, dtype: DTypeLike, generation: int
     return back_end.missing_from_jax()
 
 
+def fastest_for(generation: int) -> Kernel:
+    """The first back end that a card can run, whatever this JAX has."""
+    return next(name for name, one in BACK_ENDS.items() if one.generations is None or generation in one.generations)
+
+
 def back_end_for(operation: Operation, kernel: Kernel) -> Kernel:
     """`kernel` if it has the operation, or else the next in order that has it and that this JAX supports."""
     names = list(BACK_ENDS)

@@ -1,12 +1,16 @@
 """Compare a back end with the references on the device at hand, in a few seconds."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.gather_path import gather_paths
@@ -14,29 +18,67 @@ from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.verdicts import Inconclusive, doubt_in
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # Of the largest output.
-Case = tuple[str, Callable[[Kernel], Any], float]  # A name, the result with a given back end, and its tolerance.
+RUNS = 3  # XLA runs a program launch by launch, then builds its CUDA graph, and then reuses it.
+Watch = Callable[[str, bool], contextlib.AbstractContextManager[None]]
 
 
-def check(kernel: Kernel, group: int, head_size: int, dtype: str, training: bool = False) -> str | None:
-    """The first fault of the kernels for decoding or for training, or None. `group` is the queries per KV head."""
-    rng = np.random.default_rng(0)
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable[..., Any]  # Of the operands, and `kernel` by name.
+    operands: tuple[Any, ...]
+    tolerance: float
 
-    def normal(*shape: int) -> jax.Array:
-        return jnp.asarray(rng.normal(size=shape), dtype)
 
-    for name, run, tolerance in (_training if training else _decoding)(normal, group, head_size, TOLERANCE[dtype]):
-        expected = jax.device_get(run("xla"))
+def check(
+    kernel: Kernel, group: int, head_size: int, dtype: str, training: bool = False,
+    options: Mapping[str, Any] | None = None, devices: Sequence[Any] = (),
+    watched: Watch = lambda *_: contextlib.nullcontext(),
+) -> str | None:  # fmt: skip
+    """The first fault of the kernels for decoding or for training, or None. `group` is the queries per KV head.
+
+    `options` are for XLA. `watched(name, is_running)` surrounds the compiling of each kernel, and then its runs.
+    Raises `Inconclusive` for a failure that is not the kernel's.
+    """
+    rng, mesh = np.random.default_rng(0), Mesh(np.array(devices or jax.local_devices()[:1]), "card")
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.normal(size=shape).astype(jnp.dtype(dtype))
+
+    for case in (_training if training else _decoding)(normal, group, head_size, TOLERANCE[dtype]):
         try:
-            found = jax.device_get(run(kernel))
+            operands = jax.device_put((np.True_, case.operands), NamedSharding(mesh, PartitionSpec()))
+            expected = jax.device_get(jax.jit(partial(case.function, kernel="xla"))(*case.operands))
         except Exception as error:  # Compilers and drivers raise many unrelated types.
-            if "RESOURCE_EXHAUSTED: Out of memory" in str(error):  # That says nothing about the kernel.
-                raise
-            return f"its {name} failed to compile or run ({type(error).__name__}: {str(error).strip()[:200]})"
-        if not all(map(partial(agree, tolerance=tolerance), jax.tree.leaves(found), jax.tree.leaves(expected))):
-            return f"its {name} disagrees with the reference"
+            raise doubt_in(repr(error)) or Inconclusive(f"the reference failed ({_in_short(error)})") from error
+        try:
+            with watched(case.name, False):
+                program = as_in_a_round(partial(case.function, kernel=kernel), expected, mesh)
+                compiled = program.lower(*operands).compile(dict(options or {}))
+            with watched(case.name, True):
+                runs = [jax.device_get(compiled(*operands)) for _ in range(RUNS)]
+        except Exception as error:
+            if doubt := doubt_in(repr(error)):
+                raise doubt from error
+            return f"its {case.name} failed to compile or run ({_in_short(error)})"
+        is_right = partial(agree, tolerance=case.tolerance)
+        if not all(jax.tree.all(jax.tree.map(is_right, found, expected)) for found in runs):
+            return f"its {case.name} disagrees with the reference"
     return None
+
+
+def as_in_a_round(function: Callable[..., Any], like: Any, mesh: Mesh) -> Any:
+    """A program that calls `function` inside a conditional, under `shard_map`. It stacks every device's results."""
+
+    def on_device(is_wanted: jax.Array, operands: Any) -> Any:
+        results = lax.cond(is_wanted, lambda: function(*operands), lambda: jax.tree.map(jnp.zeros_like, like))
+        return jax.tree.map(lambda array: array[None], results)
+
+    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(*mesh.axis_names)}
+    return jax.jit(jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs))
 
 
 def agree(found: Any, expected: Any, tolerance: float) -> bool:
@@ -44,37 +86,46 @@ def agree(found: Any, expected: Any, tolerance: float) -> bool:
     return bool(np.abs(found - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def _decoding(normal: Callable[..., jax.Array], group: int, size: int, tolerance: float) -> Iterator[Case]:
+def _in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:200]}"
+
+
+def _decoding(normal: Callable[..., np.ndarray], group: int, size: int, tolerance: float) -> Iterator[Case]:
     # One row uses a single split, and the other all of them and the cache's last slot. The rest is NaN, as it may be.
     slots = 704
     for nodes in (1, 5, 36):
-        prefix = np.array([3, slots - nodes], np.int32)
-        in_use = np.arange(slots) < prefix[:, None] + nodes
-        cache = jnp.where(in_use[:, None, None, :, None], normal(2, 1, 2, slots, size), jnp.nan)
+        prefix, cache = np.array([3, slots - nodes], np.int32), normal(2, 1, 2, slots, size)
+        cache[0, :, :, prefix[0] + nodes :] = np.nan
         mask = np.tile(np.tri(nodes, dtype=bool) & ~np.eye(nodes, k=-1, dtype=bool), (2, 1, 1))
-        queries = 2 * normal(2, nodes, group, size)
-        yield f"attention over {nodes} nodes", partial(tree_attention, queries, cache, cache, prefix, mask), tolerance
+        queries = normal(2, nodes, group, size)
+        queries += queries  # Sharper weights make a wrong mask easier to see.
+        yield Case(f"attention over {nodes} nodes", tree_attention, (queries, cache, cache, prefix, mask), tolerance)
+
+    def windowed(*operands: Any, kernel: Kernel) -> jax.Array:
+        return tree_attention(*operands[:5], kernel=kernel, window=300, sinks=operands[5])
+
     # A ring that the second row goes round, with sinks.
-    ring, sinks = normal(2, 1, 2, 384, size), normal(2, group)
-    windowed = partial(tree_attention, queries, ring, ring, np.array([3, 760], np.int32), mask, window=300, sinks=sinks)
-    yield "attention over a window", windowed, tolerance
-    grouped = normal(4, 16, 256), normal(3, 128, 256), jnp.array([2, 0, 0, 1]), jnp.int32(3)
-    yield "grouped product", partial(grouped_product, *grouped), tolerance
+    ring, prefix = normal(2, 1, 2, 384, size), np.array([3, 760], np.int32)
+    yield Case("attention over a window", windowed, (queries, ring, ring, prefix, mask, normal(2, group)), tolerance)
+    grouped = normal(4, 16, 256), normal(3, 128, 256), np.array([2, 0, 0, 1], np.int32), np.int32(3)
+    yield Case("grouped product", grouped_product, grouped, tolerance)
     path = np.array([[0, 2, 3, 7, 0], [0, 1, 2, 3, 9]], np.int32)  # Slot 2 is both read and written.
     caches = normal(2, 2, 64, size), normal(2, 2, 64, size)
-    yield "gather", partial(gather_paths, caches, np.array([0, 50], np.int32), path), 0
-    yield "gather in a ring", partial(gather_paths, caches, np.array([0, 125], np.int32), path, ring=True), 0
-    yield "top k", partial(top_log_probs, normal(1, 3, 10_000).astype(jnp.float32), 4), 1e-5
+    yield Case("gather", gather_paths, (caches, np.array([0, 50], np.int32), path), 0)
+    yield Case("gather in a ring", partial(gather_paths, ring=True), (caches, np.array([0, 125], np.int32), path), 0)
+    yield Case("top k", partial(top_log_probs, count=4), (normal(1, 3, 10_000).astype(np.float32),), 1e-5)
 
 
-def _training(normal: Callable[..., jax.Array], group: int, size: int, tolerance: float) -> Iterator[Case]:
+def _training(normal: Callable[..., np.ndarray], group: int, size: int, tolerance: float) -> Iterator[Case]:
     last = np.repeat(np.arange(100, dtype=np.int32), group)[None]
-    operands = normal(1, 1, last.size, size) * size**-0.5, normal(1, 1, 100, size), normal(1, 1, 100, size)
-    cotangents = normal(1, 1, last.size, size), normal(1, 1, last.size).astype(jnp.float32)
+    operands = normal(1, 1, last.size, size), normal(1, 1, 100, size), normal(1, 1, 100, size)
+    cotangents = normal(1, 1, last.size, size), normal(1, 1, last.size).astype(np.float32)
 
-    @partial(jax.jit, static_argnums=0)
-    def with_gradients(kernel: Kernel) -> Any:
-        results, pull_back = jax.vjp(lambda *arrays: span_attention(*arrays, last // 70 * 70, last, kernel), *operands)
+    def with_gradients(operands: Any, cotangents: Any, kernel: Kernel) -> Any:
+        def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> Any:
+            return span_attention(queries * size**-0.5, keys, values, last // 70 * 70, last, kernel)
+
+        results, pull_back = jax.vjp(attend, *operands)
         return results, pull_back(cotangents)
 
-    yield "training attention", with_gradients, tolerance
+    yield Case("training attention", with_gradients, (operands, cotangents), tolerance)

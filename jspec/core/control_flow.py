@@ -1,4 +1,4 @@
-"""The two forms of a round's loops, which give the same tokens and rounds.
+"""The two forms of a round's loops, which give the same tokens and rounds up to rounding.
 
 "loops" end as soon as they can, which suits a CPU. A GPU must stop and ask the host at every test of such a loop, so
 "unrolled" does a fixed amount of work instead, and XLA can capture the whole round in a CUDA graph.

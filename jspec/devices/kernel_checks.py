@@ -1,5 +1,7 @@
-"""Check a back end once on each card, and remember the result."""
+"""Check a back end once on each card, and remember what is a fact about the kernel and the driver."""
 
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,54 +11,73 @@ from jax.extend.backend import get_backend
 import pallas_kernels
 from jspec.common.console import say
 from jspec.common.errors import JspecError
+from jspec.common.versions import version_of
+from jspec.decode import GPU_OPTIONS
+from jspec.devices.driver import driver_version
 from jspec.models.model import Model
 from jspec.storage.files import Format, cache_home, locked, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
+from pallas_kernels.isolated_check import check_in_subprocess
 from pallas_kernels.self_check import check
+from pallas_kernels.verdicts import Inconclusive, NoRoom
 
 FORMAT = Format(1)
-_CRASHED = "the process died while checking it"
+_MOST_CARDS = 2  # Enough to show that a kernel loads on a card other than the first.
+_in_this_process: dict[Path, str | None] = {}  # Also holds what may not be stored, so that no check runs twice.
 
 
 def remembered_check(kernel: Kernel, target: Model, training: bool = False, again: bool = False) -> str | None:
     """Why a back end cannot be trusted with this target on this card, or None if it can."""
     layer = target.layer_config
+    cards = (target.mesh.local_devices if target.mesh else jax.local_devices()[:1])[:_MOST_CARDS]
     problem: dict[str, Any] = {
         "kernel": kernel,
         "group": layer.heads // layer.kv_heads,
         "head_size": layer.head_size,
         "dtype": target.dtype.name,
         "training": training,
+        "options": {} if training else GPU_OPTIONS["unrolled"],
     }
-    about = problem | _software_and_card()
+    about = problem | _software_and_cards(cards)
     path = cache_home() / "kernel-checks" / f"{digest(about)}.json"
-
-    def remember(failure: str | None) -> str | None:
-        write_json(path, {"format_version": FORMAT.version, **about, "failure": failure})
-        return failure
-
-    with locked(path.parent, wait=True):
-        try:
-            if not again:
-                return read_json(path, FORMAT)["failure"]
-        except (JspecError, KeyError):  # Not checked yet, or damaged.
-            pass
-        say(f"Checking the kernel {kernel!r} against the reference on this device.")
-        remember(_CRASHED)  # A faulty kernel can abort the process. The next one then knows not to use it.
-        try:
-            return remember(check(**problem))
-        except BaseException:
-            path.unlink()
-            raise
+    if again or path not in _in_this_process:
+        with locked(path.parent, wait=True):
+            _in_this_process[path] = _stored_or_new(path, about, problem, cards, again)
+    return _in_this_process[path]
 
 
-def _software_and_card() -> dict[str, str]:
+def _stored_or_new(path: Path, about: dict[str, Any], problem: dict[str, Any], cards: Any, again: bool) -> str | None:
+    if not again:
+        with contextlib.suppress(JspecError, KeyError):  # Not checked yet, or damaged.
+            return read_json(path, FORMAT)["failure"]
+    say(f"Checking the kernel {problem['kernel']!r} against the reference on this device.")
+    try:
+        failure = _check(problem, cards)
+    except Inconclusive as doubt:
+        return f"its check could not be completed ({doubt})"
+    if about["driver"]:  # Otherwise a new driver would go unnoticed.
+        write_json(path, FORMAT.header(**about, failure=failure))
+    return failure
+
+
+def _check(problem: dict[str, Any], cards: Any) -> str | None:
+    try:
+        ids = [card.local_hardware_id for card in cards]
+        return check_in_subprocess(problem | {"platform": cards[0].platform}, ids)
+    except NoRoom as reason:  # As on a cluster whose cards take one process each.
+        say(f"The card has no room for a second process ({reason}), so the check runs in this one.")
+        return check(**problem, devices=cards)
+
+
+def _software_and_cards(cards: Any) -> dict[str, Any]:
     """A change to any of these calls for a new check."""
     sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
     return {
-        "device": jax.local_devices()[0].device_kind,
+        "cards": [card.device_kind for card in cards],
+        "driver": driver_version(),
         "platform": get_backend().platform_version,
-        "jax": jax.__version__,
+        "jax": [jax.__version__, version_of("jaxlib")],
+        "flags": os.environ.get("XLA_FLAGS"),
         "source": digest([source.read_bytes().hex() for source in sources]),
     }

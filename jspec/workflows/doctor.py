@@ -12,6 +12,7 @@ from jspec.build import build_decoder
 from jspec.common.versions import version_of
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
+from jspec.devices.driver import driver_version
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import card_generation, resolve_kernel, why_not
 from jspec.drafters.eagle import EagleDrafter
@@ -22,7 +23,7 @@ from jspec.models.loading import DTypeName, load_target, resolve_dtype
 from jspec.models.model import Model
 from jspec.models.weights import cast
 from jspec.storage.files import readable_size
-from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for
+from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for, fastest_for
 
 FAILED = "FAILED"
 _PACKAGES = ("jspec", "jax", "jaxlib", "flax", "optax", "transformers", "tokenizers", "huggingface_hub")
@@ -45,6 +46,7 @@ def examine(options: DoctorOptions) -> Iterator[tuple[str, str]]:
     yield "system", f"{platform.platform()}, Python {platform.python_version()}"
     yield "versions", ", ".join(f"{name} {version_of(name)}" for name in _PACKAGES)
     yield "device", _describe_device()
+    yield "install", describe_install()
     if options.target is None:
         target = random_target(_SMALL_MODEL, resolve_dtype(options.dtype))
     else:
@@ -67,7 +69,25 @@ def _describe_device() -> str:
     device = jax.local_devices()[0]
     memory = (device.memory_stats() or {}).get("bytes_limit")
     details = [f"{jax.device_count()} x {device.device_kind}", " ".join(get_backend().platform_version.split())]
+    details += [f"NVIDIA driver {driver_version()}"] if driver_version() else []
     return ", ".join(dict.fromkeys(details + ([f"{readable_size(memory)} for JAX"] if memory else [])))
+
+
+def describe_install() -> str:
+    """Whether this JAX can use the machine's card at its best, and if not, what to do."""
+    generation = card_generation()
+    if generation is None and driver_version():
+        return (
+            "JAX does not use this machine's NVIDIA GPU. Unless JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides it, JAX "
+            "lacks its CUDA plug-in: in jspec's folder, run `pip install -e '.[cuda12]'`."
+        )
+    fastest = "xla" if generation is None else fastest_for(generation)
+    if need := BACK_ENDS[fastest].missing_from_jax():
+        return (
+            f"lacks {fastest!r}, the fastest back end for this card, which needs {need}. With Python 3.12 or newer, "
+            "install into a new environment: in jspec's folder, delete .venv and run `make install PYTHON=python3.12`."
+        )
+    return f"has {fastest!r}, the fastest back end for this device"
 
 
 def _checks(target: Model) -> Iterator[tuple[str, str]]:

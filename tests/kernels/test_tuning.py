@@ -5,15 +5,15 @@ from flax import nnx
 
 import jspec
 from jspec.build import describe
-from jspec.devices import kernel_checks, kernels
+from jspec.devices import kernels
 from jspec.devices.tuning_file import add_tuning, read_tuning, tuning_file
 from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels
-from pallas_kernels import self_check
-from pallas_kernels.tree_attention import tree_attention, tuning
+from pallas_kernels.tree_attention import tuning
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
 from pallas_kernels.tree_attention.tuning import Tuned, Workload
+from tests.support.kernels import described_target
 
 TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=4, slots=1024)
 
@@ -68,36 +68,8 @@ def test_auto_takes_mosaic_unless_tuning_found_it_wrong_or_slower(mosaic_seconds
     for slots, seconds in zip((1024, 2048), mosaic_seconds, strict=False):
         add_tuning(Tuned(replace(TRITON, slots=slots), Blocks(16, 64, 1, 2), 1.0))
         add_tuning(Tuned(replace(TRITON, slots=slots, kernel="mosaic"), Blocks(64, 64, 1, 2), seconds))
-    monkeypatch.setattr(kernel_checks, "check", lambda **_: None)
-    assert kernels.resolve_kernel("auto", small_target("bfloat16")) == chosen
-
-
-@pytest.mark.usefixtures("on_a_card")
-def test_auto_checks_once_and_falls_back_with_a_notice(monkeypatch, capsys):
-    def check(kernel, **_):
-        checked.append(kernel)
-        return "its gather disagrees" if kernel == "mosaic" else None
-
-    checked, target = [], small_target("bfloat16")
-    monkeypatch.setattr(kernel_checks, "check", check)
-    assert [kernels.resolve_kernel("auto", target) for _ in range(2)] == ["pallas"] * 2
-    assert checked == ["mosaic", "pallas"]
-    assert "'mosaic' is not used, since its gather disagrees" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_the_check_passes_the_real_kernels(training):
-    assert self_check.check("pallas", 2, 64, "float32", training) is None
-
-
-@pytest.mark.parametrize(("fault", "words"), [(lambda x: 1.01 * x, "disagrees"), (int, "failed to")])
-def test_the_check_catches_a_kernel_that_is_wrong_or_does_not_run(fault, words, monkeypatch):
-    def attention(*operands):
-        right = tree_attention(*operands[:-1])
-        return right if operands[-1] == "xla" else fault(right)
-
-    monkeypatch.setattr(self_check, "tree_attention", attention)
-    assert words in self_check.check("pallas", 2, 64, "float32")
+    monkeypatch.setattr(kernels, "remembered_check", lambda *_: None)
+    assert kernels.resolve_kernel("auto", described_target()) == chosen
 
 
 def test_a_kernel_that_cannot_run_says_what_it_needs():
