@@ -8,7 +8,8 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
@@ -19,8 +20,10 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from jspec.common.console import warn
 from jspec.common.pytrees import Notes
-from jspec.storage.identity import Fields, digest, later_option, options_of
+from jspec.storage.identity import Fields, digest, later_facts, later_option, options_of
+from jspec.storage.pickle_hash import pickle_hash
 
 _OWN_PACKAGES = ("jspec", "pallas_kernels")
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
@@ -38,21 +41,46 @@ def checksum(array: jax.Array) -> jax.Array:
 
 
 def fingerprint(*values: Any) -> Fields:
-    """The state of some objects, and a hash of all the user's code that they can reach. None if there is none."""
-    walk = _Walk()
-    state = [walk.plain(value) for value in values]
-    code = digest(sorted(walk.code)) if walk.code else None
-    return Fields({"state": state[0] if len(state) == 1 else state, "code": code})
+    """The `state` of some objects, and a hash of all the user's `code` that they can reach, or None if there is none.
+
+    `state` names a library's object only by its class. If there are any, `library_objects` has their hashes.
+    """
+    return _Walk().fingerprint(*values)
+
+
+def own_parts(module: nnx.Module, without: Collection[str]) -> Fields | None:
+    """The user's code in a module, and the attributes of its parts other than weights. None if it is all jspec's."""
+    walk, parts = _Walk(_package(type(module))), {}
+    for path, part in nnx.iter_modules(module):
+        is_built_in = _package(type(part)) in _OWN_PACKAGES
+        attributes = {
+            name: value
+            for name, value in vars(part).items()
+            if not (name in without or name.startswith("_pytree__") or isinstance(value, nnx.Module | nnx.Variable))
+            and (not is_built_in or (inspect.isfunction(value) and walk.is_users(value)))
+        }
+        if attributes or not is_built_in:
+            parts[".".join(map(str, path))] = [type(part), attributes]
+    found = walk.fingerprint(parts)
+    return Fields({"code": found["code"], "attributes": digest(found.without("code"))}) if found["code"] else None
 
 
 class _Walk:
     """An object with its own `describe` is asked. Of any other of the user's, every attribute counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *users_packages: str, inside: Collection[int] = ()) -> None:
         self.code: set[str] = set()
-        self._open: set[int] = set()  # The objects on the way here, since they may refer to each other.
+        self._library_objects: dict[str, list[str]] = {}  # Their hashes, by class.
+        self._open = set(inside)  # The objects on the way here, since they may refer to each other.
         self._seen_code: set[Any] = set()
-        self._users_packages: set[str] = set()
+        self._users_packages = set(users_packages)
+
+    def fingerprint(self, *values: Any) -> Fields:
+        state = [self.plain(value) for value in values]
+        code = digest(sorted(self.code)) if self.code else None
+        found = Fields({"state": state[0] if len(state) == 1 else state, "code": code})
+        hashes = {name: digest(each) for name, each in self._library_objects.items()}
+        return found | later_facts(library_objects=hashes) if hashes else found
 
     def plain(self, value: Any) -> Any:
         if value is None or isinstance(value, bool | int | str):
@@ -74,8 +102,13 @@ class _Walk:
         if isinstance(value, Mapping):
             return _short({str(key): self.plain(item) for key, item in value.items()})
         if isinstance(value, list | tuple | set | frozenset):
+            before = {name: len(hashes) for name, hashes in self._library_objects.items()}
             items = [self.plain(item) for item in value]
-            return _short(items if isinstance(value, list | tuple) else sorted(items, key=digest))
+            if isinstance(value, list | tuple):
+                return _short(items)
+            for name, hashes in self._library_objects.items():  # A set has another order in each process.
+                hashes[before.get(name, 0) :] = sorted(hashes[before.get(name, 0) :])
+            return _short(sorted(items, key=digest))
         if isinstance(value, functools.partial):
             return self.plain([value.func, value.args, value.keywords])
         if inspect.ismethod(value):
@@ -83,16 +116,40 @@ class _Walk:
         if isinstance(value, ModuleType):
             return value.__name__
         if inspect.isclass(value) or inspect.isfunction(value) or hasattr(value, "__wrapped__"):
-            self._add_code(inspect.unwrap(value))
+            self._add_code(definition := inspect.unwrap(value))
+            if (
+                inspect.isfunction(definition)
+                and "<locals>" in definition.__qualname__
+                and self._is_library(definition)
+            ):
+                # Such as an optax schedule, which holds its options in its closure.
+                self._add_library_object(
+                    definition.__name__, [cell.cell_contents for cell in definition.__closure__ or ()]
+                )
             return getattr(value, "__name__", None)
         return self._object(value)
+
+    def _add_library_object(self, name: str, value: Any) -> None:
+        # In another walk, so that code inside the object counts as part of the object.
+        found = pickle_hash(value, lambda part: _Walk(inside=self._open).fingerprint(part))
+        if found is None:
+            warn(
+                f"Your code holds a {name} that cannot be pickled, so jspec cannot tell whether it has changed, and "
+                "will not reuse or resume this run. Hold its data in arrays, or give your drafter a `describe`.",
+                once=True,
+            )
+        self._library_objects.setdefault(name, []).append(found or uuid.uuid4().hex)
 
     def _array(self, array: Any) -> Any:
         if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         if not isinstance(array, np.ndarray | jax.Array):
             return self.plain(array)
-        return self.plain(array.tolist()) if array.dtype.kind in "OSU" else digest([array.shape, int(checksum(array))])
+        if array.dtype.kind in "OSUmM" or array.dtype.names:
+            return self.plain(array.tolist())
+        if array.dtype.kind == "c" or (array.dtype.kind in "iu" and array.itemsize == 8 and (array >> 32).any()):
+            self._add_library_object("ndarray", np.asarray(array).tobytes())  # A checksum sees 32 bits of each value.
+        return digest([array.shape, int(checksum(array))])
 
     def _object(self, value: Any) -> Any:
         cls = type(value)
@@ -101,15 +158,20 @@ class _Walk:
             self._users_packages.add(_package(cls))
         self._add_code(cls)
         # A built-in `describe` knows nothing of what a user's subclass adds.
-        describes = hasattr(value, "describe") and (
-            own or (hasattr(value, "propose") and _package(cls.describe) not in _OWN_PACKAGES)
+        describes = hasattr(cls, "describe") and (
+            own or (hasattr(cls, "propose") and _package(cls.describe) not in _OWN_PACKAGES)
         )
         if describes:
             return self.plain(Fields({"class": cls.__name__}) | value.describe() | _growth_of(value))
         if dataclasses.is_dataclass(cls) and own:
             return self.plain(options_of(value))
-        if not (own or self._is_users(cls) or isinstance(value, nnx.Module | SimpleNamespace)):
+        if self._is_library(cls) and not isinstance(value, nnx.Module | SimpleNamespace):
+            self._add_library_object(cls.__name__, value)
             return cls.__name__
+        if self.is_users(cls) and inspect.isbuiltin(cls.__new__) and cls.__new__ is not object.__new__:
+            self._add_library_object(
+                cls.__name__, value
+            )  # A class that is written in C has state beside its attributes.
         slots = [name for base in cls.__mro__ for name in getattr(base, "__slots__", ()) if hasattr(value, name)]
         attributes = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
         found = {
@@ -117,7 +179,10 @@ class _Walk:
         }
         return {"class": cls.__name__} | ({"attributes": digest(found)} if isinstance(value, nnx.Module) else found)
 
-    def _is_users(self, definition: Any) -> bool:
+    def _is_library(self, definition: Any) -> bool:
+        return _package(definition) not in _OWN_PACKAGES and not self.is_users(definition)
+
+    def is_users(self, definition: Any) -> bool:
         package, path = _package(definition), _file(definition) or ""
         if package in _OWN_PACKAGES or (package in sys.stdlib_module_names and package != "__main__"):
             return False
@@ -125,7 +190,7 @@ class _Walk:
 
     def _add_code(self, definition: Any) -> None:
         """Hash the files of a user's class or function, and follow the names that its code uses."""
-        if id(definition) in self._seen_code or not self._is_users(definition):
+        if id(definition) in self._seen_code or not self.is_users(definition):
             return
         self._seen_code.add(id(definition))
         self._add_file(_file(definition))
@@ -148,7 +213,7 @@ class _Walk:
         names = {name for block in blocks for name in block.co_names}
         for name in sorted(names & function.__globals__.keys()):
             self._add_value(name, value := function.__globals__[name])
-            if isinstance(value, ModuleType) and self._is_users(value):
+            if isinstance(value, ModuleType) and self.is_users(value):
                 self._add_file(_file(value))
                 for attribute in sorted(names & vars(value).keys()):
                     self._add_value(attribute, vars(value)[attribute])
