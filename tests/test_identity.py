@@ -1,23 +1,35 @@
 """A folder never gives the results of another run, and never refuses its own."""
 
+import collections
 import dataclasses
+import datetime
+import fractions
 import importlib
 import json
+import math
 import re
 import shutil
 import sys
+import threading
 from pathlib import Path
 
+import numpy as np
+import optax
+import pyarrow
 import pytest
 import safetensors.numpy
+import scipy.sparse
+from flax import nnx
 
 import jspec
 from jspec.build import describe
 from jspec.cli import main
 from jspec.common.option_groups import flat_fields
 from jspec.heads.eagle import Eagle1
+from jspec.models.families import FAMILIES
 from jspec.storage import identity
 from jspec.storage.files import Format
+from jspec.storage.fingerprints import fingerprint
 from jspec.workflows.bench import BenchOptions
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
@@ -84,6 +96,88 @@ def test_a_plug_ins_code_counts_wherever_it_lies(target, tmp_path, monkeypatch):
         exec(code, cell := {"__name__": "a notebook"})
         assert is_new(cell["Mine"]()) == expected
     del sys.modules["mine"], sys.modules["helper"]
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+
+class Queue(collections.deque):
+    pass
+
+
+# Each makes a value from a number.
+ATTRIBUTES = {
+    "range": range,
+    "deque": lambda n: collections.deque([n]),
+    "own deque": lambda n: Queue([n]),
+    "sparse": lambda n: scipy.sparse.csr_array(n * np.eye(2)),
+    "regex": lambda n: re.compile("a" * n),
+    "fraction": lambda n: fractions.Fraction(1, n),
+    "set of fractions": lambda n: {fractions.Fraction(1, n), fractions.Fraction(1, 9)},
+    "bytearray": bytearray,
+    "date": lambda n: datetime.date(2000, 1, n),
+    "generator": np.random.default_rng,
+    "rngs": nnx.Rngs,
+    "function in C": lambda n: (math.exp, math.log)[n - 1],
+    "closure": lambda n: optax.linear_schedule(0, n, 10),
+    "wide integers": lambda n: np.array([n << 40]),
+    "table": lambda n: pyarrow.table({"a": [n]}),
+    "with a lock": lambda n: collections.deque([threading.Lock(), sys.stderr, n]),
+    "with a lambda": lambda n: collections.deque([lambda: n]),
+}
+
+
+@pytest.mark.parametrize("kind", ATTRIBUTES)
+def test_an_attribute_of_any_type_counts(kind, capsys):
+    first, same, other = (fingerprint(Holder(ATTRIBUTES[kind](n))) for n in (1, 1, 2))
+    stored = json.loads(json.dumps(first))
+    assert identity.is_same(stored, same) and not identity.is_same(stored, other)
+    assert not capsys.readouterr().err
+
+
+def test_a_run_stays_finished_if_its_jspec_knew_an_attribute_only_by_class():
+    now = fingerprint(Holder(re.compile("a")))
+    assert identity.is_same({"state": {"class": "Holder", "value": "Pattern"}, "code": now["code"]}, now)
+
+
+def test_an_attribute_that_cannot_be_hashed_is_never_taken_to_be_unchanged(capsys):
+    holder = Holder(n for n in range(3))
+    assert not identity.is_same(fingerprint(holder), fingerprint(holder))
+    assert "holds a generator that cannot be pickled" in capsys.readouterr().err
+
+
+def test_a_plug_in_that_holds_the_target_has_a_steady_identity(target):
+    assert fingerprint(Holder(target)) == fingerprint(Holder(jspec.load_target(checkpoint())))
+
+
+OWN_MODEL = """
+from jspec.models.families.llama import Llama as BuiltIn
+class Llama(BuiltIn):
+    def logits(self, hidden):
+        return 2 * super().logits(hidden)
+"""
+
+
+def test_a_users_own_model_counts_by_its_code_and_attributes(target, monkeypatch):
+    def load(code=OWN_MODEL, **options):
+        exec(code, cell := {"__name__": "a notebook"})
+        monkeypatch.setitem(FAMILIES, "llama", cell["Llama"])
+        return jspec.load_target(checkpoint(), **options)
+
+    def is_same(first, second):
+        return identity.is_same(json.loads(json.dumps(first.identity())), second.identity())
+
+    own_activation = jspec.load_target(checkpoint())
+    own_activation.layers[1].mlp.activation = lambda x: x
+    mine, with_attribute = load(), load()
+    with_attribute.banned = range(3)
+    assert is_same(mine, load(layers=False)) and not is_same(target, own_activation)
+    for other in (target, load(OWN_MODEL.replace("2 *", "3 *")), with_attribute):
+        assert not is_same(mine, other) and not is_same(other, mine)
+    earlier = mine.identity() | {"config": mine.architecture().without("own_parts")}
+    assert identity.is_same(earlier, mine.identity())
 
 
 def test_a_folder_that_holds_no_work_yet_takes_other_settings(tmp_path):
@@ -202,7 +296,12 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 
 def test_every_option_is_tried():
-    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings", "bad_rows"}  # These change no result.
+    """But for those that change no result."""
+    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {
+        "recordings",
+        "bad_rows",
+        "smaller_batches",
+    }  # No result changes.
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Recordings on disk: one plain run of the target, with its features, to replay drafters against."""
 
 import contextlib
-import shutil
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 
 from jspec.build import random_bits
 from jspec.common.console import progress, say
-from jspec.common.errors import require
+from jspec.common.errors import JspecError, require
 from jspec.core.protocols import SampleKey, Taps, Target, select_taps, taps_of
 from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
@@ -21,9 +21,10 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.features import feature_engine
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns, turn_ids
-from jspec.models.checkpoint import digest_of_files, read_weights
+from jspec.models.checkpoint import layer_checksums, read_weights, source_of_layers
 from jspec.models.model import Model
 from jspec.storage.files import (
+    LOCK_NAME,
     PathLike,
     append_line,
     cache_home,
@@ -39,7 +40,9 @@ from jspec.storage.identity import Fields, algorithms, digest, is_same, options_
 from jspec.storage.migrations.recordings import FORMAT, first_layer_text
 from jspec.storage.tensor_files import read_sound, write_checked
 
-HEADER_FILE, SAMPLES_FILE = "recording.json", "samples.jsonl"
+HEADER_FILE, SAMPLES_FILE, CHECKSUMS_FILE = "recording.json", "samples.jsonl", "checksums.json"
+_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{6}")
+_FEATURES_NAME = re.compile(r"(\.\d+\.tmp\.)?[0-9a-f]{16}\.safetensors")  # Whole, or left half written by a crash.
 
 
 def _features_file(folder: Path, key: SampleKey) -> Path:
@@ -82,46 +85,60 @@ def with_layers(target: Target) -> None:
 def recall_weights(target: Target, folder: PathLike | None) -> None:
     """A Hub commit's weights never change, so a recording of that commit spares downloading them to hash them."""
     if isinstance(target, Model) and target.origin.revision and not target.origin.has_layers:
-        for path, stored in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT):
-            same_commit = read_json(path / HEADER_FILE).get("revision") == target.origin.revision
-            if same_commit and stored["dtype"] == target.dtype.name:
-                digest_of_files(target, known=stored["weights"])
+        source = source_of_layers(target)
+        for path in sorted(recordings_folder(folder).glob(f"*/{CHECKSUMS_FILE}")):
+            with contextlib.suppress(JspecError):  # A damaged file costs only the download.
+                if (stored := read_json(path)).get("source") == source:
+                    layer_checksums(target, known=stored["layers"])
+                    return
+
+
+def _recordings_in(folder: PathLike | None) -> list[tuple[Path, dict[str, Any]]]:
+    """Each one's folder and identity. Another program's recording.json is passed over."""
+    found = stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT)
+    return [(path, stored) for path, stored in found if isinstance(stored, dict) and {"weights", "taps"} <= {*stored}]
 
 
 @contextlib.contextmanager
 def open_recording(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, folder: PathLike | None
 ) -> Iterator[Recording]:
-    """The recording for this run, made or finished first if need be, and locked while it is in use."""
+    """The recording for this run, made or finished first if need be. A finished one is only read, with no lock."""
     root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
     # A recording with more taps than this drafter needs serves just as well.
-    known = [one for one in stored_identities(root, HEADER_FILE, FORMAT) if set(taps) <= set(one[1]["taps"])]
-    own = next((one for one in known if _was_made_with(identity, *one, target, prompts)), None)
-    if own is None and folder is not None and (brought := _brought_along(identity, known, turns, taps)):
-        say(f"Using the recording {brought.folder}, which was made on {brought.device}.")
-        yield brought
-        return
-    path, recorded = (own[0], tuple(own[1]["taps"])) if own else (root / f"{digest(identity)}-{digest(taps)[:6]}", taps)
+    known = [one for one in _recordings_in(root) if set(taps) <= set(one[1]["taps"])]
+    own = [one for one in known if _was_made_with(identity, *one, target, prompts)]
+    # One from another kind of device has that device's text, so it is used only whole, and is never added to.
+    anywhere = identity.without("device", "kernel", "batching")
+    brought = [one for one in known if one[1]["device"] != identity["device"] and _is_same(one[1], anywhere)]
+    for path, stored in own or (brought if folder is not None else ()):
+        if len(samples := _sound_samples(path, has_features=bool(stored["taps"]))) == turns:
+            if not own:
+                say(f"Using the recording {path}, which was made on {stored['device']}.")
+            yield Recording(path, samples, tuple(stored["taps"]), taps, stored["device"])
+            return
+    path = own[0][0] if own else root / f"{digest(identity)}-{digest(taps)[:6]}"
+    recorded = tuple(own[0][1]["taps"]) if own else taps
     with locked(path, wait=True):
-        notes = {"target": target.origin.name, "revision": target.origin.revision, "turns": turns}
-        header = {"format_version": FORMAT.version, "settings": identity | {"taps": recorded}}
-        write_json(path / HEADER_FILE, header | notes)
+        header = FORMAT.header(settings=identity | {"taps": recorded}, target=target.origin.name, turns=turns)
+        write_json(path / HEADER_FILE, header)
+        if isinstance(target, Model) and target.origin.revision:
+            write_json(path / CHECKSUMS_FILE, {"source": source_of_layers(target), "layers": layer_checksums(target)})
         samples = _sound_samples(path, has_features=bool(recorded))
+        if damaged := len(_sound_samples(path, has_features=False)) - len(samples):
+            say(f"The features of {damaged} turns in {path} are missing or damaged, and are made again.")
         write_lines(path / SAMPLES_FILE, (sample.to_json() for sample in samples.values()))
         if len(samples) < turns:
             _record(path, decoder, recorded, prompts, settings, config, samples)
         yield Recording(path, samples, recorded, taps, identity["device"])
 
 
-def _brought_along(identity: Fields, known: Sequence[tuple[Path, Any]], turns: int, taps: Taps) -> Recording | None:
-    """A whole recording of this run from another kind of device. Its text is that device's, so it is never added to."""
-    for path, stored in known:
-        if stored["device"] != identity["device"] and is_same(stored, identity.without("device", "kernel", "batching")):
-            samples = _sound_samples(path, has_features=bool(stored["taps"]))
-            if len(samples) == turns:
-                return Recording(path, samples, tuple(stored["taps"]), taps, stored["device"])
-    return None
+def _is_same(stored: dict[str, Any], identity: Fields) -> bool:
+    """A user's own model code must have been recorded. A finished header is never rewritten, so no edit would show."""
+    configs = stored.get("config"), identity.get("config")
+    then, now = (config.get("own_parts") if isinstance(config, dict) else None for config in configs)
+    return is_same(stored, identity) and then == now
 
 
 def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig) -> Fields:
@@ -143,7 +160,7 @@ def _was_made_with(
     identity: Fields, folder: Path, stored: dict[str, Any], target: Target, prompts: Sequence[Prompt]
 ) -> bool:
     if not isinstance(stored.get("config"), str):
-        return is_same(stored, identity)
+        return _is_same(stored, identity)
     # The first release hashed the config, and recorded too little of the tokenizer. Its samples show the rest.
     same_config = stored["config"] == digest(first_layer_text(identity["config"]))
     if not (same_config and is_same(stored, identity.without("config"))):
@@ -165,9 +182,7 @@ def _sound_samples(folder: Path, has_features: bool) -> dict[SampleKey, Sample]:
     for row in read_lines(folder / SAMPLES_FILE, skip_damaged=True):
         with contextlib.suppress(TypeError):
             sample = Sample.from_json(row)
-            if has_features and sample.token_ids and _features_of(folder, sample) is None:
-                say(f"The features of prompt {sample.id!r} in {folder} are missing or damaged, and are made again.")
-            else:
+            if not (has_features and sample.token_ids and _features_of(folder, sample) is None):
                 samples[key_of(sample)] = sample
     return samples
 
@@ -200,7 +215,7 @@ def _record(
 
 def list_recordings(folder: PathLike | None = None) -> list[dict[str, Any]]:
     found = []
-    for path, _ in stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT):
+    for path, _ in _recordings_in(folder):
         header, rows = read_json(path / HEADER_FILE), path / SAMPLES_FILE
         found.append({
             "folder": path,
@@ -216,9 +231,18 @@ def list_recordings(folder: PathLike | None = None) -> list[dict[str, Any]]:
 
 def clear_recordings(folder: PathLike | None = None) -> int:
     """Delete the recordings in a folder, and nothing else. Returns how many there were."""
-    headers = sorted(recordings_folder(folder).glob(f"*/{HEADER_FILE}"))
-    for header in headers:
-        with locked(header.parent):
-            header.with_name(SAMPLES_FILE).unlink(missing_ok=True)  # First, so no row outlives its features.
-            shutil.rmtree(header.parent)
-    return len(headers)
+    with_headers = (header.parent for header in recordings_folder(folder).glob(f"*/{HEADER_FILE}"))
+    # One whose header is damaged is known by its folder's name.
+    paths = {path for path, _ in _recordings_in(folder)} | {
+        one for one in with_headers if _FOLDER_NAME.fullmatch(one.name)
+    }
+    for path in sorted(paths):
+        with locked(path):
+            features = [file for file in path.glob("features/*") if _FEATURES_NAME.fullmatch(file.name)]
+            # The rows go first, so that none outlives its features.
+            for file in (path / SAMPLES_FILE, *features, path / CHECKSUMS_FILE, path / HEADER_FILE, path / LOCK_NAME):
+                file.unlink(missing_ok=True)
+        for emptied in (path / "features", path):
+            with contextlib.suppress(OSError):  # It holds files of the user's.
+                emptied.rmdir()
+    return len(paths)

@@ -15,10 +15,7 @@ _DEFAULTS_OF = {"mimo": "qwen2"}  # Its config class comes with the checkpoint, 
 
 
 def complete_config(stored: Mapping[str, Any], name: str, rope_scaling: RopeScaling | None = None) -> dict[str, Any]:
-    require(
-        not {"draft_vocab_size", "speculators_model_type", "jspec"} & stored.keys(),
-        f"{name} is a draft head, not a language model. Use it with the drafter 'eagle'.",
-    )
+    require(not _is_a_head(stored), f"{name} is a draft head, not a language model. Use it with the drafter 'head'.")
     family = stored.get("model_type")
     require(family in FAMILIES, f"{name} has the architecture {family!r}. jspec supports: {', '.join(FAMILIES)}.")
     quantisation_of(stored, name)
@@ -28,6 +25,12 @@ def complete_config(stored: Mapping[str, Any], name: str, rope_scaling: RopeScal
         config = text | {"model_type": family, "architectures": whole.get("architectures")}
         config |= {key: whole[key] for key in ("tie_word_embeddings", "eos_token_id") if whole.get(key)}
     return config if rope_scaling is None else _with_yarn(config, rope_scaling, name)
+
+
+def _is_a_head(stored: Mapping[str, Any]) -> bool:
+    keys = {"draft_vocab_size", "speculators_model_type", "jspec", "dflash_config", "eagle_config"}
+    names = " ".join(stored.get("architectures") or ()).lower()
+    return bool(keys & stored.keys()) or any(family in names for family in ("eagle", "dflash", "dspark"))
 
 
 def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jspec.common.errors import require
 from jspec.common.sharding import MODEL
 from jspec.core.protocols import FINAL_TAP, Attend, SampleKey, Taps
 from jspec.core.settings import Settings
-from jspec.models.checkpoint import digest_of_files
+from jspec.models.checkpoint import digest_before_reading
 from jspec.models.generation_config import requested_settings
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.mtp_layout import MtpLayout
@@ -25,6 +25,7 @@ from jspec.models.origin import Origin
 from jspec.models.plans import LayerPlan
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import Stored, weights_digest
+from jspec.storage.fingerprints import own_parts
 from jspec.storage.identity import Fields, later_facts, later_option, options_of
 
 
@@ -132,7 +133,10 @@ class Model(nnx.Module):
     def architecture(self) -> Fields:
         """What the model computes with, apart from its weights."""
         sizes = {"family": type(self).__name__, "layers": len(self.layers), "max_positions": self.max_positions}
-        return options_of(self.layer_config) | sizes
+        own = own_parts(self, without=("origin", "mesh"))
+        # An earlier jspec did not record a user's own code.
+        users = later_facts(own_parts=own) if own else later_option("own_parts", None, None)
+        return options_of(self.layer_config) | sizes | users
 
     def identity(self) -> Fields:
         """What corpora, heads, recordings and results record about their target."""
@@ -140,7 +144,7 @@ class Model(nnx.Module):
         first = {
             "name": self.origin.name,
             "revision": self.origin.revision,
-            "weights": weights_digest(self) if self.origin.has_layers else digest_of_files(self),
+            "weights": weights_digest(self) if self.origin.has_layers else digest_before_reading(self),
             "tokenizer": tokenizer and tokenizer.digest,
             "chat_template": tokenizer and tokenizer.template,
             "system": tokenizer and tokenizer.system,

@@ -170,9 +170,9 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Wide))
 
 
-def weights_digest(tree: Any, read: Callable[[Any], Any] = lambda array: array) -> str:
-    """A hash of every value in a pytree. It tells runs apart; it is no signature. `read` fetches a leaf's values."""
-    return digest([(array.shape, int(checksum(read(array)))) for array in _as_stored(tree)])
+def weights_digest(tree: Any, checksum_of: Callable[[Any], Any] = checksum) -> str:
+    """A hash of every value in a pytree. It tells runs apart; it is no signature."""
+    return digest([(array.shape, int(checksum_of(array))) for array in _as_stored(tree)])
 
 
 def _as_stored(tree: Any) -> Iterator[Any]:

@@ -15,6 +15,7 @@ from tests.support.faults import interrupted
 from tests.support.models import DRAFTERS, checkpoint, random_head, tiny_target
 from tests.support.paths import edit_json
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
 PROMPTS = [
     jspec.Prompt(id, turns) for id, turns in enumerate([("hi", "ok"), ("a big cab",), ("lemon",), ("p",), ("dd",)])
@@ -79,6 +80,35 @@ def test_whatever_changes_the_text_or_features_makes_a_new_recording(tmp_path):
     assert [row["recorded"] for row in list_recordings(tmp_path)] == [6] * 5
     assert clear_recordings(tmp_path) == 5
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def files_in(folder):
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in (folder, *folder.rglob("*"))}
+
+
+def test_a_finished_recording_is_neither_written_nor_locked(tmp_path, monkeypatch):
+    expected = replay(decoder_for("eagle"), recordings=tmp_path).samples
+    for lock in tmp_path.glob("*/.lock"):
+        lock.unlink()
+    before = files_in(tmp_path)
+    monkeypatch.setattr(jspec.evaluation.recordings, "locked", None)
+    assert replay(decoder_for("eagle"), recordings=tmp_path).samples == expected
+    assert files_in(tmp_path) == before
+
+
+def test_clearing_deletes_only_the_files_of_recordings(tmp_path):
+    replay(decoder_for("eagle"), recordings=tmp_path)
+    (folder,) = tmp_path.iterdir()
+    shutil.copytree(folder, tmp_path / "renamed")
+    (shutil.copytree(folder, tmp_path / f"{'0' * 16}-000000") / "recording.json").write_text("{")
+    (tmp_path / "interview").mkdir()
+    mine = [folder / "notes.txt", folder / "features/probe.safetensors"]
+    mine += [tmp_path / "interview" / name for name in ("recording.json", "samples.jsonl")]
+    for path in mine:
+        path.write_text('{"format_version": 1, "settings": {}}')
+    assert len(list_recordings(tmp_path)) == 2 and clear_recordings(tmp_path) == 3
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == set(mine)
+    assert {path.name for path in tmp_path.iterdir()} == {folder.name, "interview"}
 
 
 def test_an_interrupted_recording_goes_on(monkeypatch, tmp_path):

@@ -1,16 +1,19 @@
+import json
+import math
 import shutil
 import subprocess
 import sys
 
-import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 
 import jspec
+from jspec.models.loading import outline_of
 from jspec.models.rope import Rope
-from jspec.models.weights import weights_digest
+from jspec.models.weights import named_variables, weights_digest
 from tests.support.families import family
 from tests.support.models import checkpoint
 from tests.support.paths import edit_json
@@ -32,7 +35,10 @@ def folder(tmp_path):
         ({"num_hidden_layers": 4}, "lacks tensors: layers.3"),
         ({"num_hidden_layers": 2}, "unknown tensors: layers.2"),
         ({"intermediate_size": 64}, r"proj.weight .* has shape \(32, 48\), but its config calls for \(32, 64\)"),
-        ({"draft_vocab_size": 8}, "is a draft head"),
+        ({"draft_vocab_size": 8}, "is a draft head, not a language model. Use it with the drafter 'head'"),
+        ({"architectures": ["DFlashDraftModel"], "dflash_config": {}}, "with the drafter 'head'"),
+        ({"architectures": ["Qwen3DSparkModel"]}, "with the drafter 'head'"),
+        ({"architectures": ["Eagle3LlamaForCausalLM"]}, "with the drafter 'head'"),
     ],
 )
 def test_a_config_that_cannot_work_is_refused_by_name(folder, changes, message, compilations):
@@ -40,6 +46,17 @@ def test_a_config_that_cannot_work_is_refused_by_name(folder, changes, message, 
     with pytest.raises(jspec.JspecError, match=message):
         jspec.load_target(folder)
     assert not compilations
+
+
+@pytest.mark.parametrize(("dtype", "advice"), [("float32", ", or set dtype to bfloat16"), ("bfloat16", "")])
+def test_a_model_that_does_not_fit_says_what_it_needs_and_what_to_change(dtype, advice, monkeypatch):
+    def no_room(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.00GiB")
+
+    monkeypatch.setattr(jax, "device_put", no_room)
+    size = {"float32": "0.1", "bfloat16": "0.0"}[dtype]
+    with pytest.raises(jspec.JspecError, match=rf"needs {size} MB on each device\. .* tensor_parallel{advice}\."):
+        jspec.load_target(checkpoint(), dtype=dtype)
 
 
 def test_truncated_weights(folder):
@@ -129,14 +146,34 @@ def test_system_prompt_template_and_thinking(folder, tmp_path):
         text(thinking=True)
 
 
+MEASURE_LOADING = """
+import sys
+sys.modules["torch"] = None
+import jspec
+
+def memory(key):
+    return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
+
+jspec.load_target(sys.argv[1], dtype=sys.argv[2], layers=False)  # What libraries take does not count.
+before = memory("VmRSS:")
+jspec.load_target(sys.argv[1], dtype=sys.argv[2])
+print(memory("VmHWM:") - before)
+"""
+
+
 @pytest.mark.slow
-def test_a_large_model_is_never_held_twice():
-    """Its file is in bfloat16, so keeping that beside the result would take 1.5 times the memory."""
-    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
-    script = (
-        f"import sys; sys.modules['torch'] = None; import jspec; jspec.load_target({name!r}, dtype='float32');"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
-    peak = 1024 * int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert peak < 1.3 * 1.711e9 * 4
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2)])
+def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
+    """400 million weights in bfloat16. Keeping the file beside the result would take 1.5 times the memory, or twice."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024} | sizes))
+    header, end = {}, 0
+    for name, variable in named_variables(outline_of(tmp_path)).items():
+        start, end = end, end + 2 * math.prod(variable.shape)
+        header[name] = {"dtype": "BF16", "shape": variable.shape, "data_offsets": (start, end)}
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)  # Zeros, which take no room on the disk.
+    command = [sys.executable, "-c", MEASURE_LOADING, tmp_path, dtype]
+    growth = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert 0.9 < growth / (end / 2 * width) < 1.3
