@@ -7,7 +7,7 @@ import tyro
 from jspec.cli.parsing import parse
 from jspec.heads.export import FormatName, export_head
 from jspec.heads.files import load_head
-from jspec.models.hub import DEFAULT_TARGET
+from jspec.heads.own_target import loading_target_of
 from jspec.models.loading import DTypeName, load_target
 
 
@@ -22,14 +22,15 @@ class Export:
     format: FormatName
     out: Path
     """A new or empty folder."""
-    target: str = DEFAULT_TARGET
-    """The model that the head drafts for."""
+    target: str | None = None
+    """The model that the head drafts for. The default is the one that it names."""
     dtype: DTypeName = "auto"
     """Of the tensors written. auto is float32 on a CPU and bfloat16 elsewhere."""
 
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Export, "export", arguments)
-    target = load_target(options.target, dtype=options.dtype, layers=False)
+    with loading_target_of(options.head, options.target) as name:
+        target = load_target(name, dtype=options.dtype, layers=False)
     export_head(load_head(options.head, target), target, options.format, options.out)
     print(options.out)

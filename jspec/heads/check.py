@@ -18,11 +18,13 @@ from jspec.heads.files import HEAD_FILES, empty_head
 from jspec.heads.formats import describe_head, format_of, specforge
 from jspec.heads.formats.shared import TAPS_KEY, HeadDescription, HeadFiles, stored_variables
 from jspec.heads.head import check_sizes
+from jspec.heads.own_target import loading_target_of
 from jspec.heads.shipped import located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
 from jspec.models.loading import outline_of
 from jspec.models.model import Model
+from jspec.models.rope import Rope
 from jspec.models.weights import Stored, check_shapes
 from jspec.storage.files import PathLike, read_json
 
@@ -36,14 +38,15 @@ class HeadCheck:
 
 
 def check_head(name: PathLike, target: str | None = None, server: Server | None = None) -> HeadCheck:
-    """`target` defaults to the one that the head's config names, and then to jspec's default."""
-    name = located(name, target or hub.DEFAULT_TARGET)
+    """`target` defaults to the one that the head names, and then to jspec's default."""
+    with loading_target_of(name, target, hub.DEFAULT_TARGET) as target:
+        model = outline_of(target)
+    name = located(name, target)
     folder, revision = hub.fetch(name, HEAD_FILES)
     config, shapes = read_json(folder / "config.json"), hub.tensor_shapes(name, folder, revision)
-    model = outline_of(target or _named_target(config))
     facts: dict[str, Any] = {"target": model.origin.name}
     try:
-        found = describe_head(files := HeadFiles(folder, config, shapes))
+        found = describe_head(files := HeadFiles(folder, config, shapes, len(model.layers)))
         facts |= {"format": format_of(files), "architecture": found.arch}
         check_sizes(files.target_sizes(model.vocab_size), model, f"The head {name}")
         if found.arch not in ARCHITECTURES:
@@ -57,11 +60,6 @@ def check_head(name: PathLike, target: str | None = None, server: Server | None 
         return HeadCheck(facts, ["jspec knows how the servers read EAGLE-3 heads only."])
     reading = _Reading(config, shapes, found, list(facts["taps"]), facts["draft vocabulary"], model)
     return HeadCheck(facts, [*_in_both(reading), *(_in_sglang if server == "sglang" else _in_vllm)(reading)])
-
-
-def _named_target(config: Mapping[str, Any]) -> str:
-    own = config.get("jspec", {}).get("target", {}).get("name")
-    return own or config.get("speculators_config", {}).get("verifier", {}).get("name_or_path") or hub.DEFAULT_TARGET
 
 
 def _built(
@@ -117,6 +115,9 @@ def _in_both(head: _Reading) -> Iterator[str]:
         yield "It always applies the final norm, and this head has none."
     if head.found.layer.head_size != (head.config.get("head_dim") or head.found.layer.head_size):
         yield f"It uses the head_dim of {head.config['head_dim']}, and jspec {head.found.layer.head_size}."
+    stated = Rope.from_json(head.config.get("transformer_layer_config") or head.config)
+    if stated.fraction != head.found.layer.rope.fraction:
+        yield "It obeys partial_rotary_factor, which the code that trains heads ignores. `jspec export` leaves it out."
     if "lm_head.weight" not in head.shapes and head.vocabulary != head.target.vocab_size:
         yield "It needs lm_head.weight for a reduced vocabulary. `jspec export` writes it."
     if any(name.startswith("later_layers.") for name in head.shapes):

@@ -48,7 +48,10 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
 
 
 def _obstacles(head: Head, target: Model, format: str) -> list[str]:
-    return [feature for feature, is_in_the_way in FORMATS[format].obstacles(head, target).items() if is_in_the_way]
+    found = FORMATS[format].obstacles(head, target)
+    if format != "mtp":  # The other tools' Llama and Qwen3 layers disagree about it.
+        found["RoPE on part of each head"] = head.layer_config.rope.fraction != 1
+    return [feature for feature, is_in_the_way in found.items() if is_in_the_way]
 
 
 def _model_card(head: Head, target: Model, format: str) -> str:
@@ -65,8 +68,11 @@ def _model_card(head: Head, target: Model, format: str) -> str:
     }
     kind = type(head).__name__.replace("BlockHead", "DFlash")
     listed = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value is not None)
+    base_model = (
+        f"base_model: {target.origin.bare_name}\n" if target.origin.revision else ""
+    )  # Only a Hub name is valid.
     return (
-        f"---\ntags:\n- speculative-decoding\n- {kind.lower()}\n---\n\n"
-        f"# {kind} draft head for `{target.origin.name}`\n\n"
+        f"---\n{base_model}tags:\n- speculative-decoding\n- {kind.lower()}\n---\n\n"
+        f"# {kind} draft head for `{target.origin.bare_name}`\n\n"
         f"{EXPORT_MARK}. It drafts for that target and generates nothing by itself.\n\n{listed}"
     )

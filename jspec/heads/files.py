@@ -1,5 +1,6 @@
 """Load and save draft heads."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.formats import describe_head
+from jspec.heads.formats.blocks import MASK_EMBEDDING_FILE
 from jspec.heads.formats.native import FORMAT_VERSION
 from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
 from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
@@ -29,11 +31,15 @@ from jspec.models.weights import (
     Stored,
     fill,
     named_variables,
+    weight_files,
     write_tensors,
 )
-from jspec.storage.files import PathLike, read_json, write_json
+from jspec.storage.files import PathLike, atomic, read_json, write_json
+from jspec.storage.identity import is_same
+from jspec.storage.migrations.training import FORMAT as TRAINING_FORMAT
 
-HEAD_FILES = ("*.json", "README.md")
+HEAD_FILES = ("*.json", "README.md", MASK_EMBEDDING_FILE)
+_TRAINING_FILE = "training.json"
 
 
 def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head:
@@ -49,11 +55,11 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     """
     name = located(name, target)
     folder, revision = hub.fetch(name, HEAD_FILES)
-    unfinished = (folder / "training.json").exists() and not (folder / "config.json").exists()
+    unfinished = (folder / _TRAINING_FILE).exists() and not (folder / "config.json").exists()
     require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
     config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
     stored = widened(stored, config, name)
-    files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()})
+    files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()}, len(target.layers))
     found = describe_head(files)
     sizes = files.target_sizes(target.vocab_size)
     require(
@@ -105,7 +111,7 @@ def empty_head(
     )
     factory = plugins.find("architecture", found.arch, ARCHITECTURES)
     head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
-    head.notes = nnx.static(Notes(found.notes, arch=factory.name, options=found.options, trained=True))
+    head.notes = nnx.static(Notes(head.notes | found.notes, arch=factory.name, options=found.options, trained=True))
     if isinstance(head.lm_head.weight, Borrowed) and is_its_own("lm_head.weight", head.lm_head.weight):
         head.lm_head = Embedding(nnx.Param(head.lm_head.weight[...]))
     size, embedding = head.layer_config.hidden_size, head.embed_tokens.weight
@@ -119,13 +125,39 @@ def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
 
     Args:
         head: The head.
-        folder: Where config.json and model.safetensors go.
+        folder: Where config.json and model.safetensors go. A head that was saved there is replaced. A folder that
+            holds a model, an export or another head's training is refused.
         compact: Store bfloat16, and leave out the output rows that are the target's.
     """
+    _require_replaceable(Path(folder), head)
+    write_head(head, Path(folder), compact)
+
+
+def _require_replaceable(folder: Path, head: Head) -> None:
+    stored = None
+    with contextlib.suppress(JspecError):
+        stored = read_json(folder / "config.json").get("jspec")
+    others = [name for name in ("config.json", *weight_files(folder)) if (folder / name).exists()]
+    require(
+        stored or not others,
+        f"{folder} holds {' and '.join(others[:2])}, which save_head did not write. Use another folder.",
+    )
+    if (folder / _TRAINING_FILE).exists():  # Its command would take this head for its own result.
+        runs = read_json(folder / _TRAINING_FILE, TRAINING_FORMAT).get("settings"), (stored or {}).get("training")
+        require(
+            "training" in head.notes and any(is_same(run, head.notes["training"]) for run in runs),
+            f"{folder} holds the training of another head. Use another folder.",
+        )
+
+
+def write_head(head: Head, folder: Path, compact: bool = False) -> None:
+    """As `save_head`, into a folder that the caller has claimed."""
     arch = head.notes.get("arch") or next((key for key, cls in ARCHITECTURES.items() if type(head) is cls), None)
     config: Any = getattr(head, "config", None)
     options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
     notes = {key: value for key, value in head.notes.items() if key not in ("trained", "corrections")}
+    if "target" in notes:  # That says more.
+        notes.pop("built_for", None)
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
     tensors = head_tensors(head, output_rows=not compact)
     if compact:
@@ -133,9 +165,10 @@ def save_head(head: Head, folder: PathLike, *, compact: bool = False) -> None:
         tensors |= {
             key: x.astype(jnp.bfloat16) for key, x in tensors.items() if x.dtype == np.float32 and key not in wide
         }
-    write_tensors(Path(folder) / WEIGHTS_FILE, tensors)
-    config = llama_config(head) | {"jspec": {"format_version": FORMAT_VERSION, **notes}}
-    write_json(Path(folder) / "config.json", config)
+    # The config is written first and put in place last, so a full disk cannot leave it beside another head's weights.
+    with atomic(folder / "config.json") as config_file:
+        write_json(config_file, llama_config(head) | {"jspec": {"format_version": FORMAT_VERSION, **notes}})
+        write_tensors(folder / WEIGHTS_FILE, tensors)
 
 
 def _read_vocabulary(tensors: dict[str, Stored], vocab_size: int, what: str) -> np.ndarray | None:

@@ -88,7 +88,7 @@ class Head(nnx.Module):
         self.vocabulary = None if vocabulary is None else Fixed(jnp.asarray(vocabulary, jnp.int32))
         self.embed_tokens = Embedding(Borrowed(target.embed_tokens.weight[...]))
         self.lm_head = Embedding(Borrowed(self.rows_of(target)))
-        self.notes = nnx.static(Notes())
+        self.notes = nnx.static(Notes(built_for=target.origin.describe()))
 
     def __repr__(self) -> str:
         weights = sum(array.size for array in jax.tree.leaves(nnx.state(self, nnx.Param)))

@@ -9,6 +9,11 @@ from jspec.common.errors import JspecError
 from jspec.models.tokenizer import Tokenizer
 
 
+def pinned_name(name: str, revision: str | None) -> str:
+    """The name under which `load_target` gives that very commit. A folder has no revision."""
+    return f"{name.partition('@')[0]}@{revision}" if revision else name
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """Where a model came from, and how it reads text. All origins are equal, so other weights compile nothing."""
@@ -29,6 +34,11 @@ class Origin:
 
     def __hash__(self) -> int:
         return 0
+
+    @property
+    def bare_name(self) -> str:
+        """Without any `@revision`."""
+        return self.name.partition("@")[0] if self.revision else self.name
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "revision": self.revision}

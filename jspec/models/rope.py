@@ -41,9 +41,11 @@ class Rope:
     def from_json(cls, config: Mapping[str, Any]) -> "Rope":
         """From a `config` of transformers 4 or 5."""
         given = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        given = {key: value for key, value in given.items() if value is not None}
+        # M-RoPE's options give an image's tokens three positions each. For text, all three are the same.
+        given = {key: value for key, value in given.items() if value is not None and not key.startswith("mrope_")}
         theta = given.pop("rope_theta", None) or config.get("rope_theta") or cls.theta
         kind = given.pop("rope_type", given.pop("type", "default"))
+        kind = "default" if kind == "mrope" else kind
         require(kind in _REQUIRED_KEYS, f"RoPE scaling {kind!r} is not supported, only {', '.join(_REQUIRED_KEYS)}.")
         if kind == "yarn":
             given.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))

@@ -1,3 +1,6 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,7 +25,7 @@ def exported(target, folder, format="dflash", **options):
 
 
 @pytest.mark.parametrize("format", ["jspec", "dflash", "speculators"])
-@pytest.mark.parametrize("options", [{"windows": (6, 0)}, {"shifted": True}, {"arch": "dspark"}])
+@pytest.mark.parametrize("options", [{"windows": (6, 6)}, {"shifted": True}, {"arch": "dspark", "windows": (6, 0)}])
 def test_a_head_comes_back_as_it_was(target, format, options, tmp_path):
     head, again = exported(target, tmp_path, format, **options), jspec.load_head(tmp_path, target)
     assert (again.taps, again.drafter_name, bool(again.confidence_head)) == (
@@ -36,18 +39,77 @@ def test_a_head_comes_back_as_it_was(target, format, options, tmp_path):
 
 
 OWN = {"mask_token_id": 5, "target_layer_ids": [1, 3, 5]}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention"] * 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({"dflash_config": OWN | {"sample_from_anchor": True}}, {"shifted": True}),
+        ({"sample_from_anchor": True, "eagle_aux_hidden_state_layer_ids": [2, 4, 6]}, {"shifted": True}),
+        ({"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": False}, {}),
+        ({"dflash_config": OWN | {"causal_head": True}}, {"causal": True}),
+        ({"dflash_config": OWN | {"causal_head": False, "output_multiplier": 1.0, "unset": None}}, {}),
+        (SLIDING | {"dflash_config": OWN | {"swa_window_size": 7}}, {"windows": (7, 7)}),
+        ({"use_swa": True, "swa_window_size": 7, "is_causal": True}, {"windows": (7, 7), "causal": True}),
+        (SLIDING | {"layer_types": ..., "max_window_layers": 1}, {"windows": (0, 9)}),
+        ({"partial_rotary_factor": 0.25, "rope_scaling": {"mrope_section": [1, 1, 0]}}, {}),
+    ],
+)
+def test_a_key_is_read_as_its_authors_read_it(target, changes, options, tmp_path):
+    head = exported(target, tmp_path, mask_token=5)
+    edit_json(tmp_path / "config.json", **changes)
+    loaded = jspec.load_head(tmp_path, target)
+    assert loaded.config == replace(head.config, confidence_with_markov=False, **options)
+    assert loaded.layer_config == head.layer_config
+
+
+def test_a_mask_embedding_in_its_own_file_is_refused(target, tmp_path):
+    exported(target, tmp_path)
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(jspec.JspecError, match=r"it uses mask_embedding\.pt"):
+        jspec.load_head(tmp_path, target)
+
+
+@pytest.mark.parametrize("windows", [(), (6, 6)])
+def test_vllm_gives_an_export_the_mask_that_it_was_trained_with(target, windows, tmp_path):
+    head = exported(target, tmp_path, "speculators", windows=windows)
+    config = json.loads((tmp_path / "config.json").read_text())
+    all_causal = not config["sliding_window_non_causal"]  # vLLM 0.36.0 applies this to every layer of a DFlash head.
+    assert [head.is_causal(layer) for layer in range(2)] == [all_causal] * 2
+
+
+def test_a_head_with_both_kinds_of_layer_goes_to_vllm_in_z_labs_layout(target, tmp_path):
+    head = exported(target, tmp_path / "out", windows=(6, 0))
+    assert jspec.load_head(tmp_path / "out", target).windows == (6, 0)
+    with pytest.raises(jspec.JspecError, match=r"mix of sliding and full layers.*Use the format dflash"):
+        jspec.export_head(head, target, "speculators", tmp_path / "refused")
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"architectures": ["DFlash2DraftModel"]}, "is a DFlash2DraftModel, a variant that jspec does not have"),
-        ({"dflash_config": OWN | {"conv_kernel_size": 2}}, "it uses conv_kernel_size"),
+        *(
+            ({"dflash_config": OWN | {key: 2}}, f"it uses dflash_config.{key} = 2")
+            for key in (
+                "conv_kernel_size",
+                "input_embedding_scale",
+                "output_multiplier",
+                "attention_value_scale",
+                "new",
+            )
+        ),
+        ({"is_neox_style": False, "output_multiplier": 2}, "it uses is_neox_style = false, output_multiplier = 2"),
+        ({"dflash_config": OWN | {"use_swa": True, "swa_window_size": 9}}, "a sliding layer that is not causal"),
+        ({"dflash_config": OWN | {"causal_head": True}, "is_causal": False}, "sets causal_head, but"),
+        (SLIDING | {"use_sliding_window": False}, "sliding layers but no window"),
         ({"dflash_config": OWN | {"projector_type": "domino"}}, "the projector 'domino'"),
         ({"markov_rank": 4, "markov_head_type": "rnn"}, "a Markov head of type 'rnn'"),
-        ({"is_causal": False, "sliding_window": 9, "layer_types": ["sliding_attention"] * 2}, "not causal"),
+        (SLIDING | {"is_causal": False}, "not causal"),
         ({"dflash_config": OWN | {"target_layer_ids": [1, 3, 7]}}, "taps the target's last layer"),
         ({"dflash_config": OWN | {"mask_token_id": 99}}, "mask token 99 is outside the vocabulary"),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}, "not its target_layer_ids plus 1"),
         ({"num_target_layers": 36}, "for a target of 36 layers"),
         ({"vocab_size": 99}, "vocabulary 99"),
     ],

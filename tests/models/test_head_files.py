@@ -1,6 +1,8 @@
+import errno
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from flax import nnx
 
 import jspec
 from jspec.cli import main
+from jspec.heads.check import check_head
 from jspec.heads.eagle import Eagle3, Eagle3Config
 from jspec.heads.formats.shared import TAPS_KEY
 from jspec.models import weights
@@ -19,6 +22,12 @@ from tests.support.decoding import ENDLESS, engine_for
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, random_prompts, tiny_target, write_model, write_tokenizer
 from tests.support.paths import edit_json
+
+# What NVIDIA's Model Optimizer writes in eagle_config, and some of what other tools leave at the top.
+NVIDIAS = dict.fromkeys(("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"), True)
+NVIDIAS |= {"use_mtp_layernorm": False, "next_layer_regular": True, "parallel_draft_step": 1}
+BOOKKEEPING = {"_name_or_path": "a", "auto_map": {}, "attention_dropout": 0.1, "eos_token_id": [1], "use_cache": True}
+BOOKKEEPING |= {"num_local_experts": 8, "target_model_type": "gemma3_text", "transformers_version": "4.28.1"}
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +87,48 @@ def test_formats_number_taps_differently(target, saved):
     assert jspec.load_head(saved, target).taps == (2, 4, 5)
     edit_json(saved / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 6]})
     assert jspec.load_head(saved, target).taps == (1, 3, 7)
+    edit_json(saved / "config.json", eagle_config=NVIDIAS | {TAPS_KEY: [4, 6, 8]})
+    assert jspec.load_head(saved, target).taps == (4, 6, 8)
+    edit_json(saved / "config.json", architectures=["Qwen3Eagle3Model"], eagle_config=..., target_layer_ids=[0, 2, 4])
+    assert jspec.load_head(saved, target).taps == (1, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "section"),
+    [
+        ("safeailab", {"arch": "eagle1"}, None),
+        ("safeailab", {}, None),
+        ("specforge", {}, None),
+        ("specforge", {}, "eagle_config"),
+        ("speculators", {}, None),
+        ("speculators", {}, "transformer_layer_config"),
+        (None, {}, None),
+    ],
+)
+def test_every_format_refuses_a_key_that_it_does_not_know(target, format, options, section, tmp_path):
+    head = random_head(target, **options)
+    jspec.export_head(head, target, format, tmp_path) if format else jspec.save_head(head, tmp_path)
+    edit_json(tmp_path / "config.json", **BOOKKEEPING)
+    jspec.load_head(tmp_path, target)
+    config = json.loads((tmp_path / "config.json").read_text())
+    edit_json(tmp_path / "config.json", **({section: config[section] | {"gain": 2}} if section else {"gain": 2}))
+    with pytest.raises(jspec.JspecError, match=f"it uses {f'{section}.' if section else ''}gain = 2"):
+        jspec.load_head(tmp_path, target)
+
+
+def test_a_known_key_is_refused_where_its_value_changes_the_drafts(target, saved):
+    edit_json(saved / "config.json", eagle_config=NVIDIAS | {"parallel_draft_step": 4})
+    with pytest.raises(jspec.JspecError, match=r"it uses eagle_config\.parallel_draft_step = 4\. If"):
+        jspec.load_head(saved, target)
+
+
+def test_rope_options_that_a_head_kept_from_its_target_change_nothing(target, tmp_path):
+    jspec.export_head(head := random_head(target), target, "speculators", tmp_path)
+    layer = json.loads((tmp_path / "config.json").read_text())["transformer_layer_config"]
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "partial_rotary_factor": 0.25}
+    edit_json(tmp_path / "config.json", transformer_layer_config=layer | {"rope_parameters": rope})
+    assert jspec.load_head(tmp_path, target).layer_config == head.layer_config
+    assert "partial_rotary_factor" in check_head(tmp_path, server="vllm").problems[0]
 
 
 def test_eagles_own_loader_is_left_to_copy_the_targets_embedding(saved):
@@ -220,6 +271,58 @@ def test_damaged_heads(target, saved, change, message):
     edit_tensors(saved, change)
     with pytest.raises(jspec.JspecError, match=message):
         jspec.load_head(saved, target)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("kind", ["model", "weights alone", "shards alone", "config alone", "export", "training"])
+def test_saving_replaces_nothing_but_a_saved_head(target, saved, kind, tmp_path):
+    folder = shutil.copytree(saved if kind == "export" else checkpoint(), tmp_path / "folder")
+    if kind in ("weights alone", "shards alone", "training"):
+        (folder / "config.json").unlink()
+    if kind == "shards alone":
+        (folder / "model.safetensors").rename(folder / "part")
+        (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part"}}')
+    if kind in ("config alone", "training"):
+        (folder / "model.safetensors").unlink()
+    if kind == "training":
+        (folder / "training.json").write_text('{"format_version": 1, "settings": {"seed": 0}}')
+    head, before = random_head(target), contents(folder)
+    with pytest.raises(jspec.JspecError, match="Use another folder"):
+        jspec.save_head(head, folder)
+    with pytest.raises(jspec.JspecError, match="Use a new folder"):
+        jspec.export_head(head, target, "safeailab", folder)
+    assert contents(folder) == before
+
+
+def test_a_saved_head_is_replaced_whole_or_not_at_all(target, tmp_path, monkeypatch):
+    def full_disk(path, *_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "notes.txt").write_text("mine")
+    jspec.save_head(random_head(target), tmp_path)
+    other, before = random_head(target, fc_norm=True), contents(tmp_path)
+    for write in ("write_text", "write_bytes"):
+        with monkeypatch.context() as patch, pytest.raises(jspec.JspecError, match="No space left"):
+            patch.setattr(Path, write, full_disk)
+            jspec.save_head(other, tmp_path)
+        assert contents(tmp_path) == before
+    jspec.save_head(other, tmp_path)
+    assert jspec.load_head(tmp_path, target).config.fc_norm and contents(tmp_path).keys() == before.keys()
+
+
+def test_export_and_check_use_the_heads_own_target(target, tmp_path, capsys):
+    def export(head, out):
+        return main(f"export {tmp_path / head} --format specforge --out {tmp_path / out}".split())
+
+    jspec.save_head(random_head(target), tmp_path / "head")
+    assert export("head", "first") == export("first", "second") == 0
+    assert f"draft head for `{target.origin.name}`" in (tmp_path / "second/README.md").read_text()
+    assert main(["check", str(tmp_path / "second")]) == 0 and f"target: {target.origin.name}" in capsys.readouterr().out
+    (tmp_path / "second/README.md").unlink()
+    assert export("second", "third") == 2 and "Give that with --target" in capsys.readouterr().err
 
 
 def test_a_head_for_another_target(saved):

@@ -11,8 +11,13 @@ import huggingface_hub
 import pytest
 
 import jspec
+from jspec.cli import main
 from jspec.models import hub as module
-from tests.support.models import checkpoint
+from jspec.models.weights import weights_digest
+from jspec.storage.identity import remembered
+from tests.support.decoding import greedy
+from tests.support.models import checkpoint, random_head, tiny_target
+from tests.support.paths import edit_json
 
 COMMIT, NAME = "a" * 40, "someone/model"
 
@@ -78,18 +83,49 @@ def test_a_cached_model_loads_when_the_hub_fails_and_says_so(hub, failing, capsy
     assert jspec.load_target(NAME).origin.revision == COMMIT and "cached commit" in capsys.readouterr().err
 
 
-def test_a_recording_spares_a_new_machine_the_layers(hub, tmp_path, monkeypatch):
-    def replay():
-        decoder = jspec.build_decoder(jspec.load_target(NAME, layers=False), "ngram")
-        return jspec.evaluate(decoder, ["hi"], jspec.Settings(max_new_tokens=8), replay=True, recordings=tmp_path / "r")
+def replay(target, recordings):
+    decoder = jspec.build_decoder(target, "ngram")
+    return jspec.evaluate(decoder, ["hi"], jspec.Settings(max_new_tokens=8), replay=True, recordings=recordings)
 
-    first = replay()
+
+@pytest.mark.usefixtures("one_batch_size")
+@pytest.mark.parametrize("layers", [True, False])
+def test_a_recording_spares_a_new_machine_the_layers(hub, layers, tmp_path, monkeypatch):
+    first = replay(jspec.load_target(NAME, layers=layers), tmp_path / "r")
     all_shards = len(list(hub.cache.rglob("*.safetensors")))
     shutil.rmtree(hub.cache)
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "new"))
-    second = replay()
+    second = replay(jspec.load_target(NAME, layers=False), tmp_path / "r")
     assert (second.samples, second.manifest["target"]) == (first.samples, first.manifest["target"])
     assert len(list(hub.cache.rglob("*.safetensors"))) < all_shards
+
+
+@pytest.mark.usefixtures("one_batch_size")
+@pytest.mark.parametrize("layers", [True, False])
+def test_weights_that_were_changed_in_memory_never_pass_for_the_commits(hub, layers, tmp_path, monkeypatch):
+    changed = jspec.load_target(NAME, layers=layers)
+    (changed.layers[0].self_attn.o_proj if layers else changed.embed_tokens).weight[...] *= -3
+    of_changed = replay(changed, tmp_path / "r")
+    assert of_changed.manifest["target"]["weights"] == weights_digest(changed)
+    edit_json(next(tmp_path.glob("r/*/recording.json")), revision=COMMIT)  # As an earlier jspec wrote it,
+    stock = jspec.load_target(NAME, layers=False)  # and as it then filled the cache.
+    inputs = [COMMIT, "float32", stock.architecture().without("own_parts"), False]
+    remembered("weights", inputs, lambda: weights_digest(changed))
+    on_this_machine = replay(stock, tmp_path / "r")
+    monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "new"))
+    for results in (on_this_machine, replay(jspec.load_target(NAME, layers=False), tmp_path / "r")):
+        assert results.manifest["target"]["weights"] == weights_digest(tiny_target())
+        (sample,) = results.samples
+        assert sample.token_ids == greedy(sample.prompt_ids)[: len(sample.token_ids)] != of_changed.samples[0].token_ids
+
+
+def test_export_and_check_take_the_commit_that_the_head_was_made_for(hub, tmp_path, capsys):
+    jspec.save_head(random_head(jspec.load_target(f"{NAME}@main")), tmp_path / "head")
+    hub.fail = {"/main": (404, "RevisionNotFound")}
+    assert main(f"export {tmp_path}/head --format speculators --out {tmp_path}/out".split()) == 0
+    card = (tmp_path / "out/README.md").read_text()
+    assert f"base_model: {NAME}\n" in card and f"`{NAME}`" in card and COMMIT in card
+    assert main(["check", str(tmp_path / "out")]) == 0 and f"target: {NAME}@{COMMIT}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

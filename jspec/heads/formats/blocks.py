@@ -5,42 +5,40 @@ from typing import Any
 
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
-from jspec.heads.formats.shared import Config, HeadDescription, HeadFiles, llama_config
+from jspec.heads.formats.keys import Keys
+from jspec.heads.formats.shared import FULL, SLIDING, Config, HeadDescription, HeadFiles, llama_config
 from jspec.heads.head import Head
 
-# Parts of tensors' names, and keys of a config, that belong to variants which are not built.
-_OTHER_TENSORS = {
-    "_conv": "DFlash2's convolutions",
-    "candidate_selector": "DFlash2's selector",
-    "gru": "Domino's GRU",
-    "experts": "experts",
-}
-_OTHER_KEYS = ("conv_kernel_size", "selector_rank", "pure_draft_prefix_len", "shift_label", "final_logit_softcapping")
+# The tensors show whether there is a confidence head.
+BLOCK_KEYS = Keys(
+    "block_size mask_token_id sample_from_anchor markov_rank markov_head_type confidence_head_with_markov",
+    "mask_token enable_confidence_head confidence_head_alpha *_anchors prefix_weight_base *loss* training_mode",
+    dict.fromkeys(("input_embedding_scale", "output_multiplier", "attention_value_scale"), (1,))
+    | dict.fromkeys(("final_logit_softcapping", "pure_draft_prefix_len", "shift_label", "attention_sink_bias"), (0,))
+    | {"attention_mode": ("gqa", "mha"), "use_aux_hidden_state": (True,)},
+)
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # vLLM takes the mask token's embedding from it.
 _TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight")
 
 
-def read_block(files: HeadFiles, own: Config, taps: list[int], shifted: bool, causal: bool | None) -> HeadDescription:
+def read_block(
+    files: HeadFiles, own: Config, taps: list[int], shifted: bool, windows: list[int], causal: bool | None
+) -> HeadDescription:
     """`own` holds the keys that only block heads have. `causal` is None where the config leaves it to each layer."""
-    layer_json = files.layer_json
-    window = layer_json.get("sliding_window") or 0
-    kinds = layer_json.get("layer_types") or ()
-    windows = [window * (kind == "sliding_attention") for kind in kinds]
     rank, markov_type = own.get("markov_rank") or 0, str(own.get("markov_head_type") or "vanilla").lower()
-    variants = {name for part, name in _OTHER_TENSORS.items() if any(part in key for key in files.shapes)}
-    variants |= {key for key in _OTHER_KEYS if own.get(key)} | {*kinds} - {"full_attention", "sliding_attention"}
-    variants |= (
-        {f"the projector {own['projector_type']!r}"} if own.get("projector_type") not in (None, "dspark") else set()
-    )
-    variants |= {f"a Markov head of type {markov_type!r}"} if rank and markov_type != "vanilla" else set()
-    variants |= {"a sliding layer that is not causal"} if any(windows) and causal is False else set()
-    require(
-        not variants, f"{files.folder} is a variant that jspec does not have: it uses {', '.join(sorted(variants))}."
-    )
+    variants = dict.fromkeys({*files.layer_types} - {FULL, SLIDING}, True) | {
+        f"the projector {own.get('projector_type')!r}": own.get("projector_type") not in (None, "dspark"),
+        f"a Markov head of type {markov_type!r}": bool(rank) and markov_type != "vanilla",
+        "a sliding layer that is not causal": any(windows) and causal is False,
+        MASK_EMBEDDING_FILE: (files.folder / MASK_EMBEDDING_FILE).exists(),
+    }
+    used = sorted(name for name, is_used in variants.items() if is_used)
+    require(not used, f"{files.folder} is a variant that jspec does not have: it uses {', '.join(used)}.")
     for key in ("block_size", "mask_token_id"):
         require(own.get(key) is not None, f"The config.json of {files.folder} has no {key}.")
     options = {
         "block_size": own["block_size"],
-        "layers": layer_json.get("num_hidden_layers", 1),
+        "layers": files.layers,
         "taps": taps or None,
         "mask_token": own["mask_token_id"],
         "windows": windows if any(windows) else [],
@@ -68,8 +66,7 @@ def qwen3_config(head: BlockHead) -> dict[str, Any]:
     config = {
         key: value for key, value in llama_config(head).items() if key not in ("draft_vocab_size", "architectures")
     }
-    sliding = {"use_sliding_window": any(head.windows)}  # Without this, transformers drops the window.
-    return {"layer_types": ["full_attention"] * head.cache_layers} | config | sliding
+    return {"layer_types": [FULL] * head.cache_layers, "use_sliding_window": False} | config
 
 
 def dspark_keys(head: BlockHead) -> dict[str, Any]:

@@ -5,13 +5,25 @@ from typing import Any
 
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
-from jspec.heads.formats.blocks import block_obstacles, dspark_keys, has_dspark_parts, qwen3_config, read_block
-from jspec.heads.formats.shared import Config, Export, HeadDescription, HeadFiles, head_tensors
+from jspec.heads.formats.blocks import (
+    BLOCK_KEYS,
+    block_obstacles,
+    dspark_keys,
+    has_dspark_parts,
+    qwen3_config,
+    read_block,
+)
+from jspec.heads.formats.keys import Keys
+from jspec.heads.formats.shared import SLIDING, TAPS_KEY, Config, Export, HeadDescription, HeadFiles, head_tensors
 from jspec.heads.head import Borrowed, Head
 from jspec.models.model import Model
 
 READERS = "z-lab's DFlash, SpecForge and SGLang"
 _IS_SHIFTED = {"DFlashDraftModel": False, "DSparkDraftModel": True, "Qwen3DSparkModel": True}
+# Each is in dflash_config, which wins, or at the top.
+_KEYS = BLOCK_KEYS | Keys(
+    "target_layer_ids num_target_layers projector_type causal causal_head use_swa swa_window_size"
+)
 
 
 def recognises(config: Config) -> bool:
@@ -29,15 +41,38 @@ def read(files: HeadFiles) -> HeadDescription:
         name in _IS_SHIFTED,
         f"{files.folder} is a {name}, a variant that jspec does not have. It reads {', '.join(_IS_SHIFTED)}.",
     )
+    files.require_known(_KEYS | Keys(f"is_causal {TAPS_KEY}"), dflash_config=_KEYS)
     taps = [layer + 1 for layer in own.get("target_layer_ids") or ()]  # These number a tap by the layer that writes it.
-    layers = config.get("num_target_layers")
+    for_vllm = config.get(TAPS_KEY) or taps
+    require(taps in ([], for_vllm), f"{files.folder} has a {TAPS_KEY} that is not its target_layer_ids plus 1.")
+    taps, layers = for_vllm, own.get("num_target_layers")
     require(
-        layers not in taps,
+        (layers or files.target_layers) not in taps,
         f"{files.folder} taps the target's last layer, which some tools read before the final norm and some after.",
     )
-    shifted = _IS_SHIFTED[name] or own.get("projector_type") == "dspark"
-    causal = next((value for value in (config.get("is_causal"), own.get("causal")) if value is not None), None)
-    return replace(read_block(files, own, taps, shifted, causal), target_layers=layers)
+    shifted = _first_set(own.get("sample_from_anchor"), _IS_SHIFTED[name] or own.get("projector_type") == "dspark")
+    return replace(read_block(files, own, taps, bool(shifted), *_attention(files, own)), target_layers=layers)
+
+
+def _attention(files: HeadFiles, own: Config) -> tuple[list[int], bool | None]:
+    """Each layer's window, and whether all layers are causal. vLLM's rules, with JetSpec's `causal_head`."""
+    causal = _first_set(files.config.get("is_causal"), own.get("causal"), own.get("causal_head") or None)
+    require(
+        causal or not own.get("causal_head"), f"{files.folder} sets causal_head, but also says that it is not causal."
+    )
+    slides = [kind == SLIDING for kind in files.layer_types]
+    if own.get("use_swa") and not any(slides):
+        slides, causal = [True] * files.layers, bool(causal)
+    window = own.get("swa_window_size") or files.window
+    require(
+        window or not any(slides),
+        f"{files.folder} has sliding layers but no window. Set sliding_window and use_sliding_window.",
+    )
+    return [window * one for one in slides], causal
+
+
+def _first_set(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from jspec.heads.eagle import Eagle1, Eagle3, default_taps
 from jspec.heads.formats import vllm
+from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.shared import (
     Config,
     Export,
@@ -28,7 +29,8 @@ def read(files: HeadFiles) -> HeadDescription:
     layer = files.layer(head_dim=None)  # EAGLE's code ignores head_dim.
     if "draft_vocab_size" in files.config or any("hidden_norm" in name for name in files.shapes):
         return vllm.read(files, layer)  # vLLM loads these too, and honours the same keys in them.
-    options = {"bias": bool(files.config.get("bias", True)), "layers": files.config.get("num_hidden_layers", 1)}
+    files.require_known(Keys("bias"))
+    options = {"bias": bool(files.config.get("bias", True)), "layers": files.layers}
     return HeadDescription("eagle1", options, layer, files.names)
 
 

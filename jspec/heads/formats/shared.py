@@ -1,5 +1,7 @@
 """What the formats have in common: a Llama-style config, and EAGLE-3's tensors."""
 
+import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,7 @@ from flax import nnx
 
 from jspec.common.errors import require
 from jspec.heads.eagle import Eagle1, Eagle3
+from jspec.heads.formats.keys import BOOKKEEPING, LAYER, Keys
 from jspec.heads.head import Borrowed, Head
 from jspec.models.fused_mlp import separate_mlps
 from jspec.models.layers import LayerConfig
@@ -19,6 +22,22 @@ from jspec.models.weights import named_variables
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 EXPORT_MARK = "Exported by jspec"  # In the model card of every export.
+FULL, SLIDING = "full_attention", "sliding_attention"
+_LAYER_SECTIONS = "transformer_layer_config", "text_config"
+# The tensors show how many taps there are, and whether fc has a bias.
+EAGLE3_KEYS = Keys(
+    f"{TAPS_KEY} use_aux_norm {' '.join(NORM_FLAGS)}",
+    "num_aux_hidden_states bias",
+    {"use_aux_hidden_state": (True,), "is_causal": (True,)},
+)
+# Mostly NVIDIA Model Optimizer's.
+EAGLE_CONFIG_KEYS = Keys(
+    f"{TAPS_KEY} norm_before_fc use_aux_hidden_state",
+    "parallel_draft_heads_num_layers",
+    dict.fromkeys(("use_input_layernorm_in_first_layer", "use_last_layernorm", "next_layer_regular"), (True,))
+    | dict.fromkeys(("use_mtp_layernorm", "eh_proj_before_attn", "return_hidden_post_norm"), (False,))
+    | {"parallel_draft_step": (1,)},
+)
 _OLD_NORM_NAMES = {"aux_norm_low.": "fc_norm.0.", "aux_norm_mid.": "fc_norm.1.", "aux_norm_high.": "fc_norm.2."}
 
 Config = Mapping[str, Any]
@@ -44,10 +63,11 @@ class HeadFiles:
     folder: Path
     config: Config
     shapes: Mapping[str, tuple[int, ...]]
+    target_layers: int | None = None  # Of the target that it is read for.
 
     @property
     def layer_json(self) -> Config:
-        return self.config.get("transformer_layer_config") or self.config.get("text_config") or self.config
+        return next(filter(None, map(self.config.get, _LAYER_SECTIONS)), self.config)
 
     @property
     def eagle_config(self) -> Config:
@@ -60,11 +80,56 @@ class HeadFiles:
     @property
     def nested_taps(self) -> list[int]:
         """`eagle_config` numbers a tap by the layer that writes it. The top-level key, like jspec, by the one that
-        reads it.
+        reads it. So does a list that holds L, as in NVIDIA's head for gpt-oss, since the last layer is L - 1.
         """
-        return [tap + 1 for tap in self.eagle_config.get(TAPS_KEY) or ()]
+        ids = list(self.eagle_config.get(TAPS_KEY) or ())
+        return ids if self.target_layers in ids else [tap + 1 for tap in ids]
+
+    @property
+    def layer_types(self) -> list[str]:
+        """Where they are not listed, as transformers' Qwen3 config fills them in."""
+        layer = self.layer_json
+        slides = layer.get("model_type") == "qwen3" and layer.get("use_sliding_window") and layer.get("sliding_window")
+        first = layer.get("max_window_layers", 28) if slides else math.inf
+        return layer.get("layer_types") or [SLIDING if index >= first else FULL for index in range(self.layers)]
+
+    @property
+    def layers(self) -> int:
+        return self.layer_json.get("num_hidden_layers", 1)
+
+    @property
+    def window(self) -> int:
+        """Of its sliding layers. A Qwen3 config can switch it off."""
+        layer = self.layer_json
+        is_off = layer.get("model_type") == "qwen3" and layer.get("use_sliding_window") is False
+        return 0 if is_off else layer.get("sliding_window") or 0
+
+    def require_known(self, own: Keys, **sections: Keys) -> None:
+        """Refuse any key but those of a layer, the format's `own`, and those of its nested `sections`."""
+        layer = next((name for name in _LAYER_SECTIONS if self.config.get(name)), None)
+        if layer is not None:
+            sections[layer] = LAYER | Keys(harmless="num_aux_hidden_states")
+        top = own | Keys(" ".join(sections)) | (BOOKKEEPING if layer else LAYER)
+        unknown = [(key, self.config[key]) for key in top.unknown_in(self.config)]
+        for name, keys in sections.items():
+            section = self.config.get(name) or {}
+            require(isinstance(section, dict), f"{name} in the config.json of {self.folder} must be an object.")
+            unknown += [(f"{name}.{key}", section[key]) for key in keys.unknown_in(section)]
+        require(
+            not unknown,
+            f"{self.folder} is a variant that jspec does not have: it uses "
+            f"{', '.join(f'{key} = {json.dumps(value):.40}' for key, value in unknown)}. "
+            "If you know that a key does not change the drafts, delete it from a copy of config.json.",
+        )
 
     def layer(self, **overrides: Any) -> LayerConfig:
+        """As the code that trains heads builds it. Unless RoPE is scaled, that code rotates the whole of each head,
+        whatever partial_rotary_factor the config has kept from its target.
+        """
+        layer = self.stated_layer(**overrides)
+        return replace(layer, rope=replace(layer.rope, fraction=1.0)) if layer.rope.kind == "default" else layer
+
+    def stated_layer(self, **overrides: Any) -> LayerConfig:
         layer = LayerConfig.from_json({**self.layer_json, **overrides})
         # A Llama layer can stand under Qwen3's config. qkv_bias is EAGLE's own key, in its heads for Qwen2.
         qk_norm = self.layer_json.get("model_type") == "qwen3" and any(".q_norm." in name for name in self.shapes)
@@ -84,6 +149,13 @@ class HeadFiles:
         )
 
 
+def card_of_export(folder: Path) -> str:
+    """The model card, if jspec exported the head in `folder`."""
+    path = folder / "README.md"
+    card = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return card if EXPORT_MARK in card else ""
+
+
 def read_eagle3(
     files: HeadFiles, taps: Sequence[int] | None, layer: LayerConfig | None = None, later_norm: str = "input_layernorm"
 ) -> HeadDescription:
@@ -93,15 +165,13 @@ def read_eagle3(
         files.eagle_config.get("use_aux_hidden_state", True),
         f"{files.folder} sets use_aux_hidden_state to false, which is not supported.",
     )
-    config, layer_json = files.config, files.layer_json
-    window = layer_json.get("sliding_window") or 0
-    windows = [window * (kind == "sliding_attention") for kind in layer_json.get("layer_types") or ()]
+    config, windows = files.config, [files.window * (kind == SLIDING) for kind in files.layer_types]
     options: dict[str, Any] = {flag: bool(config.get(flag)) for flag in NORM_FLAGS}
     options |= {
         "norm_before_fc": bool(files.eagle_config.get("norm_before_fc", options["norm_before_fc"])),
         "fc_norm": options["fc_norm"] or bool(config.get("use_aux_norm")),
         "own_lm_head": "lm_head.weight" in files.shapes,
-        "layers": layer_json.get("num_hidden_layers", 1),
+        "layers": files.layers,
         "windows": windows if any(windows) else [],
         "taps": taps or None,
     }
@@ -143,8 +213,9 @@ def llama_config(head: Head) -> dict[str, Any]:
     if layer.qkv_bias and not layer.output_bias:
         config |= {"qkv_bias": True, "attention_bias": False}
     if any(head.windows):
-        kinds = ["sliding_attention" if window else "full_attention" for window in head.windows]
-        config |= {"layer_types": kinds, "sliding_window": max(head.windows)}
+        kinds = [SLIDING if window else FULL for window in head.windows]
+        # Without the last key, transformers drops a Qwen3 layer's window.
+        config |= {"layer_types": kinds, "sliding_window": max(head.windows), "use_sliding_window": True}
     if isinstance(head, Eagle1):
         return config | {"bias": head.config.bias}
     # Where this key is present, EAGLE's own code does not copy the target's embedding.

@@ -5,12 +5,14 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.heads.formats.shared import (
-    EXPORT_MARK,
+    EAGLE3_KEYS,
+    EAGLE_CONFIG_KEYS,
     TAPS_KEY,
     Config,
     Export,
     HeadDescription,
     HeadFiles,
+    card_of_export,
     eagle3_obstacles,
     head_tensors,
     llama_config,
@@ -28,9 +30,10 @@ def recognises(config: Config) -> bool:
 
 
 def read(files: HeadFiles) -> HeadDescription:
-    config, card = files.config, files.folder / "README.md"
+    config = files.config
+    files.require_known(EAGLE3_KEYS, eagle_config=EAGLE_CONFIG_KEYS)
     found = read_eagle3(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
-    if config.get("norm_output") is False and card.is_file() and EXPORT_MARK.encode() in card.read_bytes():
+    if config.get("norm_output") is False and card_of_export(files.folder):
         # The first release exported a head with no final norm that way. No export since sets this key.
         return replace(found, options=found.options | {"norm_logits": False})
     if "norm_output" in config:

@@ -7,9 +7,19 @@ import numpy as np
 
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
-from jspec.heads.formats.blocks import block_obstacles, dspark_keys, has_dspark_parts, qwen3_config, read_block
+from jspec.heads.formats.blocks import (
+    BLOCK_KEYS,
+    block_obstacles,
+    dspark_keys,
+    has_dspark_parts,
+    qwen3_config,
+    read_block,
+)
+from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.shared import (
+    EAGLE3_KEYS,
     NORM_FLAGS,
+    SLIDING,
     TAPS_KEY,
     Config,
     Export,
@@ -26,6 +36,8 @@ from jspec.models.model import Model
 READERS = "speculators and vLLM"
 _KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
 _BLOCK_TAPS_KEY = "aux_hidden_state_layer_ids"  # Numbered as jspec numbers taps.
+_KEYS = Keys("speculators_model_type speculators_config", "speculators_version target_vocab_size inference_type")
+_BLOCK_KEYS = BLOCK_KEYS | Keys(f"{_BLOCK_TAPS_KEY} sliding_window_non_causal")
 
 
 def recognises(config: Config) -> bool:
@@ -35,18 +47,23 @@ def recognises(config: Config) -> bool:
 def read(files: HeadFiles) -> HeadDescription:
     kind = files.config["speculators_model_type"]
     require(kind in _KINDS, f"{files.folder} is a speculators model of type {kind!r}. jspec reads {', '.join(_KINDS)}.")
+    files.require_known(_KEYS | (EAGLE3_KEYS if kind == "eagle3" else _BLOCK_KEYS))
     if kind == "eagle3":
         return read_eagle3(files, files.config.get(TAPS_KEY))
     defaults = {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True}
     own: Config = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
     require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
     causal = False if own.get("sliding_window_non_causal") else None
-    return read_block(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), causal)
+    windows = [files.window * (layer == SLIDING) for layer in files.layer_types]
+    return read_block(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), windows, causal)
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
-    taps = range(len(target.layers) + 1)
+    taps, is_dflash = range(len(target.layers) + 1), isinstance(head, BlockHead) and not has_dspark_parts(head)
     return {
+        "mix of sliding and full layers, which vLLM would all make causal": (
+            is_dflash and any(head.windows) and not all(head.windows)
+        ),
         "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
         "windows of several sizes": len({*head.windows} - {0}) > 1,
     } | (block_obstacles(head, taps) if isinstance(head, BlockHead) else eagle3_obstacles(head, NORM_FLAGS, taps))
@@ -64,7 +81,7 @@ def write(head: Any, target: Model) -> Export:
         "accept_tolerance": 0.0,
     }
     verifier = {
-        "name_or_path": target.origin.name.partition("@")[0],
+        "name_or_path": target.origin.bare_name,
         "architectures": list(target.origin.architectures),
     }
     config = {
@@ -100,7 +117,8 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
         "block_size": head.config.block_size,
         "mask_token_id": head.config.mask_token,
         "sample_from_anchor": head.config.shifted,
-        "sliding_window_non_causal": False,
+        # With no window, speculators reads either value alike. vLLM takes false to make every layer causal.
+        "sliding_window_non_causal": not any(head.windows),
     }
     tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
     return ("dspark", own | dspark_keys(head), tensors) if has_dspark_parts(head) else ("dflash", own, tensors)

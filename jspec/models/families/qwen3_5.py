@@ -28,8 +28,6 @@ class Qwen35(PlannedModel):
     )
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
-        # These options give an image's tokens three positions each. For text, all three are the same.
-        rope = {key: value for key, value in config["rope_parameters"].items() if not key.startswith("mrope_")}
         experts = recurrent = None
         if "moe_intermediate_size" in config:
             experts = ExpertPlan(
@@ -40,5 +38,5 @@ class Qwen35(PlannedModel):
         if kind == "linear_attention":
             keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
             recurrent = DeltaPlan(*(config[f"linear_{key}"] for key in keys))
-        sizes = replace(LayerConfig.from_json({**config, "rope_parameters": rope}), qk_norm=True)
+        sizes = replace(LayerConfig.from_json(config), qk_norm=True)
         return LayerPlan(sizes, experts=experts, recurrent=recurrent, offset_norms=True, gated_attention=True)
