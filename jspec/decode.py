@@ -16,6 +16,7 @@ from jspec.cache.mixed import experts_used
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static
+from jspec.common.sharding import per_data_shard, per_shard
 from jspec.core.control_flow import ControlFlow, control_flow
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import Commit, Drafter, Target, Verifier, taps_of
@@ -33,6 +34,8 @@ _EVERY_FORM = {
     "xla_gpu_graph_min_graph_size": 1,
     # This pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
     "xla_disable_hlo_passes": "splitk-rewriter",
+    # XLA would run a graph launch by launch under the profiler, with a host wait at each conditional.
+    "xla_enable_command_buffers_during_profiling": True,
 }
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_command_buffer": _IN_GRAPHS}}
@@ -121,13 +124,19 @@ def step(decoder: Decoder, state: State) -> tuple[State, Round]:
     Returns:
         The next state, and what the round did. A row that has finished emits nothing.
     """
+    on_devices = per_data_shard(_step, decoder.mesh, len(state.sequences.length), (None, 0), (0, 0))
+    state, round = on_devices(decoder, state)
+    return lay_out(state, decoder.mesh), round
+
+
+def _step(decoder: Decoder, state: State) -> tuple[State, Round]:
     _check_room(decoder, state)
     tree, drafter_state = propose(decoder, state)
     outputs, features, cache = run_target(decoder, state.cache, tree)
     path, sequences, emitted, verifier_state = accept(decoder, state.sequences, tree, outputs, state.verifier)
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
     drafter_state = observe(decoder, drafter_state, commit)
-    state = lay_out(State(sequences, cache, drafter_state, verifier_state), decoder.mesh)
+    state = State(sequences, cache, drafter_state, verifier_state)
     return state, Round(tree.replace(draft_probs=None), path, emitted, experts_used(cache))
 
 
@@ -168,7 +177,14 @@ def accept(
     decoder: Decoder, sequences: Sequences, tree: Tree, outputs: Outputs, verifier_state: Any
 ) -> tuple[Int[Array, "B P"], Sequences, Emitted, Any]:
     """Judge each row's tree, and emit the accepted tokens and the target's own."""
+    # Each device judges its rows by itself. A conditional with a collective in it would make the host wait.
+    on_devices = per_shard(partial(_accept, decoder), decoder.mesh, (None,) * 4, (None,) * 4)
+    return on_devices(sequences, tree, outputs, verifier_state)
 
+
+def _accept(
+    decoder: Decoder, sequences: Sequences, tree: Tree, outputs: Outputs, verifier_state: Any
+) -> tuple[Array, Sequences, Emitted, Any]:
     @jax.vmap
     def judge(row: Sequences, tree: Tree, outputs: Outputs, state: Any) -> Any:
         probs = NodeProbs(row, tree, outputs.logits, decoder.shape.width, outputs.hidden)
@@ -258,6 +274,12 @@ def prefill(decoder: Decoder, state: State, chunk: int = 64) -> State:
 @partial(jax.jit, static_argnames="capacity", donate_argnames="state")
 def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: int) -> tuple[State, Round]:
     """Up to `rounds` rounds on the device, stacked in a log of `capacity`. Unused entries emit 0."""
+    run, batch = partial(_run_rounds, capacity=capacity), len(state.sequences.length)
+    state, log = per_data_shard(run, decoder.mesh, batch, (None, 0, None), (0, 1))(decoder, state, rounds)
+    return lay_out(state, decoder.mesh), log
+
+
+def _run_rounds(decoder: Decoder, state: State, rounds: Array, capacity: int) -> tuple[State, Round]:
     nodes = jnp.zeros((capacity, len(state.sequences.length), decoder.shape.nodes), jnp.int32)
     steps = jnp.zeros((*nodes.shape[:2], decoder.shape.levels + 1), jnp.int32)
     tree = Tree(nodes, nodes, nodes.astype(bool), nodes.astype(jnp.float32))
@@ -275,11 +297,13 @@ def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: in
     carry = jnp.int32(0), state, log
     if decoder.control_flow == "loops":
         _, state, log = lax.while_loop(unfinished, one_more, carry)
-    else:  # The host can count turns without waiting for the device, which skips those that are not needed.
+    else:
+        # The host can count turns without waiting for the device, which skips those that are not needed. With tensor
+        # parallelism the host must read this one condition, since NCCL cannot run in a conditional of a CUDA graph.
         _, state, log = lax.fori_loop(
             0, capacity, lambda _, c: lax.cond(unfinished(c), one_more, lambda c: c, c), carry
         )
-    return lay_out(state, decoder.mesh), log
+    return state, log
 
 
 def compiler_options(decoder: Decoder) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from jspec.cache.delta_rule import DeltaInputs
+from jspec.common.sharding import still_to_split
 from pallas_kernels.back_ends import Kernel
 
 
@@ -53,7 +54,7 @@ class CachedAttention:
     @property
     def devices(self) -> tuple[Kernel, Mesh | None]:
         """The back end and the mesh that the pass runs on."""
-        return self.cache.kernel, self.cache.mesh
+        return self.cache.kernel, still_to_split(self.cache.mesh)
 
     @cached_property
     def offset_by_row(self) -> Int[Array, "B"]:
