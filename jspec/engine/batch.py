@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jspec import decode
 from jspec.cache.spec import lay_out
 from jspec.common.errors import JspecError
+from jspec.common.memory import device_memory, memory_advice
 from jspec.common.pytrees import Record, static, take_rows
 from jspec.common.sharding import place
 from jspec.core.protocols import Commit, SampleKey, Taps, taps_of
@@ -154,11 +155,10 @@ class Batch:
 
         if needed(asked) > (free := _free_bytes(self._decoder.mesh)):
             most = bisect_right(range(1, asked), free, key=needed)
-            raise JspecError(
-                f"The caches for batch_size {asked} and max_length {self._max_length} need "
-                f"{readable_size(needed(asked))}, but {readable_size(free)} is free. "
-                + (f"Lower batch_size to at most {most}, or lower max_length." if most else "Lower max_length.")
-            )
+            way_out = f"Lower batch_size to at most {most}, or lower max_length." if most else "Lower max_length."
+            sizes = f"need {readable_size(needed(asked))}, but {readable_size(free)} is free"
+            problem = f"The caches for batch_size {asked} and max_length {self._max_length} {sizes}."
+            raise JspecError(f"{problem} {way_out} {memory_advice()}".strip())
 
     def free(self) -> None:
         """Delete the caches, though the traceback of an interrupted call may still refer to them."""
@@ -247,7 +247,7 @@ class Batch:
 
 
 def _free_bytes(mesh: Mesh | None) -> int:
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats:
+    if (memory := device_memory()) is None:
         return psutil.virtual_memory().available
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) * (mesh.size if mesh else 1)
+    in_use, limit = memory
+    return (limit - in_use) * (mesh.size if mesh else 1)
