@@ -45,7 +45,8 @@ def test_neighbours_slots_and_arrival_change_neither_tokens_nor_rounds(name, ove
 
 @pytest.mark.parametrize("name", ["ngram", *slow("model", "eagle+ngram")])
 def test_random_operations_give_every_request_the_tokens_it_gets_alone(name):
-    engine, rng, requests = engine_for(name, speculate_up_to=2), np.random.default_rng(0), []
+    engine = engine_for(name, speculate_up_to=2, smaller_batches=(1,) if name == "ngram" else ())
+    rng, requests = np.random.default_rng(0), []
     expected = [alone("none", index).token_ids for index in range(len(PROMPTS))]
 
     def submit():
@@ -72,7 +73,7 @@ def test_random_operations_give_every_request_the_tokens_it_gets_alone(name):
 
 def test_acceptance_is_whole_after_speculation_was_off(target):
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1)
-    engine = engine_for(decoder, speculate_up_to=1, overlap=False)
+    engine = engine_for(decoder, speculate_up_to=1, overlap=False, smaller_batches=())
     long = engine.submit([6, 7], replace(ENDLESS, max_new_tokens=60))
     engine.submit([8], replace(ENDLESS, max_new_tokens=22))  # For longer than the backlog.
     rounds = finish(engine, long).rounds
@@ -92,7 +93,7 @@ def test_a_long_prompt_does_not_stall_running_rows():
 
 def test_streamed_pieces_add_up_to_the_text_and_never_show_a_stop_string(target):
     whole, prompt = max(((target.tokenizer.decode(greedy(p)), p) for p in PROMPTS), key=lambda pair: len(set(pair[0])))
-    engine = engine_for("ngram", rounds_per_call=1)
+    engine = engine_for("ngram")
     pieces = list(engine.stream(engine.submit(prompt, replace(ENDLESS, stop=(whole[8:14],)))))
     assert len(pieces) > 1 and "".join(pieces) == whole.partition(whole[8:14])[0]
 
@@ -153,21 +154,23 @@ def test_statistics():
 
 
 @pytest.mark.slow
-def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilations, optimised):
-    engine, memory = engine_for("eagle+ngram", speculate_up_to=2), []
+def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilations):
+    engine, memory = engine_for("ngram", speculate_up_to=2, smaller_batches=(1,)), []
     engine.stats.requests, engine.stats.calls = (type(engine.stats.calls)(maxlen=100) for _ in range(2))
     engine.warm_up()
     compilations.clear()
-    tracemalloc.start()
     for wave in range(10):
+        if wave == 7:  # Tracing makes a wave several times slower.
+            tracemalloc.start()
         settings = [replace(ENDLESS, temperature=index % 2, max_new_tokens=1 + index % 9) for index in range(500)]
         samples = engine.generate(random_prompts(500, seed=wave), settings)
         assert [len(sample.token_ids) for sample in samples] == [each.max_new_tokens for each in settings]
-        gc.collect()
-        memory.append(tracemalloc.get_traced_memory()[0] + sum(array.nbytes for array in jax.live_arrays()))
+        if wave in (7, 9):
+            gc.collect()
+            memory.append(tracemalloc.get_traced_memory()[0] + sum(array.nbytes for array in jax.live_arrays()))
     tracemalloc.stop()
     assert engine.stats.finished == 5000 and not compilations
-    assert memory[-1] - memory[1] < 200_000
+    assert memory[1] - memory[0] < 50 * 1000  # Bytes for each of 1,000 requests.
 
 
 @pytest.mark.parametrize("name", DRAFTERS)

@@ -30,7 +30,7 @@ def undisturbed():
 
 
 def engine_with(**hooks):
-    usual = engine_for("ngram")
+    usual = engine_for("ngram", smaller_batches=(1,))
     return jspec.Engine(usual.decoder, usual.config, **hooks)
 
 

@@ -72,9 +72,9 @@ def test_the_bandit_takes_any_trees_and_any_load():
 
 
 def test_a_new_tree_starts_with_single_rounds():
-    engine = engine_for(decoder_for("ngram"), batch_size=2, speculate_up_to=1, rounds_per_call=2, overlap=False)
-    engine.generate([[5, 6], [7, 8]], [jspec.Settings(max_new_tokens=count, end_tokens=()) for count in (3, 40)])
-    assert [call.rounds for call in engine.stats.calls][:4] == [2, 1, 1, 2]
+    engine = engine_for("ngram", speculate_up_to=1, overlap=False)
+    engine.generate([[5, 6], [7, 8]], [jspec.Settings(max_new_tokens=count, end_tokens=()) for count in (5, 40)])
+    assert [call.rounds for call in engine.stats.calls][:4] == [4, 1, 1, 4]
 
 
 def test_adaptive_decoding_changes_no_text_and_logs_its_choices():

@@ -38,7 +38,7 @@ def test_on_a_gpu_every_program_runs_twice_after_the_last_is_loaded(monkeypatch,
     rounds = noted("rounds", batch.jitted_rounds())
     monkeypatch.setattr(batch, "jitted_rounds", lambda: rounds)
     monkeypatch.setattr(batch, "on_cpu", lambda: False)
-    usual = engine_for("ngram", speculate_up_to=2)
+    usual = engine_for("ngram", speculate_up_to=2, smaller_batches=(1,))
     engine = jspec.Engine(usual.decoder, usual.config, shared_prefix=[6, 7, 8])
     engine.warm_up()
     last_loaded = max(map(runs.index, runs))

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import jspec
+from jspec.cli import main
 from jspec.core.sequences import Sequences
 from tests.support.decoding import ENDLESS, engine_for, greedy
+from tests.support.models import checkpoint
 
+HUGE = "a b c" * 3_000_000
 NO_NUMBERS = [None, "1", b"1", [1], {}, 1j, True, float("nan"), float("inf"), -float("inf"), np.ones(2)]
 BAD_SETTINGS = {
     "temperature": [*NO_NUMBERS, -1, 1e39],
@@ -50,9 +53,15 @@ def test_a_bad_request_comes_back_at_once_and_disturbs_no_other():
     bad += [(engine.submit([6], jspec.Settings(end_tokens=[id])), "end_tokens has") for id in (-1, 24, 2**70)]
     bad += [(engine.submit([6], settings), "jspec.Settings") for settings in ({"seed": 1}, {}, 5)]
     bad += [(engine.submit([6], turn=turn), "turn must") for turn in (None, "1", 0.5)]
-    bad += [(engine.submit(range(10**12)), "at most 16,777,216 ids")]
+    bad += [(engine.submit(range(10**12)), "at most 16,777,216 ids"), (engine.submit(HUGE), "MB of text")]
     for request, cause in bad:
         assert request.finish_reason == "error" and cause in request.sample().error
     while engine.busy:
         assert set(engine.step()) <= {good}
     assert good.token_ids == greedy([6, 7])
+
+
+def test_generate_refuses_a_huge_prompt_even_to_truncate_it(capsys):
+    assert main(["generate", HUGE, "--target", str(checkpoint()), "--truncate"]) == 2
+    said = capsys.readouterr().err
+    assert "MB of text" in said and len(said) < 1000
