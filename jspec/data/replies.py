@@ -77,7 +77,7 @@ def reply_end(target: Model, calls_tools: bool = False) -> int | None:
 
 def in_own_form(tokenizer: Tokenizer, message: Message) -> Message:
     """Data sets put reasoning in `<think>` tags, which are mere text to a target that marks it otherwise."""
-    if message["role"] != "assistant" or tokenizer.reasoning in (None, THINK_TAGS):
+    if message["role"] != "assistant" or (tokenizer.reasoning or THINK_TAGS).opening == THINK_TAGS.opening:
         return message
     _, reasoning, answer = _parts_of(message)
     return {**message, "content": answer} | ({"reasoning_content": reasoning} if reasoning else {})

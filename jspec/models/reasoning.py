@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jspec.common.errors import JspecError
@@ -52,8 +52,14 @@ Render = Callable[[Sequence[Mapping[str, Any]], bool], str]  # (messages, whethe
 
 def form_of(template: str, render: Render) -> ReasoningForm | None:
     """None if the template knows of no reasoning."""
-    if "<think>" in template or "</think>" in template:
-        return THINK_TAGS
+    form = _probed(render)
+    if "<think>" not in template and "</think>" not in template:
+        return form
+    # Templates differ in the spaces around the closing tag.
+    return replace(THINK_TAGS, closing=form.closing) if form and form.closing.strip() == "</think>" else THINK_TAGS
+
+
+def _probed(render: Render) -> ReasoningForm | None:
     call = {"id": "123456789", "type": "function", "function": {"name": _ANSWER, "arguments": {}}}
     # Some templates show reasoning only in front of a tool call.
     for reply in ({"content": _ANSWER}, {"content": "", "tool_calls": [call]}):

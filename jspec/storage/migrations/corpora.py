@@ -3,6 +3,7 @@
 from typing import Any
 
 from jspec.storage.files import Format
+from jspec.storage.migrations.results import upgrade_method
 
 
 def _name_the_samples_file(header: dict[str, Any]) -> None:
@@ -10,10 +11,12 @@ def _name_the_samples_file(header: dict[str, Any]) -> None:
     header["samples_file"] = "samples.jsonl"
 
 
-def _note_the_default_lengths(header: dict[str, Any]) -> None:
-    """Lengths had fixed defaults. A command that leaves them unset must still mean these for this corpus."""
+def _to_version_3(header: dict[str, Any]) -> None:
+    """Lengths had fixed defaults, which a command that leaves them unset must still mean for this corpus."""
     settings, defaults = header.get("settings", {}), {"max_new_tokens": 192, "max_length": 1024}
     header["defaulted"] = [name for name, value in defaults.items() if settings.get(name) == value]
+    if settings.get("method"):
+        upgrade_method(settings["method"])
 
 
-FORMAT = Format(3, {1: _name_the_samples_file, 2: _note_the_default_lengths})
+FORMAT = Format(3, {1: _name_the_samples_file, 2: _to_version_3})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from jspec.build import build_decoder, describe, random_bits
+from jspec.build import build_decoder, describe, for_settings, random_bits
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Taps, verifier_flag
@@ -102,6 +102,7 @@ def build_corpus(
         decoder is None or (decoder.target is target and kernel == "auto"),
         "decoder must be for this target, and has its own kernel.",
     )
+    decoder = None if decoder is None else for_settings(decoder, config.settings())
     part, wanted = part % parts, -(-tokens // parts) if tokens else math.inf
 
     with contextlib.ExitStack() as stack:
