@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -103,8 +104,11 @@ def test_the_doctor_reports_the_machine_and_times_a_round(run):
 @pytest.mark.parametrize(
     ("line", "scopes"),
     [
-        ("generate hi TINY --drafter ngram", "draft verify accept gather"),
-        ("bench TINY --prompts p.jsonl --drafter ngram --out out", "draft verify accept gather"),
+        ("generate hi TINY --drafter ngram --drafter.breadth 2 --max-new-tokens 9", "draft verify accept gather"),
+        (
+            "bench TINY --prompts p.jsonl --drafter ngram --max-new-tokens 8 --no-baseline --out out",
+            "draft verify accept gather",
+        ),
         ("train TINY --corpus corpus --arch.taps 0 1 2 --steps 3 --out out", "draft optimizer"),
     ],
 )
@@ -151,6 +155,7 @@ def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_
         ("generate hi TINY --drafter eagle", "No head ships"),
         ("generate hi TINY --drafter ngram --draft head", "takes no --draft"),
         ("generate hi TINY --drafter ngram --depth 2 --width 2 --nodes 9", "at most 7 nodes"),
+        ("bench TINY --spread --out out", "spread needs one number of prompts"),
         (f"generate {'a' * 70} TINY", "has 74 tokens"),
         ("generate hi TINY --drafter engram", "Did you mean 'ngram'"),
         ("generate hi TINY --drafter mine.py:Mine", "no file mine.py"),
@@ -180,26 +185,33 @@ OPTIONS = {
 }
 
 
+class Allocated(Exception):
+    pass
+
+
 @pytest.mark.slow
-def test_every_combination_runs_or_is_refused_by_name_before_compiling(run, tmp_path, target, monkeypatch):
+def test_every_combination_is_accepted_or_refused_by_name_before_compiling_and_every_pair_runs(run, tmp_path, target):
     jspec.save_head(random_head(target), tmp_path / "head")
     write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
-    allocate, allocated, ran = Batch.__init__, [], 0
-    monkeypatch.setattr(Batch, "__init__", lambda *args: allocated.append(None) or allocate(*args))
+    line, accepted = "bench TINY --prompts p.jsonl --depth 2 --max-new-tokens 4 --temperature 1", []
     for index, flags in enumerate(itertools.product(*OPTIONS.values())):
-        allocated.clear()
-        line = (
-            f"bench TINY --prompts p.jsonl --depth 2 --max-new-tokens 4 --temperature 1 --out {index} {' '.join(flags)}"
-        )
-        status, _, err = run(line)
-        if status == 0:
-            assert read_rows(tmp_path / f"{index}/samples.jsonl")[0]["finish_reason"] in ("stop", "length")
-            ran += 1
+        try:
+            with mock.patch.object(Batch, "__init__", side_effect=Allocated):
+                status, _, err = run(f"{line} --out tried/{index} {' '.join(flags)}")
+        except Allocated:
+            accepted.append(flags)
         else:
-            assert status == 2 and not allocated, line
-            assert any(name in err.split("Error:")[1] for name in ("width", "adaptive", "replay")), line
+            assert status == 2 and any(name in err.split("Error:")[1] for name in ("width", "adaptive", "replay")), (
+                flags
+            )
     # A drafter runs 8 ways under match and 3 under the rest. With none there is no policy, and block takes any width.
-    assert ran == 2 * (8 + 3) + 4 + 4
+    assert len(accepted) == 2 * (8 + 3) + 4 + 4
+    untried = {flags: set(itertools.combinations(enumerate(flags), 2)) for flags in accepted}
+    while any(untried.values()):
+        flags = max(untried, key=lambda one: len(untried[one]))
+        assert run(f"{line} --out {accepted.index(flags)} {' '.join(flags)}")[0] == 0, flags
+        assert read_rows(tmp_path / f"{accepted.index(flags)}/samples.jsonl")[0]["finish_reason"] in ("stop", "length")
+        untried = {other: pairs - untried[flags] for other, pairs in untried.items()}
 
 
 @pytest.mark.slow
@@ -215,8 +227,10 @@ def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
 
 
 def test_text_survives_an_ascii_terminal(run, tmp_path):
-    write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
-    assert run("corpus TINY --prompts p.jsonl --tokens 1 --max-new-tokens 4 --out corpus")[0] == 0
+    write_rows(
+        tmp_path / "p.jsonl", [{"messages": [{"role": role, "content": "hi"} for role in ("user", "assistant")]}]
+    )
+    assert run("corpus TINY --prompts p.jsonl --keep-replies --out corpus")[0] == 0
     command, ascii_only = [sys.executable, "-m", "jspec", "inspect", "corpus"], {"PYTHONIOENCODING": "ascii"}
     assert rb"\u27e6" in subprocess.run(command, env=os.environ | ascii_only, capture_output=True).stdout
 

@@ -2,11 +2,13 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 import jspec
-from tests.support.decoding import engine_for, paths
+from jspec.engine.policy import Fixed
+from tests.support.decoding import paths
 from tests.support.marks import slow
 from tests.support.paths import ORACLES, SMOLLM2, SMOLLM2_COMMIT, needs_oracles, read_rows
 
@@ -16,12 +18,13 @@ pytestmark = [needs_oracles, pytest.mark.usefixtures("one_batch_size")]
 def check(target, oracle, kernel, batch_size):
     drafter = jspec.load_head(ORACLES / oracle.replace("ddtree", "dflash"), target).drafter()
     rows = read_rows(ORACLES / f"{oracle}.jsonl")
+    common = jspec.build_decoder(target, drafter, kernel=kernel, coupled=False)  # As a greedy run has it.
+    config = jspec.EngineConfig(batch_size=batch_size, max_length=min(160, target.max_positions), prefill_chunk=32)
     for (depth, width, nodes), group in itertools.groupby(
         sorted(rows, key=lambda row: row["nodes"]), lambda row: (row["depth"], row["width"], row["nodes"])
     ):
-        tree = {"depth": depth, "width": width, "nodes": nodes}
-        decoder = jspec.build_decoder(target, drafter, kernel=kernel, coupled=False, **tree)  # As a greedy run has it.
-        engine = engine_for(decoder, batch_size=batch_size, max_length=min(160, target.max_positions), prefill_chunk=32)
+        shape = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes, coupled=False).shape
+        engine = jspec.Engine(common, config, Fixed(shape))  # Trees that a policy chooses share one prefill.
         requests = [
             (row, engine.submit(row["turns"][0] if "turns" in row else row["prompt_ids"], settings, trace=True))
             for row in group
@@ -55,7 +58,8 @@ def test_tiny_block_heads(oracle):
     )
     decoder = jspec.build_decoder(target, head.drafter())
     state = jspec.prefill(decoder, jspec.start(decoder, [row["prompt_ids"] for row in rows], jspec.Settings()))
-    for row, logits in zip(rows, head.logits(decoder.drafter.states(state.drafter)[0]), strict=True):
+    hidden, _ = jax.jit(jspec.BlockDrafter.states)(decoder.drafter, state.drafter)
+    for row, logits in zip(rows, head.logits(hidden), strict=True):
         first = row["first_trees"][0]
         np.testing.assert_allclose(
             logits + head.correction(np.array(first["tokens"][: len(logits)])), first["logits"], atol=1e-4
