@@ -43,12 +43,10 @@ def over_tree(
     inputs: DeltaInputs,
     mask: Bool[Array, "B T T"],
     earlier: tuple[Writes, Bool[Array, "B T N"]] | None = None,
-    sees_state: Bool[Array, "B T"] | None = None,
 ) -> tuple[Float[Array, "B T heads V"], Writes]:
     """Each node's output. `mask` marks a node and its ancestors, which come before it.
 
-    `earlier` has nodes of the same tree that an earlier pass ran, and says which are whose ancestors. A node for which
-    `sees_state` is false begins from a state of 0.
+    `earlier` has nodes of the same tree that an earlier pass ran, and says which are whose ancestors.
     """
     decays = _einsum("btn,bnh->bth", mask.astype(jnp.float32), inputs.log_decays)
     readers = jnp.stack([inputs.keys, inputs.queries])  # Both read the state, in one pass over it.
@@ -56,8 +54,7 @@ def over_tree(
         writes, is_above = earlier
         nearest = jnp.where(is_above, jnp.arange(is_above.shape[-1]), -1).max(axis=-1)
         decays += jnp.where(nearest[..., None] >= 0, pick(writes.path_decays, nearest), 0)
-    kept = jnp.exp(decays) if sees_state is None else jnp.exp(decays) * sees_state[..., None]
-    read = kept[..., None] * _einsum("rbthk,bhkv->rbthv", readers, state)
+    read = jnp.exp(decays)[..., None] * _einsum("rbthk,bhkv->rbthv", readers, state)
     if earlier is not None:
         overlaps = _overlaps(readers, decays, writes.keys, writes.path_decays, is_above)
         read += _einsum("rbhtn,bnhv->rbthv", overlaps, writes.updates)
@@ -109,19 +106,39 @@ def state_after(state: Float[Array, "B heads K V"], writes: Writes, on_path: Boo
 
 @jax.jit
 def over_packed_rows(inputs: DeltaInputs, positions: Int[Array, "B T"]) -> Float[Array, "B T heads V"]:
-    """Each token's output, in rows that hold several samples. A sample begins where `positions` is 0."""
+    """Each token's output, in rows that hold several samples. A sample begins where `positions` is 0.
+
+    A chunk's updates and outputs are linear in the state before it. So all chunks solve their systems at once, and
+    the loop that carries the state from one to the next has only two products.
+    """
     (batch, length, heads, size), steps = inputs.keys.shape, jnp.arange(CHUNK)
 
     def chunked(array: Array) -> Array:
+        """[chunks, B, CHUNK, ...]."""
         padded = jnp.pad(array, [(0, 0), (0, -length % CHUNK)] + [(0, 0)] * (array.ndim - 2))
         return padded.reshape(batch, -1, CHUNK, *array.shape[2:]).swapaxes(0, 1)
 
-    def one_chunk(state: Array, chunk: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
-        own, began = chunk[0], steps - chunk[1]  # Where each token's sample began. Below 0 is in an earlier chunk.
+    def prepare(own: DeltaInputs, positions: Array) -> tuple[tuple[Array, ...], Array]:
+        began = steps - positions  # Where each token's sample began. Below 0 is in an earlier chunk.
         mask = (steps <= steps[:, None]) & (steps >= began[..., None])
-        out, writes = over_tree(state, own, mask, sees_state=began < 0)
-        return state_after(jnp.where(began[:, -1, None, None, None] < 0, state, 0), writes, mask[:, -1]), out
+        decays = _einsum("btn,bnh->bth", mask.astype(jnp.float32), own.log_decays)
+        kept = (jnp.exp(decays) * (began < 0)[..., None])[..., None]  # How much of the state each token still sees.
+        of_keys, of_queries = _overlaps(jnp.stack([own.keys, own.queries]), decays, own.keys, decays, mask)
+        strengths = own.strengths[..., None]
+        right = (strengths * jnp.concatenate([kept * own.keys, own.values], axis=-1)).swapaxes(1, 2)
+        # With the state S before the chunk, its updates are `unread - reading @ S`.
+        reading, unread = jnp.split(_solve(jnp.tril(strengths.swapaxes(1, 2) * of_keys, -1), right), [size], axis=-1)
+        readers = jnp.stack([reading, (kept * own.queries).swapaxes(1, 2)])
+        to_end = jnp.exp(jnp.where(mask[:, -1, :, None], decays[:, -1:] - decays, -jnp.inf))
+        return (readers, unread, own.keys * to_end[..., None], kept[:, -1, ..., None]), of_queries
 
-    empty = jnp.zeros((batch, heads, size, inputs.values.shape[-1]))
-    out = lax.scan(one_chunk, empty, jax.tree.map(chunked, (inputs, positions)))[1]
-    return out.swapaxes(0, 1).reshape(batch, -1, *out.shape[3:])[:, :length]
+    def carry(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        readers, unread, keys, kept = chunk
+        for_updates, for_queries = _einsum("rbhtk,bhkv->rbhtv", readers, state)
+        updates = unread - for_updates
+        return kept * state + _einsum("bthk,bhtv->bhkv", keys, updates), (for_queries, updates)
+
+    chunks, of_queries = jax.vmap(prepare)(*jax.tree.map(chunked, (inputs, positions)))
+    read, updates = lax.scan(carry, jnp.zeros((batch, heads, size, inputs.values.shape[-1])), chunks)[1]
+    out = read + _einsum("cbhtn,cbhnv->cbhtv", of_queries, updates)
+    return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, out.shape[-1])[:, :length]
