@@ -1,6 +1,7 @@
 """Training a block head: many blocks of a row share one pass, and each sees what it would see when drafting."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.common.pytrees import pick
 from jspec.heads.block import BlockHead
 from jspec.models.layers import project
+from jspec.training.chunks import chunk_count, summed_in_chunks
 from jspec.training.losses import Loss, Prediction, distance, label_log_probs
 from jspec.training.packing import Rows
-from jspec.training.unroll import LOGITS_PER_CHUNK, SpanAttention
+from jspec.training.unroll import SpanAttention
 
 
 def label_mask(rows: Rows, steps: int) -> Bool[Array, "B T P"]:
@@ -31,9 +33,9 @@ def label_counts(rows: Rows, steps: int, anchors: int) -> Float[Array, "P"]:
     return (counts * jnp.minimum(1, anchors / jnp.maximum(counts[:, :1], 1))).sum(axis=0)
 
 
-def draw_roots(rows: Rows, anchors: int, key: Array) -> Int[Array, "B A"]:
-    """Distinct places with a label, in order. If a row has too few, the rest have none."""
-    luck = jnp.where(label_mask(rows, 1)[..., 0], jax.random.uniform(key, rows.tokens.shape), 2)
+def draw_roots(rows: Rows, anchors: int, luck: Float[Array, "B T"]) -> Int[Array, "B A"]:
+    """The places with a label whose `luck` is lowest, in order. If a row has too few, the rest have none."""
+    luck = jnp.where(label_mask(rows, 1)[..., 0], luck, jnp.inf)
     return jnp.sort(jnp.argsort(luck, axis=1)[:, :anchors], axis=1)
 
 
@@ -60,11 +62,12 @@ class BlockAttention:
             grouped.reshape(batch, kv_heads, -1, size), *(array.swapaxes(1, 2) for array in self.context[layer]),
             *(bound.reshape(batch, -1) for bound in bounds),
         )  # fmt: skip
-        own = jnp.einsum("bhaqgd,bakhd->bhaqgk", grouped, keys, preferred_element_type=jnp.float32)
+        product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)  # In bfloat16 too, their gradients are float32.
+        own = product("bhaqgd,bakhd->bhaqgk", grouped, keys, preferred_element_type=jnp.float32)
         if self.head.is_causal(layer):
             own = jnp.where(jnp.tri(slots, dtype=bool)[:, None], own, -jnp.inf)
         weights = jax.nn.softmax(jnp.concatenate([lse.reshape(*own.shape[:-1], 1), own], axis=-1))
-        inside = jnp.einsum("bhaqgk,bakhd->bhaqgd", weights[..., 1:].astype(values.dtype), values)
+        inside = product("bhaqgk,bakhd->bhaqgd", weights[..., 1:].astype(values.dtype), values)
         mixed = weights[..., :1] * mixed.reshape(grouped.shape) + inside
         return mixed.transpose(0, 2, 3, 1, 4, 5).reshape(queries.shape).astype(queries.dtype)
 
@@ -81,8 +84,8 @@ def block_states(
 def block_losses(
     head: BlockHead, loss: Loss, rows: Rows, roots: Int[Array, "B A"], states: Float[Array, "B A P H"],
     columns: Int[Array, "B T"], target_hidden: Float[Array, "B T H"], target_rows: Float[Array, "C H"],
-) -> tuple[Float[Array, "P"], Float[Array, "P"]]:  # fmt: skip
-    """Each slot's summed, weighted loss, and its count of labels that the head has right.
+) -> Float[Array, "3 P"]:  # fmt: skip
+    """For each slot: the summed, weighted loss, the labels that the head has right, and all labels.
 
     `columns` has each token's column in the logits. These are built for a few blocks at a time, and never kept.
     """
@@ -91,7 +94,7 @@ def block_losses(
     mask = pick(label_mask(rows, steps), roots)
     parts = states, mask, pick(rows.tokens, before), pick(columns, before + 1), pick(target_hidden, before)
 
-    def sums(head: BlockHead, *parts: Array) -> tuple[Array, Array]:
+    def sums(head: BlockHead, *parts: Array) -> Array:
         states, mask, tokens, labels, hidden = (part.reshape(-1, *part.shape[2:]) for part in parts)
         draft = Prediction(head.logits(states) + head.correction(tokens), states)
         target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels)
@@ -105,17 +108,7 @@ def block_losses(
         )
         # Past a reply's end there is nothing to accept, so those slots must add nothing to D-PACE's weights.
         weights = head.slot_weights(jnp.where(mask, jnp.exp(log_probs), -1))
-        return jnp.where(mask, weights * losses, 0).sum(axis=0), (right & mask).sum(axis=0).astype(jnp.float32)
+        return jnp.where(mask, jnp.stack([weights * losses, right, mask], dtype=jnp.float32), 0).sum(axis=1)
 
-    chunks = -(-roots.size * steps * len(target_rows) // LOGITS_PER_CHUNK)
-
-    def chunked(array: Array) -> Array:
-        flat = array.reshape(roots.size, *array.shape[2:])
-        return jnp.pad(flat, [(0, -roots.size % chunks)] + [(0, 0)] * (flat.ndim - 1)).reshape(
-            chunks, -1, *flat.shape[1:]
-        )
-
-    if chunks == 1:
-        return sums(head, *(chunked(part)[0] for part in parts))
-    losses, right = lax.map(lambda some: jax.checkpoint(sums)(head, *some), tuple(map(chunked, parts)))
-    return losses.sum(axis=0), right.sum(axis=0)
+    by_block = tuple(part.reshape(roots.size, *part.shape[2:]) for part in parts)
+    return summed_in_chunks(sums, head, by_block, chunk_count(roots.size, steps * len(target_rows), steps))

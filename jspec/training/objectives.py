@@ -1,6 +1,5 @@
 """What a step minimises, for each way in which a head is trained."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,50 +37,52 @@ class Pass(Record):
     taps: Float[Array, "B T F"]
     hidden: Float[Array, "B T H"]
     columns: Int[Array, "B T"]  # Each token's column in the head's logits, or -1.
-    target_rows: Float[Array, "C H"]
-    key: Array
+    luck: Float[Array, "B T"]  # Uniform draws. They come with the rows, so that the mesh does not change them.
 
 
-# A head and a pass give that pass's share of the step's loss, and of its accuracy at each depth.
-Measure = Callable[[Any, Pass], tuple[Array, Array]]
+@dataclass(frozen=True)
+class OnAnchors:
+    """A head is trained through its `predict`, from every place where it would draft a supervised token."""
 
+    objective: Objective
 
-def on_anchors(objective: Objective, all_rows: Rows, spans: SpanAttention) -> Measure:
-    steps = objective.unroll
-    labels = jnp.maximum(label_mask(all_rows, steps).sum(axis=(1, 2)), 1)
-    weights = objective.unroll_decay ** jnp.arange(steps)
+    def weights(self, head: Any, all_rows: Rows) -> Float[Array, "steps"]:
+        """What each depth's summed loss is multiplied by, in the loss of a step that has `all_rows`."""
+        steps = self.objective.unroll
+        decay = self.objective.unroll_decay ** jnp.arange(steps)
+        return decay / decay.sum() / jnp.maximum(label_mask(all_rows, steps).sum(axis=(1, 2)), 1)
 
-    def measure(head: Any, one: Pass) -> tuple[Array, Array]:
-        rows = one.rows
+    def sums(self, head: Any, one: Pass, target_rows: Float[Array, "C H"]) -> Float[Array, "3 steps"]:
+        """At each depth: the summed loss, the labels that the head has right, and all labels."""
+        objective, steps, rows = self.objective, self.objective.unroll, one.rows
         places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
-        outputs = predict(head, rows, one.taps, steps, places, spans, objective.remat)
+        outputs = predict(head, rows, one.taps, steps, places, SpanAttention(None, objective.kernel), objective.remat)
         mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
         following = pick(jnp.roll(one.columns, -1, axis=1), places)
-        losses, right = step_losses(
-            head, objective.loss, outputs, mask, pick(one.hidden, places), one.target_rows, labels=following
-        )
-        return (losses / labels) @ weights / weights.sum(), right / labels
-
-    return measure
+        return step_losses(head, objective.loss, outputs, mask, pick(one.hidden, places), target_rows, following)
 
 
-def on_blocks(objective: Objective, all_rows: Rows, spans: SpanAttention) -> Measure:
-    anchors = min(objective.anchors, objective.queries or all_rows.tokens.shape[1])
-    labels = blocks.label_counts(all_rows, objective.unroll, anchors)
+@dataclass(frozen=True)
+class OnBlocks:
+    """A block head is trained on blocks whose roots are drawn at random. Its methods are those of `OnAnchors`."""
 
-    def measure(head: Any, one: Pass) -> tuple[Array, Array]:
-        roots = blocks.draw_roots(one.rows, anchors, jax.random.fold_in(one.key, 1))
+    objective: Objective
+
+    def _anchors(self, rows: Rows) -> int:
+        return min(self.objective.anchors, self.objective.queries or rows.tokens.shape[1])
+
+    def weights(self, head: Any, all_rows: Rows) -> Float[Array, ""]:
+        labels = blocks.label_counts(all_rows, self.objective.unroll, self._anchors(all_rows))
+        return 1 / jnp.maximum((labels * head.slot_weights()).sum(), 1)
+
+    def sums(self, head: Any, one: Pass, target_rows: Float[Array, "C H"]) -> Float[Array, "3 steps"]:
+        objective, roots = self.objective, blocks.draw_roots(one.rows, self._anchors(one.rows), one.luck)
 
         def states(head: Any) -> Array:
-            return blocks.block_states(head, one.rows, one.taps, roots, spans)
+            return blocks.block_states(head, one.rows, one.taps, roots, SpanAttention(None, objective.kernel))
 
         found = (jax.checkpoint(states) if objective.remat else states)(head)
-        losses, right = blocks.block_losses(
-            head, objective.loss, one.rows, roots, found, one.columns, one.hidden, one.target_rows
-        )
-        return losses.sum() / jnp.maximum(labels @ head.slot_weights(), 1), right / jnp.maximum(labels, 1)
-
-    return measure
+        return blocks.block_losses(head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows)
 
 
-MEASURES = {"anchors": on_anchors, "blocks": on_blocks}
+MEASURES: dict[str, type[OnAnchors | OnBlocks]] = {"anchors": OnAnchors, "blocks": OnBlocks}

@@ -1,5 +1,8 @@
 """One optimiser step, as a pure function."""
 
+import contextlib
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,18 +11,17 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Int
 
 from jspec.common.pytrees import Record
-from jspec.common.sharding import constrain, place, scatter
+from jspec.common.sharding import DATA, MODEL, constrain, place, scatter
 from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.objectives import MEASURES, Objective, Pass
 from jspec.training.packing import Rows
-from jspec.training.unroll import SpanAttention
 
 
 class Learned(Record):
@@ -61,43 +63,74 @@ def train_step(
     `columns` narrows the draft vocabulary for this step.
     """
     ids = head.token_ids() if columns is None else head.token_ids()[columns]
-    dtype, target_rows = target.dtype, target.output_head.weight[...][ids]
+    dtype, mesh, measure = target.dtype, target.mesh, MEASURES[head.trains_on](objective)
     column_of = jnp.full(target.vocab_size, -1).at[ids].set(jnp.arange(len(ids)))
-    measure = MEASURES[head.trains_on](objective, rows, SpanAttention(target.mesh, objective.kernel))
+    weights, target_rows = measure.weights(head, rows), target.output_head.weight[...][ids]
+    params = constrain(cast(learned.params, dtype), mesh)  # Gathered, once they are narrow.
 
     @jax.named_scope("draft")
-    def objective_of(params: Any, rows: Rows, features: Float[Array, "B T F"], key: Array) -> tuple[Array, Array]:
-        current = with_params(head, constrain(cast(params, dtype), target.mesh))  # Gathered, once they are narrow.
-        if columns is not None:
-            current.narrow(columns)
-        taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
-        if objective.input_noise:
-            taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
-        return measure(current, Pass(rows, taps, hidden, column_of[rows.tokens], target_rows, key))
+    def differentiate(one: Pass, params: Any, head: Head, target_rows: Array, weights: Array, columns: Any) -> Any:
+        def loss_of(params: Any) -> tuple[Array, Array]:
+            current = with_params(head, params)
+            if columns is not None:
+                current.narrow(columns)
+            sums = measure.sums(current, one, target_rows)
+            return (sums[0] * weights).sum(), sums
+
+        with _never_tf32(dtype):  # A user's head or loss may set no precision of its own.
+            gradients, sums = jax.grad(loss_of, has_aux=True)(params)
+        return sums, cast(gradients, jnp.float32)
 
     def one_pass(rows: Rows, features: Array | None, key: Array) -> Any:
         features = compute_features(target, rows, head.taps, objective.kernel) if features is None else features
-        measured, gradients = jax.value_and_grad(objective_of, has_aux=True)(learned.params, rows, features, key)
-        return measured, scatter(gradients, target.mesh)
+        taps, hidden = jnp.split(features.astype(dtype), [features.shape[-1] - target.hidden_size], axis=-1)
+        if objective.input_noise:
+            taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
+        luck = jax.random.uniform(jax.random.fold_in(key, 1), rows.tokens.shape)
+        one = Pass(rows, taps, hidden, column_of[rows.tokens], luck)
+        sums, gradients = _summed_over_devices(differentiate, mesh, one, params, head, target_rows, weights, columns)
+        return sums, scatter(gradients, mesh)
 
     def add_pass(total: Any, inputs: Any) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, one_pass(*inputs)), None
 
     if objective.accumulate == 1:
-        (loss, accuracy), gradients = one_pass(rows, features, key)
+        sums, gradients = one_pass(rows, features, key)
     else:
         # Strided, so that each pass takes rows from every device that shares the batch.
         parts: Any = jax.tree.map(
             lambda x: x.reshape(-1, objective.accumulate, *x.shape[1:]).swapaxes(0, 1), (rows, features)
         )
-        zeros = (jnp.zeros(()), jnp.zeros(objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
-        ((loss, accuracy), gradients), _ = lax.scan(
-            add_pass,
-            zeros,
-            (*parts, jax.random.split(key, objective.accumulate)),
-        )
-    with jax.named_scope("optimizer"):
+        zeros = jnp.zeros((3, objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
+        (sums, gradients), _ = lax.scan(add_pass, zeros, (*parts, jax.random.split(key, objective.accumulate)))
+    with jax.named_scope("optimizer"), _never_tf32(jnp.float32):  # Muon multiplies matrices.
         updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
-    metrics = {"loss": loss, "accuracy": accuracy, "gradient_norm": optax.tree.norm(gradients)}
+    losses, right, labels = sums
+    metrics = {
+        "loss": (losses * weights).sum(),
+        "accuracy": right / jnp.maximum(labels, 1),
+        "gradient_norm": optax.tree.norm(gradients),
+    }
     learned = Learned(optax.apply_updates(learned.params, updates), optimizer)
-    return scatter(learned, target.mesh), constrain(metrics, target.mesh)
+    return scatter(learned, mesh), constrain(metrics, mesh)
+
+
+def _never_tf32(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
+
+
+def _summed_over_devices(function: Callable[..., Any], mesh: Mesh | None, one: Pass, *shared: Any) -> Any:
+    """`function(one, *shared)`, with each device on its own rows of `one`, and the results added up.
+
+    Left to itself, XLA cannot divide a loop over chunks of tokens, and has every device run all of them.
+    """
+    if mesh is None:
+        return function(one, *shared)
+    # Every device has the whole head, so those that share a target's weights can take different rows too.
+    choices: tuple[tuple[str, ...], ...] = (DATA, MODEL), (DATA,), ()
+    axes = next(axes for axes in choices if len(one.luck) % math.prod(mesh.shape[axis] for axis in axes) == 0)
+    whole = PartitionSpec()
+    return jax.shard_map(
+        lambda one, shared: lax.psum(function(one, *shared), axes),
+        mesh=mesh, in_specs=(PartitionSpec(axes), whole), out_specs=whole, check_vma=False,
+    )(one, shared)  # fmt: skip

@@ -9,7 +9,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,12 +18,11 @@ from jspec.common.pytrees import pick
 from jspec.common.sharding import per_shard
 from jspec.heads.head import Anchors, Head
 from jspec.models.layers import project
+from jspec.training.chunks import chunk_count, copies_of, summed_in_chunks
 from jspec.training.losses import Loss, Prediction
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
-
-LOGITS_PER_CHUNK = 1 << 25
 
 History = dict[int, list[tuple[Array, Array]]]  # Each layer's keys and values from each unroll step.
 
@@ -114,10 +112,10 @@ def unroll(
         tokens = pick(jnp.roll(rows.tokens, -1 - step, axis=1), places)
         return head(tokens, hidden, pick(rows.positions, places) + step, attend), attend.history
 
-    run = jax.checkpoint(one_step, static_argnums=3) if remat else one_step
+    run, copy = jax.checkpoint(one_step, static_argnums=3) if remat else one_step, copies_of(head)
     hidden, history, outputs = pick(hidden, places), context.history, []
     for step in range(steps):
-        hidden, history = run(head, hidden, history, step)
+        hidden, history = run(copy(), hidden, history, step)
         outputs.append(hidden)
     return jnp.stack(outputs)
 
@@ -142,40 +140,20 @@ def label_mask(rows: Rows, steps: int) -> Bool[Array, "steps B T"]:
 
 
 def step_losses(
-    head: Head,
-    loss: Loss,
-    outputs: Array,
-    mask: Array,
-    target_hidden: Array,
-    target_rows: Array,
-    chunk: int | None = None,
-    labels: Array | None = None,
-) -> tuple[Float[Array, "steps"], Float[Array, "steps"]]:
-    """Each unroll step's summed loss, and its count of labels whose likeliest token the head has right.
+    head: Head, loss: Loss, outputs: Float[Array, "steps B Q H"], mask: Bool[Array, "steps B Q"],
+    target_hidden: Float[Array, "B Q H"], target_rows: Float[Array, "C H"], labels: Int[Array, "B Q"],
+) -> Float[Array, "3 steps"]:  # fmt: skip
+    """For each unroll step: the summed loss, the labels whose likeliest token the head has right, and all labels."""
 
-    Logits are built for `chunk` tokens at a time, and again in the backward pass, so that none are kept.
-    """
-    steps, tokens = len(outputs), mask[0].size
-    chunk = min(tokens, chunk or max(1, LOGITS_PER_CHUNK // (steps * len(target_rows))))
-
-    def sums(head: Head, outputs: Array, mask: Array, hidden: Array, labels: Array) -> tuple[Array, Array]:
+    def sums(head: Head, outputs: Array, mask: Array, hidden: Array, labels: Array) -> Array:
         target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels)
-        drafts = [Prediction(head.logits(output), output) for output in outputs]
+        outputs = outputs.swapaxes(0, 1)
+        logits = head.logits(outputs)  # One product for all steps, which reads the output rows once.
+        losses = jnp.stack([loss(Prediction(*draft), target) for draft in zip(logits, outputs, strict=True)])
         is_best = target.logits == target.logits.max(axis=-1, keepdims=True)
-        losses = jnp.stack([loss(draft, target) for draft in drafts])
-        right = jnp.stack(
-            [jnp.where(is_best, d.logits, -jnp.inf).max(axis=-1) == d.logits.max(axis=-1) for d in drafts]
-        )
-        return jnp.where(mask, losses, 0).sum(axis=1), (right & mask).sum(axis=1).astype(jnp.float32)
+        right = jnp.where(is_best, logits, -jnp.inf).max(axis=-1) == logits.max(axis=-1)
+        return jnp.where(mask.T, jnp.stack([losses, right, mask.T], dtype=jnp.float32), 0).sum(axis=-1)
 
-    def chunked(array: Array) -> Array:
-        flat = array.reshape(len(array), tokens, *array.shape[3:])
-        padded = jnp.pad(flat, [(0, 0), (0, -tokens % chunk)] + [(0, 0)] * (flat.ndim - 2))
-        return padded.reshape(len(array), -1, chunk, *array.shape[3:]).swapaxes(0, 1)
-
-    labels = jnp.full(mask.shape[1:], -1) if labels is None else labels
-    chunks = chunked(outputs), chunked(mask), *(chunked(array[None])[:, 0] for array in (target_hidden, labels))
-    if chunk == tokens:
-        return sums(head, *(array[0] for array in chunks))
-    losses, right = lax.map(lambda parts: jax.checkpoint(sums)(head, *parts), chunks)
-    return losses.sum(axis=0), right.sum(axis=0)
+    by_token = jnp.moveaxis(outputs, 0, 2), jnp.moveaxis(mask, 0, 2), target_hidden, labels
+    parts = tuple(array.reshape(labels.size, *array.shape[2:]) for array in by_token)
+    return summed_in_chunks(sums, head, parts, chunk_count(labels.size, len(outputs) * len(target_rows)))

@@ -5,7 +5,7 @@ from scipy.special import expit, softmax
 
 import jspec
 from jspec.cli import main
-from jspec.training import blocks, losses
+from jspec.training import chunks, losses
 from jspec.training.features import compute_features
 from jspec.training.log import MetricsLog
 from jspec.training.objectives import Objective
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("one_batch_size")
 
 @pytest.mark.parametrize(("arch", "weighting"), [("dflash", "position"), ("dflash", "dpace"), ("dspark", "position")])
 def test_the_loss_is_the_papers(target, arch, weighting, monkeypatch):
-    monkeypatch.setattr(blocks, "LOGITS_PER_CHUNK", 1000)
+    monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", 1000)
     head, tokens = random_block_head(target, arch, weighting=weighting), np.random.default_rng(0).integers(24, size=20)
     rows, steps = pack([sample := jspec.CorpusSample(tokens, ((3, 9), (12, 20)))], 24), head.predicted_tokens
     objective = Objective(optax.sgd(0.0), losses.LOSSES[head.default_loss], steps)
@@ -91,3 +91,17 @@ def test_a_block_head_learns_resumes_exactly_and_runs_by_its_folder_alone(target
     )
     assert [one.rounds for one in replayed.samples] == [one.rounds for one in live.samples]
     assert replayed.manifest["drafter"]["name"] == "dspark"
+
+
+def test_accuracy_counts_the_labels_that_were_drawn(target):
+    """With one draft token the head is always right, though its few blocks have more labels than they do on average."""
+    head = random_block_head(target, layers=1)
+    head.vocabulary[...] = np.r_[7, head.vocabulary[1:]]
+    rows = pack([jspec.CorpusSample(np.full(20, 7), ((3, 9), (12, 20)))], 24)
+    objective = Objective(optax.sgd(0.0), losses.corpus_token, 3, anchors=2)
+
+    def accuracy(seed):
+        learned, key = start_learning(head, objective.optimizer), np.array([0, seed], np.uint32)
+        return train_step(learned, head, target, rows, None, key, objective, np.array([0]))[1]["accuracy"].tolist()
+
+    assert max(accuracy(seed) for seed in range(8)) == [1, 1, 1]

@@ -9,7 +9,7 @@ import pytest
 import jspec
 from jspec.data.sample import CorpusSample
 from jspec.drafters import eagle
-from jspec.training import losses
+from jspec.training import chunks, losses
 from jspec.training.features import compute_features
 from jspec.training.objectives import Objective
 from jspec.training.packing import anchor_mask, columns_for_step, pack
@@ -133,17 +133,17 @@ def test_a_sampled_vocabulary_has_the_batchs_tokens_and_favours_common_ones(targ
         np.testing.assert_allclose(shuffled, plain, atol=1e-5)
 
 
-def test_the_chunked_loss_is_the_dense_one_in_far_less_memory():
+def test_the_chunked_loss_is_the_dense_one_in_far_less_memory(monkeypatch):
     target = tiny_target(vocab_size=2048, num_hidden_layers=1)
     head, rng = random_head(target, vocabulary=False, taps=(0,)), np.random.default_rng(0)
     outputs, hidden = rng.normal(size=(2, 4, 250, 32)).astype("f4"), rng.normal(size=(4, 250, 32)).astype("f4")
     mask, found = rng.random((2, 4, 250)) < 0.7, {}
     for chunk in (32, 1000):
+        monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", chunk * 2 * 2048)
 
-        def loss(outputs, head, chunk=chunk):
-            return step_losses(head, losses.cross_entropy, outputs, mask, hidden, head.lm_head.weight[...], chunk)[
-                0
-            ].sum()
+        def loss(outputs, head):
+            rows, labels = head.lm_head.weight[...], np.zeros((4, 250), int)
+            return step_losses(head, losses.cross_entropy, outputs, mask, hidden, rows, labels)[0].sum()
 
         compiled = jax.jit(jax.value_and_grad(loss)).lower(outputs, head).compile()
         found[chunk] = *compiled(outputs, head), compiled.memory_analysis().temp_size_in_bytes
