@@ -1,5 +1,6 @@
 """Four virtual devices, and two real processes, against one device."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -7,15 +8,14 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jspec
+from jspec.cli import main
 from jspec.training.checkpoints import Checkpoints
-from jspec.training.hosts import Hosts
 from jspec.training.log import MetricsLog
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.faults import interrupted
@@ -23,7 +23,7 @@ from tests.support.models import checkpoint, make_drafter, random_prompts
 from tests.support.paths import read_rows
 from tests.support.training import CORPUS, config, tiny_corpus
 
-WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4}
+WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 2}
 
 
 def load(shape=None, **changes):
@@ -41,11 +41,13 @@ def losses(folder):
     [((2, 2), "eagle+ngram", "pallas"), ((4, 1), "dspark", "xla"), ((1, 4), "model", "xla")],
 )
 def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilations):
-    def engine(target, kernel):
-        return engine_for(jspec.build_decoder(target, make_drafter(drafter, target), kernel=kernel))
+    def engine(target, kernel, **config):
+        return engine_for(jspec.build_decoder(target, make_drafter(drafter, target), kernel=kernel), **config)
 
     prompts, settings = random_prompts(6), [replace(ENDLESS, temperature=row % 2) for row in range(6)]
-    expected, sharded = engine(load(), "xla").generate(prompts, settings), engine(load(shape), kernel)
+    expected = engine(load(), "xla", smaller_batches=()).generate(prompts, settings)
+    # In one case the batch also shrinks, to a size that does not divide over the devices.
+    sharded = engine(load(shape), kernel, smaller_batches=(1,) if shape == (4, 1) else ())
     sharded.warm_up()
     compilations.clear()
     assert sharded.generate(prompts, settings) == expected
@@ -58,6 +60,7 @@ def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_batch_size")
 def test_a_corpus_and_a_replay_are_the_same_on_a_mesh():
     def work(target):
         corpus = jspec.build_corpus(target, 100, config=CORPUS, batch_size=4)
@@ -92,13 +95,6 @@ def test_each_device_holds_a_part_of_what_is_learned_and_another_mesh_resumes_it
     np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "b"), rtol=1e-4)
 
 
-def test_an_address_turns_off_slurms_choice_of_gpus_and_leaves_binding_to_jax(monkeypatch):
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
-    Hosts("first:7700", 2, 1).connect()
-    initialize.assert_called_once_with("first:7700", 2, 1, cluster_detection_method="deactivate")
-
-
 def test_a_mesh_that_does_not_divide_the_heads():
     with pytest.raises(jspec.JspecError, match="over 4 devices does not divide the 2 heads and 1 key-value heads"):
         load((1, 4), seed=0)
@@ -107,37 +103,36 @@ def test_a_mesh_that_does_not_divide_the_heads():
 @pytest.mark.slow
 def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_path):
     tiny_corpus().save(tmp_path / "corpus")
-    command = f"train --target {checkpoint()} --corpus {tmp_path}/corpus --arch.taps 0 1 2 --steps 120 --unroll 2"
-    command += (
-        " --batch-tokens 256 --features compute --checkpoint-every 20 --validation-samples 2 --validate-every 120"
-    )
+    command = f"train --corpus {tmp_path}/corpus --recipe plain --arch.taps 0 1 2 --steps 120 --unroll 2"
+    command += " --batch-tokens 256 --features compute --checkpoint-every 20"
+    command += " --validation-samples 1 --validation-depth 1 --validate-every 120"
     environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", "count=1")}
+    out = tmp_path / "killed"
 
-    def start(out, count=2):
+    @contextlib.contextmanager
+    def two_processes():
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{probe.getsockname()[1]}"
-            hosts = f"--hosts.coordinator 127.0.0.1:{probe.getsockname()[1]} --hosts.count {count} --hosts.index"
-        lines = (f"{command} --out {tmp_path / out} --data-parallel {count} {hosts} {index}" for index in range(count))
-        return [subprocess.Popen([sys.executable, "-m", "jspec", *line.split()], env=environment) for line in lines]
-
-    def finish(processes):
+            hosts = f"--hosts.coordinator 127.0.0.1:{probe.getsockname()[1]} --hosts.count 2 --hosts.index"
+        lines = (f"{command} --out {out} --data-parallel 2 {hosts} {index}" for index in range(2))
+        processes = [subprocess.Popen([sys.executable, "-m", "jspec", *one.split()], env=environment) for one in lines]
         try:
-            assert not any(process.wait(300) for process in processes)
+            yield processes
         finally:
-            for process in processes:
+            for process in reversed(processes):
                 process.kill()
+                process.wait()
 
-    finish(start("whole"))
-    first, second = start("killed")
-    while not (tmp_path / "killed/checkpoints/20").exists() and first.poll() is None:
-        time.sleep(0.01)
-    for process in (second, first):
-        process.kill()
-        process.wait()
-    assert not (tmp_path / "killed/config.json").exists()
-    shutil.copytree(tmp_path / "killed", tmp_path / "alone")
-    finish(start("killed"))
-    assert (tmp_path / "killed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-    finish(start("alone", count=1))
-    assert losses(tmp_path / "alone")[:20] == losses(tmp_path / "whole")[:20]
-    np.testing.assert_allclose(losses(tmp_path / "alone"), losses(tmp_path / "whole"), rtol=1e-2)
+    with two_processes() as (first, _):
+        while not (out / "checkpoints/40").exists() and first.poll() is None:
+            time.sleep(0.01)
+    assert not (out / "config.json").exists()
+    # Going back a checkpoint has the resumed run take steps again that the first has logged.
+    oldest, *newer = sorted(int(path.name) for path in (out / "checkpoints").iterdir() if path.name.isdigit())
+    for step in newer:
+        shutil.rmtree(out / f"checkpoints/{step}")
+    before = losses(shutil.copytree(out, tmp_path / "alone"))
+    with two_processes() as processes:
+        assert not any(process.wait(300) for process in processes)
+    assert len(before) >= oldest + 20 and losses(out)[: len(before)] == before
+    assert main(f"{command} --out {tmp_path}/alone".split()) == 0
+    np.testing.assert_allclose(losses(tmp_path / "alone"), losses(out), rtol=1e-2)

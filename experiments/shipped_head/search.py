@@ -17,7 +17,7 @@ from jspec.training.packing import pack
 
 BUDGET = 95_000  # Supervised tokens seen.
 BASELINE = jspec.TrainConfig(
-    batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
+    recipe="plain", batch_tokens=896, row_length=896, unroll=3, draft_vocab=16_384, sampled_vocab=2048,
     validation_samples=48, feature_folder="runs/shipped/features",
 )  # fmt: skip
 WIRED = {"taps": (0, 15, 27), "wired": True}

@@ -1,4 +1,3 @@
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,18 +5,21 @@ from typing import Literal
 
 import jax
 
-from jspec.cli.parsing import given_flags, parse
+from jspec.cli.parsing import parse
+from jspec.cli.train import OwnTarget, as_typed
 from jspec.common.console import say
 from jspec.common.option_groups import group
 from jspec.data.tally import BadRows
 from jspec.devices.kernels import platform_line
 from jspec.heads.mtp import MtpConfig, load_own_mtp
 from jspec.training.config import TrainConfig
-from jspec.training.train import head_to_start_from, train
+from jspec.training.features import delete_features
+from jspec.training.first_head import head_to_start_from
+from jspec.training.log import check_loggers
+from jspec.training.train import train
 from jspec.training.validation import BEST_FOLDER
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
-from jspec.workflows.options import TargetOptions
 
 _EPOCHS, _FEATURES = 2, "finetune-features"
 
@@ -29,7 +31,7 @@ class _Training(TrainConfig):
     the default is the target's own layer."""
     epochs: float | None = None
     """Passes over the corpus. The default is 2, unless steps is set."""
-    optimizer: Literal["adamw", "muon"] = "muon"
+    optimizer: Literal["adamw", "muon"] | None = "muon"
     """The optimiser."""
     validation_samples: int = 32
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
@@ -47,24 +49,26 @@ class Finetune:
     """The folder for the corpus and the head."""
     tokens: int | None = None
     """Stop answering at this many tokens. The default answers every prompt once."""
-    max_new_tokens: int = CorpusConfig.max_new_tokens
-    """The longest reply."""
-    max_length: int = CorpusConfig.max_length
-    """The longest sample."""
+    max_new_tokens: int | None = CorpusConfig.max_new_tokens
+    """The longest reply. The default follows the target."""
+    max_length: int | None = CorpusConfig.max_length
+    """The longest sample. The default follows the target."""
     keep_replies: bool = False
     """Use the rows' own answers. The target's answers teach a head more."""
     column: str | None = None
     """Where a row's prompt or conversation is, if the usual names do not say."""
     bad_rows: BadRows = "refuse"
     """skip leaves out the rows that cannot be used, and counts them by cause."""
-    model: TargetOptions = group(TargetOptions)
+    model: OwnTarget = group(OwnTarget)
     config: _Training = group(_Training)
 
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Finetune, "finetune", arguments)
-    config, target = options.config, options.model.load_target()
-    if config.epochs is None and "steps" not in given_flags(arguments):
+    config = as_typed(options.config, arguments)
+    check_loggers(config)
+    target = options.model.load_for(config.init)
+    if config.epochs is None and config.steps is None:
         config = replace(config, epochs=_EPOCHS)
     say(platform_line(target, config.kernel_for(target)))
     # A head that does not fit is refused before the corpus is written.
@@ -86,6 +90,6 @@ def main(arguments: Sequence[str]) -> None:
     )  # fmt: skip
     train(target, corpus, replace(config, feature_folder=features or config.feature_folder), out=options.out / "head")
     if config.feature_folder is None:
-        shutil.rmtree(options.out / _FEATURES, ignore_errors=True)
+        delete_features(options.out / _FEATURES)
     best = options.out / "head" / BEST_FOLDER
     print(f"Use the head with: --drafter head --draft {best if best.exists() else best.parent}")

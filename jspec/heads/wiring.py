@@ -14,10 +14,11 @@ _CODE = 32  # Channels of the hidden state that hold a code for the token whose 
 _SELF_GAIN = 2.0
 _MATCH_SCORE = 10.0  # Enough for one match to outweigh hundreds of other keys.
 _COPY_LOGIT = 3.0
+_RIDGE = 1e-3
 
 
 def wire(fc: np.ndarray, attention: Attention, embeddings: np.ndarray, output_rows: np.ndarray) -> np.ndarray:
-    """Change `attention`, and return the new `fc`, whose first tap must be the embedding, scaled to unit size.
+    """Change `attention`, and return the new `fc`, which takes its first tap for the embedding, scaled to unit size.
 
     `embeddings` are those of the draft vocabulary. `output_rows` turn the normalised state into its logits.
     """
@@ -30,11 +31,11 @@ def wire(fc: np.ndarray, attention: Attention, embeddings: np.ndarray, output_ro
     keys[own] = queries[own] = _SELF_GAIN * queries[own]
 
     # Whitened components tell tokens apart best. The first is what all of them share.
-    normed = embeddings / np.sqrt(np.mean(embeddings**2, axis=1, keepdims=True))
+    normed = _unit_size(embeddings)
     variances, directions = np.linalg.eigh(normed.T @ normed / len(normed))
     kept = slice(-2, -2 - third * width, -1)
     whiten = (directions[:, kept] / np.sqrt(variances[kept])).T
-    channels = min(_CODE, width // 2)
+    channels = _code_channels(attention)
     code = np.linalg.qr(np.random.default_rng(0).normal(size=(len(whiten), channels)))[0].T @ whiten
     fc = np.array(fc)
     fc[:channels] = np.pad(code, ((0, 0), (0, fc.shape[1] - size)))
@@ -55,3 +56,26 @@ def wire(fc: np.ndarray, attention: Attention, embeddings: np.ndarray, output_ro
     for linear, weight in zip(linears, (queries, keys, values, outputs), strict=True):
         linear.weight[...] = jnp.asarray(weight, jnp.float32)
     return fc
+
+
+def read_code_from_tap(fc: np.ndarray, attention: Attention, tap: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+    """`fc` from `wire`, for a first tap that is not the embedding, which SGLang and EAGLE's own code cannot give.
+
+    An early layer's input still tells which token it was made from. So the code is fitted by least squares, to the
+    `tap` [T, H] and the `embeddings` [T, H] of some real tokens.
+    """
+    fc, channels, size = np.array(fc), _code_channels(attention), embeddings.shape[1]
+    wanted = _unit_size(embeddings) @ fc[:channels, :size].T
+    gram = (tap.T @ tap).astype(np.float64)
+    fit = np.linalg.solve(gram + _RIDGE * np.diag(np.diag(gram) + 1), tap.T @ wanted)
+    # Least squares shrinks what it cannot explain, and a match must keep its score.
+    fc[:channels, :size] = fit.T * np.sum(wanted**2) / np.sum(wanted * (tap @ fit))
+    return fc
+
+
+def _code_channels(attention: Attention) -> int:
+    return min(_CODE, attention.config.head_size // 2)
+
+
+def _unit_size(embeddings: np.ndarray) -> np.ndarray:
+    return embeddings / np.sqrt(np.mean(embeddings**2, axis=1, keepdims=True))

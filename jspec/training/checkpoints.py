@@ -1,18 +1,26 @@
 """Training checkpoints. orbax renames a finished one into place, so a half-written one is never read."""
 
+import contextlib
+import itertools
+import logging
+import os
 import re
 import shutil
+import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jspec.common.console import warn
-from jspec.common.errors import JspecError
 from jspec.common.sharding import on_any_host
-from jspec.storage.files import require_space
+from jspec.storage.files import WriteError, require_space, writing
 from jspec.training.hosts import is_first_host
 from jspec.training.step import Learned
+
+FOLDER = "checkpoints"
 
 
 class Checkpoints:
@@ -30,7 +38,8 @@ class Checkpoints:
             self._links = tempfile.TemporaryDirectory(prefix="jspec-")
             (path := Path(self._links.name, folder.name)).symlink_to(folder.resolve())
         self._open = lambda: ocp.CheckpointManager(path, options=options)
-        self._manager = self._open()
+        with writing(folder, "Nothing in it was changed"):
+            self._manager = self._open()
 
     @property
     def latest(self) -> int | None:
@@ -45,9 +54,13 @@ class Checkpoints:
         )
         require_space(self._folder, sum(leaf.nbytes for leaf in leaves), "A checkpoint", way_out)
         try:
-            self._manager.save(step, args=self._args.StandardSave({"leaves": leaves}), force=True)
+            with _without_logging():
+                self._manager.save(step, args=self._args.StandardSave({"leaves": leaves}), force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise JspecError(f"Cannot write a checkpoint in {self._folder}: {str(error)[:200]}. {way_out}") from None
+            _ignore_late_writes()
+            code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error)[:200]
+            raise WriteError(f"Cannot write a checkpoint in {self._folder}: {cause}. {way_out}") from None
 
     def restore(self, like: Learned) -> tuple[int, Learned]:
         """The latest sound step and its state, laid out on the devices as `like` is. With none, 0 and `like`."""
@@ -65,7 +78,8 @@ class Checkpoints:
 
     def _set_aside(self, step: int, error: Exception) -> None:
         """It is kept, in case it is this process that is at fault."""
-        aside = self._folder.with_name(f"damaged-checkpoint-{step}")
+        names = (f"damaged-checkpoint-{step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+        aside = next(path for path in map(self._folder.with_name, names) if not path.exists())
         cause = " ".join(str(error).split())[:120]
         warn(
             f"The checkpoint of step {step} cannot be read ({cause}). "
@@ -73,10 +87,31 @@ class Checkpoints:
         )
         on_any_host(0)
         if is_first_host():
-            shutil.rmtree(aside, ignore_errors=True)
             (self._folder / str(step)).rename(aside)
         on_any_host(0)
         self._manager = self._open()
+
+
+@contextlib.contextmanager
+def _without_logging() -> Iterator[None]:
+    """orbax and asyncio log a traceback for each write that fails, before the one error that says why."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _ignore_late_writes() -> None:
+    """The other writes of a failed save end after orbax has closed their event loop, each with a traceback."""
+    earlier_hook = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            earlier_hook(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _join_parts(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import optax
 
@@ -16,6 +16,7 @@ from jspec.models.model import Model
 from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
 
+DEFAULT_STEPS = 1000
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
 _WARM_START_RATES = {"adamw": 3e-4, "muon": 2e-3}  # The rates for a new head would wreck a trained one.
 _WARM_START_STEPS = 50  # Adam's first steps move every weight by the whole rate, however small its gradient.
@@ -33,31 +34,35 @@ class TrainConfig:
     """The fields of the architecture's config."""
     init: str | None = None
     """Start from this head, or from 'shipped' for the one that ships, and keep its architecture and vocabulary."""
-    steps: int = 1000
-    """Optimiser steps."""
-    batch_tokens: int = 2048
-    """Tokens per step, prompts included, rounded to whole packed rows."""
+    steps: int | None = None
+    """Optimiser steps. The default is 1000, or one pass over the corpus if that is more. More extend a stored run."""
+    batch_tokens: int | None = None
+    """Tokens per step, prompts included, rounded to whole packed rows. The default is 2048 or the recipe's, and at
+    least a row for each device."""
     accumulate: int = 1
     """Split each step's rows into this many passes, to save memory."""
     row_length: int | None = None
-    """Tokens per packed row; longer samples are cut. The default fits the longest sample, up to 2048."""
-    unroll: int = 3
-    """Steps of training-time test. 1 turns it off."""
+    """Tokens per packed row; longer samples are cut. The default fits the longest sample, as memory allows."""
+    unroll: int | None = None
+    """Steps of training-time test. 1 turns it off. The default is 3, or the recipe's."""
     unroll_decay: float = 0.8
     """Unroll step s has the weight decay ** s."""
-    draft_vocab: int = 8192
-    """The head drafts only this many of the corpus's most frequent tokens."""
+    draft_vocab: int | None = None
+    """The head drafts only this many of the corpus's most frequent tokens. The default is from 8192 to 32768, by the
+    corpus, or all tokens where the head's formats need that."""
     sampled_vocab: int | None = None
-    """Compute each step's loss over only this many draft tokens: the batch's own, and others by their frequency."""
+    """Compute each step's loss over only this many draft tokens: the batch's own, and others by their frequency.
+    0 is all of them. The default is the recipe's."""
     loss: str | None = None
     """cross_entropy, sharpened, corpus_token, dspark, eagle1, regression, acceptance, or module:attr. The default is
     the architecture's."""
     input_noise: float | None = None
     """Add uniform noise of up to this size to the features. The default is the architecture's."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """The optimiser."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """The default is the recipe's. It is adamw if you give learning_rate or betas and name no recipe."""
     learning_rate: float | None = None
-    """The peak rate. The default is 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 3e-4 and 2e-3."""
+    """The peak rate. The default is the recipe's, or else 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 3e-4
+    and 2e-3. adamw's is lower in proportion for a hidden size above 1024."""
     weight_decay: float = 0.0
     """Decoupled weight decay."""
     features: Literal["auto", "compute", "cache"] = "auto"
@@ -81,8 +86,8 @@ class TrainConfig:
     epochs: float | None = None
     """Passes over the corpus, in place of steps."""
     warmup_steps: int | None = None
-    """Steps over which the rate rises to its peak. The default is a twentieth of all, and at least 50 in a warm
-    start at AdamW's default rate."""
+    """Steps over which the rate rises to its peak. The default is a twentieth of all. In a warm start at AdamW's
+    default rate it is at least 50, or a quarter of a shorter run."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """After the warm-up, the rate falls like this to a twentieth of its peak, or stays."""
     clip_norm: float = 1.0
@@ -93,18 +98,18 @@ class TrainConfig:
     """Measure acceptance on the target's answers to these prompts, and hold nothing out of the corpus.
     validation_samples then says how many of them to take."""
     validation_depth: int | None = None
-    """The depth of the tree that validation drafts. The default is 4."""
+    """The depth of the tree that validation drafts. The default tree is the one that bench gives this head."""
     validation_width: int | None = None
-    """Its width. The default is 4."""
+    """Its width."""
     validation_nodes: int | None = None
-    """Its nodes. The default is 16."""
+    """Its nodes."""
     anchors: int = 512
     """For a block head, the most blocks that each step draws from each row."""
     wandb: str | None = None
-    """Also send metrics to this project of Weights & Biases, which needs the wandb extra."""
-    recipe: Literal["small", "large"] | None = None
-    """The best known options for a new EAGLE-3 head: small for up to a few million tokens, and large for an 8B target
-    with much data. It sets only options that are left at their defaults, and says which."""
+    """Also send metrics to this PROJECT or ENTITY/PROJECT of Weights & Biases, which needs the wandb extra."""
+    recipe: Literal["small", "large", "plain"] | None = None
+    """Values for the options that you leave unset. A new EAGLE-3 head gets small, or large for a wide target and much
+    data. Any other gets plain."""
 
     def __post_init__(self) -> None:
         arch: Any = self.arch
@@ -122,7 +127,8 @@ class TrainConfig:
             "validate_every",
             "checkpoint_every",
         ):
-            require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
         for name in (
             "steps",
             "validation_samples",
@@ -134,19 +140,27 @@ class TrainConfig:
             "clip_norm",
         ):
             require((getattr(self, name) or 0) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
-        require(self.sampled_vocab is None or self.sampled_vocab >= 2, "sampled_vocab must be at least 2.")
+        require(not self.sampled_vocab or self.sampled_vocab >= 2, "sampled_vocab must be 0, or at least 2.")
         require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
-        require(self.row_length is None or self.row_length > self.unroll + 1, "row_length must exceed unroll + 1.")
-        require(self.optimizer in _LEARNING_RATES, f"optimizer must be adamw or muon, not {self.optimizer!r}.")
+        require(
+            self.row_length is None or self.row_length > (self.unroll or 1) + 1, "row_length must exceed unroll + 1."
+        )
+        require(self.optimizer in (None, *_LEARNING_RATES), f"optimizer must be adamw or muon, not {self.optimizer!r}.")
         require(self.epochs is None or 0 < self.epochs < math.inf, f"epochs must be above 0, not {self.epochs}.")
-        require(self.epochs is None or self.steps == TrainConfig.steps, "Give steps or epochs, not both.")
+        require(self.epochs is None or self.steps is None, "Give steps or epochs, not both.")
         require(self.lr_schedule in ("cosine", "linear", "constant"), "lr_schedule must be cosine, linear or constant.")
         require(
             len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
             "betas must be two numbers from 0 to below 1.",
         )
-        require(self.recipe in (None, "small", "large"), f"recipe must be small or large, not {self.recipe!r}.")
-        require(not self.recipe or (self.arch, self.init) == ("eagle3", None), "A recipe is for a new eagle3 head.")
+        require(
+            self.recipe in (None, "small", "large", "plain"),
+            f"recipe must be small, large or plain, not {self.recipe!r}.",
+        )
+        require(
+            self.recipe in (None, "plain") or (self.arch, self.init) == ("eagle3", None),
+            f"The recipe {self.recipe} is for a new eagle3 head.",
+        )
         tree_shape(Match(), **self.validation_tree(), growth=BestFirst())
         require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
@@ -154,15 +168,18 @@ class TrainConfig:
         """The `depth`, `width` and `nodes` of validation."""
         return {name: getattr(self, f"validation_{name}") for name in ("depth", "width", "nodes")}
 
-    def settled(self, steps_per_epoch: float, warm_start: bool) -> "TrainConfig":
+    def settled(self, steps_per_epoch: float, warm_start: bool) -> Self:
         """A copy with its steps, from `steps_per_epoch`, and its learning rate, which is lower in a `warm_start`."""
-        steps = self.steps if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
-        rate = self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self.optimizer]
-        is_gentle = (
-            warm_start and self.warmup_steps is None and self.learning_rate is None and self.optimizer == "adamw"
-        )
-        warm_up = max(_WARM_START_STEPS, steps // 20) if is_gentle else self.warmup_steps
-        return replace(self, steps=steps, epochs=None, learning_rate=rate, warmup_steps=warm_up)
+        steps = self._steps() if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
+        is_gentle = warm_start and (self.warmup_steps, self.learning_rate) == (None, None) and self.optimizer != "muon"
+        warm_up = max(min(_WARM_START_STEPS, steps // 4), steps // 20) if is_gentle else self.warmup_steps
+        return replace(self, steps=steps, epochs=None, learning_rate=self._rate(warm_start), warmup_steps=warm_up)
+
+    def _steps(self) -> int:
+        return DEFAULT_STEPS if self.steps is None else self.steps
+
+    def _rate(self, warm_start: bool = False) -> float:
+        return self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self.optimizer or "adamw"]
 
     def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool, own_optimizer: bool = False) -> None:
         """Warn of options that have no effect with this `vocabulary_size`, in a `warm_start`, or with an
@@ -191,9 +208,9 @@ class TrainConfig:
 
     def schedule(self) -> Callable[[Any], Any]:
         """The learning rate as a function of the step."""
-        peak = self.learning_rate or _LEARNING_RATES[self.optimizer]
-        warm_up = max(1, self.steps // 20) if self.warmup_steps is None else self.warmup_steps
-        rest = max(self.steps - warm_up, 1)
+        peak, steps = self._rate(), self._steps()
+        warm_up = max(1, steps // 20) if self.warmup_steps is None else self.warmup_steps
+        rest = max(steps - warm_up, 1)
         decays = {
             "cosine": optax.cosine_decay_schedule(peak, rest, _FLOOR),
             "linear": optax.linear_schedule(peak, _FLOOR * peak, rest),
@@ -203,9 +220,19 @@ class TrainConfig:
         return optax.join_schedules([rising, decays[self.lr_schedule]], [warm_up])
 
     def build_optimizer(self) -> optax.GradientTransformation:
-        """The optax optimiser, with its clipping."""
+        """The optax optimiser, with its clipping. No recipe is applied: with no `optimizer` it is AdamW."""
         if self.optimizer == "muon":
             update = optax.contrib.muon(self.schedule(), weight_decay=self.weight_decay)
         else:
             update = optax.adamw(self.schedule(), *self.betas, weight_decay=self.weight_decay)
         return optax.chain(optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(), update)
+
+
+@dataclass(frozen=True)
+class RunConfig(TrainConfig):
+    """A `TrainConfig` with its defaults filled in."""
+
+    batch_tokens: int = 2048
+    unroll: int = 3
+    draft_vocab: int = 8192
+    optimizer: Literal["adamw", "muon"] = "adamw"

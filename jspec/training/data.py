@@ -9,10 +9,9 @@ from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
 from jspec.heads.head import Head
 from jspec.models.model import Model
-from jspec.training.config import TrainConfig
+from jspec.training.config import RunConfig, TrainConfig
 from jspec.training.packing import Packing
 
-MAX_AUTO_LENGTH = 2048
 _FIRST_LABEL = 2  # The head reads the state of token 0 and token 1, so token 2 is the first that it can predict.
 
 
@@ -34,8 +33,12 @@ def split(table: SampleTable, count: int, target: Model) -> tuple[SampleTable, l
     return rest, list(table.take(slice(count)))
 
 
-def packed(table: SampleTable, config: TrainConfig, target: Model, head: Head) -> Packing:
-    length = _row_length(int(table.lengths.max()), config, target, head)
+def packed(table: SampleTable, config: RunConfig, target: Model, head: Head, longest_row: int) -> Packing:
+    # Unrolled attention has no window, so a row must fit inside the head's.
+    windows = filter(None, head.windows if head.trains_on == "anchors" else ())
+    length = min([row_length(table, config, target, longest_row), *windows])
+    if length < (config.row_length or 0):
+        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
     is_useful = table.supervised_between(_FIRST_LABEL, length) > 0
     require(is_useful.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
     if left_out := np.sum(~is_useful):
@@ -46,11 +49,8 @@ def packed(table: SampleTable, config: TrainConfig, target: Model, head: Head) -
     return Packing(table.take(is_useful), length, config.unroll)
 
 
-def _row_length(longest: int, config: TrainConfig, target: Model, head: Head) -> int:
+def row_length(table: SampleTable, config: TrainConfig, target: Model, longest_row: int) -> int:
+    """The one in `config`, or else one that fits the longest sample, up to `longest_row`."""
+    longest = int(table.lengths.max())
     roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
-    # Unrolled attention has no window, so a row must fit inside the head's.
-    most = min([target.max_positions, *filter(None, head.windows if head.trains_on == "anchors" else ())])
-    length = min(config.row_length or min(-(-roomy // 32) * 32, MAX_AUTO_LENGTH), most)
-    if length < (config.row_length or 0):
-        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
-    return length
+    return min(config.row_length or min(-(-roomy // 32) * 32, longest_row), target.max_positions)

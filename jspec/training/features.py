@@ -1,5 +1,7 @@
 """The target's features for training: computed when needed, or cached on disk."""
 
+import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -26,6 +28,7 @@ from jspec.training.unroll import SpanAttention, UnrolledAttention
 from pallas_kernels.back_ends import Kernel
 
 FORMAT, HEADER_FILE = Format(1), "features.json"
+OWN_FOLDER = "features"  # In a run's folder, unless the user names another.
 
 
 @partial(jax.jit, static_argnames=("taps", "kernel"))
@@ -121,11 +124,24 @@ def _folder_for(root: Path, target: Model) -> Path:
     return folder
 
 
+def delete_features(root: Path) -> None:
+    """Delete the feature caches in `root`, and any folder that is then empty. Other files stay."""
+    for header in root.glob(f"*/{HEADER_FILE}"):
+        for path in header.parent.iterdir():
+            if re.fullmatch(r"(\.\d+\.tmp\.)?[0-9a-f]{16}\.safetensors", path.name):
+                path.unlink()
+        header.unlink()
+        with contextlib.suppress(OSError):
+            header.parent.rmdir()
+    with contextlib.suppress(OSError):
+        root.rmdir()
+
+
 def choose_cache(
     target: Model, taps: Taps, config: TrainConfig, out: Path, tokens: int, recur: bool
 ) -> FeatureCache | None:
     """The cache that a run asks for or would gain from. With None, every step runs the target."""
-    folder, one_host = Path(config.feature_folder or out / "features"), jax.process_count() == 1
+    folder, one_host = Path(config.feature_folder or out / OWN_FOLDER), jax.process_count() == 1
     require(config.features != "cache" or one_host, "On several hosts, features must be 'compute'.")
     pays = one_host and (recur or config.feature_folder) and cache_pays(folder, cache_size(target, tokens, taps))
     if config.features == "cache" or (config.features == "auto" and pays):

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,9 +20,11 @@ from jspec.data.sample import CorpusSample
 from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.storage.files import PathLike
+from jspec.training.checkpoints import FOLDER as CHECKPOINTS
 from jspec.training.checkpoints import Checkpoints
-from jspec.training.config import TrainConfig
+from jspec.training.config import RunConfig
 from jspec.training.features import choose_cache, compute_features
+from jspec.training.first_head import show_features
 from jspec.training.hosts import is_first_host
 from jspec.training.log import Log, Metrics, MetricsLog, rows_until
 from jspec.training.objectives import Objective
@@ -30,11 +33,14 @@ from jspec.training.signals import deferred_signals
 from jspec.training.step import Learned, start_learning, train_step, with_params, without_params
 from jspec.training.validation import Scores, Validation
 
+_STEPS_BETWEEN_POLLS = 10  # Several hosts agree on whether to stop only this often, since each time they wait.
+_keys_of_steps = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+
 
 @dataclass
 class Run:
     target: Model
-    config: TrainConfig  # With its steps and its learning rate settled.
+    config: RunConfig  # With its steps and its learning rate settled.
     objective: Objective
     packing: Packing
     rows_per_step: int
@@ -45,63 +51,100 @@ class Run:
     profile: PathLike | None = None
     on_metrics: Callable[[Metrics], None] | None = None
 
+    @property
+    def steps(self) -> int:
+        return self.config.steps or 0
+
     def fit(self, head: Head) -> Head:
         """The trained head, whole on every host."""
         config, total, length = self.config, len(self.packing), self.packing.length
-        epochs = config.steps * self.rows_per_step / total
-        say(f"Training {config.steps} steps of {self.rows_per_step} x {length} tokens: {epochs:.1f} epochs.")
+        epochs = self.steps * self.rows_per_step / total
+        say(f"Training {self.steps} steps of {self.rows_per_step} x {length} tokens: {epochs:.1f} epochs.")
         self._cache = choose_cache(self.target, head.taps, config, self.folder, total * length, recur=epochs > 1)
-        validation = self._prepare(head)
+        self._prepare(head)
         learned = start_learning(head, self.objective.optimizer, self.target.mesh)
         head = place(without_params(head), self.target.mesh)
-        self._checkpoints = checkpoints = Checkpoints(self.folder / "checkpoints") if self.is_kept else None
-        first, learned = checkpoints.restore(learned) if checkpoints else (0, learned)
+        self._checkpoints = Checkpoints(self.folder / CHECKPOINTS) if self.is_kept else None
+        first, learned = self._checkpoints.restore(learned) if self._checkpoints else (0, learned)
         if first:
             say(f"Resuming from step {first}.")
-        if self._cache and first < config.steps:
-            needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, config.steps + 1)]))
-            self._cache.fill(self.packing, needed)
+        self._scores = Scores(self.folder if self.is_kept else None, self.notes, rows_until(self.folder, first))
+        log = MetricsLog(self.folder, first, config, self.on_metrics) if is_first_host() else Log()
+        with contextlib.closing(log):
+            if self._cache and first < self.steps:
+                needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, self.steps + 1)]))
+                self._cache.fill(self.packing, needed)
+            learned = self._take_steps(first, learned, head, log)
+        self._scores.conclude()
+        head = with_params(head, place(to_host(learned.params), self.target.mesh))
+        head.finish()
+        return head
+
+    def _take_steps(self, first: int, learned: Learned, head: Head, log: Log) -> Learned:
+        """The host stays a step ahead: it queues one step before it reads the metrics of the one before.
+
+        It waits for the device only to validate, to save or to stop.
+        """
+        config, checkpoints = self.config, self._checkpoints
         seen = sum(int(self.packing.supervised[self.batch(step)].sum()) for step in range(1, first + 1))
-        scores = Scores(self.folder if self.is_kept else None, self.notes, rows_until(self.folder, first))
-
-        def validate(step: int) -> Metrics:
-            if validation is None or (step % config.validate_every and step != config.steps):
-                return {}
-            whole = to_host(with_params(head, learned.params))
-            score = validation.acceptance_length(whole)
-            scores.add(step, score, whole)
-            return {"acceptance_length": score}
-
-        at_start = {} if first else validate(0)
+        at_start = self._validate(head, learned, 0) if self._validation and not first else {}
+        # Made now, since reading a key back from the device would wait for the step in flight.
+        keys = np.asarray(_keys_of_steps(jax.random.PRNGKey(config.seed), np.arange(self.steps + 1)))
+        to_profile = self.profile and min(first + 2, self.steps)  # The first step compiles.
+        unread: list[tuple[int, Metrics]] = []
         with (
-            contextlib.closing(
-                MetricsLog(self.folder, first, config, self.on_metrics) if is_first_host() else Log()
-            ) as log,
             announced("Compiling the training step, and training"),
-            progress("Training", config.steps, first) as update,
+            progress("Training", self.steps, first) as update,
             deferred_signals() as signals,
         ):
-            for step in range(first + 1, config.steps + 1):
-                with profiled(self.profile if step == min(first + 2, config.steps) else None):  # The first compiles.
-                    learned, measured = self._take_step(step, learned, head)
+
+            def record(step: int, on_device: Metrics, validates: bool = False) -> None:
+                nonlocal seen
+                measured = self._checked(step, on_device)
                 if step == 1 and at_start:  # A step measures its loss before it changes the weights.
                     log.add({"step": 0, "tokens": 0, **measured, **at_start})
                 seen += int(self.packing.supervised[self.batch(step)].sum())
-                log.add({"step": step, "tokens": seen, **measured, **validate(step)})
+                score = self._validate(head, learned, step) if validates else {}
+                log.add({"step": step, "tokens": seen, **measured, **score})
                 update(step, f"loss {measured['loss']:.3f}, accuracy {measured['accuracy'][0]:.0%}")
-                stop = on_any_host(signals[0] if signals else 0)
-                if checkpoints and (stop or step % config.checkpoint_every == 0 or step == config.steps):
+
+            for step in range(first + 1, self.steps + 1):
+                rows, features, columns = self._inputs(step)
+                with profiled(self.profile if step == to_profile else None):
+                    learned, metrics = train_step(
+                        learned, head, self.target, rows, features, keys[step], self.objective, columns
+                    )
+                    if step == to_profile:
+                        jax.block_until_ready(metrics)
+                while unread:
+                    record(*unread.pop())
+                validates = bool(self._validation) and self._is_due(step, config.validate_every)
+                saves = self._is_due(step, config.checkpoint_every)
+                polls = saves or jax.process_count() == 1 or step % _STEPS_BETWEEN_POLLS == 0
+                stop = polls and on_any_host(signals[0] if signals else 0)
+                if validates or saves or stop or step + 1 == to_profile:
+                    record(step, metrics, validates)
+                else:
+                    unread.append((step, metrics))
+                if checkpoints and (saves or stop):
                     checkpoints.save(step, learned)
                     log.plot()
                 if stop:
                     say(f"Stopped at step {step}." + (" Run the same command to go on." if checkpoints else ""))
                     raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
-        scores.conclude()
-        head = with_params(head, place(to_host(learned.params), self.target.mesh))
-        head.finish()
-        return head
+        return learned
 
-    def _prepare(self, head: Head) -> Validation | None:
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.steps
+
+    def _validate(self, head: Head, learned: Learned, step: int) -> Metrics:
+        assert self._validation is not None
+        whole = to_host(with_params(head, learned.params))
+        score = self._validation.acceptance_length(whole)
+        self._scores.add(step, score, whole)
+        return {"acceptance_length": score}
+
+    def _prepare(self, head: Head) -> None:
         """Show the head some features, and compute those of the held-out samples."""
         target, cache = self.target, self._cache
 
@@ -111,28 +154,30 @@ class Run:
             )
             return features[0, :, : -target.hidden_size].astype(target.dtype)
 
-        row = self.packing.rows([0])
-        head.calibrate(taps_in(row)[row.samples[0] >= 0])
+        show_features(head, self.packing, taps_in, self.config.seed)
         self._draft_ids = to_host(head.token_ids())
         if self.config.sampled_vocab:
             self._frequency = self.packing.token_counts(target.vocab_size)[self._draft_ids]
-        return Validation(target, self.held_out, taps_in, self.packing.length, self.config) if self.held_out else None
+        held_out, length = self.held_out, self.packing.length
+        self._validation = Validation(target, held_out, taps_in, length, self.config) if held_out else None
 
     def batch(self, step: int) -> np.ndarray:
         """The rows of a step, which is counted from 1."""
         return rows_for_step(step - 1, self.rows_per_step, len(self.packing), self.config.seed)
 
-    def _take_step(self, step: int, learned: Learned, head: Head) -> tuple[Learned, Metrics]:
+    def _inputs(self, step: int) -> tuple[Rows, Any, np.ndarray | None]:
+        """A step's rows and cached features, on the devices, and its columns of the draft vocabulary."""
         config, rows, columns = self.config, self.packing.rows(self.batch(step)), None
         if config.sampled_vocab:
             in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
             columns = columns_for_step(step, config.sampled_vocab, self._frequency, in_batch, config.seed)
-        key = np.asarray(jax.random.fold_in(jax.random.PRNGKey(config.seed), step))
-        inputs = place((rows, self._cache and self._cache.read(rows)), self.target.mesh, DATA)
-        learned, metrics = train_step(learned, head, self.target, *inputs, key, self.objective, columns)
-        measured = {name: value.tolist() for name, value in metrics.items()}
+        rows, features = place((rows, self._cache and self._cache.read(rows)), self.target.mesh, DATA)
+        return rows, features, columns
+
+    def _checked(self, step: int, on_device: Metrics) -> Metrics:
+        measured = {name: value.tolist() for name, value in on_device.items()}
         if not math.isfinite(measured["loss"] + measured["gradient_norm"]):
             latest = self._checkpoints and self._checkpoints.latest
             kept = f" The checkpoint of step {latest} is intact." if latest else ""
             raise JspecError(f"The loss or its gradient is not finite at step {step}.{kept} Try a lower learning_rate.")
-        return learned, measured
+        return measured

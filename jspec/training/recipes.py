@@ -1,56 +1,153 @@
-"""The best known options for an EAGLE-3 head, in one word."""
+"""The values that a run's unset options get. They follow the target and the corpus."""
 
-from collections.abc import Container
-from dataclasses import replace
+import dataclasses
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
-from jspec.common.console import say
-from jspec.common.errors import require
-from jspec.heads.eagle import Eagle3Config, can_be_wired
-from jspec.models.model import Model
-from jspec.storage.identity import options_of
-from jspec.training.config import TrainConfig
+import numpy as np
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    # The winner of experiments/shipped_head/search.py.
+from jspec.common.sharding import DATA
+from jspec.core import plugins
+from jspec.data.sample_table import SampleTable
+from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.eagle import can_be_wired, default_taps
+from jspec.models.model import Model
+from jspec.training.config import DEFAULT_STEPS, RunConfig, TrainConfig
+from jspec.training.data import row_length
+from pallas_kernels.common import power_of_2_from
+
+_RECIPES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    # With the wired start, the winner of experiments/shipped_head/search.py.
     "small": {"optimizer": "muon", "learning_rate": 5e-3, "sampled_vocab": 2048},
     # The EAGLE-3 authors' unrolling and rate, and a draft vocabulary of the size that their heads have.
-    "large": {"unroll": 7, "draft_vocab": 32_000, "learning_rate": 5e-5, "row_length": 2048, "batch_tokens": 16_384},
+    "large": {"unroll": 7, "draft_vocab": 32_000, "learning_rate": 5e-5, "batch_tokens": 16_384},
 }
-WIRED = {"wired": True, "rope_theta": 1e9}
+_WIRED = {"wired": True, "rope_theta": 1e9}
+_LARGE_HIDDEN_SIZE, _LARGE_TOKENS = 2048, 50_000_000  # In a shorter run, the low rate of `large` learns little.
+_VOCABULARY_SIZES = 8192, 32_768
+_WHOLE_VOCABULARY = "eagle1", "dflash", "dspark"  # Their authors' formats cannot hold a reduced one.
+_ADAMW_WIDTH = 1024  # Above this, AdamW's best rate falls with the width (Yang et al., 2022, arXiv:2203.03466).
+_LONGEST_ROW = 16_384
+_DENSE_SCORES = 1 << 29  # The attention scores of one row, where no kernel spares holding them all: 2 GB.
 
 
-def with_recipe(config: TrainConfig, target: Model) -> TrainConfig:
-    """`config`, with its recipe's value for each option that it leaves at the default."""
-    if config.recipe is None:
-        return config
-    chosen = {
-        key: value
-        for key, value in _OPTIONS[config.recipe].items()
-        if getattr(config, key) == getattr(TrainConfig, key)
-    }
-    vocabulary, of_head = min(config.draft_vocab, target.vocab_size), {}
-    if chosen.get("sampled_vocab", 0) >= vocabulary:
-        del chosen["sampled_vocab"]
-    if config.recipe == "small":
-        given = options_of(Eagle3Config()) | config.arch_options
-        if can_be_wired(Eagle3Config(**{key: given[key] for key in ("taps", "kv_heads")}), target, vocabulary):
-            of_head = {key: value for key, value in WIRED.items() if given[key] == given.defaults[key]}
-        else:
-            say("The wired start is left out. It needs 3 attention heads, tap 0, and a draft token for each channel.")
-    listed = ", ".join(f"{key} {value}" for key, value in (chosen | of_head).items())
-    say(f"The recipe {config.recipe} sets {listed or 'nothing'}.")
-    return replace(config, recipe=None, arch_options=config.arch_options | of_head, **chosen)
+@dataclass(frozen=True)
+class Defaults:
+    """A run stores these, so that it goes on as it began whatever a later jspec would choose."""
+
+    recipe: str
+    options: dict[str, Any]
+    """For the fields of `TrainConfig`."""
+    arch_options: dict[str, Any]
+    longest_row: int
+    """The limit on a row length that is left to follow the samples."""
+    rate_factor: float = 1.0
+    """On the optimiser's own default rate."""
+    gentle_warm_start: bool = True
+    """Whether a warm start has a lower default rate than a new head."""
+    least_warmup: int = 0
+    """In steps, however short the run."""
+    validation_tree: dict[str, int] = field(default_factory=dict)
+    """In place of the decoder's own defaults."""
+    follows_target: bool = True
+    """Whether a warm start gives up output rows that were a copy of another target's."""
+
+    def fill(self, config: TrainConfig) -> RunConfig:
+        """`config`, with these values for the options that it leaves unset."""
+        given = {one.name: getattr(config, one.name) for one in dataclasses.fields(TrainConfig)}
+        values = given | {name: self.options[name] for name in self._used_by(config)}
+        of_head = {name: value for name, value in self.arch_options.items() if config.arch_options.get(name) is None}
+        values |= {"arch_options": config.arch_options | of_head, "recipe": None}
+        return RunConfig(**values | {"sampled_vocab": values["sampled_vocab"] or None})
+
+    def _used_by(self, config: TrainConfig) -> list[str]:
+        has_length = config.steps is not None or config.epochs is not None
+        return [
+            name
+            for name in self.options
+            if getattr(config, name) is None and not (has_length and name in ("steps", "epochs"))
+        ]
+
+    def settle(self, config: RunConfig, steps_per_epoch: float, warm_start: bool) -> RunConfig:
+        """`config`, with its steps, its learning rate, its warm-up and its tree for validation."""
+        settled = config.settled(steps_per_epoch, warm_start and self.gentle_warm_start)
+        changes: dict[str, Any] = {
+            f"validation_{name}": size
+            for name, size in self.validation_tree.items()
+            if config.validation_tree()[name] is None
+        }
+        if config.learning_rate is None:
+            changes["learning_rate"] = self.rate_factor * (settled.learning_rate or 0)
+        if config.warmup_steps is None and self.least_warmup:
+            changes["warmup_steps"] = max(self.least_warmup, settled.warmup_steps or 0)
+        return dataclasses.replace(settled, **changes)
 
 
-def refuse_overridden(config: TrainConfig, given: Container[str]) -> None:
-    """A config cannot tell a default that was typed from one that was not, but a command line or a file can."""
-    for key, value in _OPTIONS.get(config.recipe or "", {}).items():
-        require(
-            key not in given or getattr(config, key) != getattr(TrainConfig, key),
-            f"The recipe {config.recipe} would replace this {key} with {value}. Leave one of the two out.",
-        )
-    require(
-        config.recipe != "small" or "wired" not in given or config.arch_options.get("wired"),
-        "The recipe small would turn wired on. Leave one of the two out.",
-    )
+def best_defaults(config: TrainConfig, target: Model, samples: SampleTable, has_init: bool) -> Defaults:
+    """The best known values for what `config` leaves unset, when training on `samples`."""
+    tokens = int(samples.lengths.sum())
+    recipe = config.recipe or _recipe_for(config, target, tokens, has_init)
+    options = {"batch_tokens": RunConfig.batch_tokens, "unroll": RunConfig.unroll, "optimizer": "adamw"}
+    options |= _RECIPES[recipe]
+
+    # Whoever gives a rate with no word on the optimiser means AdamW, and a recipe's rate suits only its own.
+    means_adamw = config.recipe is None and (config.learning_rate or config.betas != TrainConfig.betas)
+    optimizer = config.optimizer or ("adamw" if means_adamw else options["optimizer"])
+    if optimizer != options["optimizer"]:
+        options.pop("learning_rate", None)
+    options["optimizer"] = optimizer
+
+    longest_row = _longest_row(config, target)
+    length = row_length(samples, config, target, longest_row)
+    rows_at_once = config.accumulate * (1 if target.mesh is None else target.mesh.shape[DATA])
+    if rows_at_once > 1 or length > options["batch_tokens"]:
+        options["batch_tokens"] = rows_at_once * length * max(1, round(options["batch_tokens"] / length / rows_at_once))
+    batch_tokens = config.batch_tokens or options["batch_tokens"]
+    options |= {"epochs": 1.0} if tokens > DEFAULT_STEPS * batch_tokens else {"steps": DEFAULT_STEPS}
+
+    if has_init or config.arch == "mtp":  # Such a head has its vocabulary already.
+        options["draft_vocab"] = target.vocab_size
+    elif config.arch in _WHOLE_VOCABULARY:
+        options |= {"draft_vocab": target.vocab_size, "sampled_vocab": _vocabulary_size(target, samples)}
+    elif "draft_vocab" not in options:
+        options["draft_vocab"] = _vocabulary_size(target, samples)
+    vocabulary = min(config.draft_vocab or options["draft_vocab"], target.vocab_size)
+    # The sample must have room for all of a batch's own tokens.
+    if (sampled := options.pop("sampled_vocab", None)) and max(sampled, batch_tokens) < vocabulary:
+        options["sampled_vocab"] = max(sampled, batch_tokens)
+
+    of_head = _wired_start(config, target, vocabulary) if recipe == "small" else {}
+    rate_factor = min(1.0, _ADAMW_WIDTH / target.hidden_size) if optimizer == "adamw" else 1.0
+    return Defaults(recipe, options, of_head, longest_row, rate_factor)
+
+
+def _recipe_for(config: TrainConfig, target: Model, tokens: int, has_init: bool) -> str:
+    if has_init or config.arch != "eagle3":
+        return "plain"
+    if config.steps is not None:
+        tokens = min(tokens, config.steps * (config.batch_tokens or _RECIPES["large"]["batch_tokens"]))
+    is_long = tokens * min(config.epochs or 1, 1) >= _LARGE_TOKENS
+    return "large" if is_long and target.hidden_size >= _LARGE_HIDDEN_SIZE else "small"
+
+
+def _longest_row(config: TrainConfig, target: Model) -> int:
+    if config.kernel_for(target) != "xla":
+        return _LONGEST_ROW
+    return min(math.isqrt(_DENSE_SCORES // target.layer_config.heads) // 1024 * 1024, _LONGEST_ROW)
+
+
+def _vocabulary_size(target: Model, samples: SampleTable) -> int:
+    """Twice the tokens that the corpus has, since new text brings new ones, and twice the hidden size."""
+    seen = np.count_nonzero(samples.token_counts(target.vocab_size))
+    least, most = _VOCABULARY_SIZES
+    return min(max(power_of_2_from(2 * max(int(seen), target.hidden_size)), least), most)
+
+
+def _wired_start(config: TrainConfig, target: Model, vocabulary: int) -> dict[str, Any]:
+    """On EAGLE-3's own taps, which every server reads."""
+    given = plugins.find("architecture", config.arch, ARCHITECTURES).config(config.arch_options)
+    if not config.arch_options.get("wired", True) or not can_be_wired(given, target, vocabulary):
+        return {}
+    return _WIRED | ({"taps": default_taps(len(target.layers))} if len(target.layers) >= 7 else {})

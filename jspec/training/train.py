@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import re
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -27,33 +26,30 @@ from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.evaluation.evaluate import describe_prompts
-from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.files import load_head, save_head
+from jspec.heads.files import load_head, write_head
 from jspec.heads.head import Head
-from jspec.heads.shipped import head_for
 from jspec.models.checkpoint import read_weights
 from jspec.models.fused_mlp import separate_mlps
 from jspec.models.model import Model
 from jspec.models.weights import cast, weights_digest
 from jspec.storage.files import PathLike
 from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import Fields, algorithms, digest, folder_of, later_facts, later_option, options_of
-from jspec.storage.migrations.training import FORMAT
-from jspec.training.config import TrainConfig
+from jspec.storage.identity import Fields, algorithms, digest, later_facts, later_option
+from jspec.training.config import RunConfig, TrainConfig
 from jspec.training.data import packed, split
-from jspec.training.hosts import claimed, is_first_host
+from jspec.training.features import OWN_FOLDER, delete_features
+from jspec.training.first_head import borrow_from, copy_to_train, head_to_start_from, new_head
+from jspec.training.hosts import is_first_host
 from jspec.training.log import check_loggers
 from jspec.training.loop import Run
 from jspec.training.losses import LOSSES, Loss
 from jspec.training.objectives import Objective
 from jspec.training.packing import Packing
-from jspec.training.recipes import with_recipe
-from jspec.training.step import trainable, with_params
+from jspec.training.recipes import Defaults, best_defaults
+from jspec.training.run_folder import deciding_options, run_folder, stored_defaults
+from jspec.training.step import trainable
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
-
-RUN_FILE = "training.json"
-_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder")
 
 
 @out_of_memory("training", "Raise accumulate, or lower batch_tokens, row_length, unroll or draft_vocab.")
@@ -74,8 +70,9 @@ def train(
     Args:
         target: The model that the head will draft for.
         corpus: From `build_corpus`, `Corpus.load` or `Corpus.of`.
-        config: The architecture, the steps and the rest.
-        out: A folder for the head, its metrics and checkpoints. The same call then resumes.
+        config: The architecture, the steps and the rest. What it leaves unset follows the target and the corpus.
+        out: A folder for the head, its metrics and checkpoints. The same call then resumes, and one with more steps
+            extends the run.
         init: A head to start from, in place of a new one.
         loss: A function of two `Prediction`s, in place of the one that `config` names.
         profile: A folder for a trace of one step, for JAX's profiler.
@@ -85,51 +82,54 @@ def train(
     Returns:
         The last head, in the target's dtype. `head.drafter()` runs it. With validation, the best is in `out`/best.
     """
-    config, target = config or TrainConfig(), read_weights(target)
-    require(init is None or config.recipe is None, "A recipe is for a new eagle3 head, so it takes no init.")
-    config = with_recipe(config, target)
-    require(out is not None or not config.tensorboard, "tensorboard needs out, to have somewhere to write.")
+    given = config or TrainConfig()
+    require(init is None or given.init is None, "Give init as a head or in the config, not both.")
+    require(init is None or given.recipe in (None, "plain"), f"The recipe {given.recipe} takes no init.")
+    require(out is not None or not given.tensorboard, "tensorboard needs out, to have somewhere to write.")
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
-    check_loggers(config)
+    check_loggers(given)
+    target = read_weights(target)
     target.check_provenance(corpus.target, "The corpus")
-    table = SampleTable.of(corpus.samples)
-    samples, held_out = split(table, 0 if config.validation_prompts else config.validation_samples, target)
-    trained_on = Corpus(LazySamples(samples))
-    head = separate_mlps(_first_head(target, trained_on, config, init))
+    init = init if given.init is None else head_to_start_from(given, target)
+    table, has_init = SampleTable.of(corpus.samples), init is not None
+    samples, held_out = split(table, 0 if given.validation_prompts else given.validation_samples, target)
+    trained_on, corpus_digest = Corpus(LazySamples(samples)), table.digest()
+    # Asked on every host alike, since choosing a kernel makes them wait for each other.
+    best = best_defaults(given, target, samples, has_init)
+    defaults = stored_defaults(out, given, corpus_digest, has_init) or best
+    config = defaults.fill(given)
+
+    head = separate_mlps(new_head(target, trained_on, config) if init is None else copy_to_train(init, target, config))
     warm_start = bool(head.notes.get("trained"))
-    config.warn_of_idle_options(len(head.token_ids()), warm_start, optimizer is not None)
+    # A new head's first weights follow from the seed, and their last bits from the processor.
+    inputs = {"corpus": corpus_digest} | ({"first_weights": weights_digest(head)} if warm_start else {})
+    if has_init:
+        borrow_from(target, head, defaults.follows_target)
+    _warn_of_idle_options(given, config, head, target, optimizer is not None)
     if head.predicted_tokens is not None:
-        if config.unroll not in (head.predicted_tokens, TrainConfig.unroll):
-            warn(f"unroll has no effect, since this head always predicts {head.predicted_tokens} tokens.")
         config = dataclasses.replace(config, unroll=head.predicted_tokens)
-    idle = "unroll_decay" if head.trains_on == "blocks" else "anchors"
-    if getattr(config, idle) != getattr(TrainConfig, idle):
-        warn(f"{idle} has no effect with this architecture.")
-    if config.validation_samples or config.validation_prompts:
-        build_decoder(target, head.drafter(), **config.validation_tree())  # Refuses a tree that this head cannot draft.
-    packing = packed(samples, config, target, head)
+    packing = packed(samples, config, target, head, defaults.longest_row)
     per_step = _rows_per_step(config, packing.length, target)
-    settled = config.settled(len(packing) / per_step, warm_start)
+    settled = defaults.settle(config, len(packing) / per_step, warm_start)
+    if config.validation_samples or config.validation_prompts:
+        build_decoder(target, head.drafter(), **settled.validation_tree())  # Refuses a tree that it cannot draft.
     objective = _objective(settled, head, target, packing, loss, optimizer)
     prompts = config.validation_prompts and load_prompts(
         config.validation_prompts, subset=config.validation_samples or None
     )
-    settings = _identity(target, table.digest(), config, head, objective.loss)
+    settings = deciding_options(config, has_init) | inputs | _identity(target, head, objective.loss)
     settings = settings | later_option("own_optimizer", optimizer and _program_of(optimizer, head), None)
     settings = settings | later_option("validation_set", prompts and describe_prompts(prompts), None)
     settings = settings | later_option("samples_left_out", len(samples) - len(packing.table), 0)
-    if warm_start:  # The first release's default rate was that for a new head.
-        settings = settings | later_option(
-            "warm_start_rate", settled.learning_rate, config.settled(1, False).learning_rate
-        )
 
     with contextlib.ExitStack() as stack:
         place_for_run = stack.enter_context(tempfile.TemporaryDirectory(prefix="jspec-")) if out is None else out
-        folder = folder_of(place_for_run, RUN_FILE, FORMAT, settings)
-        stack.enter_context(claimed(folder / RUN_FILE, FORMAT, settings))
-        if (folder / "config.json").exists():
+        stored = stack.enter_context(run_folder(place_for_run, settings, given, defaults, len(packing) / per_step))
+        folder = stored.path
+        if stored.is_finished:
             say(f"{folder} is already trained." + (" There is no step to profile." if profile else ""))
             return load_head(folder, target, arch=head.notes.get("arch"))
+        _say_what_was_chosen(given, defaults, settled, head, optimizer is not None)
         if prompts:
             held_out = _answers_to(prompts, target, trained_on, packing.length, config, folder)
         elif warm_start and not held_out and settled.steps:
@@ -138,8 +138,10 @@ def train(
         @functools.cache
         def notes() -> Notes:
             seen = trained_on.prompt_digests() | set(head.notes.get("training_prompts", "").split())
+            training = settings | {"steps": settled.steps, "learning_rate": settled.learning_rate}
+            training |= {"extended_from": stored.extended_from} if stored.extended_from else {}
             return Notes(
-                head.notes, target=target.identity(), training=settings, training_prompts=" ".join(sorted(seen))
+                head.notes, target=target.identity(), training=training, training_prompts=" ".join(sorted(seen))
             )
 
         head.notes.pop("validation", None)  # That of the head it starts from.
@@ -151,13 +153,41 @@ def train(
         if out is not None:
             whole = to_host(trained)
             if is_first_host():
-                save_head(whole, folder)
-                shutil.rmtree(folder / "features", ignore_errors=True)
+                if config.feature_folder is None:  # First, since the head may need the room.
+                    delete_features(folder / OWN_FOLDER)
+                write_head(whole, folder)
+                stored.mark_finished()
             on_any_host(0)
     return cast(trained, target.dtype)
 
 
-def _rows_per_step(config: TrainConfig, length: int, target: Model) -> int:
+def _warn_of_idle_options(
+    given: TrainConfig, config: RunConfig, head: Head, target: Model, own_optimizer: bool
+) -> None:
+    warm_start = bool(head.notes.get("trained"))
+    judged = given if own_optimizer else dataclasses.replace(given, optimizer=config.optimizer)
+    judged.warn_of_idle_options(len(head.token_ids()), warm_start, own_optimizer)
+    if head.predicted_tokens is not None and given.unroll not in (None, head.predicted_tokens):
+        warn(f"unroll has no effect, since this head always predicts {head.predicted_tokens} tokens.")
+    idle = "unroll_decay" if head.trains_on == "blocks" else "anchors"
+    if getattr(given, idle) != getattr(TrainConfig, idle):
+        warn(f"{idle} has no effect with this architecture.")
+    if not warm_start and head.vocabulary is None and (given.draft_vocab or target.vocab_size) < target.vocab_size:
+        warn("draft_vocab has no effect, since this head drafts every token. To train faster, set sampled_vocab.")
+
+
+def _say_what_was_chosen(
+    given: TrainConfig, defaults: Defaults, settled: RunConfig, head: Head, own_optimizer: bool
+) -> None:
+    names = ["unroll", "sampled_vocab", *([] if own_optimizer else ["optimizer", "learning_rate"])]
+    chosen = {name: getattr(settled, name) for name in names if getattr(given, name) is None}
+    chosen |= {"draft_vocab": None if given.draft_vocab else len(head.token_ids())}
+    chosen |= {f"arch.{name}": value for name, value in defaults.arch_options.items() if name not in given.arch_options}
+    if listed := ", ".join(f"{name} {value}" for name, value in chosen.items() if value is not None):
+        say(f"With the recipe {defaults.recipe}, the defaults are: {listed}.")
+
+
+def _rows_per_step(config: RunConfig, length: int, target: Model) -> int:
     per_pass = max(1, round(config.batch_tokens / length / config.accumulate))
     devices = 1 if target.mesh is None else target.mesh.shape[DATA]
     require(
@@ -169,7 +199,7 @@ def _rows_per_step(config: TrainConfig, length: int, target: Model) -> int:
 
 
 def _objective(
-    config: TrainConfig, head: Head, target: Model, packing: Packing, loss: Loss | None,
+    config: RunConfig, head: Head, target: Model, packing: Packing, loss: Loss | None,
     optimizer: optax.GradientTransformation | None,
 ) -> Objective:  # fmt: skip
     require(
@@ -211,66 +241,19 @@ def _program_of(optimizer: optax.GradientTransformation, head: Head) -> str:
     return digest([re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(value).tolist() for value in traced.consts]])
 
 
-def _identity(target: Model, corpus_digest: str, config: TrainConfig, head: Head, loss: Loss) -> Fields:
-    inputs: dict[str, Any] = {
-        "corpus": corpus_digest,
+def _identity(target: Model, head: Head, loss: Loss) -> Fields:
+    """The models and the code that a run depends on."""
+    first = {
         "target_weights": weights_digest(target),
         "dtype": target.dtype.name,
         "source": [plugins.source_digest(type(head)), plugins.source_digest(loss)],
     }
-    warm_start = bool(head.notes.get("trained"))
-    if warm_start:  # A new head's first weights follow from the seed, and their last bits from the processor.
-        inputs["first_weights"] = weights_digest(head)
-    else:
-        inputs["arch_options"] = options_of(_architecture(config).config(config.arch_options))
+    code = fingerprint(type(head))
     later = later_facts(
-        warm_start=warm_start,
+        warm_start=bool(head.notes.get("trained")),
         target_config=target.architecture(),
         head=Head.describe(head),
-        head_code=fingerprint(type(head))["code"],
+        head_code=code["code"],
         loss_code=fingerprint(loss),
     )
-    return options_of(config).without(*_FREE_TO_CHANGE) | inputs | later | algorithms("features", "training")
-
-
-def _architecture(config: TrainConfig) -> plugins.Factory:
-    return plugins.find("architecture", config.arch, ARCHITECTURES)
-
-
-def head_to_start_from(config: TrainConfig, target: Model) -> Head:
-    name = head_for(target) if config.init == "shipped" else config.init  # Here the word wins over a folder's name.
-    require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
-    return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
-
-
-def _first_head(target: Model, corpus: Corpus, config: TrainConfig, init: Head | None) -> Head:
-    require(init is None or config.init is None, "Give init as a head or in the config, not both.")
-    if config.init is not None:
-        init = head_to_start_from(config, target)
-    if init is not None:
-        # The command line lists every option, so only one that differs from its default counts as given.
-        given = options_of(_architecture(config).config(config.arch_options)) if config.arch_options else Fields()
-        changed = [name for name, value in given.items() if value != given.defaults.get(name, value)]
-        require(not changed, f"A warm start keeps the head's own options, so {', '.join(changed)} cannot be set.")
-        if (
-            config.arch != TrainConfig.arch
-            and config.arch in ARCHITECTURES
-            and type(init) is not ARCHITECTURES[config.arch]
-        ):
-            warn("arch has no effect, since a warm start keeps the head's own architecture.")
-        init.check_fits(target)
-        head = with_params(init, trainable(init))
-        head.notes = nnx.static(Notes(init.notes, trained=True))
-        return head
-    factory = _architecture(config)
-    vocabulary = corpus.draft_vocabulary(config.draft_vocab, target.vocab_size)
-    head = factory(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
-    require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
-    head.check_fits(target)
-    head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
-    if head.take_weights_from(target):
-        say(f"Fine-tuning the weights that {target.origin.name} has for this head.")
-        head.notes["trained"] = True
-    elif vocabulary is not None and head.vocabulary is None and config.draft_vocab != TrainConfig.draft_vocab:
-        warn("draft_vocab has no effect, since this head drafts every token. To train faster, set sampled_vocab.")
-    return head
+    return Fields(first) | later | code.without("state", "code") | algorithms("features", "training")

@@ -19,7 +19,7 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.evaluation.metrics import acceptance_length
 from jspec.evaluation.replay import replaying
-from jspec.heads.files import save_head
+from jspec.heads.files import write_head
 from jspec.heads.head import Head
 from jspec.models.model import Model
 from jspec.models.weights import cast
@@ -85,7 +85,7 @@ class Scores:
                 head = jax.tree.map(jnp.asarray, head)
                 head.finish()
                 head.notes = nnx.static(Notes(self._notes(), validation=self._best))
-                save_head(head, self._folder)
+                write_head(head, self._folder)
 
     def conclude(self) -> None:
         if 0 not in self._by_step or len(self._by_step) < 2 or self._best is None:

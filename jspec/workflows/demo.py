@@ -1,7 +1,6 @@
 """The whole of jspec in a few minutes: write a corpus, train a head, and measure it."""
 
 import math
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,10 +12,9 @@ from jspec.devices.kernels import platform_line, resolve_kernel
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
-from jspec.evaluation.evaluate import beside_plain
+from jspec.evaluation.evaluate import RUN_FILE, beside_plain
 from jspec.evaluation.report import write_report
 from jspec.evaluation.results import INDEX_FILE, Results
-from jspec.heads.eagle import Eagle3Config, can_be_wired, default_taps
 from jspec.heads.shipped import head_for
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import load_target
@@ -25,15 +23,15 @@ from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
-from jspec.training.recipes import WIRED
+from jspec.training.features import delete_features
 from jspec.training.train import train
 from jspec.training.writing.build import build_corpus
 from jspec.training.writing.config import CorpusConfig
-from jspec.workflows.bench import BenchOptions, bench
+from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
 
 _QUESTION = "How do I make a cup of tea?"
-_REPLY_TOKENS, _DRAFT_VOCAB = 96, 8192
+_REPLY_TOKENS = 96
 _NAMES = {"tree": "new head, tree of 16 nodes", "plain": "plain decoding", "shipped": "shipped head and n-grams"}
 
 
@@ -67,6 +65,7 @@ def demo(options: DemoOptions) -> dict[str, Results]:
         _train_a_head(options, target)
 
         def measure(run: BenchOptions, folder: str) -> Results:
+            run = with_stored_defaults(run, out / folder / RUN_FILE)
             return bench(run, out / folder, run.method.build_decoder(target))
 
         say("3/4  The new head drafts answers to prompts that it has not seen, by replay.")
@@ -89,7 +88,6 @@ def demo(options: DemoOptions) -> dict[str, Results]:
 
 def _train_a_head(options: DemoOptions, target: Model) -> None:
     features = str(options.out / "head-features") if jax.default_backend() == "cpu" else None
-    wired = can_be_wired(Eagle3Config(), target, _DRAFT_VOCAB)
 
     say("1/4  The target writes its own training text. All replies grow at once, and end together.")
     # One batch of replies that end together keeps the processor busiest. Past these prompts, the target asks its own.
@@ -99,17 +97,16 @@ def _train_a_head(options: DemoOptions, target: Model) -> None:
     corpus = build_corpus(
         target, options.tokens if writing.own_prompts else None, prompts, writing, out=options.out / "corpus",
         batch_size=len(prompts), prefill_chunk=24, feature_folder=features,
-        feature_taps=default_taps(len(target.layers), wired) if features else None,
     )  # fmt: skip
 
     say("2/4  A new EAGLE-3 head learns to predict it.")
-    # This has the start of the recipe 'small'. It uses AdamW, since in so short a run Muon is no better, and slower.
+    # In so short a run Muon is no better than AdamW, and slower. The sizes are small, to save time.
     config = TrainConfig(
-        arch_options=WIRED if wired else {}, steps=options.steps, batch_tokens=576, row_length=288, unroll=2,
-        draft_vocab=_DRAFT_VOCAB, sampled_vocab=1024, loss="sharpened", learning_rate=1e-3, feature_folder=features,
+        recipe="small", optimizer="adamw", learning_rate=1e-3, loss="sharpened", steps=options.steps, batch_tokens=576,
+        row_length=288, unroll=2, sampled_vocab=1024, feature_folder=features,
     )  # fmt: skip
     train(target, corpus, config, out=options.out / "head")
-    shutil.rmtree(options.out / "head-features", ignore_errors=True)
+    delete_features(options.out / "head-features")
 
 
 def _show_rounds(run: BenchOptions, target: Model) -> None:

@@ -16,7 +16,7 @@ def tiny_corpus():
 
 def config(**changes):
     quick = jspec.TrainConfig(arch_options={"taps": (0, 1, 2)}, steps=10, batch_tokens=256, unroll=2, draft_vocab=20)
-    return replace(quick, **{"features": "compute"} | changes)
+    return replace(quick, **{"features": "compute", "recipe": "plain"} | changes)
 
 
 def random_samples(count, seed=0, longest=60):

@@ -1,18 +1,21 @@
 import os
+import resource
 import shutil
 import signal
 import sys
 from dataclasses import replace
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jspec
+from jspec.cli import main
 from jspec.models.weights import weights_digest
-from jspec.training import features
+from jspec.training import features, loop
 from jspec.training.log import MetricsLog
 from tests.support.decoding import engine_for
 from tests.support.faults import interrupted
@@ -63,7 +66,7 @@ def test_a_killed_run_resumes_bit_for_bit_past_a_half_written_checkpoint(target,
 
 @pytest.mark.parametrize(("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_a_checkpoint(target, tmp_path, monkeypatch, number, stop):
-    monkeypatch.setattr(MetricsLog, "add", lambda _, row: row["step"] == 3 and os.kill(os.getpid(), number))
+    monkeypatch.setattr(MetricsLog, "add", lambda _, row: row["step"] == 2 and os.kill(os.getpid(), number))
     with pytest.raises(stop):
         jspec.train(target, tiny_corpus(), config(), out=tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["3"]
@@ -191,12 +194,14 @@ def test_a_run_that_ends_worse_says_so_and_keeps_its_best_head(target, tmp_path,
 def test_epochs_count_only_rows_with_something_to_learn(target, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
     late = [jspec.CorpusSample(np.arange(80) % 20, ((70, 80),))] * 30
-    corpus, run = tiny_corpus() + jspec.Corpus(late), config(steps=1000, epochs=2, wandb="heads")
+    corpus, run = tiny_corpus() + jspec.Corpus(late), config(steps=None, epochs=2, wandb="team/heads")
     jspec.train(target, corpus, run, out=tmp_path)
     rows = read_rows(tmp_path / "metrics.jsonl")
     assert f"30 of {len(corpus)} samples are left out" in capsys.readouterr().err and min(losses(tmp_path)) > 1
     assert rows[-2]["tokens"] < 2 * tiny_corpus().tokens <= rows[-1]["tokens"]
     assert [call.args[0]["loss"] for call in wandb.init().log.call_args_list] == losses(tmp_path)
+    assert wandb.init().log.call_args.args[0]["tokens"] == rows[-1]["tokens"]
+    assert wandb.init.call_args_list[0].kwargs.items() >= {"entity": "team", "project": "heads"}.items()
 
 
 def test_the_schedule_and_the_optimisers_options():
@@ -212,5 +217,103 @@ def test_the_schedule_and_the_optimisers_options():
         return optimizer.update(jnp.array([-2.0]), state, jnp.ones(1))[0]
 
     np.testing.assert_allclose(second_update(run.build_optimizer()), second_update(theirs))
-    with pytest.raises(jspec.JspecError, match="steps or epochs"):
-        jspec.TrainConfig(steps=5, epochs=1)
+
+
+def test_a_step_is_queued_before_the_metrics_of_the_one_before_are_read(target, monkeypatch):
+    events, step = [], loop.train_step
+    monkeypatch.setattr(loop, "train_step", lambda *arguments: events.append("queued") or step(*arguments))
+    jspec.train(target, tiny_corpus(), config(), on_metrics=lambda row: events.append(row["step"]))
+    assert events[:6] == ["queued", "queued", 1, "queued", 2, "queued"] and events[-3:] == ["queued", 9, 10]
+
+
+def test_a_finished_run_is_extended_and_keeps_its_head_until_then(target, whole, tmp_path, monkeypatch):
+    out = shutil.copytree(whole, tmp_path / "run")
+    before = (out / "model.safetensors").read_bytes()
+    interrupted(
+        monkeypatch, MetricsLog, "add", 1, lambda: jspec.train(target, tiny_corpus(), config(steps=14), out=out)
+    )
+    assert (out / "model.safetensors").read_bytes() == before
+    head = jspec.train(target, tiny_corpus(), config(steps=14), out=out)
+    assert losses(out)[:10] == losses(whole) and len(losses(out)) == 14
+    assert weights_digest(jspec.load_head(out, target)) == weights_digest(head)
+    assert head.notes["training"].items() >= {"steps": 14, "extended_from": [10]}.items()
+
+    monkeypatch.setattr(loop.Run, "fit", None)
+    jspec.train(target, tiny_corpus(), config(steps=14), out=out)
+    with pytest.raises(jspec.JspecError, match="steps was 14 and is now 10"):
+        jspec.train(target, tiny_corpus(), config(), out=out)
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(jspec.JspecError, match="checkpoints are gone"):
+        jspec.train(target, tiny_corpus(), config(steps=20), out=out)
+
+
+def test_a_run_goes_on_with_its_own_defaults_when_the_best_ones_change(target, whole, monkeypatch, capsys):
+    monkeypatch.setattr("jspec.training.recipes._RECIPES", {"plain": {"optimizer": "muon"}})
+    jspec.train(target, tiny_corpus(), config(), out=whole)
+    assert "already trained" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_warm_start_takes_the_tables_of_its_new_target(target, whole, tmp_path, is_stored):
+    new = jax.tree.map(lambda weight: 1.5 * weight, target)
+    init, run = jspec.load_head(whole, new if is_stored else target), config(steps=0, arch_options={})
+    head = jspec.train(new, jspec.Corpus(tiny_corpus().samples), run, init=init, out=tmp_path)
+    np.testing.assert_array_equal(head.embed_tokens.weight[...], new.embed_tokens.weight[...])
+    np.testing.assert_array_equal(head.lm_head.weight[...], new.output_head.weight[...][head.token_ids()])
+    assert weights_digest(jspec.load_head(tmp_path, new)) == weights_digest(head)
+
+
+def test_training_deletes_only_its_own_files(target, tmp_path, monkeypatch):
+    def run():
+        jspec.train(target, tiny_corpus(), config(features="cache", checkpoint_every=2), out=tmp_path)
+
+    interrupted(monkeypatch, MetricsLog, "add", 5, run)
+    (cache,) = (tmp_path / "features").iterdir()
+    folders = cache, "features/mine", "checkpoints/mine", "damaged-checkpoint-4", "best"
+    mine = [tmp_path / folder / "mine.safetensors" for folder in folders]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    shutil.rmtree(tmp_path / "checkpoints/4/default")
+    run()
+    assert all(path.exists() for path in mine) and list(cache.iterdir()) == mine[:1]
+    assert (tmp_path / "damaged-checkpoint-4-2").is_dir()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_write_that_fails_midway_gives_one_message(target, whole, tmp_path, capfd, caplog):
+    """A limit on the size of files stands in for a disk that fills after the check for room."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(row):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, before[1]))
+
+    try:
+        with pytest.raises(jspec.JspecError, match=r"Cannot write a checkpoint.*File too large.*Free some space"):
+            jspec.train(target, tiny_corpus(), config(), out=tmp_path, on_metrics=fill_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "Traceback" not in capfd.readouterr().err and not [one for one in caplog.records if one.exc_info]
+    jspec.train(target, tiny_corpus(), config(), out=tmp_path)
+    assert losses(tmp_path) == losses(whole)
+
+
+@pytest.mark.parametrize(("name", "message"), [("a/b/c", "ENTITY/PROJECT"), ("heads", "Weights & Biases: No key")])
+def test_wandbs_errors_come_before_the_model_loads(name, message, monkeypatch, capsys):
+    wandb = mock.Mock(Error=LookupError, **{"login.side_effect": LookupError("No key.")})
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    for command in ("train --corpus", "finetune --prompts"):
+        assert main(f"{command} absent --target absent --wandb {name} --out absent".split()) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_the_target_is_the_corpuss_or_else_the_heads(whole, tmp_path, monkeypatch):
+    def target_of(line):
+        monkeypatch.setattr("jspec.cli.train.train", train := mock.Mock())
+        assert main(f"train {line} --out {tmp_path}/out".split()) == 0
+        return train.call_args.args[0].origin.name, train.call_args.args[2].arch_options
+
+    tiny_corpus().save(tmp_path / "known")
+    jspec.Corpus(tiny_corpus().samples).save(tmp_path / "unknown")
+    assert target_of(f"--corpus {tmp_path}/known --arch.no-wired") == (str(checkpoint()), {"wired": False})
+    assert target_of(f"--corpus {tmp_path}/unknown --init {whole}") == (str(checkpoint()), {})

@@ -1,0 +1,104 @@
+"""The head that a run starts from: a new one, or a trained one in a warm start."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jspec.common.console import say, warn
+from jspec.common.errors import require
+from jspec.common.pytrees import Notes
+from jspec.core import plugins
+from jspec.data.corpus import Corpus
+from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.eagle import Eagle3
+from jspec.heads.files import load_head
+from jspec.heads.head import Borrowed, Head
+from jspec.heads.shipped import head_for
+from jspec.heads.wiring import read_code_from_tap
+from jspec.models.layers import Embedding
+from jspec.models.model import Model
+from jspec.models.weights import weights_digest
+from jspec.storage.identity import Fields, options_of
+from jspec.training.config import RunConfig, TrainConfig
+from jspec.training.packing import Packing, Rows, rows_for_step
+from jspec.training.step import trainable, with_params
+
+_TOKENS_PER_CHANNEL = 12  # For fitting the wired start to its first tap.
+
+
+def _architecture(config: TrainConfig) -> plugins.Factory:
+    return plugins.find("architecture", config.arch, ARCHITECTURES)
+
+
+def arch_options_of(config: TrainConfig, has_init: bool) -> Fields:
+    """All the options of the architecture. A head to start from brings its own."""
+    return Fields() if has_init else options_of(_architecture(config).config(config.arch_options))
+
+
+def new_head(target: Model, corpus: Corpus, config: RunConfig) -> Head:
+    factory = _architecture(config)
+    vocabulary = corpus.draft_vocabulary(config.draft_vocab, target.vocab_size)
+    head = factory(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
+    require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
+    head.check_fits(target)
+    head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
+    if head.take_weights_from(target):
+        say(f"Fine-tuning the weights that {target.origin.name} has for this head.")
+        head.notes["trained"] = True
+    return head
+
+
+def head_to_start_from(config: TrainConfig, target: Model) -> Head:
+    name = head_for(target) if config.init == "shipped" else config.init  # Here the word wins over a folder's name.
+    require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
+    return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
+
+
+def copy_to_train(init: Head, target: Model, config: TrainConfig) -> Head:
+    """A copy of `init`, if `config` asks for nothing that it is not."""
+    own = getattr(init, "config", None)
+    asked = _architecture(config).config(config.arch_options) if config.arch_options else None
+    changed = [name for name in config.arch_options if getattr(asked, name) not in (None, getattr(own, name, None))]
+    require(not changed, f"A warm start keeps the head's own options, so {', '.join(changed)} cannot be set.")
+    if config.arch != TrainConfig.arch and type(init) is not ARCHITECTURES.get(config.arch, type(init)):
+        warn("arch has no effect, since a warm start keeps the head's own architecture.")
+    init.check_fits(target)
+    head = with_params(init, trainable(init))
+    head.notes = nnx.static(Notes(init.notes, trained=True))
+    return head
+
+
+def borrow_from(target: Model, head: Head, stored_rows_too: bool) -> None:
+    """Have `head` use the embedding and the output rows of `target`, where it used those of an earlier target.
+
+    A stored head holds a copy of the rows that it borrowed. Beside another target, they are loaded as its own.
+    """
+    if isinstance(head.embed_tokens.weight, Borrowed):
+        head.embed_tokens = Embedding(Borrowed(target.embed_tokens.weight[...]))
+    made_for = head.notes.get("target", {}).get("weights")
+    if isinstance(head.lm_head.weight, Borrowed) or (
+        stored_rows_too
+        and not getattr(getattr(head, "config", None), "own_lm_head", True)
+        and made_for not in (None, weights_digest(target))
+    ):
+        head.lm_head = Embedding(Borrowed(head.rows_of(target)))
+
+
+def show_features(head: Head, packing: Packing, taps_in: Callable[[Rows], np.ndarray], seed: int) -> None:
+    """Adapt the first weights to real features. `taps_in` gives those of one row, as [T, F]."""
+    row = packing.rows([0])
+    head.calibrate(taps_in(row)[row.samples[0] >= 0])
+    if not isinstance(head, Eagle3) or not head.config.wired or head.taps[0] == 0 or head.notes.get("trained"):
+        return
+    size, taps, embeddings = head.target_sizes[0], [], []
+    count = min(len(packing), -(-_TOKENS_PER_CHANNEL * size // packing.length))
+    for index in rows_for_step(0, count, len(packing), seed):  # Training begins with these, so a cache needs no others.
+        row = packing.rows([index])
+        is_usual = np.asarray(row.positions[0]) > 0  # A sample's first state is far larger than any other.
+        taps.append(np.asarray(head.scaled(jnp.asarray(taps_in(row))), np.float32)[is_usual, :size])
+        embeddings.append(np.asarray(head.embed_tokens(row.tokens[0]), np.float32)[is_usual])
+    fc, attention = np.asarray(head.fc.weight[...]), head.midlayer.self_attn
+    head.fc.weight[...] = jnp.asarray(read_code_from_tap(fc, attention, np.vstack(taps), np.vstack(embeddings)))

@@ -1,0 +1,102 @@
+"""training.json, which says what the run in a folder is: its settings, its defaults, and whether it was extended."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jspec.common.console import say
+from jspec.common.errors import JspecError, require
+from jspec.common.sharding import on_any_host
+from jspec.storage.files import PathLike, is_read_only, read_json, write_json
+from jspec.storage.identity import Fields, Shelf, folder_of, is_same, options_of, stored_identities
+from jspec.storage.migrations.training import FORMAT
+from jspec.training.checkpoints import FOLDER as CHECKPOINTS
+from jspec.training.config import TrainConfig
+from jspec.training.first_head import arch_options_of
+from jspec.training.hosts import claimed, is_first_host
+from jspec.training.recipes import Defaults
+
+RUN_FILE = "training.json"
+_FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder", "recipe")
+_LENGTH = ("steps", "epochs")
+
+
+def deciding_options(config: TrainConfig, has_init: bool) -> Fields:
+    """The options that the trained head depends on."""
+    return options_of(config).without(*_FREE_TO_CHANGE) | {"arch_options": arch_options_of(config, has_init)}
+
+
+def stored_defaults(out: PathLike | None, config: TrainConfig, corpus: str, has_init: bool) -> Defaults | None:
+    """Those of the run in `out` that `config` began, if there is one. `corpus` is the digest of its samples."""
+    if isinstance(out, Shelf):
+        folders, may_differ = [folder for folder, _ in stored_identities(out.root, RUN_FILE, FORMAT)], ()
+    else:
+        folders, may_differ = [Path(out)] if out is not None and Path(out, RUN_FILE).exists() else [], _LENGTH
+    for folder in folders:
+        header = read_json(folder / RUN_FILE, FORMAT)
+        stored = header.get("defaults", {}).get(config.recipe or "auto")
+        # Defaults depend on the options beside them, so they do not serve once one of those is taken away.
+        if stored and set(header["given"]) <= set(_given(config)):
+            with contextlib.suppress(JspecError):  # They may not go with an option that is new.
+                # Some heads settle `unroll` themselves, so it is left to the full comparison, when the run is claimed.
+                asked = deciding_options(Defaults(**stored).fill(config), has_init).without("unroll", *may_differ)
+                if is_same(header["settings"], asked | {"corpus": corpus}):
+                    return Defaults(**stored)
+    return None
+
+
+def _given(config: TrainConfig) -> list[str]:
+    unset_by_default = (one.name for one in dataclasses.fields(TrainConfig) if one.default is None)
+    names = {name for name in unset_by_default if getattr(config, name) is not None} - {*_FREE_TO_CHANGE, *_LENGTH}
+    return sorted(names) + sorted(f"arch.{name}" for name in config.arch_options)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    is_finished: bool
+    extended_from: list[int]
+    """The steps that it had before each extension."""
+
+    def mark_finished(self) -> None:
+        """Until this, the head in the folder is that of the run before it was extended."""
+        header = read_json(self.path / RUN_FILE, FORMAT)
+        if header.pop("extending", False):
+            write_json(self.path / RUN_FILE, header)
+
+
+@contextlib.contextmanager
+def run_folder(
+    out: PathLike, settings: Fields, given: TrainConfig, defaults: Defaults, steps_per_epoch: float
+) -> Iterator[RunFolder]:
+    """Hold the folder of the run with these `settings`. One that differs only by having fewer steps is extended."""
+
+    def steps_in(settings: dict[str, Any]) -> int:
+        return math.ceil(settings["epochs"] * steps_per_epoch) if settings.get("epochs") else settings.get("steps") or 0
+
+    folder = folder_of(out, RUN_FILE, FORMAT, settings)
+    path, head_file = folder / RUN_FILE, folder / "config.json"
+    before = read_json(path, FORMAT).get("settings", {}) if path.exists() else settings
+    is_longer = steps_in(settings) > steps_in(before)
+    length = {name: (before if is_longer else settings).get(name) for name in _LENGTH}
+    with claimed(path, FORMAT, settings | length):
+        stored = read_json(path, FORMAT)
+        header = {"given": _given(given), "defaults": {given.recipe or "auto": dataclasses.asdict(defaults)}} | stored
+        if is_longer:
+            header["settings"] = stored["settings"] | {name: settings[name] for name in _LENGTH}
+        if is_longer and (head_file.exists() or any(folder.glob(f"{CHECKPOINTS}/*"))):
+            require(
+                not steps_in(before) or any(folder.glob(f"{CHECKPOINTS}/*")),
+                f"{folder} cannot be extended, since its {CHECKPOINTS} are gone. Give it as init, with another out.",
+            )
+            say(f"Extending {folder} from {steps_in(before)} steps to {steps_in(settings)}.")
+            header |= {"extending": True, "extended_from": [*stored.get("extended_from", []), steps_in(before)]}
+        is_finished = head_file.exists() and not header.get("extending")
+        on_any_host(0)  # Every host has read the header before it changes.
+        if header != stored and is_first_host() and not (is_finished and is_read_only(folder)):
+            write_json(path, header)
+        yield RunFolder(folder, is_finished, header.get("extended_from", []))
