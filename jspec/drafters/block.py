@@ -80,15 +80,19 @@ class BlockDrafter(Drafter):
     def propose(self, key: Array, state: BlockState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, BlockState]:
         head, (hidden, cache) = self.head, self.states(state)
         logits = head.logits(hidden[:, : shape.levels])
+
+        def choices_at(logits: Array, depth: Array | int) -> Choices:
+            return choices_from(logits, head.token_ids(), shape, cache, sampling, depth)
+
         # Without a Markov head, all nodes of a level have the same choices, so all levels' are found at once.
-        shared = None if head.markov_head else choices_from(logits, head.token_ids(), shape, cache)
+        shared = None if head.markov_head else choices_at(logits, 1 + jnp.arange(shape.levels))
 
         def choices(level: Array | int, parents: Int[Array, "B W"]) -> Choices:
             def for_each_parent(by_level: Array) -> Array:
                 return jnp.broadcast_to(by_level[:, level, None], (*parents.shape, by_level.shape[-1]))
 
             if shared is None:
-                found = choices_from(for_each_parent(logits) + head.correction(parents), head.token_ids(), shape, cache)
+                found = choices_at(for_each_parent(logits) + head.correction(parents), level + 1)
             else:
                 found = jax.tree.map(lambda array: for_each_parent(array) if array.ndim == 3 else array, shared)
             if self.confidence_threshold:

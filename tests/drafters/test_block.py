@@ -14,6 +14,7 @@ from tests.support.decoding import ENDLESS, engine_for, greedy, likeliest_paths,
 from tests.support.marks import slow
 from tests.support.models import random_prompts
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 HEADS = {"dflash": {"windows": (6, 0)}, "dspark": {"block_size": 3}}
 
 
@@ -26,7 +27,7 @@ def features_of(target, head, tokens):
 @pytest.mark.parametrize("arch", HEADS)
 def test_every_tree_is_the_likeliest_paths_of_a_cache_free_pass(target, arch, kernel):
     head, prompts = random_block_head(target, arch, **HEADS[arch]), random_prompts(5)
-    decoder = jspec.build_decoder(target, head.drafter(), depth=3, width=3, nodes=25, kernel=kernel)
+    decoder = jspec.build_decoder(target, head.drafter(), depth=3, width=3, nodes=25, kernel=kernel, coupled=False)
     engine = engine_for(decoder)
     requests = [engine.submit(prompt, ENDLESS, trace=True) for prompt in prompts]
     while engine.busy:
@@ -66,7 +67,7 @@ def test_a_confidence_threshold_cuts_the_chain_before_the_first_doubtful_token(t
     state = jspec.prefill(decoder, jspec.start(decoder, random_prompts(8), ENDLESS))
 
     def chain(**options):
-        decoder = jspec.build_decoder(target, head.drafter(**options), width=1)
+        decoder = jspec.build_decoder(target, head.drafter(**options), width=1, coupled=False)
         return jax.jit(propose)(decoder, state)[0]
 
     hidden, before = np.asarray(head.drafter().states(state.drafter)[0]), np.asarray(chain().tokens[:, :-1])
@@ -81,7 +82,7 @@ def test_a_confidence_threshold_cuts_the_chain_before_the_first_doubtful_token(t
 def test_what_a_head_cannot_do_is_refused_before_anything_compiles(target, tmp_path):
     head = random_block_head(target)
     for drafter in (head.drafter(), jspec.MergedDrafter(jspec.NgramDrafter(), head.drafter())):
-        assert jspec.build_decoder(target, drafter).shape == jspec.TreeShape(3, 4, 16, frontier=14)
+        assert jspec.build_decoder(target, drafter).shape == jspec.TreeShape(3, 4, 16, coupled=True, frontier=14)
         with pytest.raises(jspec.JspecError, match="trained to predict 3 tokens, so depth can be at most 3, not 4"):
             jspec.build_decoder(target, drafter, depth=4)
     with pytest.raises(jspec.JspecError, match="mask token 24 is outside the vocabulary"):
