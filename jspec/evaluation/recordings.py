@@ -20,7 +20,7 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.features import feature_engine
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import converse, key_of, longest_turns, turn_ids
+from jspec.evaluation.conversations import converse, key_of, longest_turns, next_turn_ids, turn_ids
 from jspec.models.checkpoint import layer_checksums, read_weights, source_of_layers
 from jspec.models.model import Model
 from jspec.storage.files import (
@@ -113,7 +113,7 @@ def open_recording(
     anywhere = identity.without("device", "kernel", "batching")
     brought = [one for one in known if one[1]["device"] != identity["device"] and _is_same(one[1], anywhere)]
     for path, stored in own or (brought if folder is not None else ()):
-        if len(samples := _sound_samples(path, has_features=bool(stored["taps"]))) == turns:
+        if len(samples := _usable_samples(path, bool(stored["taps"]), target, prompts)) == turns:
             if not own:
                 say(f"Using the recording {path}, which was made on {stored['device']}.")
             yield Recording(path, samples, tuple(stored["taps"]), taps, stored["device"])
@@ -125,9 +125,9 @@ def open_recording(
         write_json(path / HEADER_FILE, header)
         if isinstance(target, Model) and target.origin.revision:
             write_json(path / CHECKSUMS_FILE, {"source": source_of_layers(target), "layers": layer_checksums(target)})
-        samples = _sound_samples(path, has_features=bool(recorded))
-        if damaged := len(_sound_samples(path, has_features=False)) - len(samples):
-            say(f"The features of {damaged} turns in {path} are missing or damaged, and are made again.")
+        samples = _usable_samples(path, bool(recorded), target, prompts)
+        if unusable := len(_sound_samples(path, has_features=False)) - len(samples):
+            say(f"{unusable} turns in {path} are damaged or out of date, and are made again.")
         write_lines(path / SAMPLES_FILE, (sample.to_json() for sample in samples.values()))
         if len(samples) < turns:
             _record(path, decoder, recorded, prompts, settings, config, samples)
@@ -174,6 +174,26 @@ def _was_made_with(
             if asked != sample.prompt_ids or not written.startswith(sample.text or ""):
                 return False
     return True
+
+
+def _usable_samples(
+    folder: Path, has_features: bool, target: Target, prompts: Sequence[Prompt]
+) -> dict[SampleKey, Sample]:
+    """Each conversation, as far as its turns are sound and were asked as they would be now."""
+    sound, usable = _sound_samples(folder, has_features), {}
+    for prompt in prompts:
+        earlier: list[Sample] = []
+        while (sample := sound.get((str(prompt.id), len(earlier)))) and _was_asked(sample, target, prompt, earlier):
+            usable[key_of(sample)] = sample
+            earlier.append(sample)
+    return usable
+
+
+def _was_asked(sample: Sample, target: Target, prompt: Prompt, earlier: Sequence[Sample]) -> bool:
+    if not sample.ok:  # It has no text to replay.
+        return True
+    ids = next_turn_ids(target, prompt, earlier)
+    return len(ids) == len(sample.prompt_ids) + sample.truncated if sample.truncated else ids == sample.prompt_ids
 
 
 def _sound_samples(folder: Path, has_features: bool) -> dict[SampleKey, Sample]:

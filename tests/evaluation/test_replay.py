@@ -13,7 +13,7 @@ from jspec.models.weights import weights_digest
 from tests.support.decoding import decoder_for
 from tests.support.faults import interrupted
 from tests.support.models import DRAFTERS, checkpoint, random_head, tiny_target
-from tests.support.paths import edit_json
+from tests.support.paths import edit_json, read_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
@@ -129,6 +129,16 @@ def test_damaged_or_missing_files_of_a_recording_are_made_again(tmp_path):
     (folder / "recording.json").write_text("{")
     assert replay(decoder_for("eagle"), recordings=tmp_path).samples == expected
     assert gone.exists() and flipped.read_bytes() != before and list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_turn_that_would_now_be_asked_otherwise_is_made_again(tmp_path):
+    expected = replay(decoder_for("eagle"), recordings=tmp_path).samples
+    rows = read_rows(path := next(tmp_path.glob("*/samples.jsonl")))
+    (later,) = (row for row in rows if row["turn"] == 1)
+    later["prompt_ids"][-2] += 1
+    later["token_ids"] = [7] * len(later["token_ids"])
+    write_rows(path, rows)
+    assert replay(decoder_for("eagle"), recordings=tmp_path).samples == expected
 
 
 def test_a_recording_that_will_not_fit_is_refused(monkeypatch, capsys):
