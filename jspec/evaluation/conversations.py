@@ -1,7 +1,10 @@
 """Run multi-turn prompts through an engine."""
 
+import contextlib
+import time
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError
@@ -15,6 +18,17 @@ from jspec.engine.engine import Engine
 from jspec.engine.prompting import check_request, encode
 from jspec.engine.requests import Request, Sample
 from jspec.models.tokenizer import Message
+
+
+@dataclass
+class Stopwatch:
+    seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - started
 
 
 def key_of(sample: Sample | Request) -> SampleKey:
@@ -79,8 +93,12 @@ def converse(
     settings: Settings,
     done: Mapping[SampleKey, Sample],
     traced: Container[SampleKey] = (),
+    watch: Stopwatch | None = None,
 ) -> Iterator[tuple[Sample, Request]]:
-    """Yield each turn that is not in `done` as it finishes. A turn after a failed one fails too."""
+    """Yield each turn that is not in `done` as it finishes. A turn after a failed one fails too.
+
+    `watch` runs only while the engine decodes, and not while text is made or the caller has a sample.
+    """
     ready: deque[tuple[Prompt, list[Sample]]] = deque((prompt, []) for prompt in prompts)
     running: dict[Request, tuple[Prompt, list[Sample]]] = {}
     while ready or running:
@@ -100,7 +118,11 @@ def converse(
                 engine.cancel(request)
                 request.finish("error", failure)
             running[request] = prompt, earlier
-        engine.step()
+        with (watch or Stopwatch()).running():
+            while running and not any(request.done for request in running):
+                engine.step()
+            if watch:  # Work in flight would go on for free while the watch is stopped.
+                engine.drain()
         for request in [request for request in running if request.done]:
             prompt, earlier = running.pop(request)
             sample = request.sample(prompt.category)
