@@ -29,8 +29,7 @@ def main(arguments: Sequence[str]) -> None:
         bare = parse(Bench, "bench", [f"--out={options.out}", f"--repeat={options.repeat}"])
         require(replace(options, profile=None) == bare, "--repeat takes no other options than --out and --profile.")
         results = repeat(options.repeat, options.out, options.profile)
-    growth = results.manifest["options"].get("growth") if results.manifest["options"] else None
-    runs = labelled({results.manifest["drafter"]["name"] + (f", growth {growth}" if growth else ""): results})
+    runs = labelled({"": results})
     for table in (headline(runs), stages(runs)):
         if table.rows:
             table.print()

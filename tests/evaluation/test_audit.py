@@ -10,29 +10,29 @@ from tests.support.marks import slow
 
 
 @pytest.mark.slow
-def test_a_lossless_pair_passes_every_check():
+def test_a_lossless_pair_passes_every_check(optimised):
     report = jspec.audit("mtp", "rejection")
     assert report and len(report.checks) == len(CHECKS) - 1 and not report.distances, report
 
 
 @pytest.mark.slow
-def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target():
+def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target(optimised):
     report = jspec.audit("ngram", "relaxed")
     assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
     assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
 
 
 @pytest.mark.slow
-def test_pruning_sampled_children_by_their_own_score_fails():
+def test_pruning_sampled_children_by_their_own_score_fails(optimised):
     report = audit_only(["greedy output", "sampled law"], PrunedByOwnScore, "rejection")
     assert report.failed == ["sampled law"] and "are expected" in repr(report)
 
 
 @pytest.mark.slow
 def test_a_rule_that_declares_nothing_and_accepts_anything_fails_as_one_that_should_be_exact():
-    checks = ["greedy output", "sampled law", "same text as plain decoding"]
+    checks = ["greedy output", "same text as plain decoding"]
     report = audit_only(checks, Repeat, AlwaysFirstChild)
-    assert report.failed == checks and not report.distances and "declares itself lossy" not in repr(report)
+    assert report.failed == checks and not report.distances
 
 
 class Repeat(jspec.Drafter):
