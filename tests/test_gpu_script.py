@@ -106,6 +106,7 @@ def test_the_plan_is_in_order_of_value_and_covers_every_method_and_family():
     assert len(set(names)) == len(names) and names.index(("main job", "bench", "auto")) < 22
     timed = {what.removeprefix("round with ") for what, *_ in names} | {"eagle3", "match", "beam"}
     assert timed >= {*plan.ARCHITECTURES, *plan.VERIFIERS, *plan.GROWTH_RULES, "ngram"}
+    assert {"check rounds with rejection", "check rounds with block"} <= timed
     # Each config must build with this transformers, whose defaults complete it.
     built = {type(jax.eval_shape(partial(random_target, config))) for config in plan.TOYS.values()}
     assert built == set(FAMILIES.values())

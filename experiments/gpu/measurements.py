@@ -12,6 +12,7 @@ import jspec
 from experiments.gpu import peers
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
+from jspec.build import for_settings
 from jspec.data.sample import CorpusSample
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import resolve_kernel
@@ -37,12 +38,13 @@ class Method:
     def __init__(self, drafter, **options):
         self._drafter, self._options = drafter, options
 
-    def decoder(self, sizes, target, kernel):
+    def decoder(self, sizes, target, kernel, settings):
+        """As `evaluate` would run it under `settings`."""
         if self._drafter == "none":
             return jspec.build_decoder(target, kernel=kernel)
         parts = [_random_drafter(name, target) for name in self._drafter.split("+")]
         drafter = jspec.MergedDrafter(*parts) if len(parts) > 1 else parts[0]
-        return jspec.build_decoder(target, drafter, kernel=kernel, **sizes.tree | self._options)
+        return for_settings(jspec.build_decoder(target, drafter, kernel=kernel, **sizes.tree | self._options), settings)
 
 
 def _random_drafter(name, target):
@@ -74,9 +76,9 @@ def check_kernels(sizes, kernel, purpose):
 def check_rounds(sizes, config, dtype, kernel, method):
     """A cache-free pass must find each token that the rounds emitted the best, or nearly."""
     target = random_target(config, dtype)
-    decoder = method.decoder(sizes, target, kernel)
     prompts = [np.random.default_rng(0).integers(0, 512, size).tolist() for size in (3, sizes.context // 2 - 2)]
     settings = jspec.Settings(max_new_tokens=sizes.new_tokens, end_tokens=())
+    decoder = method.decoder(sizes, target, kernel, settings)
     state = jspec.prefill(decoder, jspec.start(decoder, prompts, settings))
     sequences, worst = rounds_of(decoder, sizes.new_tokens)(state).sequences, 0.0
     for prompt, tokens, length in zip(prompts, np.asarray(sequences.tokens), sequences.length.tolist(), strict=True):
@@ -127,10 +129,11 @@ def time_updates(update, state):
 
 
 def time_rounds(sizes, target, kernel, method, sampled=False, split_k=False):
-    decoder, rounds = method.decoder(sizes, target, kernel), sizes.new_tokens // 4
-    room = 8 * rounds * (decoder.shape.levels + 1)  # For every call, even if each round takes a whole path.
+    rounds = sizes.new_tokens // 4
+    room = 8 * rounds * (sizes.tree["depth"] + 1)  # For every call, even if each round takes a whole path.
     sampling = {"temperature": 1.0, "top_p": 0.9} if sampled else {}
     settings = jspec.Settings(max_new_tokens=room, end_tokens=(), **sampling)
+    decoder = method.decoder(sizes, target, kernel, settings)
     # What the caches hold does not change the time, so prefill is left out.
     state = jax.tree.map(
         lambda part: part.advance(sizes.context - 1) if hasattr(part, "advance") else part,
@@ -147,7 +150,7 @@ def time_rounds(sizes, target, kernel, method, sampled=False, split_k=False):
 
 def time_training(sizes, target, kernel, arch):
     head, kernel = random_head_of(arch, target), resolve_kernel(kernel, target, training=True)
-    unroll = sizes.tree["depth"]
+    unroll = head.predicted_tokens or sizes.tree["depth"]
     objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, unroll, remat=True, kernel=kernel)
     rows = pack([CorpusSample(np.arange(sizes.context) % 512, ((0, sizes.context),), "")], sizes.context)
     step = partial(train_step, head=head, target=target, rows=rows, features=None, key=jax.random.PRNGKey(0))

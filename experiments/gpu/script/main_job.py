@@ -31,7 +31,9 @@ class MainJob:
         return figures | ({"stages run again": again} if again else {})
 
     def tune(self):
-        shapes = TuneOptions(batch_sizes=(1,), max_lengths=(self._length,), nodes=(16,), trials=self._sizes.trials)
+        shapes = TuneOptions(
+            batch_sizes=(1,), max_lengths=(self._length,), nodes=(self._sizes.tree["nodes"],), trials=self._sizes.trials
+        )
         seconds = {found.problem.kernel: found.seconds for found in tune_kernels(self._target, shapes)}
         assert all(seconds.values()), f"a kernel is wrong: {seconds}"
         return {"attention seconds": seconds}
@@ -62,7 +64,11 @@ class MainJob:
     def _decoder(self):
         """With the head that is trained here, read back from its files."""
         steps, rows = self._sizes.new_tokens, 4 * self._length
-        config = jspec.TrainConfig(arch_options={"taps": (0, 1, 1)}, steps=steps, batch_tokens=rows)
+        config = jspec.TrainConfig(
+            arch_options={"taps": (0, 1, 1)}, steps=steps, batch_tokens=rows, unroll=self._sizes.tree["depth"]
+        )
         jspec.train(self._target, self._corpus, config, out=self._folder.name)
         self._made.append("train")
-        return jspec.build_decoder(self._target, "head", drafter_options={"draft": self._folder.name})
+        return jspec.build_decoder(
+            self._target, "head", drafter_options={"draft": self._folder.name}, **self._sizes.tree
+        )

@@ -14,6 +14,7 @@ from experiments.gpu.script.main_job import MainJob
 from experiments.gpu.script.results import KERNELS
 from jspec.common.errors import require
 from jspec.common.versions import version_of
+from jspec.core.protocols import verifier_flag
 from jspec.devices.kernels import card_generation
 from jspec.drafters.growth import GROWTH_RULES
 from jspec.evaluation.toy import TOY_FAMILIES
@@ -49,13 +50,15 @@ _FAMILIES = {
 }
 FULL = Sizes("Llama-3.1-8B", LLAMA_8B, 2048, {"depth": 7, "nodes": 32}, _GRID, 64, 4, 3, 2, _FAMILIES)
 _TINY_FAMILIES = {"a tiny MiMo": (SMALL | {"model_type": "mimo"}, "mtp")}
-REHEARSAL = Sizes("a tiny Llama", SMALL, 64, {"depth": 2, "nodes": 4}, [(2, 128, 8)], 6, 1, 1, 1, _TINY_FAMILIES)
+REHEARSAL = Sizes("a tiny Llama", SMALL, 64, {"depth": 2, "nodes": 4}, [(2, 128, 8)], 4, 1, 1, 1, _TINY_FAMILIES)
 
+_TOY_GPT2 = {"model_type": "gpt2", "vocab_size": 512, "n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 2048}
+_TOY_GPT2 |= {"bos_token_id": 0, "eos_token_id": 0}
 TOYS = {
     family: SMALL | {"model_type": family, "head_dim": 64, "num_hidden_layers": 3 if "layer_types" in own else 2} | own
     for family, own in (TOY_FAMILIES | {"qwen2": {}, "qwen3": {}}).items()
     if family != "llama"  # Every other row is a Llama's.
-} | {"gpt2": {"model_type": "gpt2", "vocab_size": 512, "n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 2048}}
+} | {"gpt2": _TOY_GPT2}
 
 # Each differs in one way from the default, which is greedy, with "match" and a beam.
 DRAFTERS = {name: Method(name) for name in (*ARCHITECTURES, "ngram", "eagle3+ngram")}
@@ -120,7 +123,7 @@ def rows(sizes):
     for name, method in DRAFTERS.items():
         yield check(f"rounds with {name}", method)
     for name, rule in RULES.items():
-        if name not in VERIFIERS or VERIFIERS[name].lossless:
+        if name not in VERIFIERS or verifier_flag(VERIFIERS[name], "lossless"):
             yield check(f"rounds with {name}", Method("model", **rule))
     for attention in sizes.attention[2:]:
         yield from _attention_rows(sizes, kernels, attention)
