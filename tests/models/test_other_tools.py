@@ -4,89 +4,123 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 
 import jspec
 from jspec.heads.formats.shared import NORM_FLAGS
+from jspec.storage.identity import digest
+from tests.conftest import KEPT
 from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, tiny_target
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, edit_json
 
 pytestmark = pytest.mark.slow
-CASES = {"plain": {}, "qwen3": {}, "two layers": {"layers": 2}, "sliding": {"windows": (2048,)}} | {
-    flag: {flag: True} for flag in NORM_FLAGS
+# speculators needs an older transformers. Its other requirements are for images and sound, and take gigabytes.
+TOOLS = "speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0 eagle-llm==1.2.1 dflash==0.1.0"
+NEEDS = "transformers==5.19.0 pydantic-settings loguru httpx openai datasets"
+RUN_EACH = "import json, runpy, sys\nfor sys.argv in json.loads(sys.argv[1]): runpy.run_path(sys.argv[0])"
+
+SPECULATORS = {"plain": {}, "qwen3": {}, "mrope": {}, "two layers": {"layers": 2}, "sliding": {"windows": (2048,)}}
+SPECULATORS |= {flag: {flag: True} for flag in NORM_FLAGS}
+EAGLES = {"specforge": {"fc_norm": True, "taps": (1, 3, 7)}, "safeailab": {"arch": "eagle1", "layers": 2}}
+PARTIAL_ROPE = {"partial_rotary_factor": 0.25}
+# Each begins with the tool that reads it, and has the format, the head's options, and changes to the export's config.
+BLOCKS = {
+    "specforge-dflash": ("dflash", {}, {}),
+    "specforge-dspark": ("dflash", {"arch": "dspark"}, {}),
+    "speculators-dflash": ("speculators", {}, {}),
+    "speculators-dspark": ("speculators", {"arch": "dspark"}, {}),
+    "zlab-windows": ("dflash", {"windows": (6, 0)}, {}),
+    "zlab-causal": ("dflash", {}, {"is_causal": True}),
+    "zlab-partial-rope": ("dflash", {}, PARTIAL_ROPE),
 }
-# What its models import. Its other requirements are for images and sound, and take gigabytes.
-TOOLS = "speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0 eagle-llm==1.2.1"
-NEEDS = "torch==2.13.0 transformers==5.19.0 pydantic-settings loguru httpx openai datasets"
+FEATURES = np.random.default_rng(0).normal(size=(9, 96)).astype("f4")
+
+
+def python_with_tools():
+    """It sees this environment's packages, PyTorch among them, behind its own. It is kept for the next run."""
+    installed = sorted({f"{one.name}=={one.version}" for one in metadata.distributions() if one.name != "jspec"})
+    folder = KEPT / f"other-tools-{digest([TOOLS, NEEDS, sys.version, sys.base_prefix, installed])}"
+    python, own = folder / "bin/python", sysconfig.get_path("purelib")
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (is_ready := (folder / "ready").exists()):
+            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        Path(sysconfig.get_path("purelib", vars={"base": folder}), "outer.pth").write_text(own)
+        for packages in () if is_ready else (NEEDS, f"--no-deps {TOOLS}"):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages.split()], check=True)
+        (folder / "ready").touch()
+    return python
 
 
 @pytest.fixture(scope="module")
-def python():
-    tools = ROOT / ".other_tools_cache/bin"
-    if not (tools / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", tools.parent], check=True)
-        for packages in (NEEDS, f"--no-deps {TOOLS}"):
-            subprocess.run([tools / "pip", "install", "--quiet", "--no-compile", *packages.split()], check=True)
-        (tools / "ready").touch()
-    return tools / "python"
+def target():
+    return tiny_target(num_hidden_layers=8)
 
 
 @pytest.fixture(scope="module")
-def exchanged(python, tmp_path_factory):
-    folder, target = tmp_path_factory.mktemp("speculators"), tiny_target(num_hidden_layers=8)
-    for name, options in CASES.items():
-        head = random_head(target, **options)
-        jspec.export_head(head, target, "speculators", folder / "ours" / name)
-    np.savez(folder / "inputs.npz", **dict(zip(("tokens", "features"), head_inputs(head), strict=True)))
-    (folder / "cases.json").write_text(json.dumps(CASES))
-    command = [python, "-P", ROOT / "tests/support/speculators_side.py", folder, checkpoint(num_hidden_layers=8)]
+def exchanged(target, tmp_path_factory):
+    """Every export, and what the other tools made of it. They share one process, since importing them is slow."""
+    folder = tmp_path_factory.mktemp("exchanged")
+    tables = {"embedding": target.embed_tokens.weight[...], "output_rows": target.output_head.weight[...]}
+
+    def save_inputs(place, head):
+        np.savez(place / "inputs.npz", **dict(zip(("tokens", "features"), head_inputs(head), strict=True)), **tables)
+
+    for name, options in SPECULATORS.items():
+        jspec.export_head(head := random_head(target, **options), target, "speculators", folder / "ours" / name)
+    save_inputs(folder, head)
+    (folder / "cases.json").write_text(json.dumps(SPECULATORS))
+    for format, options in EAGLES.items():
+        jspec.export_head(head := random_head(target, **options), target, format, folder / format / "head")
+        save_inputs(folder / format, head)
+    edit_json(folder / "specforge/head/config.json", **PARTIAL_ROPE)
+    for name, (format, options, changes) in BLOCKS.items():
+        head = random_block_head(target, vocabulary=format == "speculators", taps=(2, 4, 6), **options)
+        jspec.export_head(head, target, format, folder / "blocks" / name)
+        edit_json(folder / "blocks" / name / "config.json", **changes)
+    np.savez(folder / "blocks/inputs.npz", features=FEATURES, **tables)
+    sides = [
+        ("speculators", folder, checkpoint(num_hidden_layers=8)),
+        *(("eagle", folder / format, format) for format in EAGLES),
+        ("block", folder / "blocks"),
+    ]
+    scripts = json.dumps([[ROOT / f"tests/support/{side}_side.py", *rest] for side, *rest in sides], default=str)
+    command = [python_with_tools(), "-P", "-c", RUN_EACH, scripts]
     subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
     return folder
 
 
-@pytest.mark.parametrize("writer", ["ours", "theirs"])
-@pytest.mark.parametrize("name", CASES)
-def test_both_compute_the_same_draft_logits(exchanged, name, writer):
-    head = jspec.load_head(exchanged / writer / name, tiny_target(num_hidden_layers=8))
-    assert head.taps == {"ours": (2, 4, 5), "theirs": (1, 3, 6)}[writer]
-    ours, theirs = draft_logits(head), np.load(exchanged / writer / f"{name}.npy")
-    for step in range(2):
-        np.testing.assert_allclose(ours[step, 1 + step :], theirs[step, : 11 - step], atol=2e-4)
-
-
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [("specforge", {"fc_norm": True, "taps": (1, 3, 7)}), ("safeailab", {"arch": "eagle1", "layers": 2})],
-)
-def test_specforge_and_eagle_compute_the_same_draft_logits_from_an_export(python, format, options, tmp_path):
-    target = tiny_target(num_hidden_layers=8)
-    jspec.export_head(head := random_head(target, **options), target, format, tmp_path / "head")
-    tables = {"embedding": target.embed_tokens.weight[...], "output_rows": target.output_head.weight[...]}
-    np.savez(tmp_path / "inputs.npz", **dict(zip(("tokens", "features"), head_inputs(head), strict=True)), **tables)
-    command = [python, "-P", ROOT / "tests/support/eagle_side.py", tmp_path, format]
-    subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
-    theirs = np.load(tmp_path / "logits.npy")
+def assert_same_logits(head, theirs):
+    ours = draft_logits(head)
     for step, logits in enumerate(theirs):
-        np.testing.assert_allclose(draft_logits(head)[step, 1 + step :], logits[: 11 - step], atol=2e-4)
+        np.testing.assert_allclose(ours[step, 1 + step :], logits[: 11 - step], atol=2e-4)
 
 
-def test_speculators_and_specforge_compute_the_same_logits_from_exports_of_block_heads(python, tmp_path):
-    target, features = tiny_target(num_hidden_layers=8), np.random.default_rng(0).normal(size=(9, 96)).astype("f4")
-    heads = {
-        f"{format}-{arch}": random_block_head(target, arch, format == "speculators", taps=(2, 4, 6))
-        for format in ("dflash", "speculators")
-        for arch in ("dflash", "dspark")
-    }
-    for name, head in heads.items():
-        jspec.export_head(head, target, name.partition("-")[0], tmp_path / name)
-    tables = {"embedding": target.embed_tokens.weight[...], "output_rows": target.output_head.weight[...]}
-    np.savez(tmp_path / "inputs.npz", features=features, **tables)
-    command = [python, "-P", ROOT / "tests/support/block_side.py", tmp_path]
-    subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
-    for name, head in heads.items():
-        ours = slow_block_logits(head, features, 7) + slow_correction(head, 7)
-        np.testing.assert_allclose(ours, np.load(tmp_path / name / "logits.npy"), atol=2e-4, err_msg=name)
+@pytest.mark.parametrize("writer", ["ours", "theirs"])
+@pytest.mark.parametrize("name", SPECULATORS)
+def test_both_compute_the_same_draft_logits(target, exchanged, name, writer):
+    head, theirs = jspec.load_head(exchanged / writer / name, target), np.load(exchanged / writer / f"{name}.npy")
+    assert head.taps == {"ours": (2, 4, 5), "theirs": (1, 3, 6)}[writer] and len(theirs) == 2
+    assert_same_logits(head, theirs)
+
+
+@pytest.mark.parametrize("format", EAGLES)
+def test_specforge_and_eagle_compute_the_same_draft_logits_from_an_export(target, exchanged, format):
+    head = random_head(target, **EAGLES[format])
+    assert_same_logits(head, np.load(exchanged / format / "logits.npy"))
+    assert jspec.load_head(exchanged / format / "head", target).layer_config == head.layer_config
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_other_tools_compute_the_same_logits_from_exports_of_block_heads(target, exchanged, name):
+    head = jspec.load_head(exchanged / "blocks" / name, target)
+    assert head.layer_config.rope.fraction == 1  # The slow pass rotates whole heads.
+    ours = slow_block_logits(head, FEATURES, 7) + slow_correction(head, 7)
+    np.testing.assert_allclose(ours, np.load(exchanged / "blocks" / name / "logits.npy"), atol=2e-4)

@@ -1,7 +1,8 @@
-"""Runs where speculators and SpecForge are installed. It loads exports of block heads, and saves their logits."""
+"""Runs where speculators, SpecForge and z-lab's DFlash are installed. It saves their logits for block heads."""
 
 import importlib
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType
 
@@ -18,14 +19,16 @@ length = features.shape[1]
 
 for name in ("specforge", "specforge.modeling", "specforge.modeling.draft"):  # Their __init__ needs a GPU.
     sys.modules[name] = ModuleType(name)
-    sys.modules[name].__path__ = [str(Path(torch.__file__).parents[1].joinpath(*name.split(".")))]
+    sys.modules[name].__path__ = [str(Path(sysconfig.get_path("purelib"), *name.split(".")))]
 
 
-def by_specforge(path):
+def by_specforge_or_zlab(path):
     config = Qwen3Config.from_pretrained(path)
     config._attn_implementation = "eager"
     kind = config.architectures[0].removesuffix("DraftModel")
-    module = importlib.import_module(f"specforge.modeling.draft.{kind.lower()}")
+    module = importlib.import_module(
+        "dflash.model" if "zlab" in path.name else f"specforge.modeling.draft.{kind.lower()}"
+    )
     model = getattr(module, config.architectures[0])(config).float().eval()
     model.load_state_dict(load_file(path / "model.safetensors"))
     block = inputs["embedding"][[root] + [model.mask_token_id] * (model.block_size - 1)][None]
@@ -49,4 +52,5 @@ def by_speculators(path):
 
 with torch.no_grad():
     for path in folder.glob("*-*"):
-        np.save(path / "logits.npy", (by_speculators if "speculators" in path.name else by_specforge)(path).numpy())
+        compute = by_speculators if "speculators" in path.name else by_specforge_or_zlab
+        np.save(path / "logits.npy", compute(path).numpy())

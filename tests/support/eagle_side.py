@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -19,10 +20,8 @@ weights = load_file(folder / "head/model.safetensors") | {"embed_tokens.weight":
 
 def without_init(name):
     """Make a package's modules importable without its __init__, which imports what needs a GPU."""
-    top, *rest = name.split(".")
     sys.modules[name] = package = ModuleType(name)
-    paths = sys.modules[top].__path__ if rest else None
-    package.__path__ = [str(Path(paths[0], *rest))] if paths else [str(Path(torch.__file__).parents[1] / top)]
+    package.__path__ = [str(Path(sysconfig.get_path("purelib"), *name.split(".")))]
 
 
 def by_specforge():

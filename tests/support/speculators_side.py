@@ -37,6 +37,8 @@ for name, options in json.loads((folder / "cases.json").read_text()).items():
     )
     if windows := options.pop("windows", None):
         layer.layer_types, layer.sliding_window = ["sliding_attention"], windows[0]
+    if name == "mrope":  # As its trainer leaves them for a Qwen3.5 target.
+        layer.rope_parameters |= {"mrope_section": [1, 1, 0], "partial_rotary_factor": 0.25}
     ids = torch.arange(3, 23)
     own = Eagle3DraftModel.from_training_args(
         layer,
