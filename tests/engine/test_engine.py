@@ -163,7 +163,7 @@ def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilatio
         if wave == 7:  # Tracing makes a wave several times slower.
             tracemalloc.start()
         settings = [replace(ENDLESS, temperature=index % 2, max_new_tokens=1 + index % 9) for index in range(500)]
-        samples = engine.generate(random_prompts(500, seed=wave), settings)
+        samples = engine.generate(random_prompts(500, seed=wave, longest=10), settings)
         assert [len(sample.token_ids) for sample in samples] == [each.max_new_tokens for each in settings]
         if wave in (7, 9):
             gc.collect()
