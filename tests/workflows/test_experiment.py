@@ -1,10 +1,12 @@
+import time
+
 import pytest
 
 import jspec
 from jspec.evaluation.recordings import list_recordings
 from jspec.heads import shipped
 from jspec.workflows import experiment
-from jspec.workflows.grid import read_experiment
+from jspec.workflows.grid import distinguish, read_experiment
 from tests.support.faults import interrupted
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import ROOT
@@ -119,6 +121,46 @@ def test_mistakes_are_found_before_anything_runs(write, tmp_path, text, message)
     with pytest.raises(jspec.JspecError, match=message):
         jspec.run_experiment(write(text), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def swept(key, count):
+    return f"{key} = {list(range(1, count + 1))}\n"
+
+
+TOO_LARGE = {
+    "a method's option": ('drafter = "ngram"\n' + swept("seed", 1000) + swept("drafter_options.max_match", 1000)),
+    "many tables": 'drafter = "ngram"\n' + swept("seed", 1000) + "[[bench]]\n" * 1000,
+    "heads by cells": 'drafter = "head"\n' + swept("seed", 1000) + "[corpus]\n[train]\n" + swept("steps", 1000),
+    "three lists": swept("seed", 2000) + swept("top_k", 2000) + swept("trace", 2000),
+}
+TOO_DEEP = {
+    "lists": "stop = " + "[" * 500 + "]" * 500,
+    "lists that parse": "stop = " + "[" * 100 + "]" * 100,
+    "tables": "drafter_options = " + "{a = " * 500 + "1" + "}" * 500,
+    "a dotted key": "drafter_options" + ".a" * 200_000 + " = 1",
+    "a quoted key": "[drafter_options" + " . 'a'.\"b\"" * 50_000 + "]",
+}
+BEYOND_LIMITS = {name: (text, "more than 5,000 cells") for name, text in TOO_LARGE.items()}
+BEYOND_LIMITS |= {name: (text, "more than 32 deep") for name, text in TOO_DEEP.items()}
+BEYOND_LIMITS |= {
+    "bytes": ("#" * 1_000_001, "larger than 1 MB"),
+    "values": (swept("end_tokens", 20_001), "more than 20,000 values"),
+    "digits": ("seed = " + "9" * 5000, "not valid UTF-8 TOML"),
+    "repeats": ("repeats = 1_000_000", "from 1 to 1,000"),
+}
+
+
+@pytest.mark.parametrize("case", BEYOND_LIMITS)
+def test_a_file_beyond_a_limit_is_refused_at_once(write, tmp_path, case):
+    (text, message), started = BEYOND_LIMITS[case], time.process_time()
+    with pytest.raises(jspec.JspecError, match=message):
+        jspec.run_experiment(write(text), tmp_path / "out")
+    assert time.process_time() - started < 5 and not (tmp_path / "out").exists()
+
+
+def test_an_experiment_at_the_limit_is_read(write):
+    text = 'drafter = "ngram"\n' + swept("seed", 50) + swept("drafter_options.max_match", 100)
+    assert len(distinguish(read_experiment(write(text)).cells)) == 5000
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/*.toml")), ids=lambda file: file.name)
