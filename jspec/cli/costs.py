@@ -6,7 +6,7 @@ from jspec.cli.parsing import parse
 from jspec.common.console import say
 from jspec.common.errors import require
 from jspec.engine.config import EngineConfig
-from jspec.evaluation.diagnosis.costs import RoundCosts
+from jspec.evaluation.diagnosis.costs import RoundCosts, require_replaceable
 from jspec.evaluation.tables import Cell, Table
 from jspec.workflows.options import DecodingOptions
 
@@ -27,6 +27,7 @@ class Costs(DecodingOptions):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Costs, "costs", arguments)
     require(options.engine == EngineConfig(), "costs takes no options of the engine. For batches, give --batch-sizes.")
+    require_replaceable(options.out)
     costs = RoundCosts.measure(options.load(), options.batch_sizes, options.budgets, options.prompts, options.settings)
     costs.save(options.out)
     budgets = next(iter(costs.seconds.values()))

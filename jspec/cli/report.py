@@ -8,8 +8,9 @@ import tyro
 from jspec.cli.parsing import parse
 from jspec.common.errors import require
 from jspec.evaluation.diagnosis.costs import RoundCosts
-from jspec.evaluation.report import write_report
+from jspec.evaluation.report import report_on
 from jspec.evaluation.report.factors import shortest_ends
+from jspec.evaluation.report.study import Study
 from jspec.evaluation.results import Results, load_all
 
 
@@ -44,8 +45,8 @@ def main(arguments: Sequence[str]) -> None:
         for words in (options.rows, options.columns)
     )
     costs = None if options.costs is None else RoundCosts.load(options.costs)
-    out, results = options.out or options.folders[0], _joined(options.folders)
-    print(write_report(out, results, rows=rows, columns=columns, baseline=baseline, costs=costs))
+    study = Study(_joined(options.folders), named=False)
+    print(report_on(study, options.out or options.folders[0], rows, columns, baseline, costs))
 
 
 def _joined(folders: Sequence[Path]) -> dict[str, Results]:

@@ -1,90 +1,141 @@
-"""Figures with 95% intervals, which can be subtracted and averaged.
+"""Figures with 95% intervals, which can be subtracted and averaged. Every interval in jspec comes from here.
 
-Prompts are resampled. Seeds of sampling are pooled within each prompt first: their noise is independent from prompt to
-prompt, so resampling covers it. A seed of training moves all prompts together, so its variance is added.
+A figure has one or more sources of error: the prompts, the seeds of training, or repeated timings. For each source it
+keeps how far each unit moves it, so what two figures share cancels in their difference.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-RESAMPLES, FEW_PROMPTS = 2000, 30
+from jspec.engine.requests import Sample
+
 Limits = tuple[float, float]
-UNLIMITED, LENGTH, SHARE = (-np.inf, np.inf), (1.0, np.inf), (0.0, 1.0)
+UNLIMITED, LENGTH, SHARE, RATE = (-np.inf, np.inf), (1.0, np.inf), (0.0, 1.0), (0.0, np.inf)
+_TIE = 1e-10  # A spread below this is rounding.
+
+
+@dataclass(frozen=True)
+class Source:
+    """One source of error in a figure."""
+
+    moves: np.ndarray  # One for each unit. Their squares add up to the variance.
+    freedom: float  # Degrees of freedom, for Student's distribution.
+
+    @property
+    def variance(self) -> float:
+        return float(np.square(self.moves).sum())
+
+    @property
+    def half_width(self) -> float:
+        from scipy import special  # Slow to import, and `generate` never needs it.
+
+        return float(special.stdtrit(min(self.freedom, 1e9), 0.975) * np.sqrt(self.variance))
+
+    @classmethod
+    def of_mean(cls, values: np.ndarray) -> "Source":
+        count = len(values)
+        return cls((values - values.mean()) / np.sqrt(count * (count - 1)), count - 1)
+
+    @classmethod
+    def of_sum(cls, terms: Sequence["Source"]) -> "Source":
+        """Terms on separate units pool their degrees of freedom, by Welch's rule. Terms on the same units gain none."""
+        moves, variances = np.array([one.moves for one in terms]), np.array([one.variance for one in terms])
+        freedoms = np.array([one.freedom for one in terms])
+        are_separate = np.count_nonzero(moves, axis=0).max() == 1
+        freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum() if are_separate else freedoms.min()
+        return cls(moves.sum(axis=0), float(freedom))
 
 
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    resampled: np.ndarray | None  # The value in each resample. Figures on the same prompts share their resamples.
-    by_head: Mapping[tuple[str, ...], np.ndarray] = field(default_factory=dict)  # Each set of heads' own values.
-    limits: Limits = UNLIMITED  # What the figure can be at all. A stretched interval would reach beyond.
+    sources: Mapping[Hashable, Source] = field(default_factory=dict)  # Empty if the error is unknown.
+    limits: Limits = UNLIMITED  # What the figure can be at all.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return _weighted_sum([self, other], [1, -1])
+        difference = _weighted_sum([self, other], [1, -1])
+        if self.limits != SHARE or other.limits != SHARE or difference.interval is None:
+            return difference
+        # Two methods pass and fail on mostly the same prompts, and so few disagreements understate the spread. Bonett
+        # and Price's remedy is one more disagreement in each direction.
+        units = 1 + max(source.freedom for source in difference.sources.values())
+        unseen = Source(np.array([-1, 1]) / units, np.inf)
+        return Estimate(difference.value, {**difference.sources, "unseen": unseen}, (-1.0, 1.0))
 
     @functools.cached_property
     def interval(self) -> tuple[float, float] | None:
-        if self.resampled is None:
+        """None if there is one unit, or all units tie: they then say nothing of how far another could differ."""
+        # Half-widths add in quadrature. Welch's rule across sources covers too seldom with three seeds of training.
+        half, value = float(np.linalg.norm([source.half_width for source in self.sources.values()])), self.value
+        if half <= _TIE * max(1.0, abs(value)):
             return None
-        ends = np.percentile(self.resampled, [2.5, 97.5]) - self.value
-        if self.by_head:
-            from scipy import stats  # Slow to import, and `generate` never needs it.
-
-            # Reaches add in squares. Welch's rule gives narrower intervals, but covers too seldom with three seeds.
-            reaches = [stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) for values in self.by_head.values()]
-            ends = np.array([-1, 1]) * np.sqrt(ends**2 + np.square(reaches).sum())
-        low, high = np.clip(self.value + ends, *self.limits)
+        if self.limits == RATE:  # Its errors multiply.
+            ends = value * np.exp(np.array([-half, half]) / value)
+        elif self.limits == SHARE and 0 < value < 1:  # Wilson's interval, at the sample size that has this spread.
+            pull = half**2 / (value * (1 - value))
+            ends = (value + pull / 2 + np.array([-1, 1]) * np.hypot(half, pull / 2)) / (1 + pull)
+        else:
+            ends = np.array([value - half, value + half])
+        low, high = np.clip(ends, *self.limits)
         return float(low), float(high)
 
 
 def mean(estimates: Sequence[Estimate]) -> Estimate:
-    return replace(_weighted_sum(estimates, [1 / len(estimates)] * len(estimates)), limits=estimates[0].limits)
+    limits = {estimate.limits for estimate in estimates}
+    found = _weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
+    return replace(found, limits=limits.pop()) if len(limits) == 1 else found
 
 
 def _weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
-    value, resampled, by_head = 0.0, np.zeros(RESAMPLES), dict[tuple[str, ...], np.ndarray]()
+    value, terms = 0.0, dict[Hashable, list[Source]]()
     for estimate, weight in zip(estimates, weights, strict=True):
         value += weight * estimate.value
-        resampled += 0 if estimate.resampled is None else weight * estimate.resampled
-        for heads, values in estimate.by_head.items():  # What two figures of the same heads share cancels.
-            by_head[heads] = by_head.get(heads, 0) + weight * values
-    return Estimate(value, None if any(one.resampled is None for one in estimates) else resampled, by_head)
+        for key, source in estimate.sources.items():
+            terms.setdefault(key, []).append(replace(source, moves=weight * source.moves))
+    is_known = all(estimate.sources for estimate in estimates)
+    return Estimate(value, {key: Source.of_sum(own) for key, own in terms.items() if is_known})
 
 
-def ratio(above: np.ndarray, below: np.ndarray, stream: int = 0) -> Estimate | None:
-    """The sum of `above` over that of `below`, which has counts. Each has a number for every prompt.
+def geometric_mean(timings: Sequence[float]) -> Estimate:
+    """Of independent timings of one rate or speed-up."""
+    logs = np.log(timings)
+    value = float(np.exp(logs.mean()))
+    return Estimate(value, {tuple(timings): Source.of_mean(value * logs)} if len(logs) > 1 else {}, RATE)
 
-    Sets of prompts that are independent of each other need different `stream`s.
+
+class Units:
+    """A run's prompts as independent units. A prompt's turns are one unit, and so are all prompts whose first turn is
+    the same, since copies of a prompt say nothing new about other prompts.
+
+    Args:
+        samples: Those of one run.
+        name: Of its set of prompts. Figures on different sets are independent.
     """
-    if not below.any():
-        return None
-    value = float(above.sum() / below.sum())
-    if len(below) < 2:
-        return Estimate(value, None)
-    # A few resamples at a time become floats, which then stay in the processor's cache.
-    blocks, sides = np.split(_times_drawn(len(below), stream), 20), np.column_stack([above, below]).astype(float)
-    tops, bottoms = np.vstack([block.astype(float) @ sides for block in blocks]).T
-    return Estimate(value, np.where(bottoms > 0, tops / np.maximum(bottoms, 1), value))
 
+    def __init__(self, samples: Iterable[Sample], name: str = ""):
+        firsts: dict[str, Hashable] = {}
+        for sample in sorted(samples, key=lambda sample: (str(sample.id), sample.turn)):
+            firsts.setdefault(str(sample.id), tuple(sample.prompt_ids) or str(sample.id))
+        numbers = {tokens: number for number, tokens in enumerate(dict.fromkeys(firsts.values()))}
+        self.places = {id: place for place, id in enumerate(firsts)}  # Of each prompt, in the arrays of `ratio`.
+        self._unit_of = np.array([numbers[tokens] for tokens in firsts.values()], int)
+        self._key = (name, self._unit_of.tobytes())
 
-def widened(estimate: Estimate, prompts: int) -> Estimate:
-    """A bootstrap on few prompts is too narrow, so it is stretched to the width of Student's interval."""
-    if estimate.resampled is None or prompts >= FEW_PROMPTS:
-        return estimate
-    if prompts < 2:
-        return replace(estimate, resampled=None)
-    from scipy import stats
+    def ratio(self, above: np.ndarray, below: np.ndarray, limits: Limits) -> Estimate | None:
+        """The sum of `above` over that of `below`, which has counts. Each has a number for every prompt.
 
-    stretch = np.sqrt(prompts / (prompts - 1)) * stats.t.ppf(0.975, prompts - 1) / stats.norm.ppf(0.975)
-    return replace(estimate, resampled=estimate.value + stretch * (estimate.resampled - estimate.value))
-
-
-@functools.lru_cache(maxsize=16)
-def _times_drawn(prompts: int, stream: int) -> np.ndarray:
-    """How often each resample draws each prompt. They are SciPy's draws, kept since a report needs thousands."""
-    rng = np.random.default_rng(stream)
-    drawn = (np.bincount(rng.integers(0, prompts, prompts), minlength=prompts) for _ in range(RESAMPLES))
-    return np.array([counts.astype(np.uint8) for counts in drawn])
+        The error is the jackknife's: how far the ratio moves when each unit is left out. Units of unequal weight are
+        worth fewer equal ones, so the degrees of freedom come from Kish's effective number.
+        """
+        if not below.any():
+            return None
+        above, below = np.bincount(self._unit_of, above), np.bincount(self._unit_of, below)
+        value, count = float(above.sum() / below.sum()), np.count_nonzero(below)
+        if count < 2:
+            return Estimate(value, {}, limits)
+        moves = (above - value * below) / (below.sum() - below) * np.sqrt((count - 1) / count)
+        effective = float(below.sum() ** 2 / np.square(below).sum())
+        return Estimate(value, {self._key: Source(moves, max(1.0, effective - 1))}, limits)

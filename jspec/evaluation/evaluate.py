@@ -2,7 +2,6 @@
 
 import contextlib
 import platform
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,20 +22,20 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
 from jspec.evaluation import quality, timing
-from jspec.evaluation.conversations import check_prompts, converse, key_of, turn_ids
+from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of, turn_ids
 from jspec.evaluation.diagnosis.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures
 from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
 from jspec.evaluation.replay import check_replayable, replaying
-from jspec.evaluation.results import SUMMARY_FILE, Results
+from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results, write_results
 from jspec.evaluation.scorers import Scorer
 from jspec.evaluation.speed import ratios, repeated, speed_of
-from jspec.storage.files import PathLike, append_line, locked, resume_lines
+from jspec.storage.files import PathLike, append_line, locked, read_json, resume_lines
 from jspec.storage.identity import Fields, claim, differences, digest, options_of
 from jspec.storage.migrations.results import FORMAT
 
-RUN_FILE, PROGRESS_FILE = "run.json", "progress.jsonl"
+PROGRESS_FILE = "progress.jsonl"
 REPLAY_BATCH = 16
 _PACKAGES = ("jspec", "jax", "jaxlib", "flax", "transformers", "tokenizers")
 
@@ -73,7 +72,8 @@ def evaluate(
         out: A folder to save the results in. A run that was cut short goes on from there.
         options: Anything to note in the manifest.
         repeats: Time the run this many times, in turns with plain decoding, for an interval around its speed.
-        scorer: "exact", "number", or a function of a last turn's text and the prompt's `answer` that gives a number.
+        scorer: "exact", "number", or a function that gives a number. It takes the last turn's text, without any
+            reasoning, and the prompt's `answer`.
         likelihood: Also measure the target's log-likelihood of each output. A lossy verifier's is always measured.
         diagnose: "causes" notes why each replayed or traced round ended, for `Diagnosis`. "all" needs `replay`, and
             also drafts at every position, for ceilings and smaller budgets. "off" saves the time.
@@ -104,8 +104,7 @@ def evaluate(
         folder = None if out is None else Path(out)
         if folder is not None:
             stack.enter_context(locked(folder))
-            claim(folder / RUN_FILE, FORMAT, identity)
-            if (folder / SUMMARY_FILE).exists():
+            if claim_run(folder, identity):
                 say(f"{folder} is already finished.")
                 return Results.load(folder)
         if replay:
@@ -130,7 +129,7 @@ def evaluate(
             lookup = recording.lookup if replay else None
             results = diagnosed(results, decoder, settings, config, lookup, everywhere=diagnose == "all")
         if folder is not None:
-            results.save(folder)
+            write_results(results, folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
     if cut := [sample.truncated for sample in results.samples if sample.truncated]:
         warn(
@@ -161,6 +160,21 @@ def plan_run(
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline}
     return config, describe(decoder, settings) | run | measures.identity(prompts)
+
+
+def claim_run(folder: Path, identity: Fields) -> bool:
+    """Mark `folder` as this run's, or refuse one that is another's. Returns whether the run is finished."""
+    claim(folder / RUN_FILE, FORMAT, identity)
+    if not (folder / SUMMARY_FILE).exists():
+        return False
+    # What a verifier declares changes no sample, and an old manifest may not know it.
+    expected = identity.without("baseline") | {"verifier": identity["verifier"].without("lossless")}
+    changes = differences(read_json(folder / SUMMARY_FILE, FORMAT).get("manifest", {}), expected)
+    require(
+        not changes,
+        f"The results in {folder} were put there from another run: {'; '.join(changes)}. Move that folder away.",
+    )
+    return True
 
 
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
@@ -199,11 +213,12 @@ def _run(
     rows = resume_lines(journal) if journal else []
     done = {key_of(sample): sample for sample in map(Sample.from_json, rows)}
     traces = {key: row["trace"] for key, row in zip(done, rows, strict=True) if row.get("trace")}
-    traced = {order[index * len(order) // trace] for index in range(trace)} if trace else set()
+    trace = min(trace, len(order))
+    traced = {order[index * len(order) // trace] for index in range(trace)}
     tokenizer = engine.decoder.target.origin.tokenizer
-    fresh, started = [], time.perf_counter()
+    fresh, watch = [], Stopwatch()
     with progress("Decoding", len(order), len(done)) as update:
-        for sample, request in converse(engine, prompts, settings, done, traced):
+        for sample, request in converse(engine, prompts, settings, done, traced, watch):
             done[key_of(sample)] = sample
             fresh.append(sample)
             if request.trace is not None:
@@ -220,7 +235,7 @@ def _run(
             if journal:
                 append_line(journal, sample.to_json() | {"trace": traces.get(key_of(sample))})
             update(len(done))
-    speed = speed_of(engine, [sample for sample in fresh if sample.ok], time.perf_counter() - started)
+    speed = speed_of(engine, [sample for sample in fresh if sample.ok], watch.seconds)
     choices = [asdict(call) for call in engine.stats.calls] if len(engine.policy.shapes) > 1 else []
     return Results(
         [done[key] for key in order], manifest, speed, [traces[key] for key in order if key in traces], choices
@@ -235,7 +250,7 @@ def _with_quality(
         with_layers(decoder.target)
         samples = quality.with_likelihood(samples, decoder, config)
     if scorer := measures.find_scorer():
-        samples = quality.with_scores(samples, prompts, scorer)
+        samples = quality.with_scores(samples, prompts, scorer, decoder.target.origin.require_tokenizer("a scorer"))
     return replace(results, samples=samples)
 
 

@@ -11,10 +11,15 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.engine.requests import Sample
-from jspec.evaluation.estimates import Estimate, ratio
+from jspec.evaluation.estimates import LENGTH, Estimate, Units
 
 POSITION_BUCKET = 16
 LOOP_TOKENS, LOOP_REPEATS = 16, 3
+
+
+def heading(key: str) -> str:
+    """A figure's name in tables and plots. It is its key in summary.json, spelled as words."""
+    return key.replace("_", " ").replace("speedup", "speed-up").replace("log likelihood", "log-likelihood")
 
 
 def acceptance_length(samples: Iterable[Sample]) -> float | None:
@@ -65,12 +70,15 @@ def _totals(samples: Iterable[Sample]) -> dict[str, tuple[int, int]]:
     return {id: (sum(counts), len(counts)) for id, counts in rounds.items()}
 
 
-def _by_prompt(totals: Sequence[tuple[int, int]]) -> Estimate | None:
-    return ratio(*np.array(totals, float).reshape(-1, 2).T)
+def _acceptance(samples: Sequence[Sample], units: Units) -> Estimate | None:
+    sums = np.zeros((2, len(units.places)))
+    for id, total in _totals(samples).items():
+        sums[:, units.places[id]] = total
+    return units.ratio(sums[0], sums[1], LENGTH)
 
 
-def acceptance_interval(samples: Iterable[Sample]) -> tuple[float, float] | None:
-    found = _by_prompt([total for total in _totals(samples).values() if total[1]])
+def acceptance_interval(samples: Sequence[Sample]) -> tuple[float, float] | None:
+    found = _acceptance(samples, Units(samples))
     return found.interval if found else None
 
 
@@ -94,9 +102,8 @@ def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> N
 
 def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
     require_same_prompts(first, second)
-    left, right = _totals(first), _totals(second)
-    ids = [id for id in left if left[id][1] or right[id][1]]
-    ours, theirs = (_by_prompt([side[id] for id in ids]) for side in (left, right))
+    units = Units([*first, *second])
+    ours, theirs = _acceptance(first, units), _acceptance(second, units)
     if ours is None or theirs is None:
         return Difference(None, None)
     difference = ours - theirs
@@ -123,7 +130,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
     is_spec_bench = all(sample.category in SPEC_BENCH_GROUPS for sample in good)
     return {
         "acceptance_length": acceptance_length(good),
-        "acceptance_interval": acceptance_interval(good),
+        "acceptance_interval": acceptance_interval(samples),
         "acceptance_per_prompt": float(np.mean(per_prompt)) if per_prompt else None,
         "acceptance_per_sample": _mean(acceptance_length([sample]) for sample in good),
         "acceptance_without_loops": acceptance_length(steady),

@@ -1,6 +1,7 @@
 """Figures. Labels may hold users' text, so none is ever read as mathematics."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -41,16 +42,22 @@ def paper_style() -> contextlib.AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE | _FOR_PAPERS)
 
 
-def save(figure: "Figure", path: Path, exact_size: bool = False) -> None:
+def rendered(figure: "Figure", format: str, exact_size: bool = False) -> bytes:
     import matplotlib
 
     # Venues refuse the default, Type 3 fonts. Type 42 is TrueType.
-    with atomic(path) as temporary, warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
+    with io.BytesIO() as file, warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # With no date in it, the same results give the same file.
-        metadata = {"CreationDate": None} if path.suffix == ".pdf" else None
+        metadata = {"CreationDate": None} if format == "pdf" else None
         size: Any = {"dpi": 200} if exact_size else {"dpi": 130, "bbox_inches": "tight"}
-        figure.savefig(temporary, metadata=metadata, **size)
+        figure.savefig(file, format=format, metadata=metadata, **size)
+        return file.getvalue()
+
+
+def save(figure: "Figure", path: Path) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(rendered(figure, path.suffix.lstrip(".")))
 
 
 def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: str = "o", outside: bool = False) -> None:

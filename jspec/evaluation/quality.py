@@ -16,6 +16,7 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.metrics import log_likelihood
 from jspec.evaluation.rereading import reread
 from jspec.evaluation.scorers import Scorer
+from jspec.models.tokenizer import Tokenizer
 
 
 def with_likelihood(samples: Sequence[Sample], decoder: Decoder, config: EngineConfig) -> list[Sample]:
@@ -29,14 +30,16 @@ def with_likelihood(samples: Sequence[Sample], decoder: Decoder, config: EngineC
     return found
 
 
-def with_scores(samples: Sequence[Sample], prompts: Sequence[Prompt], scorer: Scorer) -> list[Sample]:
+def with_scores(
+    samples: Sequence[Sample], prompts: Sequence[Prompt], scorer: Scorer, tokenizer: Tokenizer
+) -> list[Sample]:
     answers = {(prompt.id, prompt.turn_count - 1): prompt.answer for prompt in prompts}
 
     def scored(sample: Sample) -> Sample:
         answer = answers.get((sample.id, sample.turn))
         if answer is None or sample.text is None or not sample.ok:
             return sample
-        score = scorer(sample.text, answer)
+        score = scorer(tokenizer.reply_in(sample.prompt_ids, sample.token_ids, sample.text)["content"], answer)
         is_number = isinstance(score, numbers.Real | np.bool_) and math.isfinite(score)
         require(is_number, f"The scorer must return a finite number, and gave {score!r:.40} for prompt {sample.id!r}.")
         return replace(sample, score=float(score))

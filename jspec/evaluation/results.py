@@ -1,5 +1,6 @@
 """The results of an evaluation, in memory and on disk."""
 
+import contextlib
 import functools
 import json
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ from typing import Any
 from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
 from jspec.evaluation import metrics
-from jspec.storage.files import PathLike, read_json, read_lines, write_json, write_lines
+from jspec.storage.files import PathLike, atomic, read_json, read_lines, write_json, write_lines
+from jspec.storage.identity import differences
 from jspec.storage.migrations.results import FORMAT
 
 SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summary.json", "traces.jsonl", "choices.jsonl"
-INDEX_FILE, DETAILS_FILE, FINDINGS_FILE = "experiment.json", "rounds.jsonl", "diagnosis.json"
+RUN_FILE, INDEX_FILE, DETAILS_FILE, FINDINGS_FILE = "run.json", "experiment.json", "rounds.jsonl", "diagnosis.json"
 SPEED_KEYS = (
     "tokens_per_second", "decode_tokens_per_second", "compile_seconds", "timed_samples", "speedup", "decode_speedup",
     "round_seconds", "stage_seconds", "seconds_per_round", "plain_steps_per_round", "latency",
@@ -95,15 +97,24 @@ class Results:
         return metrics.paired_difference(self.samples, other.samples)
 
     def save(self, folder: PathLike) -> None:
-        """Write the results into `folder`."""
+        """Write the results into `folder`. They may replace results that were saved there before, but never another
+        run that was made there, or any other file.
+        """
         folder = Path(folder)
-        write_lines(folder / SAMPLES_FILE, (sample.to_json() for sample in self.samples))
-        for name, rows in ((TRACES_FILE, self.traces), (CHOICES_FILE, self.choices), (DETAILS_FILE, self.details)):
-            if rows:
-                write_lines(folder / name, rows)
-        if self.findings:
-            write_json(folder / FINDINGS_FILE, {"format_version": FORMAT.version, "findings": self.findings})
-        write_json(folder / SUMMARY_FILE, self.summary)  # Last, since it marks the run as finished.
+        earlier = Results.load(folder) if _holds_results(folder) else None
+        is_same_run = earlier is not None and _are_one_run(earlier, self)
+        require(
+            is_same_run or not (folder / RUN_FILE).exists(),
+            f"{folder} is the folder of another run, which these results would pass for. Use another folder.",
+        )
+        present = [name for name in _files_of(self) if (folder / name).exists()]
+        own = {name for name, contents in _files_of(earlier).items() if contents} if earlier else set()
+        others = [name for name in present if name not in own]
+        require(not others, f"{folder} has a {', '.join(others)} that is not from saved results. Use another folder.")
+        left_over = [] if is_same_run else [name for name in present if not _files_of(self)[name]]
+        write_results(self, folder)
+        for name in left_over:  # They would be read as a part of these results.
+            (folder / name).unlink()
 
     @classmethod
     def load(cls, folder: PathLike, details: bool = True) -> "Results":
@@ -123,6 +134,39 @@ class Results:
         rows = list(read_lines(folder / DETAILS_FILE)) if details else []
         diagnosis = read_json(folder / FINDINGS_FILE, FORMAT) if (folder / FINDINGS_FILE).exists() else {}
         return cls(samples, summary["manifest"], speed, traces, choices, {}, rows, diagnosis.get("findings", {}))
+
+
+def write_results(results: Results, folder: Path) -> None:
+    """No file is replaced until all are written, and the summary, which marks the run as finished, is last."""
+    with contextlib.ExitStack() as stack:
+        for name, contents in _files_of(results).items():
+            if contents or name == SAMPLES_FILE:
+                write = write_lines if name.endswith(".jsonl") else write_json
+                write(stack.enter_context(atomic(folder / name)), contents)
+
+
+def _files_of(results: Results) -> dict[str, Any]:
+    return {
+        SUMMARY_FILE: results.summary,
+        SAMPLES_FILE: (sample.to_json() for sample in results.samples),
+        TRACES_FILE: results.traces,
+        CHOICES_FILE: results.choices,
+        DETAILS_FILE: results.details,
+        FINDINGS_FILE: results.findings and FORMAT.header(findings=results.findings),
+    }
+
+
+def _holds_results(folder: Path) -> bool:
+    try:
+        return "manifest" in read_json(folder / SUMMARY_FILE, FORMAT)
+    except JspecError:
+        return False
+
+
+def _are_one_run(first: Results, second: Results) -> bool:
+    """What was measured afterwards, such as scores or a speed-up, may differ."""
+    ours, theirs = ([(one.id, one.turn, one.token_ids, one.rounds) for one in run.samples] for run in (first, second))
+    return ours == theirs and not differences(*(json.loads(run.manifest_text()) for run in (first, second)))
 
 
 def load_all(folder: Path, details: bool = True) -> dict[str, Results]:

@@ -1,6 +1,5 @@
 """Rates, and speed-ups with an interval."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import converse
+from jspec.evaluation.conversations import Stopwatch, converse
+from jspec.evaluation.estimates import geometric_mean
 
 RATIOS = {"speedup": "tokens_per_second", "decode_speedup": "decode_tokens_per_second"}
 NOISY = 0.1  # An interval that reaches further than this share from its figure is marked.
@@ -68,23 +68,19 @@ def repeated(engines: Sequence[Engine], prompts: Sequence[Prompt], settings: Set
 def _timed(engine: Engine, prompts: Sequence[Prompt], settings: Settings) -> tuple[int, float, int, float]:
     """Tokens and seconds, with prefill and without."""
     jax.block_until_ready(engine.regain_memory().state)
-    prefill, started = engine.stats.prefill_seconds, time.perf_counter()
-    lengths = [len(sample.token_ids) for sample, _ in converse(engine, prompts, settings, {}) if sample.ok]
-    seconds = time.perf_counter() - started
-    decoding = seconds - (engine.stats.prefill_seconds - prefill)
+    prefill, watch = engine.stats.prefill_seconds, Stopwatch()
+    lengths = [len(one.token_ids) for one, _ in converse(engine, prompts, settings, {}, watch=watch) if one.ok]
+    decoding = watch.seconds - (engine.stats.prefill_seconds - prefill)
     engine.release_memory()  # Two sets of caches may not fit.
-    return sum(lengths), seconds, sum(lengths) - len(lengths), decoding
+    return sum(lengths), watch.seconds, sum(lengths) - len(lengths), decoding
 
 
 def summarise_timings(timings: Sequence[dict[str, float]]) -> dict[str, Any]:
     """Each figure's geometric mean, and Student's 95% interval around it."""
-    from scipy import stats
-
-    means, intervals = {}, {}
-    for key in (key for key in timings[0] if all(timing[key] > 0 for timing in timings)):
-        logs = np.log([timing[key] for timing in timings])
-        reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-        means[key], *intervals[key] = np.exp(logs.mean() + np.array([0, -reach, reach])).tolist()
+    keys = [key for key in timings[0] if all(timing[key] > 0 for timing in timings)]
+    found = {key: geometric_mean([timing[key] for timing in timings]) for key in keys}
+    means: dict[str, Any] = {key: one.value for key, one in found.items()}
+    intervals = {key: list(one.interval) for key, one in found.items() if one.interval}
     judged = "speedup" if "speedup" in means else "tokens_per_second"
-    noisy = judged not in means or intervals[judged][1] / means[judged] > 1 + NOISY
+    noisy = judged not in intervals or intervals[judged][1] / means[judged] > 1 + NOISY
     return means | {"timings": list(timings), "speed_intervals": intervals, "noisy": noisy}

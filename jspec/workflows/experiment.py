@@ -19,9 +19,9 @@ from jspec.decode import Decoder
 from jspec.devices.kernels import platform_line
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
-from jspec.evaluation.evaluate import RUN_FILE, evaluate, plain_config, plan_run
+from jspec.evaluation.evaluate import claim_run, evaluate, plain_config, plan_run
 from jspec.evaluation.recordings import recall_weights
-from jspec.evaluation.results import INDEX_FILE, SUMMARY_FILE, Results, load_all
+from jspec.evaluation.results import INDEX_FILE, RUN_FILE, SUMMARY_FILE, Results, load_all
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS
 from jspec.models.checkpoint import read_weights
@@ -33,7 +33,7 @@ from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
 from jspec.workflows.corpus_options import CorpusOptions
-from jspec.workflows.grid import NAME, Experiment, Point, distinguish, options_of, read_experiment
+from jspec.workflows.grid import NAME, Experiment, Point, distinguish, options_of, read_experiment, within_limit
 from jspec.workflows.options import with_generation_config
 
 # Each compiled program holds memory maps, and a long grid would use up the system's allowance.
@@ -51,7 +51,7 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
         The results of all its cells, by name.
     """
     experiment, out = read_experiment(Path(file)), Path(out)
-    planned = list(_with_heads(experiment))
+    planned = within_limit(_with_heads(experiment))
     shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
     names = [_name(brief, shown) for brief in shown]
     cells = [
@@ -170,8 +170,7 @@ class _Runner:
             decoder, prompts, settings, config, options.replay, options.trace, beside_plain, options.measures
         )
         folder = Shelf(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
-        if (folder / SUMMARY_FILE).exists():
-            claim(folder / RUN_FILE, FORMAT, identity)
+        if (folder / SUMMARY_FILE).exists() and claim_run(folder, identity):
             say("Already finished.")
             return folder
         if before is not None and before != folder and (before / RUN_FILE).exists():

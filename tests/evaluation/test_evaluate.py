@@ -1,21 +1,26 @@
-import dataclasses
 import json
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
 
 import jspec
 from jspec.data.sample import prompt_digest
+from jspec.evaluation import conversations
+from jspec.evaluation import evaluate as evaluating
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.metrics import summarise
+from jspec.storage.migrations.results import FORMAT
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy
 from tests.support.faults import interrupted
 from tests.support.models import random_head, random_prompts
 from tests.support.paths import read_rows
 from tests.support.training import CORPUS
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+# Every run has at least four prompts, so that all share the programs of one batch size.
 CONFIG = jspec.EngineConfig(batch_size=4, prefill_chunk=8)
 PROMPTS = random_prompts(9)
 
@@ -27,7 +32,7 @@ def test_the_files_of_a_live_run(tmp_path):
     assert rows[0].keys() >= {"turn", "category", "token_ids", "text", "finish_reason", "rounds"}
     assert summary["acceptance_length"] == 9 * 23 / sum(len(row["rounds"]) for row in rows)
     assert summary | json.loads(json.dumps(summarise(list(map(jspec.Sample.from_json, rows))))) == summary
-    assert summary["identical_share"] == 1 and summary["speedup"] > 0 and summary["format_version"] == 1
+    assert summary["identical_share"] == 1 and summary["speedup"] > 0 and summary["format_version"] == FORMAT.version
     assert summary["decode_tokens_per_second"] > 0 and summary["round_seconds"].keys() == {"draft", "verify", "gather"}
     assert summary["stage_seconds"].keys() == {"draft", "verify", "accept", "gather"}
     assert summary["plain_steps_per_round"] > 0
@@ -40,10 +45,23 @@ def test_the_files_of_a_live_run(tmp_path):
             assert [entry["tokens"][node] for node in entry["path"][1:]] == entry["emitted"][:-1]
 
 
+def test_only_decoding_is_timed(tmp_path, monkeypatch):
+    """The clock jumps by an hour whenever text is made or a file is written."""
+    clock, hours = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+    for owner, name in ((jspec.Request, "sample"), (conversations, "turn_ids"), (evaluating, "append_line")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, original=original: hours.append(1) or original(*args))
+    run = decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG
+    for speed in (jspec.evaluate(*run, out=tmp_path).speed, jspec.evaluate(*run, repeats=2).speed):
+        assert 1 < speed["tokens_per_second"] < speed["decode_tokens_per_second"] * 24 / 23
+        assert speed["seconds_per_round"] < 1 and len(hours) > 27
+
+
 def test_a_later_turn_sees_the_reply_and_fails_alone_if_it_overflows(target):
-    prompts = [jspec.Prompt("a", ("hi", "go on")), jspec.Prompt("b", ("hi", "a" * 60, "ok"))]
+    prompts = [jspec.Prompt("a", ("hi", "go on")), jspec.Prompt("b", ("hi", "a" * 60, "ok")), "c", "d"]
     results = jspec.evaluate(decoder_for("none"), prompts, replace(ENDLESS, max_new_tokens=8), CONFIG)
-    first, second, *rest = results.samples
+    first, second, *rest = results.samples[:5]
     expected = f"<s><user>hi<end><bot>{first.text}<end><user>go on<end><bot>"
     assert target.tokenizer.decode(second.prompt_ids, special=True) == expected
     assert [sample.finish_reason for sample in rest] == ["length", "error", "error"]
@@ -76,7 +94,11 @@ def test_ctrl_c_keeps_finished_samples_and_a_rerun_goes_on(tmp_path, monkeypatch
 
 
 def test_a_folder_made_with_other_settings_is_refused(tmp_path):
-    jspec.evaluate(decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG, out=tmp_path)
+    first = jspec.evaluate(decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG, out=tmp_path)
+    first.save(tmp_path)
+    with pytest.raises(jspec.JspecError, match="another run"):
+        jspec.evaluate(decoder_for("none"), PROMPTS, ENDLESS, CONFIG).save(tmp_path)
+    assert jspec.evaluate(decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG, out=tmp_path).samples == first.samples
     with pytest.raises(jspec.JspecError, match=r"settings\.seed was 0 and is now 1"):
         jspec.evaluate(decoder_for("ngram"), PROMPTS, replace(ENDLESS, seed=1), CONFIG, out=tmp_path)
 
@@ -98,10 +120,10 @@ def test_a_trained_on_prompt_is_noticed_as_text_or_as_ids(target, trained_on_ids
     if trained_on_ids:
         corpus, asked = jspec.Corpus.of(engine_for("none").generate(["a bad cab"], ENDLESS)), "a bad cab"
     else:
-        corpus = jspec.build_corpus(target, 1, ["a bad cab"], CORPUS, batch_size=4)
+        corpus = jspec.build_corpus(target, 1, ["a bad cab"], CORPUS, batch_size=4, prefill_chunk=8)
         asked = target.tokenizer.encode_chat("a bad cab")
     decoder = jspec.build_decoder(target, jspec.NgramDrafter(corpus=corpus), depth=1, width=1)
-    assert jspec.evaluate(decoder, ["hi", asked], ENDLESS).manifest["in_training_corpus"] == [1]
+    assert evaluating._trained_on(decoder, jspec.load_prompts(["hi", asked])) == [1]
 
 
 @pytest.mark.parametrize(
@@ -134,23 +156,22 @@ def test_a_failed_write_names_the_file_and_keeps_the_old_one(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
 
 
-def test_a_prompt_from_the_training_corpus_gets_a_warning(target, capsys):
+def test_a_prompt_from_a_heads_training_corpus_gets_a_warning(target, capsys, monkeypatch):
     head = random_head(target)
     head.notes["training_prompts"] = prompt_digest("a  Bad cab")
-    decoder = decoder_for("eagle").replace(drafter=jspec.EagleDrafter(head))
-    results = jspec.evaluate(decoder, ["hi", "a bad cab", "a", "b"], ENDLESS, CONFIG)
+    seen = jspec.EagleDrafter(head).training_prompts()
+    monkeypatch.setattr(jspec.NgramDrafter, "training_prompts", lambda _: seen)  # Its round is compiled already.
+    results = jspec.evaluate(decoder_for("ngram"), ["hi", "a bad cab", "a", "b"], ENDLESS, CONFIG)
     assert results.manifest["in_training_corpus"] == [1] and "flatters" in capsys.readouterr().err
 
 
 def test_truncate_keeps_a_long_prompts_two_ends_and_counts_what_it_cut(capsys):
-    prompts, settings = (
-        [[2 + index % 20 for index in range(100)], [5, 6]],
-        jspec.Settings(max_new_tokens=8, end_tokens=()),
-    )
+    prompts = [[2 + index % 20 for index in range(100)], [5, 6], [7], [8]]
+    settings = replace(ENDLESS, max_new_tokens=8)
     with pytest.raises(jspec.JspecError, match="set truncate"):
-        jspec.evaluate(decoder_for("ngram"), prompts, settings)
-    results = jspec.evaluate(decoder_for("ngram"), prompts, dataclasses.replace(settings, truncate=True))
-    long, short = results.samples
+        jspec.evaluate(decoder_for("ngram"), prompts, settings, CONFIG)
+    results = jspec.evaluate(decoder_for("ngram"), prompts, replace(settings, truncate=True), CONFIG)
+    long, short, *_ = results.samples
     assert long.prompt_ids == prompts[0][:28] + prompts[0][-28:] and long.token_ids == greedy(long.prompt_ids, 8)
     assert (long.truncated, short.truncated, results.summary["truncated_tokens"]) == (44, None, 44)
     assert "lost 44 tokens" in capsys.readouterr().err

@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 
 import jspec
-from jspec.evaluation.metrics import acceptance_interval, paired_difference, summarise
+from jspec.evaluation.metrics import summarise
 
 
 def sample(id, rounds, category=None, turn=0, reason="length", tokens=None):
@@ -32,17 +31,3 @@ def test_a_summary_worked_out_by_hand():
 def test_no_rounds_give_null():
     summary = summarise([sample(0, []), sample(1, [])])
     assert summary["acceptance_length"] is summary["acceptance_interval"] is None
-
-
-def test_intervals_cover_the_truth_about_95_times_in_100():
-    rng = np.random.default_rng(0)
-    draws = ([sample(id, [int(rng.integers(1, 6))] * 4) for id in range(40)] for _ in range(100))
-    assert 87 <= sum(low <= 3 <= high for low, high in map(acceptance_interval, draws)) <= 99
-
-
-def test_pairing_cancels_what_two_methods_share():
-    first, second = ([sample(id, [id + gain] * 3) for id in range(1, 20)] for gain in (1, 0))
-    difference = paired_difference(first, second[::-1])
-    assert (difference.value, *difference.interval) == pytest.approx((1, 1, 1))
-    with pytest.raises(jspec.JspecError, match="same prompts"):
-        paired_difference(first, second[1:])

@@ -2,19 +2,15 @@
 
 import csv
 import itertools
-import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from scipy import special, stats
 
 import jspec
 from jspec.cli import main
-from jspec.evaluation.estimates import Estimate
-from jspec.evaluation.report.charts import charts
 from jspec.evaluation.report.study import Study
 from tests.support.runs import simulated
 
@@ -52,51 +48,12 @@ def test_the_table_equals_figures_worked_out_from_the_samples(grid):
     assert chosen.blocks["temperature 0.0"]["eagle"][0].interval == first.summary["acceptance_interval"]
 
 
-def test_an_interval_is_scipys_bootstrap(grid):
-    run = next(iter(grid.values()))
-    sums = [sum(sample.rounds) for sample in run.samples]
-    rng, statistic = np.random.default_rng(0), lambda x, axis: x.mean(axis) / 12
-    expected = stats.bootstrap([sums], statistic, n_resamples=2000, batch=100, method="percentile", rng=rng)
-    assert run.summary["acceptance_interval"] == pytest.approx(tuple(expected.confidence_interval))
-
-
 def test_cells_are_paired_at_equal_settings(grid):
     study = Study(grid)
     against = [(ours.factors, base.factors) for ours, base in study.pairs({"drafter": "NGRAM"})]
     assert len(against) == 8 and all(base == ours | {"drafter": "ngram"} for ours, base in against)
     changes = [dict(ours.factors.items() - base.factors.items()).keys() for ours, base in study.pairs()]
     assert sorted(map(list, changes)) == [["drafter"]] * 12 + [["nodes"]] * 6
-
-
-@pytest.mark.parametrize(("key", "spread"), [("seed", 0.0), ("head_seed", 0.3), ("head_seed", 0.05)])
-def test_intervals_over_three_seeds_cover_the_truth_about_95_times_in_100(key, spread):
-    rng, covered = np.random.default_rng(0), []
-    chances = special.expit(rng.normal(0, np.hypot(0.5, spread), 10**6))
-    truth = np.mean(sum(chances**depth for depth in range(5)))
-    for _ in range(200):
-        of_prompts, runs = rng.normal(0, 0.5, 45), {}
-        for seed in range(3):
-            own = special.expit(of_prompts + rng.normal(0, spread))
-            runs[seed] = simulated({"drafter": "eagle", key: seed}, own, rng, weights=seed * bool(spread))
-        (entry,) = Study(runs).entries
-        low, high = entry.measure("acceptance").interval
-        covered.append(low <= truth <= high)
-    assert 0.9 <= np.mean(covered) <= 0.99
-
-
-def test_an_interval_on_four_prompts_covers_about_as_often():
-    rng = np.random.default_rng(0)
-    truth = np.mean(sum(np.linspace(0.3, 0.7, 1000) ** depth for depth in range(5)))
-    runs = (simulated({"drafter": "e"}, rng.uniform(0.3, 0.7, 4), rng) for _ in range(200))
-    intervals = [Study({"": run}).entries[0].measure("acceptance").interval for run in runs]
-    assert 0.9 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.99
-
-
-def test_an_interval_on_two_prompts_stops_where_the_measure_does():
-    study = Study({"": simulated({"drafter": "e"}, [0.1, 0.9])})
-    length = study.entries[0].measure("acceptance")
-    assert length.interval[0] == 1 and (length - Estimate(0, np.zeros(2000))).interval[0] < 0
-    assert charts(study)["by_depth"]().curves[0].points[0][1].interval == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -125,15 +82,6 @@ def test_named_cells_are_paired_and_a_whole_number_is_the_same_setting():
         runs[cell["name"]] = simulated(cell, [0.5] * 3)
     runs["eagle0"].cell["temperature"] = 0
     assert len(Study(runs).pairs({"drafter": "ngram"})) == len(jspec.paper_table(runs).blocks) == 2
-
-
-def test_the_variance_of_training_cancels_between_trees_of_the_same_heads():
-    runs = {
-        (seed, nodes): simulated({"drafter": "e", "head_seed": seed, "nodes": nodes}, [seed / 4] * 9, weights=seed)
-        for seed, nodes in itertools.product((1, 2, 3), (4, 8))
-    }
-    small, large = (entry.measure("acceptance") for entry in Study(runs).entries)
-    assert np.ptp(small.interval) > 1 and (large - small).interval == (0, 0)
 
 
 def test_a_plot_on_the_users_axes_keeps_each_methods_colour(grid):
@@ -173,19 +121,6 @@ def folders(tmp_path, monkeypatch):
 def test_a_mistake_is_named_before_anything_is_written(line, message, capsys, tmp_path):
     assert main(["report", *line.split()]) == 2 and message in capsys.readouterr().err
     assert not (tmp_path / "a/tables").exists()
-
-
-@pytest.mark.usefixtures("folders")
-def test_several_runs_join_in_one_report(tmp_path):
-    assert main(["report", "a", "b", "--baseline", "drafter=ngram", "--out", "both"]) == 0
-    (row,) = csv.DictReader((tmp_path / "both/tables/differences.csv").read_text().splitlines())
-    expected = jspec.Results.load("a").minus(jspec.Results.load("b"))
-    assert (row["method"], row["against"]) == ("eagle", "ngram")
-    assert [float(row[key]) for key in ("difference", "low", "high")] == pytest.approx(
-        [expected.value, *expected.interval]
-    )
-    pdf = (tmp_path / "both/plots/by_depth.pdf").read_bytes()
-    assert b"/FontFile2" in pdf and b"/Type3" not in pdf and re.search(rb"/MediaBox \[ 0 0 234 ", pdf)
 
 
 @pytest.fixture

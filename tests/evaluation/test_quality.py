@@ -11,7 +11,7 @@ import transformers
 from scipy import stats
 
 import jspec
-from jspec.evaluation import speed
+from jspec.evaluation import evaluate, speed
 from jspec.evaluation.scorers import exact, number
 from jspec.verifiers import Match
 from jspec.verifiers.relaxed import Relaxed, RelaxedConfig
@@ -21,6 +21,12 @@ from tests.support.models import checkpoint, tiny_target
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 CONFIG = jspec.EngineConfig(4, prefill_chunk=8)
 ROWS = [{"prompt": text, "answer": answer} for text, answer in [("ab ab", "a"), ("a cab", "b"), ("dd", 7), ("p", None)]]
+
+
+@pytest.fixture(autouse=True)
+def no_stage_times(monkeypatch):
+    """A baseline would compile each stage of each decoder apart, to time it. test_evaluate.py checks that."""
+    monkeypatch.setattr(evaluate, "_with_stage_times", lambda results, decoder: results)
 
 
 def raw_logprobs(sample):

@@ -18,7 +18,7 @@ def results():
         jspec.Prompt(HOSTILE, ("ab ab ab",), HOSTILE),
         *(jspec.Prompt(id, ("cd cd",), "plain") for id in range(3)),
     ]
-    run = jspec.evaluate(decoder_for("eagle"), prompts, ENDLESS, jspec.EngineConfig(4, prefill_chunk=8), trace=1)
+    run = jspec.evaluate(decoder_for("ngram"), prompts, ENDLESS, jspec.EngineConfig(4, prefill_chunk=8), trace=1)
     first = replace(run.samples[0], text=HOSTILE, text_ends=[*range(len(run.samples[0].rounds)), len(HOSTILE)])
     trace = run.traces[0] | {"pieces": dict.fromkeys(run.traces[0]["pieces"], HOSTILE)}
     return replace(run, samples=[first, *run.samples[1:]], traces=[trace])

@@ -7,13 +7,13 @@ import jspec
 GROUPS = ("writing", "qa", "rag")
 
 
-def simulated(cell, chances, rng=None, *, weights="w", lossless=True, prompts="set", rounds=12, prompt_ids=(1,)):
+def simulated(cell, chances, rng=None, *, weights="w", lossless=True, prompts="set", rounds=12, prompt_ids=()):
     """Prompt i accepts each of up to four levels with `chances[i]`."""
     rng, samples = rng or np.random.default_rng(0), []
     for id, chance in enumerate(chances):
         counts = np.minimum(rng.geometric(1 - chance, rounds), 5).tolist()
         tokens = list(range(300, 301 + sum(counts)))
-        samples.append(jspec.Sample(id, 0, GROUPS[id % 3], list(prompt_ids), tokens, None, "length", counts))
+        samples.append(jspec.Sample(id, 0, GROUPS[id % 3], [*prompt_ids, id], tokens, None, "length", counts))
     manifest = {
         "target": {"name": "tiny"},
         "drafter": {"name": cell["drafter"], "weights": weights},

@@ -23,10 +23,11 @@ from jspec.decode import Decoder
 from jspec.engine.batch import Flat, jitted_rounds
 from jspec.evaluation.conversations import turn_ids
 from jspec.evaluation.results import Results
-from jspec.storage.files import Format, PathLike, read_json, write_json
+from jspec.storage.files import PathLike, read_json, write_json
+from jspec.storage.migrations.costs import FORMAT
 
-FORMAT = Format(1)
 TURNS, ROUNDS = 5, 4  # Each tree is timed for this many turns of this many rounds.
+MAX_BATCH_SIZE, MAX_FILE_BYTES = 16_384, 10**7
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ class RoundCosts:
         """
         most = decoder.shape.nodes
         require(decoder.shape != PLAIN, "Costs compare a drafter's trees, so they need a drafter other than 'none'.")
-        require(batch_sizes and min(batch_sizes) >= 1, "Batch sizes must be at least 1.")
+        require(
+            batch_sizes and all(1 <= size <= MAX_BATCH_SIZE for size in batch_sizes),
+            f"Batch sizes must be from 1 to {MAX_BATCH_SIZE:,}.",
+        )
         require(all(1 <= one <= most for one in budgets), f"Budgets must be from 1 to the tree's {most} nodes.")
         budgets = sorted({1, *(budgets or [most, *(2**power for power in range(most.bit_length()))])})
         ids = [turn_ids(decoder.target, prompt, []) for prompt in load_prompts(prompts)]
@@ -69,13 +73,15 @@ class RoundCosts:
         return _method(results.manifest) == self.method
 
     def save(self, path: PathLike) -> None:
-        """Write them to the JSON file `path`."""
+        """Write them to the JSON file `path`. They replace earlier costs, and no other file."""
+        require_replaceable(Path(path))
         write_json(Path(path), {"format_version": FORMAT.version, **vars(self)})
 
     @classmethod
     def load(cls, path: PathLike) -> "RoundCosts":
         """The costs in the file `path`."""
-        stored = read_json(Path(path), FORMAT)
+        is_huge = Path(path).is_file() and Path(path).stat().st_size > MAX_FILE_BYTES
+        stored = {} if is_huge else read_json(Path(path), FORMAT)
         try:
             seconds = {
                 int(size): {int(nodes): float(value) for nodes, value in row.items()}
@@ -86,6 +92,14 @@ class RoundCosts:
         except (KeyError, TypeError, ValueError, AttributeError):
             pass
         raise JspecError(f"{path} is not a table of round costs. `jspec costs` writes one.")
+
+
+def require_replaceable(path: Path) -> None:
+    try:
+        if path.exists() and (path.is_dir() or path.stat().st_size):
+            RoundCosts.load(path)
+    except JspecError:
+        raise JspecError(f"{path} exists, and is not a table of round costs. Choose another file.") from None
 
 
 def _method(manifest: Mapping[str, Any]) -> dict[str, Any]:

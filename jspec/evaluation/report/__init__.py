@@ -1,22 +1,23 @@
 """Turn results into one HTML page, with tables and plots for a paper beside it."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from jspec.common.errors import require
 from jspec.evaluation import plots
 from jspec.evaluation.diagnosis.costs import RoundCosts
 from jspec.evaluation.report import contents, diagnoses, drawing
 from jspec.evaluation.report.charts import charts
+from jspec.evaluation.report.folder import PAGE, replace_report
 from jspec.evaluation.report.paper import table_of
-from jspec.evaluation.report.study import MEASURES, Study
+from jspec.evaluation.report.study import MEASURES, Runs, Study
 from jspec.evaluation.results import Results, load_all
-from jspec.storage.files import PathLike, write_text
-
-PAGE = "report.html"
+from jspec.storage.files import PathLike, is_read_only
 
 
 def write_report(
@@ -28,11 +29,11 @@ def write_report(
     baseline: Mapping[str, Any] | None = None,
     costs: RoundCosts | None = None,
 ) -> Path:
-    """Write report.html, tables/ and plots/ beside some results.
+    """Write report.html, tables/ and plots/ beside some results. They replace an earlier report's, and nothing else.
 
     Args:
         folder: That of one run, of an experiment, or of several runs.
-        results: Results by name, to report in place of those in the folder.
+        results: Results by name, to report in place of those in the folder. A name labels a method that has one run.
         rows: The factors in the rows of the paper's table, as in `paper_table`.
         columns: Those in its columns.
         baseline: Pair each cell with the one that has these values at its own settings, such as
@@ -43,27 +44,35 @@ def write_report(
         The path of report.html.
     """
     folder = Path(folder)
-    study = Study(load_all(folder, details=False) if results is None else results)
-    runs, pairs = contents.labelled(study.runs), study.pairs(baseline)
+    study = Study(load_all(folder, details=False), named=False) if results is None else Study(results)
+    return report_on(study, folder, rows, columns, baseline, costs)
+
+
+def report_on(
+    study: Study, folder: Path, rows: Sequence[str], columns: Sequence[str], baseline: Mapping[str, Any] | None,
+    costs: RoundCosts | None,
+) -> Path:  # fmt: skip
+    require(not is_read_only(folder), f"{folder} is read-only. Give the report another folder, with --out.")
+    runs, pairs = study.names(), study.pairs(baseline)
     papers = {measure: table_of(study, rows, columns, measure) for measure in MEASURES}
     papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
     tables, diagnosis = contents.tables(runs, study, pairs), diagnoses.tables(runs, costs)
+    table_names, files = [*papers, *tables, *diagnosis], {}
+    papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
     for name, table in (papers | tables | diagnosis).items():
-        if not table.rows:
-            _remove(folder / "tables", name, "md", "csv", "tex")
-            continue
         as_data = contents.with_factors(tables[name], study) if name == "results" else table
         for suffix, text in (("md", table.markdown()), ("csv", as_data.csv()), ("tex", table.latex())):
-            write_text(folder / "tables" / f"{name}.{suffix}", text)
-    papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
-    images, left_out = _write_plots(study, folder / "plots")
+            files[f"tables/{name}.{suffix}"] = text.encode()
+    drawn, left_out = _draw_plots(study, runs)
+    files |= {f"plots/{name}.{suffix}": data for name, own in drawn.items() for suffix, data in own.items()}
+    images = {name: base64.b64encode(own["png"]).decode() for name, own in drawn.items()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
         runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=diagnoses.hints(runs),
         notes=contents.notes(runs) + left_out, passages=diagnoses.passages(study, pairs),
         viewer=contents.viewer_data(runs),
     )  # fmt: skip
-    write_text(folder / PAGE, page)
+    replace_report(folder, files | {PAGE: page.encode()}, table_names)
     return folder / PAGE
 
 
@@ -71,34 +80,25 @@ def _with_rows(tables: Mapping[str, Any]) -> dict[str, Any]:
     return {name: table for name, table in tables.items() if table.rows}
 
 
-def _remove(folder: Path, name: str, *suffixes: str) -> None:
-    """What an earlier report left under this name would pass for this one's."""
-    for suffix in suffixes:
-        (folder / f"{name}.{suffix}").unlink(missing_ok=True)
-
-
-def _write_plots(study: Study, folder: Path) -> tuple[dict[str, str], list[str]]:
-    """Returns each plot's PNG in base 64, and a note if some had too many panels."""
-    images, styles, cut = {}, drawing.styles_of(study), []
+def _draw_plots(study: Study, runs: Runs) -> tuple[dict[str, dict[str, bytes]], list[str]]:
+    """Returns each plot as a PNG and a PDF, and a note if some had too many panels."""
+    drawn, styles, cut = dict[str, dict[str, bytes]](), drawing.styles_of(study), []
 
     def save(name: str, figure: Any, exact_size: bool = True) -> None:
-        for suffix in ("png", "pdf"):
-            plots.save(figure, folder / f"{name}.{suffix}", exact_size)
-            figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.
-        images[name] = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
+        png = plots.rendered(figure, "png", exact_size)
+        figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.
+        drawn[re.sub(r"[^\w.-]", "_", name)] = {"png": png, "pdf": plots.rendered(figure, "pdf", exact_size)}
 
     for name, make in charts(study).items():
         if (chart := make()).curves:
             save(name, drawing.figure_of(chart, styles))
             cut += [name] * (len(chart.panels()) > drawing.MOST_PANELS)
-        else:
-            _remove(folder, name, "png", "pdf")
     chosen = {
         name: ([call["at"] for call in run.choices], [call["shape"]["nodes"] for call in run.choices])
-        for name, run in study.runs.items()
+        for name, run in runs.items()
         if run.choices
     }
     if chosen:
         save("choices", plots.lines(chosen, "seconds", "nodes in the chosen tree (1 is plain)"), exact_size=False)
     note = f"Only the first {drawing.MOST_PANELS} panels are drawn of {', '.join(cut)}. jspec.plot draws any one."
-    return images, [note] if cut else []
+    return drawn, [note] if cut else []

@@ -11,7 +11,7 @@ from jspec.evaluation.diagnosis.answers import Diagnosis
 from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import LENGTH, SHARE, Estimate
 from jspec.evaluation.metrics import POSITION_BUCKET
-from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, Factors
+from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, Factors, is_number
 from jspec.evaluation.report.study import MEASURES, Entry, Rounds, Study
 
 Points = list[tuple[Any, Estimate | None]]  # An x may be an estimate too.
@@ -38,10 +38,6 @@ class Chart:
     def panels(self) -> list[Factors]:
         facets = list({frozenset(curve.facet.items()): curve.facet for curve in self.curves}.values())
         return [one for one in facets if not any(one.items() < other.items() for other in facets)]
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def method_keys(study: Study) -> list[str]:
@@ -108,7 +104,7 @@ def _binned(start_of: Callable[[Rounds], np.ndarray]) -> Callable[[Entry], Point
 def _diagnosed(key: str, points: Callable[[Diagnosis], Iterable[tuple[Any, float]]]) -> Callable[[Entry], Points]:
     """From the entry's first seed, with no interval."""
     return lambda entry: (
-        [(x, Estimate(y, None)) for x, y in points(Diagnosis(entry.runs[0]))] if entry.runs[0].findings.get(key) else []
+        [(x, Estimate(y)) for x, y in points(Diagnosis(entry.runs[0]))] if entry.runs[0].findings.get(key) else []
     )
 
 
@@ -152,7 +148,7 @@ def charts(study: Study) -> dict[str, Callable[[], Chart]]:
     context = _binned(lambda rounds: 2 ** np.log2(rounds.context).astype(int))
     return {
         "comparison": of(_single("acceptance"), ACCEPTANCE, "", style="bars"),
-        "speedup": of(_single("speedup"), "speed-up over plain decoding", "", style="bars"),
+        "speedup": of(_single("speedup"), MEASURES["speedup"], "", style="bars"),
         **{f"against_{key}": sweep(key) for key in swept},
         "likelihood": lambda: _trade_off(study, "likelihood"),
         "score": lambda: _trade_off(study, "score"),

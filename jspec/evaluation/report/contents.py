@@ -1,12 +1,12 @@
 """A report's plain tables, its cautions and the data of its viewer."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jspec.evaluation.estimates import Estimate
-from jspec.evaluation.report.factors import CONDITIONS, shortest_ends, words
-from jspec.evaluation.report.study import Entry, Runs, Study
+from jspec.evaluation.metrics import heading
+from jspec.evaluation.report.factors import CONDITIONS, words
+from jspec.evaluation.report.study import MEASURES, Entry, Runs, Study
 from jspec.evaluation.results import Results
 from jspec.evaluation.tables import Cell, Table
 
@@ -14,44 +14,31 @@ SHOWN_SAMPLES = 6
 
 
 def labelled(runs: Runs) -> dict[str, Results]:
-    """With short paths in the names of cells, and lossy runs marked."""
-    paths = {value for run in runs.values() for value in run.cell.values() if isinstance(value, str) and "/" in value}
-    short = shortest_ends(paths - {run.cell.get("name") for run in runs.values()})
-    pattern = "|".join(map(re.escape, sorted(short, key=len, reverse=True))) or "(?!)"
-    return {
-        re.sub(pattern, lambda found: short[found[0]], name) + ("" if run.lossless else " (lossy)"): run
-        for name, run in runs.items()
-    }
+    """The runs under the labels that their report has."""
+    return Study(runs).names()
 
 
-def _percent(share: float | None) -> Cell:
-    return None if share is None else f"{share:.0%}"
+def _figures(run: Results, *keys: str) -> dict[str, Cell]:
+    found = {key: run.summary[key] for key in keys}
+    shares = {key: f"{value:.0%}" for key, value in found.items() if key.endswith("_share") and value is not None}
+    return {heading(key): value for key, value in (found | shares).items()}
 
 
 def headline(runs: Runs) -> Table:
-    header = ["method", "acceptance length", "95% interval", "tokens/s", "decode tokens/s", "speed-up", "same as plain"]
-    header += ["experts per round", "prompts cut", "speed interval", "log-likelihood", "plain's log-likelihood"]
-    header += ["score", "plain's score"]
-    rows = []
-    for name, run in runs.items():
-        summary = run.summary
-        interval = summary["acceptance_interval"]
-        rates = [summary[key] for key in ("tokens_per_second", "decode_tokens_per_second", "speedup")]
-        acceptance = summary["acceptance_length"] or "no rounds"
-        rows.append(
-            [
-                name,
-                acceptance,
-                interval and "{:.3f} to {:.3f}".format(*interval),
-                *rates,
-                _percent(summary["identical_share"]),
-                summary["experts_per_round"],
-                summary["truncated_samples"] or None,
-                _speed_interval(summary),
-                *(summary[key] for key in ("log_likelihood", "plain_log_likelihood", "score", "plain_score")),
-            ]
-        )
-    return Table("Results", header, rows).without_empty_columns()
+    def row(name: str, run: Results) -> dict[str, Cell]:
+        interval = run.summary["acceptance_interval"]
+        return {
+            "method": name,
+            heading("acceptance_length"): run.summary["acceptance_length"] or "no rounds",
+            "95% interval": interval and "{:.3f} to {:.3f}".format(*interval),
+            **_figures(run, "tokens_per_second", "decode_tokens_per_second", "speedup"),
+            "speed interval": _speed_interval(run.summary),
+            **_figures(run, "identical_share", "experts_per_round"),
+            heading("truncated_samples"): run.summary["truncated_samples"] or None,
+            **_figures(run, "log_likelihood", "plain_log_likelihood", "score", "plain_score"),
+        }
+
+    return Table.of("Results", [row(name, run) for name, run in runs.items()]).without_empty_columns()
 
 
 def _speed_interval(summary: Mapping[str, Any]) -> Cell:
@@ -63,31 +50,22 @@ def _speed_interval(summary: Mapping[str, Any]) -> Cell:
 
 
 def with_factors(table: Table, study: Study) -> Table:
-    """The results table for a program to read: it gains the interval's ends and a column for each factor."""
-    keys = [*study.keys, "seed"]
+    """The results table for a program to read: it gains the interval's ends, a column for each factor, and the folder
+    or the name that each run was given by.
+    """
+    keys = list(dict.fromkeys([*study.keys, "seed", "run"]))
     rows = [
         [*row, *(run.summary["acceptance_interval"] or (None, None)), *map(own.get, keys)]
-        for row, run, factors in zip(table.rows, study.runs.values(), study.factors.values(), strict=True)
-        for own in [factors | {"seed": run.cell.get("seed", run.manifest["settings"]["seed"])}]
+        for row, (name, run) in zip(table.rows, study.runs.items(), strict=True)
+        for own in [study.factors[name] | {"seed": run.cell.get("seed", run.manifest["settings"]["seed"]), "run": name}]
     ]
     return Table(table.title, [*table.header, "low", "high", *keys], rows)
 
 
 def _details(runs: Runs) -> Table:
-    header = ["method", "mean per prompt", "looping outputs", "without loops", "samples", "failed", "rounds"]
-    rows: list[list[Cell]] = [
-        [
-            name,
-            s["acceptance_per_prompt"],
-            _percent(s["looping_share"]),
-            s["acceptance_without_loops"],
-            s["samples"],
-            s["errors"] + s["cancelled"],
-            s["rounds"],
-        ]
-        for name, s in ((name, run.summary) for name, run in runs.items())
-    ]
-    return Table("Other averages, and what was counted", header, rows)
+    keys = "acceptance_per_prompt", "looping_share", "acceptance_without_loops", "samples", "errors", "cancelled"
+    rows = [{"method": name} | _figures(run, *keys, "rounds") for name, run in runs.items()]
+    return Table.of("Other averages, and what was counted", rows)
 
 
 def _breakdown(runs: Runs, key: str, title: str) -> Table:
@@ -104,7 +82,8 @@ def stages(runs: Runs) -> Table:
         if seconds := run.summary["stage_seconds"] or run.summary["round_seconds"]:
             milliseconds = [seconds.get(stage) and 1000 * seconds[stage] for stage in names]
             rows.append([name, *milliseconds, run.summary["plain_steps_per_round"]])
-    return Table("Milliseconds in a round", ["method", *names, "cost in plain steps"], rows).without_empty_columns()
+    header = ["method", *names, heading("plain_steps_per_round")]
+    return Table("Milliseconds in a round", header, rows).without_empty_columns()
 
 
 def _ends(estimate: Estimate | None) -> list[Cell]:
@@ -122,7 +101,7 @@ def _differences(study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> Table:
         at = None if apart else words(ours.conditions) or None
         rows.append([*names, *_ends(differences[0]), at, *_ends(differences[1]), *_ends(differences[2])])
     header = ["method", "against", "difference", "low", "high", "at"]
-    header += [f"{name}{end}" for name in ("log-likelihood", "score") for end in ("", " low", " high")]
+    header += [f"{MEASURES[measure]}{end}" for measure in measures[1:] for end in ("", " low", " high")]
     return Table("Paired differences in acceptance length, with 95% intervals", header, rows).without_empty_columns()
 
 
@@ -142,7 +121,9 @@ def notes(runs: Runs) -> list[str]:
     if (sets := len({run.manifest["prompts"]["digest"] for run in runs.values()})) > 1:
         found.append(f"These runs are on {sets} different sets of prompts. Only those on the same set are paired.")
     for name, run in runs.items():
-        if not run.lossless:
+        if run.lossless is None:
+            found.append(f"{name}: this verifier does not say that it keeps the output distribution.")
+        elif not run.lossless:
             found.append(f"{name}: this verifier changes the output distribution, so its acceptance does not compare.")
         if seen := run.manifest["in_training_corpus"]:
             found.append(f"{name}: {len(seen)} of the prompts are in the drafter's corpus.")

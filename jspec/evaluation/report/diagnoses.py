@@ -6,6 +6,7 @@ from typing import Any
 from jspec.common.errors import require
 from jspec.evaluation.diagnosis.answers import Diagnosis, Rows
 from jspec.evaluation.diagnosis.costs import RoundCosts
+from jspec.evaluation.metrics import heading
 from jspec.evaluation.report.study import Entry, Runs, Study
 from jspec.evaluation.tables import Table
 
@@ -16,7 +17,7 @@ def tables(runs: Runs, costs: RoundCosts | None) -> dict[str, Table]:
     def table(title: str, key: str, ask: Callable[[Diagnosis], Rows]) -> Table:
         having = {name: run for name, run in runs.items() if run.findings.get(key)}
         rows = [{"method": name} | row for name, run in having.items() for row in ask(Diagnosis(run))]
-        return Table.of(title, [{key.replace("_", " "): value for key, value in row.items()} for row in rows])
+        return Table.of(title, [{heading(key): value for key, value in row.items()} for row in rows])
 
     def budgets(found: Diagnosis) -> Rows:
         exact = "yes" if found.results.findings["by_nodes_is_exact"] else "no, an estimate"

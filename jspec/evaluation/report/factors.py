@@ -17,9 +17,13 @@ CONDITIONS = (
 )  # fmt: skip
 DEFAULT = "default"  # The value of an option that applies to a run, and was left unset.
 SEEDS = ("seed", "head_seed")
-_OF_PROMPTS = ("limit", "subset", "category", "column", "bad_rows")
-_OF_METHODS = ("growth", "coupled", "kernel", "adaptive", "speculate_up_to")
+_OF_PROMPTS = ("limit", "subset", "spread", "category", "column", "bad_rows")
+_OF_METHODS = ("growth", "kernel", "adaptive", "speculate_up_to")
 _TREE = ("depth", "width", "nodes")
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def words(factors: Mapping[str, Any]) -> str:
@@ -34,12 +38,14 @@ def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
     for key, identify in (("prompts", _prompts), ("target", _target)):
         for name, label in _distinct({name: identify(run) for name, run in runs.items()}).items():
             facts[name][key] = label
+    _name_drafts_by_weights(facts, runs)
     # A bound of the tree that nobody set only follows from the rest.
     unset = {key for key in _TREE if not any(_flags(run).get(key, True) for run in runs.values())}
-    if len({(own["target"], own["chat_template"]) for own in facts.values()}) == len(
-        {own["target"] for own in facts.values()}
-    ):
-        unset.add("chat_template")  # So does a target's own template.
+    if _follows(facts.values(), "chat_template", "target"):
+        unset.add("chat_template")
+    set_coupling = any(_flags(run).get("coupled") is not None for run in runs.values())
+    if not set_coupling and _follows(facts.values(), "coupled", "drafter", "verifier", "temperature"):
+        unset.add("coupled")
     keys = dict.fromkeys(key for own in facts.values() for key in own if key not in unset)
     varied = [key for key in keys if len({own[key] for own in facts.values() if key in own}) > 1]
     found = {}
@@ -52,6 +58,24 @@ def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
         keys = dict.fromkeys(["name", "drafter", *varied, *cell])
         found[name] = {key: (cell | own)[key] for key in keys if key in cell or key in own}
     return _with_short_paths(found)
+
+
+def _follows(facts: Iterable[Factors], key: str, *causes: str) -> bool:
+    """Whether runs that agree in the `causes` always agree in `key`, which then says nothing more."""
+    rows = {tuple(own.get(one) for one in (key, *causes)) for own in facts}
+    return len(rows) == len({row[1:] for row in rows})
+
+
+def _name_drafts_by_weights(facts: Mapping[str, Factors], runs: Mapping[str, Results]) -> None:
+    """One head has one name, whether it was loaded from its folder, from a copy, or given as an object."""
+    first: dict[Any, Any] = {}
+    weights = {name: (facts[name]["drafter"], run.manifest["drafter"].get("weights")) for name, run in runs.items()}
+    for name, own in facts.items():
+        if own.get("draft", DEFAULT) != DEFAULT:
+            first.setdefault(weights[name], own["draft"])
+    for name, own in facts.items():
+        if weights[name] in first and not runs[name].cell:  # A cell's `draft` is what its experiment calls it.
+            own["draft"] = first[weights[name]]
 
 
 def _flags(run: Results) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from jspec.common.errors import require, unknown
 from jspec.evaluation.estimates import Estimate, mean
 from jspec.evaluation.report.factors import CONDITIONS, words
-from jspec.evaluation.report.study import MEASURES, NEEDS, Entry, Runs, Study
+from jspec.evaluation.report.study import MEASURE_KEYS, MEASURES, NEEDS, Entry, Runs, Study
 from jspec.evaluation.tables import Table, for_latex, for_markdown, markdown_table, one_line
 
 _PARTS = ("group", "category")  # Factors that split one run's prompts.
@@ -90,7 +90,7 @@ def paper_table(
     """Methods by data sets, with a mean. Runs that differ only in their seeds are taken together.
 
     Args:
-        results: Runs by name, as `run_experiment` returns them.
+        results: Runs by name, as `run_experiment` returns them. A name of your own labels a method that has one run.
         rows: Factors, such as "drafter" or "nodes". The default is all that describe the method.
         columns: Factors, or "group" or "category" to split the prompts. The default is the data sets. Any factor that
             is in neither, such as the temperature, splits the table into blocks.
@@ -133,7 +133,7 @@ def table_of(study: Study, rows: Sequence[str], columns: Sequence[str], measure:
     tidy = [
         dict.fromkeys(study.keys)
         | factors
-        | {"measure": measure, "value": estimate.value}
+        | {"measure": MEASURE_KEYS[measure], "value": estimate.value}
         | dict(zip(("low", "high"), estimate.interval or (None, None), strict=True))
         | {"runs": len(entry.runs), "lossless": entry.lossless}
         for block in grid.values()

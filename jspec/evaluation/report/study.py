@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,20 +13,23 @@ from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.evaluation import metrics
-from jspec.evaluation.estimates import LENGTH, RESAMPLES, UNLIMITED, Estimate, Limits, ratio, widened
-from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, words
+from jspec.evaluation.estimates import LENGTH, SHARE, UNLIMITED, Estimate, Limits, Source, Units, geometric_mean
+from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, is_number, words
 from jspec.evaluation.results import Results
 from jspec.storage.identity import digest
 
 Runs = Mapping[str, Results]
-MEASURES = {
-    "acceptance": "acceptance length",
-    "per_sample": "acceptance length per sample",
-    "speedup": "speed-up",
-    "likelihood": "log-likelihood per token",
-    "score": "task score",
+MEASURE_KEYS = {  # What each measure is called in summary.json.
+    "acceptance": "acceptance_length",
+    "per_sample": "acceptance_per_sample",
+    "speedup": "speedup",
+    "likelihood": "log_likelihood",
+    "score": "score",
 }
+MEASURES = {measure: metrics.heading(key) for measure, key in MEASURE_KEYS.items()}
+LOSS_MARKS = {True: "", False: " (lossy)", None: " (not declared lossless)"}
 NEEDS = {"speedup": "a live run with a baseline", "likelihood": "--likelihood", "score": "--scorer"}  # For messages.
+_LABELS = ("name", "run")  # Factors that are no settings.
 _OF_A_SAMPLE: dict[str, Callable[[Any], float | None]] = {
     "per_sample": lambda sample: metrics.acceptance_length([sample]),
     "likelihood": metrics.log_likelihood,
@@ -59,8 +61,16 @@ class Entry:
         return {key: value for key, value in self.factors.items() if key in CONDITIONS}
 
     @functools.cached_property
+    def _units(self) -> Units:
+        return Units(self.runs[0].samples, self.runs[0].manifest["prompts"]["digest"])
+
+    @property
     def _places(self) -> dict[str, int]:
-        return {id: place for place, id in enumerate(dict.fromkeys(str(one.id) for one in self.runs[0].samples))}
+        return self._units.places
+
+    @functools.cached_property
+    def _is_pass_or_fail(self) -> bool:
+        return all(sample.score in (0, 1, None) for run in self.runs for sample in run.samples)
 
     @functools.cached_property
     def rounds(self) -> list[Rounds]:
@@ -95,7 +105,8 @@ class Entry:
             for sample in run.samples:
                 if sample.ok and (value := _OF_A_SAMPLE[name](sample)) is not None:
                     own[:, self._places[str(sample.id)]] += value, 1
-        return self._pooled(sums, part, {"per_sample": LENGTH, "likelihood": (-np.inf, 0.0)}.get(name, UNLIMITED))
+        of_scores = SHARE if self._is_pass_or_fail else UNLIMITED
+        return self._pooled(sums, part, {"per_sample": LENGTH, "likelihood": (-np.inf, 0.0), "score": of_scores}[name])
 
     def over_rounds(
         self, sides: Callable[[Rounds], Any], limits: Limits, part: np.ndarray | None = None
@@ -105,41 +116,37 @@ class Entry:
         return self._pooled(np.array(sums, float), part, limits)
 
     def _pooled(self, sums: np.ndarray, part: np.ndarray | None, limits: Limits) -> Estimate | None:
-        part = np.arange(len(self._places)) if part is None else part
-        sums, stream = sums[..., part], zlib.crc32(part.tobytes() + self.runs[0].manifest["prompts"]["digest"].encode())
+        """Seeds of sampling are pooled within each prompt. Their noise is independent from prompt to prompt, so the
+        prompts' spread covers it. A seed of training moves all prompts together, so it is a source of its own.
+        """
+        if part is not None:
+            sums = sums * np.isin(np.arange(len(self._places)), part)
         above, below = sums.sum(axis=0)
-        # Sets of prompts get independent resamples. If there is only one, it gets those of summary.json.
-        is_all = "prompts" not in self.factors and len(part) == len(self._places)
-        found = ratio(above, below, 0 if is_all else stream)
-        found = found and widened(replace(found, limits=limits), int(np.count_nonzero(below)))
+        found = self._units.ratio(above, below, limits)
         weights = np.array([str(run.manifest["drafter"].get("weights")) for run in self.runs])
         heads = tuple(sorted(set(weights.tolist())))
-        if found is None or len(heads) == 1:
+        if found is None or not found.sources or len(heads) == 1:
             return found
         above, below = np.array([sums[weights == head].sum(axis=(0, 2)) for head in heads]).T
-        return replace(found, by_head={heads: above / below}) if below.all() else found
+        return replace(found, sources={**found.sources, heads: Source.of_mean(above / below)}) if below.all() else found
 
     def _speedup(self) -> Estimate | None:
-        from scipy import stats
-
         timed = [run.speed.get("timings") or [run.speed] for run in self.runs]
-        by_run = [np.log([one["speedup"] for one in own]) for own in timed if all(one.get("speedup") for one in own)]
+        by_run = [[one["speedup"] for one in own] for own in timed if all(one.get("speedup") for one in own)]
         if not by_run:
             return None
         # The repeats of one seed are not independent of each other, as timings of the method.
-        logs = by_run[0] if len(by_run) == 1 else np.array([own.mean() for own in by_run])
-        if len(logs) == 1:
-            return Estimate(float(np.exp(logs[0])), None)
-        # Student's distribution stands in for resamples, shuffled so that separate timings add up as independent.
-        spread = stats.t.ppf((np.arange(RESAMPLES) + 0.5) / RESAMPLES, len(logs) - 1) * stats.sem(logs)
-        shuffled = np.random.default_rng(zlib.crc32(logs.tobytes())).permutation(spread)
-        return Estimate(float(np.exp(logs.mean())), np.exp(logs.mean() + shuffled))
+        return geometric_mean(by_run[0] if len(by_run) == 1 else [geometric_mean(own).value for own in by_run])
 
 
 class Study:
-    def __init__(self, runs: Runs):
+    """`named` says that the keys of `runs` are names that the user chose, and not those of folders."""
+
+    def __init__(self, runs: Runs, named: bool = True):
         require(runs, "There are no results to report.")
         self.runs, self.factors = runs, factors_of(runs)
+        if named:
+            self._take_names()
         alike = defaultdict(list)
         for name, factors in self.factors.items():
             alike[frozenset(factors.items())].append(name)
@@ -149,9 +156,32 @@ class Study:
                 self.entries.append(Entry(self.factors[names[0]], [runs[name] for name in names]))
             else:  # Something that no factor shows sets them apart.
                 for name in names:
-                    self.factors[name] = {"name": name} | self.factors[name] | {"name": name}
+                    self.factors[name] = self.factors[name] | {"run": str(name)}
                     self.entries.append(Entry(self.factors[name], [runs[name]]))
         self.keys = list(dict.fromkeys(key for entry in self.entries for key in entry.factors))
+
+    def _take_names(self) -> None:
+        """A name becomes its method's, unless the method has other runs here, under other names."""
+
+        def method(factors: Factors) -> frozenset[Any]:
+            return frozenset(item for item in factors.items() if item[0] not in CONDITIONS and not is_number(item[1]))
+
+        counts = Counter(map(method, self.factors.values()))
+        for name, factors in self.factors.items():
+            if name and not self.runs[name].cell and counts[method(factors)] == 1:
+                self.factors[name] = {"name": str(name)} | factors
+
+    def names(self) -> dict[str, Results]:
+        """Each run under the label that every table gives its entry, and with its seeds if the entry has several."""
+        labels = {}
+        for entry in self.entries:
+            seeds, label = [_seeds(run) for run in entry.runs], self.label(entry)
+            for run, own in zip(entry.runs, seeds, strict=True):
+                varied = {key: seed for key, seed in own.items() if any(one.get(key) != seed for one in seeds)}
+                labels[id(run), frozenset(entry.factors.items())] = ", ".join(filter(None, [label, words(varied)]))
+        found = {name: labels[id(run), frozenset(self.factors[name].items())] for name, run in self.runs.items()}
+        counts = Counter(found.values())
+        return {one if counts[one] == 1 else f"{one}, run {name}": self.runs[name] for name, one in found.items()}
 
     def check_factors(self, names: Iterable[str], also: Sequence[str] = ()) -> None:
         for name in names:
@@ -171,7 +201,7 @@ class Study:
             own = {
                 key: value for key, value in own.items() if key not in implied and (value != DEFAULT or key == "name")
             }
-        return words(own) + ("" if entry.lossless else " (lossy)")
+        return words(own) + LOSS_MARKS[entry.lossless]
 
     def matching(self, wanted: Mapping[str, Any]) -> list[Entry]:
         """The entries with these values, which may be given as text."""
@@ -194,7 +224,7 @@ class Study:
         settings = [
             key
             for key in self.keys
-            if key not in (*baseline, "name") and len({one.factors.get(key) for one in bases}) > 1
+            if key not in (*baseline, *_LABELS) and len({one.factors.get(key) for one in bases}) > 1
         ]
         found = []
         for entry in (entry for entry in self.entries if entry not in bases):
@@ -211,6 +241,10 @@ class Study:
             found += own
         require(found or len(bases) == len(self.entries), "No cell has a baseline at its own settings.")
         return found
+
+
+def _seeds(run: Results) -> dict[str, Any]:
+    return {"seed": run.manifest["settings"]["seed"]} | {key: run.cell[key] for key in SEEDS if key in run.cell}
 
 
 def _differ_only_in_seeds(runs: Sequence[Results]) -> bool:
@@ -240,7 +274,7 @@ def _agree(first: Entry, second: Entry, keys: Iterable[str]) -> bool:
 def _adjoin(first: Entry, second: Entry) -> bool:
     """Whether they differ in one way. All the bounds of the tree count as one, and so does the kind of drafter."""
     ways = dict.fromkeys(("depth", "width", "growth"), "nodes") | dict.fromkeys(("arch", "draft"), "drafter")
-    differing = {ways.get(key, key) for key in first.factors if key != "name" and not _agree(first, second, [key])}
+    differing = {ways.get(key, key) for key in first.factors if key not in _LABELS and not _agree(first, second, [key])}
     if "drafter" in differing:  # Their own options are part of what each is.
         differing = {key for key in differing if key in ("drafter", "nodes", "verifier", "coupled", *CONDITIONS)}
     return len(differing) <= 1 and not differing & {*CONDITIONS}
