@@ -1,7 +1,6 @@
 """Run an experiment file: a corpus, a grid of heads, and a grid of benchmarks."""
 
 import functools
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,10 +25,11 @@ from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
-from jspec.storage.files import PathLike, locked, read_json, write_json
+from jspec.storage.files import PathLike, is_read_only, locked, read_json, write_json
 from jspec.storage.identity import Shelf, claim, differences, digest
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
+from jspec.training.features import delete_features
 from jspec.training.train import train
 from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
 from jspec.workflows.corpus_options import CorpusOptions
@@ -75,7 +75,8 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
                 jax.clear_caches()
         if index != header.get("cells"):  # A finished experiment may lie on read-only storage.
             write_json(out / INDEX_FILE, header | {"cells": index})
-        shutil.rmtree(out / "features", ignore_errors=True)  # Kept until now for the heads to share.
+        if runner.made_features and not is_read_only(out):
+            delete_features(out / "features")  # Kept until now for the heads to share.
     return load_all(out)
 
 
@@ -149,6 +150,7 @@ def _options(cell: Point, name: str) -> BenchOptions:
 class _Runner:
     def __init__(self, out: Path, corpus: CorpusOptions | None):
         self._out, self._corpus = out, corpus
+        self.made_features = False  # In a folder of its own choosing. One that the user names is theirs to keep.
         self._baselines: dict[str, Results] = {}
         # One target at a time, since two may not fit. Its layers are read when a cell first needs them.
         self._target = functools.lru_cache(maxsize=1)(lambda options: options.load_target(layers=False))
@@ -195,6 +197,7 @@ class _Runner:
         corpus = options.build(target, Shelf(self._out / "corpora"))
         corpus = corpus.first(options.tokens) if options.tokens else corpus  # An earlier run may have made it larger.
         features = config.feature_folder or options.feature_folder or str(self._out / "features")
+        self.made_features |= not (config.feature_folder or options.feature_folder)
         heads = Shelf(self._out / "heads")
         train(
             target,

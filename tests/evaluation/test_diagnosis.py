@@ -88,7 +88,7 @@ def test_a_merged_drafter_names_the_part_that_proposed_a_token():
     merged, alone = diagnosed("eagle+ngram"), jspec.Diagnosis(diagnosed("ngram")).rounds()
     of_ngram = {(row["id"], row["position"], row["emitted"]): row["proposed_by"] for row in alone}
     rows = [(row, (row["id"], row["position"], row["emitted"])) for row in jspec.Diagnosis(merged).rounds()]
-    both = [("Ngram" in str(row["proposed_by"]), bool(of_ngram[key])) for row, key in rows if key in of_ngram]
+    both = [("ngram" in str(row["proposed_by"]), bool(of_ngram[key])) for row, key in rows if key in of_ngram]
     assert set(both) == {(True, True), (False, False)} and not merged.findings["by_nodes_is_exact"]
 
 

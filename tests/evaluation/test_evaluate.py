@@ -85,7 +85,8 @@ def test_a_run_with_no_rounds(tmp_path):
 
 def test_ctrl_c_keeps_finished_samples_and_a_rerun_goes_on(tmp_path, monkeypatch):
     def run(out):
-        return jspec.evaluate(decoder_for("ngram"), PROMPTS, replace(ENDLESS, temperature=1), CONFIG, trace=9, out=out)
+        decoder = decoder_for("ngram", coupled=False)  # That is the program of the greedy runs.
+        return jspec.evaluate(decoder, PROMPTS, replace(ENDLESS, temperature=1), CONFIG, trace=9, out=out)
 
     interrupted(monkeypatch, jspec.Request, "sample", 5, lambda: run(tmp_path))
     resumed, whole = run(tmp_path), run(None)

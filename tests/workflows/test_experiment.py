@@ -5,6 +5,7 @@ import pytest
 import jspec
 from jspec.evaluation.recordings import list_recordings
 from jspec.heads import shipped
+from jspec.storage.files import write_json
 from jspec.workflows import experiment
 from jspec.workflows.grid import distinguish, read_experiment
 from tests.support.faults import interrupted
@@ -12,6 +13,7 @@ from tests.support.models import checkpoint, random_head
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
+NGRAM = 'drafter = "ngram"\ncoupled = false\n'  # One program then serves every temperature.
 DRAFTER = """
 import dataclasses, jax.numpy as jnp, jspec
 
@@ -75,9 +77,7 @@ def test_only_new_or_changed_cells_run_and_a_users_source_counts(write, ran, tmp
 
 
 def test_twice_or_killed_and_resumed_gives_identical_samples(write, tmp_path, monkeypatch):
-    file = write(
-        'drafter = "ngram"\nverifier = ["match", "rejection"]\ntemperature = 1\nseed = [0, 1]\nbaseline = false'
-    )
+    file = write(NGRAM + 'verifier = ["match", "rejection"]\ntemperature = 1\nseed = [0, 1]\nbaseline = false')
     interrupted(monkeypatch, jspec.Request, "sample", 14, lambda: jspec.run_experiment(file, tmp_path / "killed"))
     resumed, whole = (jspec.run_experiment(file, tmp_path / out) for out in ("killed", "whole"))
     assert {name: run.samples for name, run in resumed.items()} == {name: run.samples for name, run in whole.items()}
@@ -96,12 +96,22 @@ def test_a_corpus_and_a_grid_of_heads_come_first(write, tmp_path):
 
 
 def test_cells_can_be_named_and_their_folders_say_what_they_hold(write, tmp_path):
-    file = write('drafter = "ngram"\n[[bench]]\nname = "Ours/v2"\n[[bench]]\nname = "Sampled"\ntemperature = [0.5, 1]')
+    file = write(NGRAM + '[[bench]]\nname = "Ours/v2"\n[[bench]]\nname = "Sampled"\ntemperature = [0.5, 1]')
     assert list(jspec.run_experiment(file, tmp_path / "out")) == [
         "Ours/v2", "Sampled, temperature 0.5", "Sampled, temperature 1",
     ]  # fmt: skip
     folders = sorted(folder.name[:-17] for folder in (tmp_path / "out/cells").iterdir())
     assert folders == ["sampled-temperature-0.5", "sampled-temperature-1", "v2"]
+
+
+def test_a_finished_experiment_writes_nothing_and_keeps_the_users_files(write, tmp_path):
+    def times():
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*.json*")}
+
+    first = jspec.run_experiment(write(NGRAM), tmp_path / "out")
+    write_json(tmp_path / "out/features/mine.json", {})
+    before = times()
+    assert jspec.run_experiment(write(NGRAM), tmp_path / "out") == first and times() == before
 
 
 @pytest.mark.parametrize(
