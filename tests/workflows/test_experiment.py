@@ -121,7 +121,7 @@ def test_a_finished_experiment_writes_nothing_and_keeps_the_users_files(write, t
         ("[bench]\nnode = 8", r"key in \[bench\] 'node'. Did you mean 'nodes'"),
         ('drafter = "ngram"\ndrafter_options.bredth = 2', "Did you mean 'drafter_options.breadth'"),
         ('drafter = "ngram"\ndepth = "four"', "'depth' must be int"),
-        ('drafter = "ngram"\nwidth = [4, 1]\nnodes = 16', "cell 'ngram, width 1'.*at most 5 nodes"),
+        ('drafter = "ngram"\ndepth = 4\nwidth = [4, 1]\nnodes = 16', "cell 'ngram, width 1'.*at most 5 nodes"),
         ("depth = 3", "no drafter beside it takes it"),
         ("seed = []", "empty list"),
         ("seed = ", "not valid UTF-8 TOML"),
