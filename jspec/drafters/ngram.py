@@ -23,6 +23,7 @@ from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
 from jspec.models.model import Model
 from jspec.storage.identity import options_of
 
+NGRAM_DEPTH = 10  # A level runs no network, and a long match is worth following far.
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
 # One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
 _DOUBT = 6.0
@@ -67,7 +68,7 @@ class NgramDrafter(Drafter):
     """
 
     growth: Growth | None = Beam()
-    default_depth = 10  # A level runs no network, and a long match is worth following far.
+    default_depth = NGRAM_DEPTH
 
     def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Any = None):
         self.config = config = config or NgramConfig()

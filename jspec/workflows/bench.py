@@ -13,10 +13,10 @@ from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts, spread_over_categories
 from jspec.data.tally import BadRows
 from jspec.decode import Decoder
-from jspec.evaluation.evaluate import RUN_FILE, describe_prompts, evaluate
+from jspec.evaluation.evaluate import describe_prompts, evaluate
 from jspec.evaluation.measures import Measures
 from jspec.evaluation.recordings import recall_weights
-from jspec.evaluation.results import SUMMARY_FILE, Results
+from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
 from jspec.heads.shipped import heads_for
 from jspec.models.model import Model

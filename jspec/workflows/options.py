@@ -23,10 +23,12 @@ from jspec.common.option_groups import changed, group
 from jspec.common.sharding import make_mesh
 from jspec.core import plugins
 from jspec.core.settings import Settings
-from jspec.core.tree import MAX_NODES
+from jspec.core.tree import DEFAULT_DEPTH, MAX_NODES
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, platform_line
+from jspec.drafters.eagle import HEAD_DEPTH
 from jspec.drafters.growth import GROWTH_RULES
+from jspec.drafters.ngram import NGRAM_DEPTH
 from jspec.engine.config import EngineConfig
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.drafting import HEAD_DRAFTERS
@@ -46,6 +48,8 @@ METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
     "growth_options": ("growth", find_growth),
     "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
 }
+
+_KNOWN_DEPTHS = {"eagle": HEAD_DEPTH, "model": DEFAULT_DEPTH, "ngram": NGRAM_DEPTH}
 
 # At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
 CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
@@ -138,11 +142,13 @@ class MethodOptions:
             find_growth(self.growth).config(self.growth_options)
         if self.drafter != "none":
             # Until a head or a user's code is loaded, its rule is unknown, so the one that allows most is assumed.
-            is_known = {*drafter_names(self.drafter)} <= {"eagle", "model", "ngram"}
+            names = drafter_names(self.drafter)
+            is_known = {*names} <= _KNOWN_DEPTHS.keys()
             name = self.growth if self.growth in GROWTH_RULES else "beam" if is_known and not self.growth else None
             rule = find_growth(name or "best_first")(self.growth_options if name else None)
-            # Nor is its depth known, but no default is too shallow for a tree that one of this depth can fill.
-            depth = self.depth if self.depth is not None or self.growth_options.get("paths") else MAX_NODES
+            depth = self.depth
+            if depth is None and not self.growth_options.get("paths"):  # Likewise for its default depth.
+                depth = min(map(_KNOWN_DEPTHS.__getitem__, names)) if is_known else MAX_NODES
             tree_shape(verifier.build, depth, self.width, self.nodes, rule, bool(self.coupled))  # type: ignore[arg-type]
 
     def predicted_tokens(self) -> int | None:

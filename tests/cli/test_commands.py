@@ -155,6 +155,7 @@ def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_
         ("generate hi TINY --drafter eagle", "No head ships"),
         ("generate hi TINY --drafter ngram --draft head", "takes no --draft"),
         ("generate hi TINY --drafter ngram --depth 2 --width 2 --nodes 9", "at most 7 nodes"),
+        ("generate hi --target /no/such/model --drafter ngram --width 1 --nodes 16", "at most 11 nodes"),
         ("bench TINY --spread --out out", "spread needs one number of prompts"),
         (f"generate {'a' * 70} TINY", "has 74 tokens"),
         ("generate hi TINY --drafter engram", "Did you mean 'ngram'"),

@@ -27,10 +27,13 @@ VOCAB, ROWS, CONTEXTS, TOKENS = 5, 1024, 32, 4
 # Each output so far has a number: its parent's times VOCAB, plus 1, plus its last token.
 PATHS = [path for length in range(TOKENS) for path in itertools.product(range(VOCAB), repeat=length)]
 LOGITS = np.random.default_rng(0).normal(size=(len(PATHS), VOCAB)).astype("f4")
+LOGITS[0, 2] -= 1  # The toy heads cannot draft this token, so it must not be the greedy first one.
 KEYS = np.random.default_rng(1).integers(2**32, size=(SAMPLES // ROWS, ROWS, 2), dtype=np.uint32)
 GREEDY = jspec.Settings(max_new_tokens=TOKENS)
+FEW_MATCHES = {"drafter_options": {"breadth": 12}}  # The prompt has no more.
 DRAFTERS = {
-    **{name: (name, {}) for name in ("model", "eagle", "mtp", "dflash", "ngram", "eagle+ngram")},
+    **{name: (name, {}) for name in ("model", "eagle", "mtp", "dflash")},
+    **{name: (name, FEW_MATCHES) for name in ("ngram", "eagle+ngram")},
     "eagle1": ("eagle", {"drafter_options": {"arch": "eagle1"}}),
     "dspark": ("dspark", {"drafter_options": {"confidence_threshold": 0.4}}),
 }
@@ -38,7 +41,7 @@ VARIANTS = {
     "own rule": ("model", {"growth": RewardsDepth(), "drafter_options": {"min_confidence": 0.3}}),
     "fixed": ("model", {"growth": "fixed"}),
     "best_first": ("model", {"growth": "best_first"}),
-    "dflash+ngram": ("dflash+ngram", {}),
+    "dflash+ngram": ("dflash+ngram", FEW_MATCHES),
 }
 
 

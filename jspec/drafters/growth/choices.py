@@ -51,12 +51,12 @@ Expand = Callable[[Any, Frontier], tuple[Choices, Any]]
 
 def choices_from(
     logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache,
-    sampling: Sampling | None = None, depth: Depth = 1,
+    sampling: Sampling, depth: Depth,
 ) -> Choices:  # fmt: skip
     """A network's choices of tokens at `depth`. Unless they are to be sampled, the best are taken in one pass, by
     `cache`'s back end.
     """
-    if shape.sampled or (shape.coupled and sampling is None):
+    if shape.sampled:
         return Choices(jax.nn.log_softmax(logits), tokens)
     coupled = is_coupled(shape, sampling)
 
