@@ -328,12 +328,12 @@ class Engine:
     @_guarded
     def _pieces_after(self, request: Request, sent: int) -> tuple[list[str], bool]:
         """The new pieces, after a step if there were none, and whether they are the last."""
-        if not request.done and len(request.pieces) == sent:
+        if not request.done and len(request.text_by_token) == sent:
             require(self._scheduler.busy, "This request was submitted to another engine. Stream it from that one.")
             self._advance() if self._warm else self._advance_while_cold()
         if request.done:
             self._inbox.updated.pop(request, None)
-        return request.pieces[sent:], request.done
+        return request.text_by_token[sent:], request.done
 
     def _advance_while_cold(self) -> None:
         """Read a prompt first, so that its first token need not wait for the round to compile."""

@@ -17,7 +17,7 @@ _FORMS = "A prompt is a string, a list of {role, content} messages, or a list of
 
 def encode(target: Target, prompt: PromptLike, options: Options = None) -> list[int]:
     try:
-        items = prompt if isinstance(prompt, str) else _items_of(prompt)
+        items: Any = prompt if isinstance(prompt, str) else _items_of(prompt)
         if isinstance(items, str) or (items and all(isinstance(item, Mapping) for item in items)):
             return target.origin.require_tokenizer("text").encode_chat(items, options)
         require(bool not in set(map(type, items)), _FORMS)

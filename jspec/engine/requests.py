@@ -180,14 +180,14 @@ class Request:
         return [self.token_ids, self.logprobs, self.rounds, self.experts, self.trace or []]
 
     @property
-    def pieces(self) -> list[str]:
-        """The parts of `text`, as they became certain. Some are empty."""
+    def text_by_token(self) -> list[str]:
+        """What `text` gained with each token, which may be nothing, and then at the end."""
         return [] if self._stream is None else self._stream.pieces
 
     @property
     def text(self) -> str:
         """The text that is certain so far: it only ever grows."""
-        return "".join(self.pieces)
+        return "".join(self.text_by_token)
 
     @property
     def raw_text(self) -> str:
