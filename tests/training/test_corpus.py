@@ -1,5 +1,6 @@
 import json
 import re
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,7 @@ from jspec.training.writing.local import LocalAnswerer
 from jspec.training.writing.questions import Answer
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted
-from tests.support.models import TEMPLATE, checkpoint, random_prompts
+from tests.support.models import SPECIAL, TEMPLATE, checkpoint, random_prompts
 from tests.support.paths import edit_json
 from tests.support.training import CORPUS, rows_of, tiny_corpus
 
@@ -172,3 +173,15 @@ def test_a_dropped_system_message_is_counted_though_the_template_has_the_same_wo
         r"(\d) rows where the chat template leaves out a system message. The first: (.*)\.", capsys.readouterr().err
     )
     assert found == [("1", "row 2"), ("1", "prompt 1")]
+
+
+def test_a_stop_string_that_is_a_special_token_ends_a_written_reply(target):
+    def replies(corpus):
+        return {tuple(one.token_ids[: one.spans[0][0]]): one.token_ids[one.spans[0][0] :].tolist() for one in corpus}
+
+    whole = replies(tiny_corpus())
+    token = statistics.mode(id for ids in whole.values() for id in ids[:-1] if id < len(SPECIAL))
+    config = replace(CORPUS, stop=SPECIAL[token])
+    stopped = replies(jspec.build_corpus(target, 300, config=config, batch_size=4))
+    cut = {context: ids[: ids.index(token) + 1] for context, ids in whole.items() if token in ids[:-1]}
+    assert cut.keys() & stopped.keys() and all(stopped.get(context, ids) == ids for context, ids in cut.items())

@@ -17,7 +17,7 @@ from jspec.data.replies import exchange, reply_end
 from jspec.data.segments import SegmentEncoder
 from jspec.data.tally import BadRow
 from jspec.models.model import Model
-from jspec.models.tokenizer import assistant, user
+from jspec.models.tokenizer import Message, assistant, user
 from jspec.storage.identity import digest
 from jspec.training.writing.questions import Answer, Question
 
@@ -194,7 +194,8 @@ class ServerAnswerer:
         """Put back together what the server took apart. `stop` is the string or the token that it stopped at."""
         tokenizer, content = self._target.tokenizer, said.get("content") or ""
         encoder = SegmentEncoder(tokenizer, self._target.end_tokens)
-        stop_text, message = stop if isinstance(stop, str) else "", None
+        stop_text = stop if isinstance(stop, str) else ""
+        message: Message | None = None
         if question.messages and any(said.get(key) for key in ("reasoning_content", "reasoning", "tool_calls")):
             # A reply that was cut in its reasoning has no content, which a stored one may not lack.
             message = {**read_messages([user("a"), {**said, **assistant("a")}], "the reply")[1], "content": content}
