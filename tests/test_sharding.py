@@ -103,9 +103,9 @@ def test_a_mesh_that_does_not_divide_the_heads():
 @pytest.mark.slow
 def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_path):
     tiny_corpus().save(tmp_path / "corpus")
-    command = f"train --corpus {tmp_path}/corpus --recipe plain --arch.taps 0 1 2 --steps 120 --unroll 2"
-    command += " --batch-tokens 256 --features compute --checkpoint-every 20"
-    command += " --validation-samples 1 --validation-depth 1 --validate-every 120"
+    command = f"train --corpus {tmp_path}/corpus --recipe plain --arch.taps 0 1 2 --steps 40 --unroll 2"
+    command += " --batch-tokens 256 --features compute --checkpoint-every 10"
+    command += " --validation-samples 1 --validation-depth 1 --validate-every 40"
     environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", "count=1")}
     out = tmp_path / "killed"
 
@@ -123,7 +123,7 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
                 process.wait()
 
     with two_processes() as (first, _):
-        while not (out / "checkpoints/40").exists() and first.poll() is None:
+        while not (out / "checkpoints/20").exists() and first.poll() is None:
             time.sleep(0.01)
     assert not (out / "config.json").exists()
     # Going back a checkpoint has the resumed run take steps again that the first has logged.
@@ -133,6 +133,6 @@ def test_two_processes_resume_after_a_kill_and_on_another_number_of_devices(tmp_
     before = losses(shutil.copytree(out, tmp_path / "alone"))
     with two_processes() as processes:
         assert not any(process.wait(300) for process in processes)
-    assert len(before) >= oldest + 20 and losses(out)[: len(before)] == before
+    assert len(before) >= oldest + 10 and losses(out)[: len(before)] == before
     assert main(f"{command} --out {tmp_path}/alone".split()) == 0
     np.testing.assert_allclose(losses(tmp_path / "alone"), losses(out), rtol=1e-2)

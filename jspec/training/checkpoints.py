@@ -54,10 +54,9 @@ class Checkpoints:
         )
         require_space(self._folder, sum(leaf.nbytes for leaf in leaves), "A checkpoint", way_out)
         try:
-            with _without_logging():
+            with _without_tracebacks():
                 self._manager.save(step, args=self._args.StandardSave({"leaves": leaves}), force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            _ignore_late_writes()
             code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
             cause = os.strerror(int(code[1])) if code else str(error)[:200]
             raise WriteError(f"Cannot write a checkpoint in {self._folder}: {cause}. {way_out}") from None
@@ -93,25 +92,21 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def _without_logging() -> Iterator[None]:
-    """orbax and asyncio log a traceback for each write that fails, before the one error that says why."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
-def _ignore_late_writes() -> None:
-    """The other writes of a failed save end after orbax has closed their event loop, each with a traceback."""
-    earlier_hook = sys.unraisablehook
+def _without_tracebacks() -> Iterator[None]:
+    """When a save fails, each of its writes would print a traceback, and hide the one error that says why."""
+    earlier_hook, earlier_level = sys.unraisablehook, logging.root.manager.disable
 
     def hook(unraisable: Any) -> None:
         if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
             earlier_hook(unraisable)
 
     sys.unraisablehook = hook
+    logging.disable(logging.ERROR)
+    try:
+        yield
+        sys.unraisablehook = earlier_hook  # After a failure it stays, since writes are still under way.
+    finally:
+        logging.disable(earlier_level)
 
 
 def _join_parts(folder: Path) -> None:

@@ -60,7 +60,8 @@ class Run:
         config, total, length = self.config, len(self.packing), self.packing.length
         epochs = self.steps * self.rows_per_step / total
         say(f"Training {self.steps} steps of {self.rows_per_step} x {length} tokens: {epochs:.1f} epochs.")
-        self._cache = choose_cache(self.target, head.taps, config, self.folder, total * length, recur=epochs > 1)
+        recur = (self.steps - 1) * self.rows_per_step >= total  # Filling the last step of one epoch does not count.
+        self._cache = choose_cache(self.target, head.taps, config, self.folder, total * length, recur)
         self._prepare(head)
         learned = start_learning(head, self.objective.optimizer, self.target.mesh)
         head = place(without_params(head), self.target.mesh)
