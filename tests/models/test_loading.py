@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -175,5 +176,7 @@ def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
         file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)  # Zeros, which take no room on the disk.
     command = [sys.executable, "-c", MEASURE_LOADING, tmp_path, dtype]
-    growth = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    # glibc gives back a freed block only above this size. A large model's tensors are above its usual 32 MB.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "1000000"}
+    growth = int(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment).stdout)
     assert 0.9 < growth / (end / 2 * width) < 1.3
