@@ -244,11 +244,12 @@ FLAGS = {
     "temperature": "1", "top_k": "2", "top_p": "0.5", "repetition_penalty": "2", "seed": "1", "max_new_tokens": "3",
     "stop": "a", "end_tokens": "9", "logprobs": "", "batch_size": "2", "max_length": "32", "prefill_chunk": "4",
     "rounds_per_call": "1", "overlap": "--no-overlap", "speculate_up_to": "1", "adaptive": "", "max_queue": "9",
-    "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1", "category": "a", "replay": "",
+    "generation_config": "", "prompts": "fewer.jsonl", "limit": "1", "subset": "1",
+    "spread": "--subset 1 --spread", "category": "a", "replay": "",
     "trace": "1", "baseline": "--baseline", "control_flow": "unrolled", "growth": "rule.py:Rule",
     "growth_options": "--growth rule.py:Rule --growth.bonus 2",
     "repeats": "2", "scorer": "exact", "likelihood": "", "diagnose": "off",
-    "coupled": "", "truncate": "", "rope_scaling": "2", "column": "category",
+    "coupled": "--coupled --temperature 1", "truncate": "", "rope_scaling": "2", "column": "category",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
 }  # fmt: skip
 BENCH = (
@@ -297,11 +298,7 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 def test_every_option_is_tried():
     """But for those that change no result."""
-    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {
-        "recordings",
-        "bad_rows",
-        "smaller_batches",
-    }  # No result changes.
+    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings", "bad_rows", "smaller_batches"}
 
 
 @pytest.mark.slow
@@ -317,7 +314,7 @@ def test_a_changed_option_is_refused_by_name(name, capsys):
         "growth_options": "bonus",
         "rope_scaling": "rope",
     }
-    aliases |= dict.fromkeys(("limit", "subset", "category", "column"), "prompts") | dict.fromkeys(
+    aliases |= dict.fromkeys(("limit", "subset", "spread", "category", "column"), "prompts") | dict.fromkeys(
         ("data_parallel", "tensor_parallel"), "mesh"
     )
     assert aliases.get(name, name) in capsys.readouterr().err.partition("made with other settings")[2]

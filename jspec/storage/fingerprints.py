@@ -117,15 +117,9 @@ class _Walk:
             return value.__name__
         if inspect.isclass(value) or inspect.isfunction(value) or hasattr(value, "__wrapped__"):
             self._add_code(definition := inspect.unwrap(value))
-            if (
-                inspect.isfunction(definition)
-                and "<locals>" in definition.__qualname__
-                and self._is_library(definition)
-            ):
-                # Such as an optax schedule, which holds its options in its closure.
-                self._add_library_object(
-                    definition.__name__, [cell.cell_contents for cell in definition.__closure__ or ()]
-                )
+            # A library's closure, such as an optax schedule, holds its options in its cells.
+            if inspect.isfunction(definition) and definition.__closure__ and self._is_library(definition):
+                self._add_library_object(definition.__name__, [cell.cell_contents for cell in definition.__closure__])
             return getattr(value, "__name__", None)
         return self._object(value)
 
@@ -169,9 +163,7 @@ class _Walk:
             self._add_library_object(cls.__name__, value)
             return cls.__name__
         if self.is_users(cls) and inspect.isbuiltin(cls.__new__) and cls.__new__ is not object.__new__:
-            self._add_library_object(
-                cls.__name__, value
-            )  # A class that is written in C has state beside its attributes.
+            self._add_library_object(cls.__name__, value)  # Written in C, it has state beside its attributes.
         slots = [name for base in cls.__mro__ for name in getattr(base, "__slots__", ()) if hasattr(value, name)]
         attributes = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
         found = {

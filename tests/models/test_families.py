@@ -10,11 +10,13 @@ import transformers
 
 import jspec
 from jspec.cache.attention import causal_mask
+from jspec.cli import main
 from tests.support.decoding import engine_for
 from tests.support.models import VOCAB, write_model
 from tests.support.paths import SMOLLM2, SMOLLM2_COMMIT, edit_json
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
+tokenizer_of = transformers.AutoTokenizer.from_pretrained
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 FAMILIES = {
@@ -72,29 +74,37 @@ def test_greedy_tokens_equal_generate(penalty, tmp_path):
     assert prompt + sample.token_ids == expected[0].tolist()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "revision", "drafter", "options"),
-    [
-        (SMOLLM2, SMOLLM2_COMMIT, "ngram", {}),
-        ("openai-community/gpt2", "main", "model", {"draft": "distilbert/distilgpt2"}),
-    ],
-)
-def test_real_models(name, revision, drafter, options, optimised):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-    text = "The three largest rivers in Europe are"
-    if tokenizer.chat_template:
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-    else:
-        ids = tokenizer(text)
-    prompt = torch.tensor([ids["input_ids"]])
+def real_model(name, revision, prompt, new_tokens):
+    """The target, whose logits for `prompt` are checked, and transformers' greedy continuation."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
-    expected = reference.generate(prompt, max_new_tokens=24, do_sample=False)[0].tolist()
-    target = jspec.load_target(f"{name}@{revision}", dtype="float32")
+    target, prompt = jspec.load_target(f"{name}@{revision}", dtype="float32"), torch.tensor([prompt])
+    # Outside `jit`, all its layers share the compiled programs of one.
+    logits = forward.__wrapped__(target, prompt.numpy())[0]
     with torch.no_grad():
-        np.testing.assert_allclose(forward(target, prompt.numpy())[0], reference(prompt).logits, atol=1e-3)
-    decoder = jspec.build_decoder(target, drafter, depth=3, width=2, nodes=8, drafter_options=options)
-    (sample,) = engine_for(decoder, batch_size=1, max_length=256).generate([text], jspec.Settings(max_new_tokens=24))
+        np.testing.assert_allclose(logits, reference(prompt).logits, atol=1e-3)
+    return target, reference.generate(prompt, max_new_tokens=new_tokens, do_sample=False)[0].tolist()
+
+
+@pytest.mark.slow
+def test_smollm2_generates_transformers_text_out_of_the_box_and_speculates(capsys, optimised):
+    text, tokenizer = "How do I make a cup of tea?", tokenizer_of(SMOLLM2, revision=SMOLLM2_COMMIT)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
+    target, expected = real_model(SMOLLM2, SMOLLM2_COMMIT, prompt, 48)
+    assert target.tokenizer.encode_chat(text) == prompt
+    capsys.readouterr()
+    assert main(["generate", text, "--max-new-tokens", "48", "--target", f"{SMOLLM2}@{SMOLLM2_COMMIT}"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == tokenizer.decode(expected[len(prompt) :], skip_special_tokens=True) + "\n"
+    assert "Warning" not in printed.err and float(printed.err.split()[-1]) > 1.5
+
+
+@pytest.mark.slow
+def test_gpt2_drafted_by_distilgpt2(optimised):
+    text, draft = "The three largest rivers in Europe are", {"draft": "distilbert/distilgpt2"}
+    prompt = tokenizer_of("openai-community/gpt2")(text)["input_ids"]
+    target, expected = real_model("openai-community/gpt2", "main", prompt, 24)
+    decoder = jspec.build_decoder(target, "model", depth=3, width=2, nodes=8, coupled=False, drafter_options=draft)
+    (sample,) = engine_for(decoder, batch_size=1, max_length=64).generate([text], jspec.Settings(max_new_tokens=24))
     assert sample.prompt_ids + sample.token_ids == expected
     assert max(sample.rounds) > 1
 

@@ -18,7 +18,7 @@ from jspec.heads.formats.shared import TAPS_KEY
 from jspec.models import weights
 from jspec.models.rope import Rope
 from jspec.models.weights import Stored
-from tests.support.decoding import ENDLESS, engine_for
+from tests.support.decoding import outputs_and_rounds
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, random_prompts, tiny_target, write_model, write_tokenizer
 from tests.support.paths import edit_json
@@ -50,8 +50,8 @@ def edit_tensors(folder, change):
 @pytest.mark.parametrize("format", ["safeailab", "specforge", "speculators"])
 def test_an_export_gives_the_same_rounds(target, format, tmp_path):
     def rounds(head):
-        engine = engine_for(jspec.build_decoder(target, jspec.EagleDrafter(head)), batch_size=1)
-        return [sample.rounds for sample in engine.generate(random_prompts(4), ENDLESS)]
+        decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), coupled=False)
+        return outputs_and_rounds(decoder, random_prompts(4))[1]
 
     head = random_head(target, own_lm_head=True)
     jspec.export_head(head, target, format, tmp_path)

@@ -13,7 +13,6 @@ from jspec.evaluation.toy import toy_model
 from jspec.models.weights import cast, weights_digest
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
-from tests.support.audits import short_audit
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.families import NAMES, assert_greedy, family, logits_of, target_of
 from tests.support.models import VOCAB, make_drafter, random_prompts
@@ -94,8 +93,10 @@ def test_reused_slots_and_new_weights_keep_nothing_of_the_old(name, drafter, opt
     """A model that drafts for itself is right as long as its own cache is, so its first level always holds."""
     target = target_of(name)
     method = jspec.ModelDrafter(target, target) if drafter == "itself" else make_drafter(drafter, target)
-    decoder = jspec.build_decoder(target, method, depth=3, width=2, nodes=11, **options)
-    engine = engine_for(decoder.replace(target=jax.tree.map(lambda x: x * 0.5, target)), batch_size=2, max_length=64)
+    decoder = jspec.build_decoder(target, method, depth=3, width=2, nodes=11, coupled=False, **options)
+    # Shrinking a batch treats all caches alike, so only the one with the most parts compiles a second size.
+    sizes = {"batch_size": 2, "smaller_batches": (1,) if name == "qwen3_5_moe_text" else (), "max_length": 64}
+    engine = engine_for(decoder.replace(target=jax.tree.map(lambda x: x * 0.5, target)), **sizes)
     engine.generate(random_prompts(2, seed=1), ENDLESS)
     engine.update_weights(target=target)
     samples = engine.generate(random_prompts(5), ENDLESS)
@@ -119,14 +120,15 @@ def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
     folder, reference = family("qwen3_5_moe_text")
     target = jspec.load_target(folder, dtype="float32", mesh=mesh)
     assert target.layers[0].mlp.experts.down_proj[...].addressable_shards[0].data.shape == (3, 32, 16)
-    engine = engine_for(jspec.build_decoder(target, "mtp", depth=2, width=2), batch_size=2, max_length=64)
+    decoder = jspec.build_decoder(target, "mtp", depth=2, width=2, coupled=False)
+    engine = engine_for(decoder, batch_size=2, max_length=64)
     assert engine.decoder.drafter.head.layer.mlp.experts.down_proj[...].addressable_shards[0].data.shape[0] == 3
     assert_greedy(reference, engine.generate(random_prompts(3), ENDLESS))
 
 
 @pytest.mark.slow
-def test_the_audit_passes_on_recurrent_layers():
-    report = short_audit("ngram", family="qwen3_5_text")
+def test_the_audit_passes_on_recurrent_layers(optimised):
+    report = jspec.audit("ngram", family="qwen3_5_text")
     assert report.passed and "same text" in repr(report), report
 
 

@@ -14,7 +14,7 @@ from jspec.workflows.bench import BenchOptions
 from jspec.workflows.grid import read_experiment
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
-from tests.support.paths import ORACLES, ROOT, SMOLLM2_COMMIT
+from tests.support.paths import ORACLES, ROOT
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
@@ -85,16 +85,6 @@ def test_the_head_saw_no_evaluation_prompt():
     prompts = [*jspec.load_prompts(SPEC_BENCH), *jspec.load_prompts("builtin")]
     seen = set(notes["training_prompts"].split())
     assert len(seen) > 4000 and not seen & {prompt_digest(prompt.turns[0]) for prompt in prompts}
-
-
-@pytest.mark.slow
-def test_generate_speculates_out_of_the_box(capsys, optimised):
-    outputs, command = [], ["generate", "How do I make a cup of tea?", "--max-new-tokens", "48"]
-    for more in ([], ["--drafter", "none"]):
-        assert main([*command, "--target", f"{DEFAULT_TARGET}@{SMOLLM2_COMMIT}", *more]) == 0
-        outputs.append(capsys.readouterr())
-    assert outputs[0].out == outputs[1].out and "Warning" not in outputs[0].err
-    assert float(outputs[0].err.split()[-1]) > 1.5
 
 
 @pytest.mark.slow
