@@ -5,147 +5,77 @@
 It exits with 1 if a count is above the one recorded in budget.json. `make test-cuda` installs what it needs.
 """
 
+import argparse
 import json
 import sys
-import tempfile
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import tyro
 
 import jspec
-from experiments.gpu.absent_card import compile_for
+from experiments.gpu.absent_card import H100_BYTES, SCHEDULE_ONLY, absent_mesh, findings
 from experiments.gpu.cards import bandwidth_of
 from experiments.gpu.launches import read_schedule
+from experiments.gpu.programs import DEPTH, decoding, must_read, training
 from jspec import decode
-from jspec.cache.keys_values import KVCache
+from jspec.common.memory import SHARE_OF_CARD
 from jspec.evaluation.tables import Table
 from jspec.heads.random_weights import (
     GPT_OSS_20B,
     LLAMA_8B,
     QWEN3_30B_A3B,
     QWEN35_9B,
-    random_head,
-    random_head_of,
-    random_target,
 )
-from jspec.models.weights import cast
 from jspec.storage.files import write_json, write_text
-from jspec.training.losses import cross_entropy
-from jspec.training.objectives import Objective
-from jspec.training.packing import Rows
-from jspec.training.step import start_learning, train_step, without_params
 
 BUDGET_FILE = Path(__file__).with_name("budget.json")
-CONTEXT, CHUNK, DEPTH, NODES = 2048, 512, 7, 32
+CHUNK = 512
+GROUPS, ALL_LAYERS = ("llama", "meshes", "training", "others"), LLAMA_8B["num_hidden_layers"]
+LONG_ROW, LAYER_GB = "training step on 8,192 tokens", 0.437
 BANDWIDTH, ARITHMETIC = bandwidth_of("NVIDIA H100 80GB HBM3"), 989e12  # Bytes, and bfloat16 operations, per second.
 # Sampling settings are data, so a row is a program and the branches that its settings skip.
 TOP_P = ("if_penalty", "if_top_k", "if_logprobs")
 GREEDY = (*TOP_P, "if_top_p", "if_sampled")
 COUNTS = ("launches", "per target layer", "per draft level", "host round trips", "CUDA graphs")
-CARD_GB, MOST_FOR_A_TREE = 80, 1.15
+CARD_GB, MOST_FOR_A_TREE = SHARE_OF_CARD * H100_BYTES / 1e9, 1.15
+MESHES = {"tensor-parallel 2": ((1, 2), 1), "data-parallel 2": ((2, 1), 32)}  # Each one's shape and batch.
 SIZES, SIZE_MARGIN = ("GB read", "GB written", "peak GB"), 1.02
 
 
-@dataclass(frozen=True)
-class Options:
-    layers: int = 32
-    """Of Llama. Fewer compile faster and show the same launches for each layer, and the other families are then cut to
-    one layer of each kind."""
-    targets: tuple[Literal["llama", "others"], ...] = ("llama", "others")
-    """The other families are compiled at batch 1 only."""
-    batches: tuple[int, ...] = (1, 16)
-    rounds_only: bool = False
-    """Leave out Llama's plain step, prefill chunk and training step."""
-    record: bool = False
-    """Make what is found the new budget."""
-    out: Path | None = None
-    """Also write the table to this Markdown file."""
+def measure(function, arguments, static, rows, floor=None, mesh=None):
+    """The figures of each row, which is a name and the branches that it skips. On a mesh they are one card's."""
+    options = SCHEDULE_ONLY | (decode.GPU_OPTIONS["unrolled"] if function is decode.run_rounds else {})
+    return findings(partial(figures, rows, floor), "sm_90a", function, arguments, static, mesh, **options)
 
 
-def decoding(config, batch, arch, control_flow="unrolled"):
-    """The shapes of a decoder and its state."""
-
-    def build():
-        target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if arch else {}
-        head = arch and random_head_of(arch, target)
-        drafter = cast(head, "bfloat16").drafter() if arch else "none"
-        decoder = jspec.build_decoder(target, drafter, control_flow=control_flow, **tree).replace(kernel="mosaic")
-        return decoder, jspec.start(decoder, [[2, 3]] * batch, jspec.Settings(), CONTEXT)
-
-    return jax.eval_shape(build)
-
-
-def training(config, batch):
-    """The shapes of a step's arguments, and its objective: the defaults of `jspec train`, on rows of the context."""
-    defaults = jspec.TrainConfig()
-    objective = Objective(defaults.build_optimizer(), cross_entropy, defaults.unroll, remat=True, kernel="mosaic")
-
-    def build():
-        head, ids = random_head(target := random_target(config)), jnp.zeros((batch, CONTEXT), jnp.int32)
-        return (
-            start_learning(head, objective.optimizer),
-            without_params(head),
-            target,
-            Rows(ids, ids, ids, ids > 0),
-            None,
-            jax.random.PRNGKey(0),
-        )
-
-    return jax.eval_shape(build), objective
-
-
-def bytes_in(tree):
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def must_read(decoder, state):
-    """The weights and the full caches that a round cannot do without. Of an embedding it needs only a few rows.
-
-    All experts are counted, which a tree of 32 nodes can reach.
-    """
-    total = bytes_in((decoder.target, state.cache)) - bytes_in(decoder.target.embed_tokens)
-    if head := getattr(decoder.drafter, "head", None):
-        (cache,) = (part for part in vars(state.drafter).values() if isinstance(part, KVCache))
-        if head.trains_on == "blocks":
-            markov = head.markov_head and head.markov_head.markov_w2
-            return total + bytes_in((head.fc, head.layers, head.lm_head, cache)) + DEPTH * bytes_in(markov)
-        if head.drafter_name == "mtp":
-            return total + DEPTH * bytes_in((head.fc, head.layer, head.lm_head, cache))
-        total += bytes_in(head.fc) + DEPTH * bytes_in((head.midlayer, head.lm_head, cache))
-    return total
-
-
-def measure(function, arguments, static, rows, floor=None):
-    """The figures of each row, which is a name and the branches that it skips."""
-    options = decode.GPU_OPTIONS["unrolled"] if function is decode.run_rounds else {}
-    with tempfile.TemporaryDirectory() as dump:
-        memory = compile_for("sm_90a", function, arguments, Path(dump), static, **options).memory_analysis()
-        schedules = {name: read_schedule(Path(dump), skipped, floor is not None) for name, skipped in rows.items()}
+def figures(rows, floor, dump, compiled):
+    memory, found = compiled.memory_analysis(), {}
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    for name, (program, thunks) in schedules.items():
+    for name, skipped in rows.items():
+        program, thunks = read_schedule(dump, skipped, floor is not None)
         launches = [thunk for thunk in thunks if thunk.is_launch]
         work = [(one.times, *program.traffic(one.instruction), program.operations(one.instruction)) for one in launches]
         read, written = (sum(item[0] * item[index] for item in work) for index in (1, 2))
         pairs = zip(launches, work, strict=True)
         verified = sum(times * (r + w) for one, (times, r, w, _) in pairs if "/draft/" not in one.instruction.scope)
         seconds = sum(times * max((r + w) / BANDWIDTH, operations / ARITHMETIC) for times, r, w, operations in work)
-        yield name, {
+        found[name] = {
             "launches": sum(one.times for one in launches),
             "per target layer": between_attentions(launches, "verify") if floor else None,
             "per draft level": per_level(launches, name) if floor else None,
             "host round trips": sum(thunk.times for thunk in thunks if thunk.waits_for_device),
             "CUDA graphs": sum(thunk.times for thunk in thunks if thunk.kind == "kCommandBuffer"),
+            "collectives": "yes" if program.has_collectives else None,
             "GB read": read / 1e9,
             "GB written": written / 1e9,
             "GB moved, drafting apart": floor and verified / 1e9,
             "times the floor": floor and (read + written) / floor,
             "peak GB": (peak - memory.alias_size_in_bytes) / 1e9,
             "roofline estimate, ms": 1000 * seconds,
-        }  # fmt: skip
+        }
+    return found
 
 
 def per_level(launches, name):
@@ -167,47 +97,71 @@ def between_attentions(launches, stage, skip=0):
     return places[-1 - skip] - places[-2 - skip] if len(places) >= 2 + skip else None
 
 
-def all_rows(config, batch, rounds_only):
-    rounds = (jspec.EngineConfig().rounds_per_call,)
-    programs = {} if rounds_only else {None: {"plain step": GREEDY}}
-    programs |= {arch: {f"{arch} round": GREEDY} for arch in ("dflash", "dspark") if batch == 1}
-    for arch, rows in (programs | {"eagle3": {"greedy round": GREEDY, "top-p round": TOP_P}}).items():
-        decoder, state = decoding(config, batch, arch)
-        yield from measure(decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state))
-    if rounds_only:
-        return
+def rounds(config, batch, arch, rows, mesh_shape=None, **method):
+    mesh = mesh_shape and absent_mesh(*mesh_shape)
+    decoder, state = decoding(config, batch, arch, mesh, **method)
+    arguments, capacity = (decoder, state, jnp.int32(1)), jspec.EngineConfig().rounds_per_call
+    return measure(decode.run_rounds, arguments, (capacity,), rows, must_read(decoder, state), mesh)
+
+
+def prefill_chunk(config, batch, arch, rows):
     prefill = jax.jit(decode.prefill_chunk, static_argnums=2, donate_argnums=1)
-    yield from measure(prefill, (decoder, state), (CHUNK,), {"prefill chunk": GREEDY})
-    arguments, objective = training(config, batch)
-    yield from measure(train_step, arguments, (objective,), {"training step": ()})
+    return measure(prefill, decoding(config, batch, arch), (CHUNK,), rows)
 
 
-def rows_of_other_families(is_whole):
-    recurrent = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    for name, config, cut, archs in (
-        ("Qwen3-30B-A3B", QWEN3_30B_A3B, {"num_hidden_layers": 2}, ("eagle3",)),
-        ("Qwen3.5-9B", QWEN35_9B, recurrent, (None, "mtp")),
-        ("gpt-oss-20b", GPT_OSS_20B, {"num_hidden_layers": 2}, ("eagle3",) if is_whole else ()),
-    ):
-        for arch in archs:
-            decoder, state = decoding(config if is_whole else config | cut, 1, arch)
-            rows, rounds = (
-                {f"{name}, {f'{arch} round' if arch else 'plain step'}": GREEDY},
-                (jspec.EngineConfig().rounds_per_call,),
-            )
-            yield from measure(
-                decode.run_rounds, (decoder, state, jnp.int32(1)), rounds, rows, must_read(decoder, state)
-            )
+def training_step(config, batch, arch, rows, **sizes):
+    return measure(*training(config, batch, arch, **sizes), rows)
 
 
-def over_limits(found):
+def programs(layers):
+    """Each program's group, the names of its rows, and a function that compiles it and gives those rows."""
+    is_whole, llama = layers == ALL_LAYERS, LLAMA_8B | {"num_hidden_layers": layers}
+
+    def program(group, kind, config, batch, arch, rows, **more):
+        rows = {f"{name}, batch {batch}": skipped for name, skipped in rows.items()}
+        return group, list(rows), partial(kind, config, batch, arch, rows, **more)
+
+    for batch in (1, 16) if is_whole else (1,):  # Each card of the data-parallel round runs batch 16 too.
+        yield program("llama", rounds, llama, batch, None, {"plain step": GREEDY})
+        yield program("llama", rounds, llama, batch, "eagle3", {"greedy round": GREEDY, "top-p round": TOP_P})
+        yield program("llama", prefill_chunk, llama, batch, "eagle3", {"prefill chunk": GREEDY})
+    for arch in ("dflash", "dspark"):
+        yield program("llama", rounds, llama, 1, arch, {f"{arch} round": GREEDY})
+    for name, (shape, batch) in MESHES.items():
+        rows = {f"{name}, greedy round": GREEDY, f"{name}, top-p round": TOP_P}
+        yield program("meshes", rounds, llama, batch, "eagle3", rows, mesh_shape=shape)
+    yield program("training", training_step, llama, 1, "eagle3", {LONG_ROW: ()}, tokens=8192)
+    two_layers = {} if is_whole else {"num_hidden_layers": 2}
+    qwen35 = QWEN35_9B | two_layers | ({} if is_whole else {"layer_types": ["linear_attention", "full_attention"]})
+    yield program("others", rounds, QWEN3_30B_A3B | two_layers, 1, "eagle3", {"Qwen3-30B-A3B, eagle3 round": GREEDY})
+    yield program("others", rounds, qwen35, 1, None, {"Qwen3.5-9B, plain step": GREEDY})
+    yield program("others", rounds, qwen35, 1, "mtp", {"Qwen3.5-9B, mtp round": GREEDY})
+    if is_whole:
+        rows = {"coupled greedy round": GREEDY, "coupled top-p round": TOP_P}
+        yield program("llama", rounds, llama, 1, "eagle3", rows, coupled=True)
+        yield program("others", rounds, GPT_OSS_20B, 1, "eagle3", {"gpt-oss-20b, eagle3 round": GREEDY})
+        yield program("others", prefill_chunk, qwen35, 1, "mtp", {"Qwen3.5-9B, prefill chunk": GREEDY})
+        yield program("training", training_step, llama, 8, "eagle3", {"training step": ()})
+        yield program("training", training_step, qwen35, 1, "mtp", {"Qwen3.5-9B, mtp training step": ()}, unroll=3)
+
+
+def over_limits(found, layers):
     """What must hold whatever has been recorded."""
     for name, row in found.items():
-        if row["peak GB"] > CARD_GB or (row["host round trips"] and "round" in name):
-            yield f"{name}: it takes {row['peak GB']:.1f} GB and {row['host round trips']} host round trips."
+        # The layers that were left out would add only their weights to a training step.
+        peak = row["peak GB"] + (ALL_LAYERS - layers) * LAYER_GB * name.startswith(LONG_ROW)
+        if peak > CARD_GB:
+            yield f"{name}: it takes {peak:.1f} GB, and a model may use {CARD_GB:.1f}."
+        # NCCL cannot run in a conditional of a CUDA graph, so the host reads whether any row is still running.
+        if "round" in name and row["host round trips"] > name.startswith("tensor-parallel"):
+            yield f"{name}: it takes {row['host round trips']} host round trips."
+        if name.startswith("data-parallel") and row["collectives"]:
+            yield f"{name}: its cards should not need each other, but it has collectives."
     plain, tree = (found.get(f"Qwen3.5-9B, {name}, batch 1") for name in ("plain step", "mtp round"))
-    if plain and (ratio := tree["GB moved, drafting apart"] / plain["GB moved, drafting apart"]) > MOST_FOR_A_TREE:
-        yield f"Verifying a tree of Qwen3.5 moves {ratio:.2f} times the bytes of a plain step."
+    if plain and tree:
+        ratio = tree["GB moved, drafting apart"] / plain["GB moved, drafting apart"]
+        if ratio > MOST_FOR_A_TREE:
+            yield f"Verifying a tree of Qwen3.5 moves {ratio:.2f} times the bytes of a plain step."
 
 
 def over_budget(found, budget):
@@ -219,17 +173,16 @@ def over_budget(found, budget):
 
 
 def main(options):
-    config, found = LLAMA_8B | {"num_hidden_layers": options.layers}, {}
-    groups = [
-        (batch, all_rows(config, batch, options.rounds_only)) for batch in options.batches if "llama" in options.targets
-    ]
-    groups += [(1, rows_of_other_families(options.layers == Options.layers))] * ("others" in options.targets)
-    for batch, rows in groups:
-        for name, row in rows:
-            found[f"{name}, batch {batch}"] = row
-            print(f"Compiled the {name} at batch {batch}.", file=sys.stderr)
+    found = {}
+    for group, names, compile_rows in programs(options.layers):
+        if group in options.targets and options.only in names[0]:
+            found |= compile_rows()
+            print(f"Compiled the {names[0]}.", file=sys.stderr)
+    if not found:
+        sys.exit(f"No program of {', '.join(options.targets)} has {options.only!r} in its name.")
     title = f"Compiled for an H100, and never run. Bytes and times are estimates. Llama has {options.layers} layers."
-    table = Table(title, ["program", *row], [[name, *row.values()] for name, row in found.items()])
+    columns = ["program", *next(iter(found.values()))]
+    table = Table(title, columns, [[name, *row.values()] for name, row in found.items()])
     table.print()
     if options.out:
         write_text(options.out, f"{title}\n\n{table.markdown()}")
@@ -241,10 +194,24 @@ def main(options):
     recorded = budgets.get(key, {})
     for name in found.keys() - recorded:
         print(f"No budget is recorded for the {name} with {key}.")
-    excesses = [*over_budget({name: found[name] for name in found if name in recorded}, recorded), *over_limits(found)]
+    excesses = [
+        *over_budget({name: found[name] for name in found if name in recorded}, recorded),
+        *over_limits(found, options.layers),
+    ]
     print("\n".join(excesses) or "Every count is within its budget.")
     return int(bool(excesses))
 
 
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--layers", type=int, default=ALL_LAYERS, help="of Llama; fewer also cut the other families and the programs")
+    add("--targets", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of programs to compile")
+    add("--only", default="", help="compile only the programs whose names hold this")
+    add("--record", action="store_true", help="make what is found the new budget")
+    add("--out", type=Path, help="also write the table to this Markdown file")
+    return parser.parse_args()
+
+
 if __name__ == "__main__":
-    sys.exit(main(tyro.cli(Options)))
+    sys.exit(main(parse_options()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
+_COLLECTIVE = re.compile(r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-(permute|broadcast))(-start)?")
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # In place, with the index of the new part's operand.
 
@@ -58,6 +59,10 @@ class Program:
         for index, (elements, size) in enumerate(parts):  # An operand can be one member of a tuple.
             member = replace(whole, name=f"{name}#{index}", elements=elements, bytes=size, dims=arrays[index][1])
             self.instructions[member.name] = member
+
+    @property
+    def has_collectives(self):
+        return any(_COLLECTIVE.fullmatch(one.opcode) for one in self.instructions.values())
 
     def traffic(self, launch):
         """Bytes read and written, if each element that is needed moves once. Caches on the chip are ignored."""

@@ -7,7 +7,6 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
-from experiments.gpu.absent_card import compile_for
+from experiments.gpu.absent_card import findings
 from pallas_kernels.gather_path import gather_paths
 from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
@@ -76,27 +75,22 @@ def summed_span_attention(kernel, *operands):
     return sum(jnp.sum(part.astype(jnp.float32) ** 2) for part in span_attention(*operands, kernel))
 
 
+def needs(architecture, dump, compiled):
+    commands = ([PTXAS, "-v", f"-arch={architecture}", path, "-o", dump / "cubin"] for path in dump.glob("*.ptx"))
+    reports = "".join(subprocess.run(one, check=True, capture_output=True, text=True).stderr for one in commands)
+    return {
+        "kernels": re.findall(r"Compiling entry function '(\w+)'", reports),
+        "registers": max(map(int, re.findall(r"Used (\d+) registers", reports)), default=None),
+        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", reports))),
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "aliased_bytes": compiled.memory_analysis().alias_size_in_bytes,
+    }
+
+
 def main(kernel, architecture):
     for name, function, arguments, cache_bytes in cases(kernel):
-        with tempfile.TemporaryDirectory() as dump:
-            compiled = compile_for(architecture, function, arguments, Path(dump), xla_dump_emitter_re="ptx")
-            reports = "".join(
-                subprocess.run(
-                    [PTXAS, "-v", f"-arch={architecture}", path, "-o", f"{dump}/cubin"],
-                    check=True, capture_output=True, text=True,
-                ).stderr
-                for path in Path(dump).glob("*.ptx")
-            )  # fmt: skip
-        row = {
-            "name": name,
-            "kernels": re.findall(r"Compiling entry function '(\w+)'", reports),
-            "registers": max(map(int, re.findall(r"Used (\d+) registers", reports)), default=None),
-            "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", reports))),
-            "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
-            "aliased_bytes": compiled.memory_analysis().alias_size_in_bytes,
-            "cache_bytes": cache_bytes,
-        }
-        print(json.dumps(row), flush=True)
+        found = findings(partial(needs, architecture), architecture, function, arguments, xla_dump_emitter_re="ptx")
+        print(json.dumps({"name": name, "cache_bytes": cache_bytes, **found}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
 """Compile every built-in drafter and verifier for an H100, and print each round's host round trips and graphs."""
 
 import json
-import tempfile
-from pathlib import Path
+from functools import partial
 
 import jax
 import numpy as np
 from flax import nnx
 
 import jspec
-from experiments.gpu.absent_card import compile_for
+from experiments.gpu.absent_card import SCHEDULE_ONLY, findings
 from experiments.gpu.launches import read_schedule
 from jspec.build import DRAFTERS
 from jspec.data.sample import CorpusSample
@@ -51,10 +50,11 @@ def arguments(name, verifier, form):
     return decoder, jspec.start(decoder, [[2, 3]], jspec.Settings())
 
 
+def outside_graphs(dump, _):
+    return [thunk.kind for thunk in read_schedule(dump)[1] if not thunk.in_graph]
+
+
 for case in CASES:
-    shapes = jax.eval_shape(lambda: arguments(*case))  # noqa: B023
-    with tempfile.TemporaryDirectory() as dump:
-        compile_for("sm_90a", jax.jit(jspec.step, donate_argnums=1), shapes, Path(dump), **GPU_OPTIONS[case[2]])
-        thunks = read_schedule(Path(dump))[1]
-    outside = [thunk.kind for thunk in thunks if not thunk.in_graph]
+    shapes, step = jax.eval_shape(partial(arguments, *case)), jax.jit(jspec.step, donate_argnums=1)
+    outside = findings(partial(outside_graphs), "sm_90a", step, shapes, **SCHEDULE_ONLY, **GPU_OPTIONS[case[2]])
     print(json.dumps({"case": case, "outside a graph": outside}), flush=True)

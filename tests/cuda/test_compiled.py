@@ -17,15 +17,16 @@ pytestmark = [
 def output_of(*command):
     # The other tests' flags turn optimisation off, and a cached program would leave no reports behind.
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("XLA_", "JAX_"))}
-    environment |= {"JAX_PLATFORMS": "cpu"}
+    # What the reports said is kept instead, beside the other tests' compiled programs.
+    environment |= {"JAX_PLATFORMS": "cpu", "JSPEC_CACHE": os.environ["JAX_COMPILATION_CACHE_DIR"]}
     done = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     return done.stdout
 
 
-@pytest.mark.parametrize("flags", ["llama --batches 1", "llama --batches 16 --rounds-only", "others"])
-def test_no_count_is_over_its_budget(flags):
-    found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", *flags.split())
+@pytest.mark.parametrize("groups", ["llama", "meshes", "training", "others"])
+def test_no_count_is_over_its_budget(groups):
+    found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", *groups.split())
     assert "within its budget" in found and "No budget" not in found
 
 
@@ -45,8 +46,3 @@ def test_no_kernel_spills_registers_or_copies_the_cache(kernel, architecture):
             assert row["temporary_bytes"] < row["cache_bytes"] / 4, row
         if operation == "gather_path":
             assert row["aliased_bytes"] == row["cache_bytes"], row
-
-
-def test_rows_of_8192_tokens_train_within_80_gb():
-    """With three of the target's layers, to save time. The other 29 add only their weights."""
-    assert 5 < float(output_of("experiments.training_memory", "8192", "3").split()[0]) + 29 * 0.437 < 80

@@ -1,0 +1,88 @@
+"""The arguments of the programs in the launch budget, as shapes that take no memory."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+import jspec
+from jspec.cache.keys_values import KVCache
+from jspec.common.sharding import DATA, split
+from jspec.heads.random_weights import random_head_of, random_target
+from jspec.models.weights import cast, named_variables
+from jspec.training.losses import cross_entropy
+from jspec.training.objectives import Objective
+from jspec.training.packing import Rows
+from jspec.training.step import start_learning, train_step, without_params
+
+CONTEXT, DEPTH, NODES = 2048, 7, 32
+
+
+def decoding(config, batch, arch, mesh=None, coupled=False):
+    """A decoder and its state. On a `mesh`, they are split as `load_target` and the engine split them."""
+
+    def build():
+        target, tree = random_target(config), {"depth": DEPTH, "nodes": NODES} if arch else {}
+        head = arch and random_head_of(arch, target)
+        drafter = cast(head, "bfloat16").drafter() if arch else "none"
+        decoder = jspec.build_decoder(target, drafter, control_flow="unrolled", coupled=coupled, **tree)
+        decoder = decoder.replace(kernel="mosaic", mesh=mesh)
+        return decoder, jspec.start(decoder, [[2, 3]] * batch, jspec.Settings(), CONTEXT)
+
+    decoder, state = jax.eval_shape(build)
+    return (decoder, state) if mesh is None else _split_over(mesh, decoder, state)
+
+
+def _split_over(mesh, decoder, state):
+    def along(axes, array):
+        sharding = NamedSharding(mesh, split(mesh, array.shape, *axes))
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    def by_rows(node):
+        return jax.tree.map(lambda array: along(getattr(node, "mesh_axes", (DATA,)), array), node)
+
+    target = decoder.target
+    for name, variable in named_variables(target).items():
+        is_fused = name.endswith("gate_up_weight")  # Its two halves lie along a new first axis.
+        axes = (None, *target.mesh_axes("up_proj.weight")) if is_fused else target.mesh_axes(name)
+        variable.set_value(along(axes, variable.get_value()))
+    return decoder, jax.tree.map(by_rows, state, is_leaf=lambda node: hasattr(node, "mesh_axes"))
+
+
+def training(config, batch, arch, tokens=CONTEXT, unroll=7):
+    """The step, its arguments and its objective, on rows of `tokens`. The default is the `large` recipe's."""
+    objective = Objective(jspec.TrainConfig().build_optimizer(), cross_entropy, unroll, remat=True, kernel="mosaic")
+
+    def build():
+        head, ids = random_head_of(arch, target := random_target(config)), jnp.zeros((batch, tokens), jnp.int32)
+        learned, rows = start_learning(head, objective.optimizer), Rows(ids, ids, ids, ids > 0)
+        return learned, without_params(head), target, rows, None, jax.random.PRNGKey(0)
+
+    return train_step, jax.eval_shape(build), (objective,)
+
+
+def bytes_in(tree):
+    """On one card."""
+
+    def shape(leaf):
+        return leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape
+
+    return sum(math.prod(shape(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def must_read(decoder, state):
+    """The weights and the full caches that a round cannot do without. Of an embedding it needs only a few rows.
+
+    All experts are counted, which a tree of 32 nodes can reach.
+    """
+    total = bytes_in((decoder.target, state.cache)) - bytes_in(decoder.target.embed_tokens)
+    if head := getattr(decoder.drafter, "head", None):
+        (cache,) = (part for part in vars(state.drafter).values() if isinstance(part, KVCache))
+        if head.trains_on == "blocks":
+            markov = head.markov_head and head.markov_head.markov_w2
+            return total + bytes_in((head.fc, head.layers, head.lm_head, cache)) + DEPTH * bytes_in(markov)
+        if head.drafter_name == "mtp":
+            return total + DEPTH * bytes_in((head.fc, head.layer, head.lm_head, cache))
+        total += bytes_in(head.fc) + DEPTH * bytes_in((head.midlayer, head.lm_head, cache))
+    return total
