@@ -32,7 +32,9 @@ class OwnTarget(TargetOptions):
         """`corpus` is the identity of a corpus's target."""
         if self.target is None and corpus and corpus["name"] != Origin.name:
             name = pinned_name(corpus["name"], corpus["revision"])
-            chat = {key: corpus.get(key) for key in ("system", "thinking") if getattr(self, key) is None}
+            chat: dict[str, Any] = {
+                key: corpus.get(key) for key in ("system", "thinking") if getattr(self, key) is None
+            }
             try:
                 return replace(self, target=name, **chat).load_target()
             except JspecError as error:  # The user never typed this name.

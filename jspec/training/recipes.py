@@ -56,11 +56,12 @@ class Defaults:
 
     def fill(self, config: TrainConfig) -> RunConfig:
         """`config`, with these values for the options that it leaves unset."""
-        given = {one.name: getattr(config, one.name) for one in dataclasses.fields(TrainConfig)}
+        given: dict[str, Any] = {one.name: getattr(config, one.name) for one in dataclasses.fields(TrainConfig)}
         values = given | {name: self.options[name] for name in self._used_by(config)}
         of_head = {name: value for name, value in self.arch_options.items() if config.arch_options.get(name) is None}
         values |= {"arch_options": config.arch_options | of_head, "recipe": None}
-        return RunConfig(**values | {"sampled_vocab": values["sampled_vocab"] or None})
+        values["sampled_vocab"] = values["sampled_vocab"] or None
+        return RunConfig(**values)
 
     def _used_by(self, config: TrainConfig) -> list[str]:
         has_length = config.steps is not None or config.epochs is not None
@@ -89,7 +90,7 @@ def best_defaults(config: TrainConfig, target: Model, samples: SampleTable, has_
     """The best known values for what `config` leaves unset, when training on `samples`."""
     tokens = int(samples.lengths.sum())
     recipe = config.recipe or _recipe_for(config, target, tokens, has_init)
-    options = {"batch_tokens": RunConfig.batch_tokens, "unroll": RunConfig.unroll, "optimizer": "adamw"}
+    options: dict[str, Any] = {"batch_tokens": RunConfig.batch_tokens, "unroll": RunConfig.unroll, "optimizer": "adamw"}
     options |= _RECIPES[recipe]
 
     # Whoever gives a rate with no word on the optimiser means AdamW, and a recipe's rate suits only its own.

@@ -32,6 +32,7 @@ def deciding_options(config: TrainConfig, has_init: bool) -> Fields:
 
 def stored_defaults(out: PathLike | None, config: TrainConfig, corpus: str, has_init: bool) -> Defaults | None:
     """Those of the run in `out` that `config` began, if there is one. `corpus` is the digest of its samples."""
+    may_differ: tuple[str, ...]
     if isinstance(out, Shelf):
         folders, may_differ = [folder for folder, _ in stored_identities(out.root, RUN_FILE, FORMAT)], ()
     else:
@@ -85,7 +86,11 @@ def run_folder(
     length = {name: (before if is_longer else settings).get(name) for name in _LENGTH}
     with claimed(path, FORMAT, settings | length):
         stored = read_json(path, FORMAT)
-        header = {"given": _given(given), "defaults": {given.recipe or "auto": dataclasses.asdict(defaults)}} | stored
+        header: dict[str, Any] = {
+            "given": _given(given),
+            "defaults": {given.recipe or "auto": dataclasses.asdict(defaults)},
+        }
+        header |= stored
         if is_longer:
             header["settings"] = stored["settings"] | {name: settings[name] for name in _LENGTH}
         if is_longer and (head_file.exists() or any(folder.glob(f"{CHECKPOINTS}/*"))):

@@ -28,7 +28,7 @@ def _store_defaults(header: dict[str, Any]) -> None:
     small = {"optimizer": "muon", "learning_rate": 5e-3, "sampled_vocab": settings.get("sampled_vocab") and 2048}
     wired = {"wired": True, "rope_theta": 1e9} if arch_options.get("wired") and arch_options.get("rope_theta") else {}
     large = {"unroll": 7, "draft_vocab": 32_000, "learning_rate": 5e-5, "row_length": 2048, "batch_tokens": 16_384}
-    recipes = {"plain": ({}, {}), "small": (small, wired), "large": (large, {})}
+    recipes: dict[str, Any] = {"plain": ({}, {}), "small": (small, wired), "large": (large, {})}
     defaults = {
         name: {"recipe": name, "options": plain | options, "arch_options": of_head, **common}
         for name, (options, of_head) in recipes.items()
