@@ -73,6 +73,14 @@ def one_batch_size():
         yield
 
 
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    from tests.support.stand_ins import use_stand_ins
+
+    monkeypatch.chdir(tmp_path)
+    use_stand_ins(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def target():
     from tests.support.models import tiny_target

@@ -14,7 +14,6 @@ from jspec.engine.batch import Batch
 from jspec.evaluation import recordings
 from jspec.models.weights import weights_digest
 from jspec.training import features
-from tests.support.audits import short_audit
 from tests.support.heads import draft_logits
 from tests.support.marks import slow
 from tests.support.paths import edit_json, read_rows
@@ -65,7 +64,11 @@ def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(name):
 
 def test_results_traces_and_an_experiment_open():
     results, stored = jspec.Results.load("results"), json.loads(Path("results/summary.json").read_text())
-    assert json.loads(json.dumps(results.summary)).items() >= stored.items()
+    renewed = {"format_version", "acceptance_interval", "manifest"}  # Migrated, or worked out by today's method.
+    summary = json.loads(json.dumps(results.summary))
+    assert all(summary[key] == value for key, value in stored.items() if key not in renewed)
+    (low, high), (old_low, old_high) = summary["acceptance_interval"], stored["acceptance_interval"]
+    assert low < old_low < old_high < high and summary["manifest"]["drafter"] == stored["manifest"]["drafter"]
     assert results.traces == read_rows("results/traces.jsonl") != []
     for folder in ("results", "rejection", "experiment"):
         assert "acceptance length" in jspec.write_report(folder).read_text()
@@ -125,7 +128,7 @@ def test_a_tuning_file_opens():
 
 @pytest.mark.slow
 def test_the_plug_ins_of_its_docs_run():
-    assert short_audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
+    assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
     head = "plugins/two_layers.py:TwoLayers"
     run(
         f"train --target target --corpus corpus --arch {head} --arch.tap 1 --steps 2 --out own "

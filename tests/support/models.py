@@ -76,7 +76,7 @@ def checkpoint(**changes):
 
 def deep_checkpoint():
     """With enough layers for EAGLE-3's default taps, and room for the built-in prompts."""
-    return checkpoint(num_hidden_layers=8, max_position_embeddings=2048)
+    return checkpoint(num_hidden_layers=8, max_position_embeddings=512)
 
 
 @functools.cache
