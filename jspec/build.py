@@ -133,7 +133,15 @@ def build_decoder(
     shape = _shape_for(built_drafter, built_verifier, depth, width, nodes, coupled)
     kernel = resolve_kernel(kernel, target)
     return Decoder(
-        target, built_drafter, built_verifier, shape, kernel, notes, target.mesh, control_flow, tuning_for(kernel)
+        target,
+        built_drafter,
+        built_verifier,
+        shape,
+        kernel,
+        notes,
+        target.mesh,
+        control_flow,
+        tuning_for(kernel, target.mesh),
     )
 
 

@@ -16,6 +16,7 @@ from jspec.cli.parsing import parse
 from jspec.common import console
 from jspec.engine.batch import Batch
 from jspec.heads import shipped
+from jspec.models.weights import weights_digest
 from tests.support.decoding import greedy
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
@@ -171,6 +172,7 @@ def test_a_mistake_gets_one_message_before_the_model_compiles(run, tmp_path, lin
     jspec.save_head(random_head(tiny_target(vocab_size=64, num_hidden_layers=1), taps=(0,)), tmp_path / "head")
     (tmp_path / "mamba").mkdir()
     (tmp_path / "mamba/config.json").write_text('{"model_type": "mamba"}')
+    weights_digest(tiny_target())  # Looking for a head that ships hashes the weights, which is no part of the model.
     compilations.clear()
     status, out, err = run(line)
     assert (status, out, err.count("Error:")) == (2, "", 1) and message in err

@@ -41,7 +41,3 @@ class AlwaysFirstChild(Match):
     def verify(self, key, position, tree, target_probs):
         node = tree.children(0).argmax()
         return node, jspec.draw(key, position + 2, target_probs(node))
-
-
-FEW = 128
-short_audit = jspec.audit

@@ -176,7 +176,7 @@ def greedy_rows_of(name, decoder):
     """The trees and the tokens of the greedy rows of a batch in which others sample."""
     tree, emitted = one_round(decoder, state_of(name, [GREEDY, *SAMPLINGS], CONTEXTS))
     rows = range(CONTEXTS)
-    assert emitted.count[rows].max() > 1
+    assert emitted.count[rows].max() > 1 or name == "own rule"  # Which rules out the greedy first token.
     return [(row_paths(tree, row), emitted.tokens[row, : emitted.count[row]].tolist()) for row in rows]
 
 
