@@ -23,7 +23,7 @@ from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.storage.files import append_line, locked, resume_lines, write_text
+from jspec.storage.files import Format, append_line, locked, resume_lines, write_text
 from jspec.storage.identity import claim
 
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
@@ -130,9 +130,8 @@ def main(options):
     for run in runners.values():
         run(target.tokenizer.encode_chat("Hello"), 4)  # Compiles, and touches every weight.
     with locked(options.out):
-        claim(
-            options.out / "run.json", 1, asdict(options) | {"gguf": [path.name for path in options.gguf], "out": None}
-        )
+        identity = asdict(options) | {"gguf": [path.name for path in options.gguf], "out": None}
+        claim(options.out / "run.json", Format(1), identity)
         rows = resume_lines(journal)
         for ids in map(target.tokenizer.encode_chat, prompts[len(rows) :]):
             rows.append({name: run(ids, options.max_new_tokens) for name, run in runners.items()})

@@ -57,10 +57,11 @@ def decoders(options, target):
 def main(options):
     contenders = dict(decoders(options, jspec.load_target(options.target)))
     first, most = next(iter(contenders.values())), options.max_new_tokens
+    length = min(1024, first.target.max_positions)
     totals = defaultdict(lambda: np.zeros(3))
     for sample in jspec.Corpus.load(options.corpus).samples[: options.limit]:
         prompt = sample.token_ids[: sample.spans[0][0]].tolist()
-        prefilled = jspec.prefill(first, jspec.start(first, [prompt], jspec.Settings(max_new_tokens=most), 1024))
+        prefilled = jspec.prefill(first, jspec.start(first, [prompt], jspec.Settings(max_new_tokens=most), length))
         for name, decoder in contenders.items():
             state, _ = jax.block_until_ready(run_rounds(decoder, jax.tree.map(jnp.copy, prefilled), 0, most))
             started = time.perf_counter()

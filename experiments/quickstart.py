@@ -9,9 +9,9 @@ name, tokens, steps = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 
 target = jspec.load_target(name)
 corpus = jspec.build_corpus(target, int(tokens))
-head = jspec.train(target, corpus, jspec.TrainConfig(steps=int(steps), recipe="small"))
+head = jspec.train(target, corpus, jspec.TrainConfig(steps=int(steps)))
 
-decoder = jspec.build_decoder(target, jspec.EagleDrafter(head), depth=4, width=4, nodes=16)
+decoder = jspec.build_decoder(target, head.drafter())
 prompts = ["Why is the sea salty?", "Write a haiku about a slow train."]
 results = jspec.evaluate(decoder, prompts, jspec.Settings(max_new_tokens=48))
 

@@ -15,6 +15,8 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 KEPT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jspec-ci"  # It outlives a checkout.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / f"compiled-{metadata.version('jaxlib')}"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+os.environ["OMP_NUM_THREADS"] = "1"  # Each core has a worker, and idle OpenMP threads spin.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tracing makes millions of short-lived objects, and a worker holds millions more, which each full collection visits.
 gc.set_threshold(100_000, 20, 100)
@@ -22,8 +24,10 @@ gc.set_threshold(100_000, 20, 100)
 pytest.register_assert_rewrite("tests.support")
 
 MARKS_BY_FOLDER = {
-    **dict.fromkeys(("decode", "drafters", "engine", "models", "training", "test_sharding.py"), "numerical"),
-    **dict.fromkeys(("kernels", "verifiers", "release"), "every_jax"),
+    **dict.fromkeys(
+        ("decode", "drafters", "engine", "models", "training", "verifiers", "test_sharding.py"), "numerical"
+    ),
+    **dict.fromkeys(("kernels", "release", "test_compile_cache.py", "test_hosts.py", "test_memory.py"), "every_jax"),
 }
 
 
@@ -58,11 +62,10 @@ def room_for_programs():
 @pytest.fixture
 def optimised():
     """For the few tests that run far longer than they compile."""
-    import jax
+    from tests.support.compiling import optimising
 
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    with optimising():
+        yield
 
 
 @pytest.fixture(scope="module")

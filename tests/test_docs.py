@@ -11,6 +11,7 @@ import pytest
 
 from jspec.cli import main
 from jspec.heads import shipped
+from tests.support.compiling import optimising
 from tests.support.paths import ROOT
 from tests.support.stand_ins import shrunk
 
@@ -43,9 +44,11 @@ def test_examples(page, tmp_path):
         elif kind == "sh":
             for line in shrunk(code).replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
-                assert program == "jspec" and main(arguments) == 0, line
+                with optimising(arguments[0] == "audit"):
+                    assert program == "jspec" and main(arguments) == 0, line
         else:
-            exec(shrunk(code), namespace)
+            with optimising("jspec.audit" in code):
+                exec(shrunk(code), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
