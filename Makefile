@@ -30,11 +30,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(GPU),[cuda12])'
 	touch $@
 
-$(VENV)/installed-dev: pyproject.toml tests/requirements/data-only.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev$(if $(GPU),$(COMMA)cuda12)]' $(ALSO)
+$(VENV)/installed-dev: $(VENV)/installed tests/requirements/data-only.txt
+	$(BIN)/pip install --quiet --editable '.[dev]' $(ALSO)
 	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements/data-only.txt
-	touch $(VENV)/installed $@
-COMMA := ,
+	touch $@
 
 demo: $(VENV)/installed
 	$(BIN)/jspec demo

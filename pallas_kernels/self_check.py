@@ -77,8 +77,8 @@ def as_in_a_round(function: Callable[..., Any], like: Any, mesh: Mesh) -> Any:
         results = lax.cond(is_wanted, lambda: function(*operands), lambda: jax.tree.map(jnp.zeros_like, like))
         return jax.tree.map(lambda array: array[None], results)
 
-    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(*mesh.axis_names)}
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs))
+    whole, stacked = PartitionSpec(), PartitionSpec(*mesh.axis_names)
+    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=stacked, check_vma=False))
 
 
 def agree(found: Any, expected: Any, tolerance: float) -> bool:

@@ -59,7 +59,7 @@ def _flags(cls: Any, configs: Mapping[str, Any]) -> Any:
         else:
             fields.append((table, Annotated[Any, tyro.conf.Suppress], None))
     if own.get("coupled") == bool | None:  # A pair of flags, --coupled and --no-coupled.
-        fields.append(("coupled", tyro.conf.DisallowNone[bool | None], None))
+        fields.append(("coupled", Annotated[bool | None, tyro.conf.DisallowNone], None))
     if "stop" in own:  # One string per flag, so that a prompt may follow.
         flag = tyro.conf.arg(metavar="TEXT", help="End when the text contains this. May be repeated.")
         fields.append(("stop", Annotated[tuple[str, ...], tyro.conf.UseAppendAction, flag], ()))

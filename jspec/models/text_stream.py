@@ -33,7 +33,7 @@ class TextStream:
             self._special.append((length, name))
         new = "" if is_special or name is None else self._decoder.add(token)
         self.ends.append(length + len(new))
-        self._release(new, self._marks.get(name, ""))
+        self._release(new, self._marks.get(name or "", ""))
 
     def with_special_tokens(self) -> str:
         """The text that is certain, with the special tokens in their places."""
