@@ -21,6 +21,7 @@ from jspec.training.hosts import is_first_host
 from jspec.training.step import Learned
 
 FOLDER = "checkpoints"
+_LATE_CALLBACK = "Event loop is closed"
 
 
 class Checkpoints:
@@ -67,7 +68,8 @@ class Checkpoints:
         wanted = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves]
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
-                restored = self._manager.restore(step, args=self._args.StandardRestore({"leaves": wanted}))
+                with _without_tracebacks():
+                    restored = self._manager.restore(step, args=self._args.StandardRestore({"leaves": wanted}))
                 return step, jax.tree.unflatten(structure, restored["leaves"])
             except Exception as error:  # orbax and TensorStore raise many types, and bare ones too.
                 if "out of memory" in str(error).lower() or isinstance(error, MemoryError | PermissionError):
@@ -93,18 +95,19 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def _without_tracebacks() -> Iterator[None]:
-    """When a save fails, each of its writes would print a traceback, and hide the one error that says why."""
+    """When a save or a restore fails, each of its arrays would print a traceback, which hides the cause."""
     earlier_hook, earlier_level = sys.unraisablehook, logging.root.manager.disable
 
     def hook(unraisable: Any) -> None:
-        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+        code = getattr(unraisable.object, "cr_code", None)  # That of a coroutine which was abandoned.
+        if not ("orbax" in Path(code.co_filename).parts if code else str(unraisable.exc_value) == _LATE_CALLBACK):
             earlier_hook(unraisable)
 
     sys.unraisablehook = hook
     logging.disable(logging.ERROR)
     try:
         yield
-        sys.unraisablehook = earlier_hook  # After a failure it stays, since writes are still under way.
+        sys.unraisablehook = earlier_hook  # After a failure it stays, since other arrays are still under way.
     finally:
         logging.disable(earlier_level)
 

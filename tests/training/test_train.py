@@ -87,6 +87,7 @@ def test_a_loss_that_is_not_finite_stops_training(target):
 
 
 @pytest.mark.parametrize("name", ["taps[2,4]", "plain"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(target, name, tmp_path, capsys):
     run, out = config(steps=4, checkpoint_every=2), tmp_path / name
     jspec.train(target, tiny_corpus(), run, out=out)
