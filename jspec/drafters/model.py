@@ -76,7 +76,7 @@ class ModelDrafter(Drafter):
         roomy = state.cache.with_scratch((shape.levels - 1) * shape.width)
         tree, cache = grow(
             key, shape, sampling, state.root, choices(state.hidden[:, None], 1), expand, roomy,
-            vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth,
+            vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth, keep_drawn_path=True,
         )  # fmt: skip
         return tree, state.replace(cache=cache.with_scratch(0))
 

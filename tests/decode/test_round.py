@@ -136,6 +136,6 @@ def test_impossible_trees(target, tree, message, compilations):
 
 
 def test_nodes_default_to_sixteen_or_all_that_fit(target):
-    assert jspec.build_decoder(target, "ngram").shape == jspec.TreeShape(4, 4, 16)
+    assert jspec.build_decoder(target, "ngram").shape == jspec.TreeShape(10, 4, 16, coupled=True)
     assert jspec.build_decoder(target, "ngram", depth=5, width=1).shape.nodes == 6
     assert decoder_for("none").shape.nodes == 1

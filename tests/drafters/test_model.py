@@ -33,12 +33,16 @@ def test_trees_equal_a_slow_recomputation():
         assert row_paths(info.tree) == expand_and_rerank(decoder.drafter.model, context, decoder.shape)
 
 
-@pytest.mark.parametrize("verifier", ["match", "rejection", "block"])
-def test_the_target_drafting_for_itself_is_always_right(target, verifier):
-    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=6, width=1)
+@pytest.mark.parametrize(("verifier", "width"), [("match", 1), ("match", None), ("rejection", 1), ("block", 1)])
+def test_the_target_drafting_for_itself_is_always_right(target, verifier, width):
+    """A greedy row's wide tree holds the likeliest paths, which need not be deep, so there every row samples."""
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=width and 6, width=width)
+    each, temperatures = decoder.shape.depth + 1, (0 if width else 0.1, 0.3, 1, 2)
     cuts = [{}, {"top_k": 3}, {"top_p": 0.6}, {"top_k": 10, "top_p": 0.8}]
-    settings = [replace(ENDLESS, max_new_tokens=29, temperature=one, **cut) for one in (0, 0.3, 1, 2) for cut in cuts]
-    assert outputs_and_rounds(decoder, random_prompts(16), settings)[1] == [[7] * 4] * 16
+    settings = [
+        replace(ENDLESS, max_new_tokens=1 + 4 * each, temperature=one, **cut) for one in temperatures for cut in cuts
+    ]
+    assert outputs_and_rounds(decoder, random_prompts(16), settings)[1] == [[each] * 4] * 16
 
 
 @pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])

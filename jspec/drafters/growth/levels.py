@@ -44,6 +44,7 @@ def grow(
     vocab_size: int = 0,
     min_confidence: float | None = None,
     growth: Growth | None = None,
+    keep_drawn_path: bool = False,
 ) -> tuple[Tree, Any]:
     """Grow a tree for each row, inside a drafter's `propose`. The default rule is EAGLE-2's (arXiv:2406.16858).
 
@@ -59,6 +60,8 @@ def grow(
         vocab_size: The target's. A verifier that samples children needs it.
         min_confidence: A row stops growing once its likeliest new path is less likely than this.
         growth: The rule. Pass the drafter's own `growth`, so that users can choose another.
+        keep_drawn_path: In a coupled tree that grows by score, always keep the path that the drafter itself would
+            sample. A drafter that is the target is then accepted to the full depth. A weak one is better off without.
 
     Returns:
         The tree, and the last carry.
@@ -71,6 +74,8 @@ def grow(
     has_budgets = shape.sampled and not getattr(rule, "ignores_tokens", False)
     budgets = jnp.array(level_budgets(shape) if has_budgets else [width * fan] * depth)
     by_budget = sampling.temperature > 0 if has_budgets else False  # A greedy row draws nothing, and needs none.
+
+    keeps_path = keep_drawn_path and is_coupled(shape, sampling) and is_by_score(rule)
 
     def children(
         index: Array, choices: Choices, parent_scores: Array, parent_priorities: Array, expanded: Array
@@ -92,16 +97,18 @@ def grow(
         tokens = jnp.broadcast_to(choices.tokens, log_probs.shape)
         tokens = tokens[..., :fan] if is_ranked else jnp.take_along_axis(tokens, columns, axis=-1)
         tokens, columns, scores = (array.reshape(batch, -1) for array in (tokens, columns, scores))
-        of_parents = (jnp.repeat(array, fan, axis=1) for array in (parent_scores, parent_priorities))
+        of_parents = [jnp.repeat(array, fan, axis=1) for array in (parent_scores, parent_priorities)]
         priorities = _priorities(rule, shape, index + 1, tokens, scores, *of_parents)
+        if keeps_path:  # The root has the priority 0, which no score passes, and each first child inherits it.
+            is_drawn = (of_parents[1] == 0) & (jnp.arange(scores.shape[1]) % fan == 0) & (scores > -jnp.inf)
+            priorities = jnp.where(is_drawn & (sampling.temperature[:, None] > 0), 0, priorities)
         return _Level(tokens, columns, scores, priorities, expanded, draft_probs)
 
     def best_of(level: _Level) -> tuple[Array, Array, Array]:
         """The scores, priorities and places of the nodes to expand."""
         priorities, places = top(level.priorities, width)
-        scores = (
-            priorities if is_by_score(rule) else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
-        )
+        are_scores = is_by_score(rule) and not keeps_path
+        scores = priorities if are_scores else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
         if min_confidence is not None:
             confident = scores.max(axis=1, keepdims=True) >= jnp.log(min_confidence)
             scores = jnp.where(confident, scores, -jnp.inf)
