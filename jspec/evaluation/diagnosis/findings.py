@@ -76,7 +76,7 @@ class Findings:
         self._calibration += calibration_sums(stops.scores[whole, 1:], accepted[whole, 1:])
 
     def totals(self, traces: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-        tokenizer, drafter = self._decoder.target.origin.tokenizer, self._decoder.drafter
+        tokenizer = self._decoder.target.origin.tokenizer
         by_token = Counter[int]()
         for (token, _), count in self._missed.items():
             by_token[token] += count
@@ -100,7 +100,7 @@ class Findings:
         if self._rounds:
             lengths = {name: (self._tokens / rounds).tolist() for name, rounds in self._rounds.items()}
             found["by_nodes"] = lengths.pop("by_nodes")
-            found["by_nodes_is_exact"] = trees_nest(drafter)
+            found["by_nodes_is_exact"] = trees_nest(self._decoder)
             found["ceilings"] = {name: length for name, (length,) in lengths.items()}
         return found
 

@@ -22,6 +22,7 @@ from jspec.decode import Decoder, State
 from jspec.drafters.growth.following import Follow, Followed
 from jspec.drafters.growth.levels import is_by_score
 from jspec.drafters.merged import MergedDrafter
+from jspec.drafters.model import ModelDrafter
 from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
@@ -50,8 +51,11 @@ def can_follow(drafter: Any) -> bool:
     return all(hasattr(getattr(part, "growth", None), "priority") for part, _ in parts_of(drafter))
 
 
-def trees_nest(drafter: Any) -> bool:
+def trees_nest(decoder: Decoder) -> bool:
     """Whether a smaller budget's tree is the best-scored part of a larger one."""
+    drafter: Any = decoder.drafter
+    if decoder.shape.coupled and isinstance(drafter, ModelDrafter):  # It keeps its drawn path, whatever the scores.
+        return False
     return not isinstance(drafter, MergedDrafter) and can_follow(drafter) and is_by_score(drafter.growth)
 
 
@@ -128,7 +132,7 @@ def _look(decoder: Decoder, state: State, with_trees: bool) -> Stops:
         roomy = replace(shape, depth=shape.levels, nodes=1 + shape.width + (shape.levels - 1) * shape.width**2)
         whole = decode.unchecked_proposal(decoder.replace(shape=roomy), state)[0]
         unlimited = (_true_path(whole, truth) > 0).sum(axis=1)
-    tree = whole if whole is not None and trees_nest(decoder.drafter) else decode.unchecked_proposal(decoder, state)[0]
+    tree = whole if whole is not None and trees_nest(decoder) else decode.unchecked_proposal(decoder, state)[0]
     scores = jnp.where(tree.valid, tree.scores, -jnp.inf)
     in_budget = jnp.argsort(jnp.argsort(-scores, axis=1, stable=True), axis=1) < shape.nodes
     return Stops(ranks, _true_path(tree, truth), jnp.where(in_budget, scores, -jnp.inf), unlimited)
