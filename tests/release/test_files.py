@@ -1,5 +1,6 @@
-"""What a release stored opens, resumes and repeats. That release wrote these files, by write_files.py."""
+"""What a release stored opens, resumes and repeats. Each release wrote its folder here, by write_files.py."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -21,13 +22,19 @@ from tests.support.paths import edit_json, read_rows
 from tests.support.training import rows_of
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
-RELEASE = Path(__file__).with_name("6d2745a")
-LINES = json.loads(RELEASE.with_name("commands.json").read_text())
+HERE = Path(__file__).parent
+FIRST, RELEASES = "6d2745a", ("6d2745a", "99d429a")
+COMMANDS = json.loads((HERE / "commands.json").read_text())
+LINES = {name: line for lines in COMMANDS.values() for name, line in lines.items()}
+FINISHED = [(release, name) for release in RELEASES for name in COMMANDS["every release"] | COMMANDS[release]]
+first_release_only = pytest.mark.parametrize("release", [FIRST], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+@pytest.fixture(autouse=True, params=RELEASES)
+def release(request, tmp_path, monkeypatch):
+    """The release's own folder. The test runs in a copy of it."""
+    monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / "copy"))
+    return HERE / request.param
 
 
 def run(line, out=None):
@@ -36,16 +43,17 @@ def run(line, out=None):
 
 def assert_same_samples(folder, released):
     keys = "id", "turn", "prompt_ids", "token_ids", "text", "finish_reason", "rounds"
-    ours, theirs = (read_rows(Path(one, "samples.jsonl")) for one in (folder, RELEASE / released))
+    ours, theirs = (read_rows(Path(one, "samples.jsonl")) for one in (folder, released))
     assert [[row[key] for key in keys] for row in ours] == [[row[key] for key in keys] for row in theirs]
 
 
+@first_release_only
 def test_the_hash_of_weights_is_the_releases():
-    released = json.loads((RELEASE / "surface.json").read_text())["target_weights"]
+    released = json.loads((HERE / FIRST / "surface.json").read_text())["target_weights"]
     assert weights_digest(jspec.load_target("target")) == released
 
 
-@pytest.mark.parametrize("name", LINES)
+@pytest.mark.parametrize(("release", "name"), FINISHED, indirect=["release"])
 def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
     def work():
         return [sorted(Path(name).rglob(file)) for file in ("corpus.json", "summary.json", "model.safetensors")]
@@ -57,10 +65,18 @@ def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
     assert work() == before
 
 
-@pytest.mark.parametrize("name", ["results", "rejection", *slow("with-shipped-head")])
-def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(name):
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *itertools.product(RELEASES, ("results", "rejection")),
+        ("99d429a", "limited"),
+        *slow((FIRST, "with-shipped-head")),
+    ],
+    indirect=["release"],
+)
+def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(release, name):
     run(f"bench --repeat {name} --out again")
-    assert_same_samples("again", name)
+    assert_same_samples("again", release / name)
 
 
 def test_results_traces_and_an_experiment_open():
@@ -75,35 +91,39 @@ def test_results_traces_and_an_experiment_open():
         assert "acceptance length" in jspec.write_report(folder).read_text()
 
 
-def test_an_unfinished_run_goes_on():
+def test_an_unfinished_run_goes_on(release):
     run(LINES["results"], "unfinished-results")
-    assert_same_samples("unfinished-results", "results")
+    assert_same_samples("unfinished-results", release / "results")
     assert jspec.Results.load("unfinished-results").summary["timed_samples"] == 2
 
 
-def test_a_recording_serves_with_no_target_pass(monkeypatch):
+def test_a_recording_serves_with_no_target_pass(release, monkeypatch):
     monkeypatch.setattr(recordings, "_record", None)
     run(LINES["replayed"], "again")
-    assert_same_samples("again", "replayed")
+    assert_same_samples("again", release / "replayed")
 
 
 def test_a_recording_does_not_serve_a_tokenizer_that_has_changed():
     edit_json(Path("target/tokenizer.json"), normalizer={"type": "Replace", "pattern": {"String": "i"}, "content": "a"})
+    before = len(recordings.list_recordings("recordings"))
     run(LINES["replayed"], "again")
-    assert len(recordings.list_recordings("recordings")) == 2
+    assert len(recordings.list_recordings("recordings")) == before + 1
 
 
-def test_a_corpus_is_extended_and_written_alike():
+def test_a_corpus_is_extended_and_written_alike(release):
     run(LINES["corpus"].replace("--tokens 60", "--tokens 90"))
     run(LINES["corpus"].replace("--tokens 60", "--tokens 90"), "fresh")
-    released, extended, fresh = (rows_of(jspec.Corpus.load(one)) for one in (RELEASE / "corpus", "corpus", "fresh"))
+    released, extended, fresh = (rows_of(jspec.Corpus.load(one)) for one in (release / "corpus", "corpus", "fresh"))
     assert released == extended[: len(released)] != extended == fresh
-    assert [row["token_ids"] for row in released] == [
-        row["token_ids"] for row in read_rows(RELEASE / "corpus/samples.jsonl")
-    ]
+    first_format = read_rows(HERE / FIRST / "corpus/samples.jsonl")
+    assert [row["token_ids"] for row in released] == [row["token_ids"] for row in first_format]
 
 
-@pytest.mark.parametrize("folder", ["unfinished-head", "taps[2,4]"])
+@pytest.mark.parametrize(
+    ("release", "folder"),
+    [*itertools.product(RELEASES, ["unfinished-head"]), (FIRST, "taps[2,4]")],
+    indirect=["release"],
+)
 def test_training_resumes_from_a_checkpoint_and_a_feature_cache(folder, monkeypatch, capsys):
     Path("unfinished-head").rename(folder)
     if "[" in folder:  # Under such a path the release wrote only the parts.
@@ -116,7 +136,8 @@ def test_training_resumes_from_a_checkpoint_and_a_feature_cache(folder, monkeypa
     np.testing.assert_allclose(draft_logits(ours), draft_logits(theirs), atol=1e-3)
 
 
-def test_an_export_with_no_final_norm_keeps_its_meaning():
+def test_an_export_keeps_its_meaning():
+    """The first release's has no final norm, which later ones write otherwise."""
     exported, own = (jspec.load_head(one, jspec.load_target("target")) for one in ("export", "exported-head"))
     np.testing.assert_allclose(draft_logits(exported), draft_logits(own), atol=1e-6)
 
@@ -128,6 +149,7 @@ def test_a_tuning_file_opens():
 
 
 @pytest.mark.slow
+@first_release_only
 def test_the_plug_ins_of_its_docs_run():
     with optimising():
         assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
