@@ -16,6 +16,8 @@ KEY := $(firstword $(shell cat pyproject.toml tests/requirements/*.txt | cksum))
 NEWEST := $(CACHE)/newest-$(KEY)
 GPU_MACHINE := $(CACHE)/gpu-machine-$(KEY)
 
+# Compiling makes millions of small allocations. Where tcmalloc is installed, it saves a tenth of the tests' time.
+ALLOCATOR := $(addprefix LD_PRELOAD=,$(firstword $(wildcard /usr/lib/*/libtcmalloc_minimal.so.4)))
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 MARKS ?= not slow
 
@@ -45,7 +47,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 test: $(VENV)/installed-dev
-	$(BIN)/python $(PYTEST) -m '$(MARKS)'
+	$(ALLOCATOR) $(BIN)/python $(PYTEST) -m '$(MARKS)'
 
 test-slow:
 	$(MAKE) test MARKS=slow
@@ -57,8 +59,8 @@ test-newest:
 
 # With only a GPU machine's packages: the GPU script's rehearsal, machine code, and Mosaic GPU in its interpreter.
 test-cuda: $(GPU_MACHINE)/installed
-	JAX_PLATFORMS=cpu $(GPU_MACHINE)/bin/python $(PYTEST) tests/test_gpu_script.py tests/cuda tests/kernels \
-		-k 'gpu_script or cuda or mosaic or lowering'
+	JAX_PLATFORMS=cpu $(ALLOCATOR) $(GPU_MACHINE)/bin/python $(PYTEST) \
+		tests/test_gpu_script.py tests/cuda tests/kernels -k 'gpu_script or cuda or mosaic or lowering'
 
 budget: $(GPU_MACHINE)/installed
 	JAX_PLATFORMS=cpu $(GPU_MACHINE)/bin/python -m experiments.gpu.budget $(FLAGS)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from importlib import metadata
@@ -17,6 +18,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / f"compiled-{metada
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"  # Each core has a worker, and idle OpenMP threads spin.
+if "PYTEST_XDIST_WORKER" in os.environ:  # The Makefile's allocator is for workers, not for what they start.
+    os.environ.pop("LD_PRELOAD", None)
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tracing makes millions of short-lived objects, and a worker holds millions more, which each full collection visits.
 gc.set_threshold(100_000, 20, 100)
@@ -59,13 +62,30 @@ def room_for_programs():
         gc.collect()
 
 
+@contextlib.contextmanager
+def optimising():
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture
 def optimised():
     """For the few tests that run far longer than they compile."""
-    from tests.support.compiling import optimising
-
     with optimising():
         yield
+
+
+@pytest.fixture
+def optimised_audit(monkeypatch):
+    """An audit runs its round thousands of times, and its other programs only a few."""
+    from jspec.evaluation.audit import _Runs
+
+    monkeypatch.setattr(_Runs, "checked_step", optimising()(_Runs.checked_step))
 
 
 @pytest.fixture(scope="module")

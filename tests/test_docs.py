@@ -11,7 +11,6 @@ import pytest
 
 from jspec.cli import main
 from jspec.heads import shipped
-from tests.support.compiling import optimising
 from tests.support.paths import ROOT
 from tests.support.stand_ins import shrunk
 
@@ -33,7 +32,7 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.usefixtures("stand_ins", "optimised_audit")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     namespace = {}
@@ -44,11 +43,9 @@ def test_examples(page, tmp_path):
         elif kind == "sh":
             for line in shrunk(code).replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
-                with optimising(arguments[0] == "audit"):
-                    assert program == "jspec" and main(arguments) == 0, line
+                assert program == "jspec" and main(arguments) == 0, line
         else:
-            with optimising("jspec.audit" in code):
-                exec(shrunk(code), namespace)
+            exec(shrunk(code), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

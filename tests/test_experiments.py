@@ -79,6 +79,8 @@ def test_the_reproductions_on_stand_ins(name, tmp_path):
     text = re.sub(r'draft = ".*"', 'draft = "head"', text)
     text = re.sub(r"prompts = .*", 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
     text = re.sub(r'system = """.*"""', 'system = "Be kind."', text, flags=re.DOTALL)
+    if name != "qwen3-8b":  # One of them is enough to time plain decoding and a round's stages in bfloat16.
+        text = f"baseline = false\n{text}"
     text = text.replace("[33, 129]", "33").replace("[6, 8]", "6")
     (tmp_path / "run.toml").write_text(re.sub(r"\nlimit = \d+\n(?!chat)", "\n", text))
     results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out")

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from jspec.storage.identity import digest
+from tests.conftest import KEPT
 from tests.support.models import checkpoint
 from tests.support.paths import ROOT
 
@@ -16,14 +18,39 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.parametrize(
+    ("has_gpu", "pythons", "chosen"),
+    [
+        (True, {"python3": 11, "python3.12": 12}, "python3.12"),
+        (True, {"python3": 13, "python3.12": 12}, "python3"),
+        (True, {"python3": 11}, "python3"),
+        (False, {"python3": 11, "python3.12": 12}, "python3"),
+        (False, {"python3": 14, "python3.11": 11}, "python3.11"),
+    ],
+)
+def test_with_a_gpu_make_install_prefers_a_python_whose_jax_has_mosaic(tmp_path, has_gpu, pythons, chosen):
+    scripts = {
+        name: f'exec {sys.executable} -S -c "import sys; sys.version_info = (3, {minor}); $2"'
+        for name, minor in pythons.items()
+    }
+    for name, script in (scripts | {"nvidia-smi": f"exit {int(not has_gpu)}"}).items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    command = shutil.which("make"), "--dry-run", "install", f"VENV={tmp_path}/env"
+    planned = subprocess.run(command, cwd=ROOT, env={"PATH": str(tmp_path)}, capture_output=True, text=True).stdout
+    assert planned.startswith(f"{chosen} -m venv") and ("[cuda12]" in planned) == has_gpu
+
+
 @pytest.mark.slow
 def test_a_wheel_and_a_git_url(tmp_path):
-    source, tools = tmp_path / "source", tmp_path / "env/bin"
+    # The dependencies are kept for the next run. jspec itself is installed afresh.
+    versions = digest([sys.version, sys.base_prefix, (ROOT / "pyproject.toml").read_text()])
+    source, tools = tmp_path / "source", KEPT / f"packaging-{versions}/bin"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m Test"):
         run("git", *command.split(), cwd=source)
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source, cwd=tmp_path)
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    run(sys.executable, "-m", "venv", tools.parent, cwd=tmp_path)
     (tmp_path / "prompts.txt").write_text("hi")
     outputs = []
     for requirement in (*tmp_path.glob("*.whl"), f"git+{source.as_uri()}"):

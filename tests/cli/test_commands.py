@@ -218,7 +218,7 @@ def test_every_combination_is_accepted_or_refused_by_name_before_compiling_and_e
 
 
 @pytest.mark.slow
-def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch):
+def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch, stand_ins):
     line = f"demo --target {deep_checkpoint()} --tokens 300 --steps 3 --out demo"
     monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
     status, out, err = run(line)

@@ -10,20 +10,20 @@ from tests.support.marks import slow
 
 
 @pytest.mark.slow
-def test_a_lossless_pair_passes_every_check(optimised):
+def test_a_lossless_pair_passes_every_check(optimised_audit):
     report = jspec.audit("mtp", "rejection")
     assert report and len(report.checks) == len(CHECKS) - 1 and not report.distances, report
 
 
 @pytest.mark.slow
-def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target(optimised):
+def test_a_lossy_rule_fails_and_is_told_its_distance_from_the_target(optimised_audit):
     report = jspec.audit("ngram", "relaxed")
     assert report.failed == ["greedy output", "sampled law"] and "total variation" in repr(report)
     assert len(report.distances) == 3 and all(one.total_variation > 1.5 * one.noise for one in report.distances)
 
 
 @pytest.mark.slow
-def test_pruning_sampled_children_by_their_own_score_fails(optimised):
+def test_pruning_sampled_children_by_their_own_score_fails(optimised_audit):
     report = audit_only(["greedy output", "sampled law"], PrunedByOwnScore, "rejection")
     assert report.failed == ["sampled law"] and "are expected" in repr(report)
 

@@ -86,7 +86,7 @@ def real_model(name, revision, prompt, new_tokens):
 
 
 @pytest.mark.slow
-def test_smollm2_generates_transformers_text_out_of_the_box_and_speculates(capsys, optimised):
+def test_smollm2_generates_transformers_text_out_of_the_box_and_speculates(capsys):
     text, tokenizer = "How do I make a cup of tea?", tokenizer_of(SMOLLM2, revision=SMOLLM2_COMMIT)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
     target, expected = real_model(SMOLLM2, SMOLLM2_COMMIT, prompt, 48)
@@ -99,7 +99,7 @@ def test_smollm2_generates_transformers_text_out_of_the_box_and_speculates(capsy
 
 
 @pytest.mark.slow
-def test_gpt2_drafted_by_distilgpt2(optimised):
+def test_gpt2_drafted_by_distilgpt2():
     text, draft = "The three largest rivers in Europe are", {"draft": "distilbert/distilgpt2"}
     prompt = tokenizer_of("openai-community/gpt2")(text)["input_ids"]
     target, expected = real_model("openai-community/gpt2", "main", prompt, 24)

@@ -127,7 +127,7 @@ def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
 
 
 @pytest.mark.slow
-def test_the_audit_passes_on_recurrent_layers(optimised):
+def test_the_audit_passes_on_recurrent_layers(optimised_audit):
     report = jspec.audit("ngram", family="qwen3_5_text")
     assert report.passed and "same text" in repr(report), report
 

@@ -15,7 +15,6 @@ from jspec.engine.batch import Batch
 from jspec.evaluation import recordings
 from jspec.models.weights import weights_digest
 from jspec.training import features
-from tests.support.compiling import optimising
 from tests.support.heads import draft_logits
 from tests.support.marks import slow
 from tests.support.paths import edit_json, read_rows
@@ -150,9 +149,8 @@ def test_a_tuning_file_opens():
 
 @pytest.mark.slow
 @first_release_only
-def test_the_plug_ins_of_its_docs_run():
-    with optimising():
-        assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
+def test_the_plug_ins_of_its_docs_run(optimised_audit):
+    assert jspec.audit("plugins/bigram.py:Bigram", "plugins/first_child.py:FirstChild")
     head = "plugins/two_layers.py:TwoLayers"
     run(
         f"train --target target --corpus corpus --arch {head} --arch.tap 1 --steps 2 --out own "
