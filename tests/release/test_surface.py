@@ -13,7 +13,7 @@ import jspec
 from jspec.cli import main
 
 SURFACE = json.loads((Path(__file__).with_name("6d2745a") / "surface.json").read_text())
-FOLLOW_THE_TARGET = (jspec.CorpusConfig, jspec.TrainConfig)  # CHANGELOG.md has their upgrade steps.
+FOLLOW_THE_TARGET = ("CorpusConfig", "TrainConfig")  # CHANGELOG.md has their upgrade steps.
 BY_PLACE = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -22,7 +22,7 @@ def assert_takes(function, released):
     for place, (name, kind, default) in enumerate(released):
         assert name in now, f"{function.__qualname__} lost {name}"
         assert kind not in BY_PLACE or (list(now).index(name), now[name].kind.name) == (place, kind), name
-        is_unset = function in FOLLOW_THE_TARGET and now[name].default is None
+        is_unset = function.__qualname__.startswith(FOLLOW_THE_TARGET) and now[name].default is None
         assert default is None or is_unset or repr(now[name].default) == default, name
     names = {name for name, *_ in released}
     assert [name for name, one in now.items() if name not in names and one.default is one.empty] == []
