@@ -82,7 +82,9 @@ def test_results_traces_and_an_experiment_open():
     results, stored = jspec.Results.load("results"), json.loads(Path("results/summary.json").read_text())
     renewed = {"format_version", "acceptance_interval", "manifest"}  # Migrated, or worked out by today's method.
     summary = json.loads(json.dumps(results.summary))
-    assert all(summary[key] == value for key, value in stored.items() if key not in renewed)
+    for key in stored.keys() - renewed:  # From Python 3.12 on, `sum` rounds the last digit otherwise.
+        kept = pytest.approx(stored[key], rel=1e-14) if isinstance(stored[key], float) else stored[key]
+        assert summary[key] == kept, key
     (low, high), (old_low, old_high) = summary["acceptance_interval"], stored["acceptance_interval"]
     assert low < old_low < old_high < high and summary["manifest"]["drafter"] == stored["manifest"]["drafter"]
     assert results.traces == read_rows("results/traces.jsonl") != []
