@@ -65,11 +65,6 @@ def lower_for(architecture: str, function, arguments, static=(), mesh=None):
         return function.lower(*jax.tree.map(placed, arguments), *static)
 
 
-def compile_for(architecture: str, function, arguments, dump: Path, static=(), mesh=None, **options):
-    """Compile what `lower_for` gives. XLA's reports go to `dump`."""
-    return _compiled(lower_for(architecture, function, arguments, static, mesh), dump, options)
-
-
 def findings(read, architecture: str, function, arguments, static=(), mesh=None, **options):
     """The JSON value of `read(dump, compiled)`, where `read` is a `partial` whose arguments are JSON.
 

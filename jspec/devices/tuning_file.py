@@ -53,7 +53,7 @@ def _entries(rows: list[dict[str, Any]]) -> list[Tuned]:
 def add_tuning(entry: Tuned) -> None:
     rows = [asdict(one) for one in read_tuning() if one.problem != entry.problem] + [asdict(entry)]
     about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-    write_json(tuning_file(), {"format_version": FORMAT.version, **about, "tuned": rows})
+    write_json(tuning_file(), FORMAT.header(**about, tuned=rows))
 
 
 def tuning_for(kernel: Kernel, mesh: Mesh | None = None) -> Tuning:

@@ -85,7 +85,7 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
         speed = {key: self.speed.get(key) for key in SPEED_KEYS}
-        head = {"format_version": FORMAT.version, "lossless": self.lossless}
+        head = FORMAT.header(lossless=self.lossless)
         return head | metrics.summarise(self.samples) | speed | {"manifest": self.manifest}
 
     def manifest_text(self) -> str:

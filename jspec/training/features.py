@@ -120,7 +120,7 @@ def _folder_for(root: Path, target: Model) -> Path:
     unmarked = root / digest([weights, first_layer_text(target.architecture()), target.dtype.name])
     if not folder.exists() and unmarked.is_dir() and is_same({}, algorithms("features")):
         folder = unmarked  # The first release wrote no header.
-    write_json(folder / HEADER_FILE, {"format_version": FORMAT.version, "settings": identity})
+    write_json(folder / HEADER_FILE, FORMAT.header(settings=identity))
     return folder
 
 

@@ -81,7 +81,7 @@ def demo(options: DemoOptions) -> dict[str, Results]:
             results["shipped"].save(out / "shipped")
 
         cells = [{"name": _NAMES[one], "settings": {"name": _NAMES[one]}, "folder": one} for one in results]
-        write_json(out / INDEX_FILE, {"format_version": FORMAT.version, "settings": settings, "cells": cells})
+        write_json(out / INDEX_FILE, FORMAT.header(settings=settings, cells=cells))
         write_report(out)
     return {_NAMES[folder]: result for folder, result in results.items()}
 

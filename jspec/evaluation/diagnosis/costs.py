@@ -75,7 +75,7 @@ class RoundCosts:
     def save(self, path: PathLike) -> None:
         """Write them to the JSON file `path`. They replace earlier costs, and no other file."""
         require_replaceable(Path(path))
-        write_json(Path(path), {"format_version": FORMAT.version, **vars(self)})
+        write_json(Path(path), FORMAT.header(**vars(self)))
 
     @classmethod
     def load(cls, path: PathLike) -> "RoundCosts":
