@@ -6,7 +6,7 @@ from jspec.cli.parsing import parse
 from jspec.common.console import say
 from jspec.common.errors import require
 from jspec.engine.config import EngineConfig
-from jspec.evaluation.diagnosis.costs import RoundCosts, require_replaceable
+from jspec.evaluation.costs import RoundCosts, require_replaceable
 from jspec.evaluation.tables import Cell, Table
 from jspec.workflows.options import DecodingOptions
 

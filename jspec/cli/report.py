@@ -7,11 +7,11 @@ import tyro
 
 from jspec.cli.parsing import parse
 from jspec.common.errors import require
-from jspec.evaluation.diagnosis.costs import RoundCosts
-from jspec.evaluation.report import report_on
-from jspec.evaluation.report.factors import shortest_ends
-from jspec.evaluation.report.study import Study
+from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.results import Results, load_all
+from jspec.report import report_on
+from jspec.report.factors import shortest_ends
+from jspec.report.study import Study
 
 
 @dataclass(frozen=True)

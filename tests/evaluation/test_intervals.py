@@ -10,9 +10,9 @@ from scipy import special, stats
 import jspec
 from jspec.evaluation.estimates import LENGTH, SHARE, Units, geometric_mean, mean
 from jspec.evaluation.metrics import acceptance_interval, paired_difference
-from jspec.evaluation.report.charts import charts
-from jspec.evaluation.report.study import Study
 from jspec.evaluation.speed import summarise_timings
+from jspec.report.charts import charts
+from jspec.report.study import Study
 from tests.support.runs import simulated
 
 TRIALS = 2000  # A coverage of 95% is then known to within one point.

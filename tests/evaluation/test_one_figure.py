@@ -9,9 +9,9 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.evaluation.report.contents import headline, labelled
-from jspec.evaluation.report.study import Study
 from jspec.evaluation.speed import summarise_timings
+from jspec.report.contents import headline, labelled
+from jspec.report.study import Study
 from tests.support.paths import edit_json
 from tests.support.runs import simulated
 

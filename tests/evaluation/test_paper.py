@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import jspec
 from jspec.cli import main
-from jspec.evaluation.report.study import Study
+from jspec.report.study import Study
 from tests.support.runs import simulated
 
 CHANCES = {"eagle": 0.6, "ngram": 0.3, "model": 0.5}

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jspec.common.errors import require
-from jspec.evaluation.diagnosis.answers import Diagnosis, Rows
-from jspec.evaluation.diagnosis.costs import RoundCosts
+from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.metrics import heading
-from jspec.evaluation.report.study import Entry, Runs, Study
 from jspec.evaluation.tables import Table
+from jspec.report.diagnosis import Diagnosis, Rows
+from jspec.report.study import Entry, Runs, Study
 
 SHOWN_TOKENS, SHOWN_PAIRS = 10, 3
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from jspec.common.errors import require, unknown
 from jspec.evaluation import plots
-from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import Estimate
-from jspec.evaluation.report.charts import Chart, Curve, charts, methods
-from jspec.evaluation.report.factors import DEFAULT, Factors, words
-from jspec.evaluation.report.study import NEEDS, Runs, Study
+from jspec.evaluation.findings import CAUSES
+from jspec.report.charts import Chart, Curve, charts, methods
+from jspec.report.factors import DEFAULT, Factors, words
+from jspec.report.study import NEEDS, Runs, Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

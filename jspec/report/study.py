@@ -14,8 +14,8 @@ from jspec.common.errors import require, unknown
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.evaluation import metrics
 from jspec.evaluation.estimates import LENGTH, SHARE, UNLIMITED, Estimate, Limits, Source, Units, geometric_mean
-from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, is_number, words
 from jspec.evaluation.results import Results
+from jspec.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, is_number, words
 from jspec.storage.identity import digest
 
 Runs = Mapping[str, Results]

@@ -9,7 +9,7 @@ import numpy as np
 from jspec.decode import Decoder
 from jspec.drafters.growth.following import UNSAYABLE
 from jspec.engine.requests import Sample
-from jspec.evaluation.diagnosis.survey import Stops, parts_of, trees_nest
+from jspec.evaluation.survey import Stops, parts_of, trees_nest
 
 CAUSES = ("depth", "pruned", "width", "vocabulary", "stop")
 CALIBRATION_BINS, MISSED_TOKENS = 10, 30

@@ -11,8 +11,8 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.diagnosis.costs import RoundCosts
-from jspec.evaluation.diagnosis.findings import CAUSES
+from jspec.evaluation.costs import RoundCosts
+from jspec.evaluation.findings import CAUSES
 from jspec.evaluation.metrics import require_same_prompts
 from jspec.evaluation.results import Results
 

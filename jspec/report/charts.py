@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jspec.evaluation.diagnosis.answers import Diagnosis
-from jspec.evaluation.diagnosis.findings import CAUSES
 from jspec.evaluation.estimates import LENGTH, SHARE, Estimate
+from jspec.evaluation.findings import CAUSES
 from jspec.evaluation.metrics import POSITION_BUCKET
-from jspec.evaluation.report.factors import CONDITIONS, DEFAULT, Factors, is_number
-from jspec.evaluation.report.study import MEASURES, Entry, Rounds, Study
+from jspec.report.diagnosis import Diagnosis
+from jspec.report.factors import CONDITIONS, DEFAULT, Factors, is_number
+from jspec.report.study import MEASURES, Entry, Rounds, Study
 
 Points = list[tuple[Any, Estimate | None]]  # An x may be an estimate too.
 ACCEPTANCE = MEASURES["acceptance"]

@@ -8,9 +8,9 @@ from typing import Any
 
 from jspec.common.errors import require, unknown
 from jspec.evaluation.estimates import Estimate, mean
-from jspec.evaluation.report.factors import CONDITIONS, words
-from jspec.evaluation.report.study import MEASURE_KEYS, MEASURES, NEEDS, Entry, Runs, Study
 from jspec.evaluation.tables import Table, for_latex, for_markdown, markdown_table, one_line
+from jspec.report.factors import CONDITIONS, words
+from jspec.report.study import MEASURE_KEYS, MEASURES, NEEDS, Entry, Runs, Study
 
 _PARTS = ("group", "category")  # Factors that split one run's prompts.
 _DATA_SETS = ("prompts", *_PARTS)

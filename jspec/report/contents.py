@@ -5,10 +5,10 @@ from typing import Any
 
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.metrics import heading
-from jspec.evaluation.report.factors import CONDITIONS, words
-from jspec.evaluation.report.study import MEASURES, Entry, Runs, Study
 from jspec.evaluation.results import Results
 from jspec.evaluation.tables import Cell, Table
+from jspec.report.factors import CONDITIONS, words
+from jspec.report.study import MEASURES, Entry, Runs, Study
 
 SHOWN_SAMPLES = 6
 

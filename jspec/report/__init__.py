@@ -10,13 +10,13 @@ import jinja2
 
 from jspec.common.errors import require
 from jspec.evaluation import plots
-from jspec.evaluation.diagnosis.costs import RoundCosts
-from jspec.evaluation.report import contents, diagnoses, drawing
-from jspec.evaluation.report.charts import charts
-from jspec.evaluation.report.folder import PAGE, replace_report
-from jspec.evaluation.report.paper import table_of
-from jspec.evaluation.report.study import MEASURES, Runs, Study
+from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.results import Results, load_all
+from jspec.report import contents, diagnosis_tables, drawing
+from jspec.report.charts import charts
+from jspec.report.folder import PAGE, replace_report
+from jspec.report.paper import table_of
+from jspec.report.study import MEASURES, Runs, Study
 from jspec.storage.files import PathLike, is_read_only
 
 
@@ -56,7 +56,7 @@ def report_on(
     runs, pairs = study.names(), study.pairs(baseline)
     papers = {measure: table_of(study, rows, columns, measure) for measure in MEASURES}
     papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
-    tables, diagnosis = contents.tables(runs, study, pairs), diagnoses.tables(runs, costs)
+    tables, diagnosis = contents.tables(runs, study, pairs), diagnosis_tables.tables(runs, costs)
     table_names, files = [*papers, *tables, *diagnosis], {}
     papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
     for name, table in (papers | tables | diagnosis).items():
@@ -68,8 +68,8 @@ def report_on(
     images = {name: base64.b64encode(own["png"]).decode() for name, own in drawn.items()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
-        runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=diagnoses.hints(runs),
-        notes=contents.notes(runs) + left_out, passages=diagnoses.passages(study, pairs),
+        runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=diagnosis_tables.hints(runs),
+        notes=contents.notes(runs) + left_out, passages=diagnosis_tables.passages(study, pairs),
         viewer=contents.viewer_data(runs),
     )  # fmt: skip
     replace_report(folder, files | {PAGE: page.encode()}, table_names)

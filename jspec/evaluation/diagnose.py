@@ -10,11 +10,11 @@ from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.diagnosis.findings import Findings
-from jspec.evaluation.diagnosis.survey import survey
+from jspec.evaluation.findings import Findings
 from jspec.evaluation.replay import Lookup
 from jspec.evaluation.rereading import reread
 from jspec.evaluation.results import Results
+from jspec.evaluation.survey import survey
 
 
 def diagnosed(
