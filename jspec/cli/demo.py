@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from jspec.cli.parsing import parse
-from jspec.evaluation.report.contents import headline
+from jspec.report.contents import headline
 from jspec.workflows.demo import DemoOptions, demo
 
 

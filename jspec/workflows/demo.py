@@ -13,12 +13,12 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import RUN_FILE, beside_plain
-from jspec.evaluation.report import write_report
 from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.shipped import head_for
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import load_target
 from jspec.models.model import Model
+from jspec.report import write_report
 from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.results import FORMAT
