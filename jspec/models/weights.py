@@ -26,6 +26,8 @@ from jspec.storage.fingerprints import checksum
 from jspec.storage.identity import digest
 
 WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
+# Variables that stack several of a checkpoint's tensors along a new first axis, by the ends of their names.
+FUSED = {"gate_up_weight": ("gate_proj.weight", "up_proj.weight"), "gate_up_bias": ("gate_proj.bias", "up_proj.bias")}
 _READERS = 2  # Tensors that are read at once.
 _FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
 
@@ -123,14 +125,35 @@ def named_variables(module: nnx.Module, kind: Any = nnx.Variable) -> dict[str, n
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, kind)}
 
 
+def stored_names(name: str) -> list[str]:
+    """The checkpoint's tensors that the variable `name` is made of."""
+    last = name.rpartition(".")[2]
+    return [name.removesuffix(last) + part for part in FUSED.get(last, (last,))]
+
+
+def stored_shapes(variables: Mapping[str, nnx.Variable]) -> dict[str, tuple[int, ...]]:
+    """The tensors that a checkpoint holds for `variables`, in the order in which `weights_digest` hashes them."""
+    shapes = {
+        part: variable.shape if part == name else variable.shape[1:]
+        for name, variable in variables.items()
+        for part in stored_names(name)
+    }
+    return dict(sorted(shapes.items(), key=lambda item: [_by_number(step) for step in item[0].split(".")]))
+
+
+def _by_number(step: str) -> str:
+    """A sort key that puts layer 2 before layer 10."""
+    return step.zfill(9) if step.isdigit() else step
+
+
 def check_shapes(variables: Mapping[str, nnx.Variable], shapes: Mapping[str, tuple[int, ...]], source: Any) -> None:
-    for problem, names in (("lacks", variables.keys() - shapes), ("has unknown", shapes.keys() - variables)):
+    wanted = stored_shapes(variables)
+    for problem, names in (("lacks", wanted.keys() - shapes), ("has unknown", shapes.keys() - wanted)):
         listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         require(not names, f"{source} {problem} tensors: {listed}. Check that config.json belongs to these weights.")
-    for name, variable in variables.items():
+    for name, shape in wanted.items():
         require(
-            shapes[name] == variable.shape,
-            f"{name} in {source} has shape {shapes[name]}, but its config calls for {variable.shape}.",
+            shapes[name] == shape, f"{name} in {source} has shape {shapes[name]}, but its config calls for {shape}."
         )
 
 
@@ -145,14 +168,14 @@ def fill(
     source: Any,
     to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jax.device_put(array),
 ) -> None:
-    """Set every variable from the tensor of its name. Nothing may be missing, spare or misshapen."""
+    """Set every variable from the tensors that `stored_names` gives. Nothing may be missing, spare or misshapen."""
     check_shapes(variables, {name: tensor.shape for name, tensor in tensors.items()}, source)
 
     def load(name: str) -> jax.Array:
+        wanted = dtype_of(variables[name], dtype)
+        parts = [tensors[part].read().astype(wanted, copy=False) for part in stored_names(name)]
         # Waiting keeps the host from reading ahead of the copies.
-        return to_device(
-            name, tensors[name].read().astype(dtype_of(variables[name], dtype), copy=False)
-        ).block_until_ready()
+        return to_device(name, parts[0] if name in tensors else np.stack(parts)).block_until_ready()
 
     with ThreadPoolExecutor(_READERS) as pool:
         for variable, array in zip(variables.values(), pool.map(load, variables), strict=True):
