@@ -1,18 +1,12 @@
-"""Every example in the docs runs, on tiny stand-ins for the models and with smaller budgets.
-
-A block whose first line is `# NAME.py`, `# NAME.toml` or `# NAME.jsonl` is saved under that name. One that follows
-`<!-- not run: REASON -->` is skipped.
-"""
+"""Every example in the docs runs, on tiny stand-ins for the models. So does every example in the release's docs."""
 
 import re
-import shlex
 
 import pytest
 
-from jspec.cli import main
 from jspec.heads import shipped
+from tests.support.examples import examples_of, run_examples
 from tests.support.paths import ROOT
-from tests.support.stand_ins import shrunk
 
 PAGES = [
     ROOT / "README.md",
@@ -20,35 +14,30 @@ PAGES = [
     ROOT / "experiments/README.md",
     shipped.FOLDER / "README.md",
 ]
-BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+RELEASED = ROOT / "tests/release/99d429a-examples"  # Its pages' examples, at the pages' own paths.
 
 
-def blocks(page):
-    return [
-        (kind, code)
-        for skipped, kind, code in BLOCK.findall(page.read_text())
-        if kind in ("python", "sh", "toml", "jsonl") and not skipped
-    ]
+def pages_to_run():
+    """A released page runs right after today's, whose programs it reuses, unless today's begins with all of it."""
+    today = {str(page.relative_to(ROOT)): examples_of(page) for page in PAGES}
+    released = {str(page.relative_to(RELEASED)): examples_of(page) for page in RELEASED.rglob("*.md")}
+    for name in sorted(today.keys() | released.keys()):
+        new, old = today.get(name, []), released.get(name, [])
+        if new:
+            yield pytest.param(new, id=name)
+        if old != new[: len(old)]:
+            yield pytest.param(old, id=f"released {name}")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stand_ins", "optimised_audit")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_examples(page, tmp_path):
-    namespace = {}
-    for kind, code in blocks(page):
-        if name := re.match(r"# (\w+\.(?:py|toml|jsonl))\n", code):
-            assert code.count("\n") < 80
-            (tmp_path / name[1]).write_text(shrunk(code).partition("\n")[2])
-        elif kind == "sh":
-            for line in shrunk(code).replace("\\\n", " ").splitlines():
-                program, *arguments = shlex.split(line, comments=True)
-                assert program == "jspec" and main(arguments) == 0, line
-        else:
-            exec(shrunk(code), namespace)
+@pytest.mark.parametrize("examples", list(pages_to_run()))
+def test_examples(examples):
+    run_examples(examples)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def test_examples_are_short_and_links_lead_somewhere(page):
+    assert [code for _, code in examples_of(page) if code.count("\n") >= 80] == []
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists(), link

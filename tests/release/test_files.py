@@ -46,9 +46,8 @@ def assert_same_samples(folder, released):
     assert [[row[key] for key in keys] for row in ours] == [[row[key] for key in keys] for row in theirs]
 
 
-@first_release_only
 def test_the_hash_of_weights_is_the_releases():
-    released = json.loads((HERE / FIRST / "surface.json").read_text())["target_weights"]
+    released = json.loads(Path("results/summary.json").read_text())["manifest"]["target"]["weights"]
     assert weights_digest(jspec.load_target("target")) == released
 
 
