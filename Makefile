@@ -45,6 +45,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/folder_circles.py
 
 test: $(VENV)/installed-dev
 	$(ALLOCATOR) $(BIN)/python $(PYTEST) -m '$(MARKS)'
