@@ -32,12 +32,8 @@ from jspec.engine.policy import Bandit, Call, Policy
 from jspec.engine.requests import Request, Sample
 from jspec.engine.traces import explain_step
 from jspec.evaluation.audit import AuditReport, audit
-from jspec.evaluation.diagnosis.answers import Diagnosis
-from jspec.evaluation.diagnosis.costs import RoundCosts
+from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
-from jspec.evaluation.report import write_report
-from jspec.evaluation.report.drawing import plot
-from jspec.evaluation.report.paper import PaperTable, paper_table
 from jspec.evaluation.results import Results
 from jspec.heads.export import export_head
 from jspec.heads.files import load_head, save_head
@@ -46,6 +42,10 @@ from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerCo
 from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.models.rope import Rope
+from jspec.report import write_report
+from jspec.report.diagnosis import Diagnosis
+from jspec.report.drawing import plot
+from jspec.report.paper import PaperTable, paper_table
 from jspec.training.config import TrainConfig
 from jspec.training.losses import Prediction
 from jspec.training.train import train
