@@ -8,14 +8,14 @@ import tyro
 from jspec.cli.parsing import parse
 from jspec.common.console import printable
 from jspec.common.errors import require
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.inspection import marked_sample, preview, vocabulary_coverage
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import HEADER_FILE, read_tally
 from jspec.data.sample_table import SampleTable
 from jspec.evaluation.tables import Cell, Table
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import outline_of
-from jspec.training.inspection import marked_sample, preview, vocabulary_coverage
-from jspec.training.writing.config import CorpusConfig
 
 _SHOWN = 3
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from jspec.common.errors import JspecError, require
 from jspec.common.option_groups import group
+from jspec.corpus.build import build_corpus
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.endpoint import Endpoint
 from jspec.data.corpus import Corpus
 from jspec.data.tally import BadRows
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
 from jspec.storage.files import PathLike
-from jspec.training.writing.build import build_corpus
-from jspec.training.writing.config import CorpusConfig
-from jspec.training.writing.endpoint import Endpoint
 from jspec.workflows.options import MethodOptions
 
 

@@ -12,11 +12,11 @@ import transformers
 from transformers.utils import chat_template_utils
 
 import jspec
+from jspec.corpus.conversation import Conversations
+from jspec.corpus.local import LocalAnswerer, _answer
 from jspec.evaluation.conversations import check_prompts, next_turn_ids
 from jspec.models.chat_template import PINNED_DATE
 from jspec.models.tokenizer import Tokenizer, assistant, user
-from jspec.training.writing.conversation import Conversations
-from jspec.training.writing.local import LocalAnswerer, _answer
 from tests.support.models import checkpoint
 
 TRL = importlib.util.find_spec("trl")  # It is never imported, since its own dependencies need not be there.

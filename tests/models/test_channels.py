@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 import jspec
-from jspec.training.inspection import marked
+from jspec.corpus.inspection import marked
 from tests.support.models import write_model
 from tests.support.tokenizers import write_small_tokenizer
 

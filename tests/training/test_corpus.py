@@ -7,13 +7,13 @@ import pytest
 
 import jspec
 from jspec.cli import main
+from jspec.corpus.inspection import marked_sample
+from jspec.corpus.local import LocalAnswerer
+from jspec.corpus.questions import Answer
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
 from jspec.evaluation.conversations import check_prompts
 from jspec.storage.identity import Shelf
-from jspec.training.inspection import marked_sample
-from jspec.training.writing.local import LocalAnswerer
-from jspec.training.writing.questions import Answer
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted
 from tests.support.models import SPECIAL, TEMPLATE, checkpoint, random_prompts
@@ -134,7 +134,7 @@ def test_lengths_follow_the_target_and_what_is_given_wins(target, reasoner, monk
     assert lengths(target) == lengths(reasoner(thinking=False)) == (192, 1024) and lengths(thinker) == (8192, 8192)
     assert lengths(thinker, max_length=32768) == (32768, 32768) and lengths(thinker, max_new_tokens=192) == (192, 8192)
     assert lengths(target, max_new_tokens=2048) == (2048, 2880) and lengths(target, keep_replies=True) == (192, 4096)
-    monkeypatch.setattr("jspec.training.writing.config._LARGE_FROM", 1000)
+    monkeypatch.setattr("jspec.corpus.config._LARGE_FROM", 1000)
     assert lengths(target) == (1024, 4096)
 
 
@@ -157,7 +157,7 @@ def test_the_default_batch_shrinks_until_its_cache_fits(target, monkeypatch):
     decoder = jspec.build_decoder(target)
     row = 2 * 3 * 16 * 4 * 8192  # Keys and values, layers, their width, bytes, tokens.
     for memory, rows in ((100 * row, 32), (20 * row, 8), (row, 1)):
-        monkeypatch.setattr("jspec.training.writing.local.device_memory", lambda memory=memory: (0, memory))
+        monkeypatch.setattr("jspec.corpus.local.device_memory", lambda memory=memory: (0, memory))
         assert LocalAnswerer(decoder, None, None, 8192, ()).capacity == rows
 
 

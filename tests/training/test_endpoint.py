@@ -9,8 +9,8 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.training.inspection import marked
-from jspec.training.writing import endpoint
+from jspec.corpus import endpoint
+from jspec.corpus.inspection import marked
 from tests.support.models import TEMPLATE, checkpoint
 from tests.support.training import rows_of
 

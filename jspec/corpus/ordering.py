@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from jspec.training.writing.config import CorpusConfig
-from jspec.training.writing.conversation import Writer, Written
-from jspec.training.writing.questions import Answer, Answerer
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.conversation import Writer, Written
+from jspec.corpus.questions import Answer, Answerer
 
 _MOST_HELD = 4096  # Finished rows that may wait behind a slow one.
 

@@ -16,6 +16,7 @@ from jspec.common.memory import device_memory
 from jspec.common.sharding import DATA
 from jspec.core.protocols import Taps
 from jspec.core.tree import PLAIN
+from jspec.corpus.questions import Answer, Question
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
@@ -23,7 +24,6 @@ from jspec.engine.features import feature_engine
 from jspec.engine.requests import Request
 from jspec.evaluation.recordings import with_layers
 from jspec.models.tokenizer import assistant
-from jspec.training.writing.questions import Answer, Question
 
 
 class LocalAnswerer:

@@ -11,6 +11,8 @@ import numpy as np
 
 from jspec.common.errors import require
 from jspec.core.settings import Settings
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.questions import Answer, Question
 from jspec.data.messages import is_empty
 from jspec.data.omissions import Omission
 from jspec.data.prompt import Prompt
@@ -22,8 +24,6 @@ from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.models.model import Model
 from jspec.models.tokenizer import Message, user
 from jspec.training.features import FeatureCache
-from jspec.training.writing.config import CorpusConfig
-from jspec.training.writing.questions import Answer, Question
 
 _MAX_USER_TOKENS = 96
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000  # Tokenised together.

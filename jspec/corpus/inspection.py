@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jspec.common.errors import require
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.conversation import Conversations
 from jspec.data.corpus import Corpus
 from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
@@ -15,8 +17,6 @@ from jspec.data.tally import Tally
 from jspec.models import hub
 from jspec.models.model import Model
 from jspec.models.tokenizer import Tokenizer
-from jspec.training.writing.config import CorpusConfig
-from jspec.training.writing.conversation import Conversations
 
 
 def marked_sample(corpus: Corpus, index: int, target: str | None = None) -> str:

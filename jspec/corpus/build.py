@@ -1,0 +1,225 @@
+"""Build a corpus: check what is asked, claim the folder, and write until there is enough."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from jspec.build import build_decoder, describe, for_settings, random_bits
+from jspec.common.console import progress, say, warn
+from jspec.common.errors import JspecError, require
+from jspec.core.protocols import Taps, verifier_flag
+from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
+from jspec.corpus.conversation import Conversations, Source, Written
+from jspec.corpus.endpoint import Endpoint, ServerAnswerer
+from jspec.corpus.local import LocalAnswerer
+from jspec.corpus.ordering import in_order, shuffled_rows
+from jspec.corpus.questions import Answerer
+from jspec.data.corpus import Corpus
+from jspec.data.corpus_folder import (
+    HEADER_FILE,
+    ShardWriter,
+    part_name,
+    read_samples,
+    read_tally,
+    shard_writer,
+)
+from jspec.data.prompt_store import PromptStore
+from jspec.data.prompts import PromptSource, read_prompts
+from jspec.data.sample_table import SampleTable
+from jspec.data.tally import BadRows, Tally
+from jspec.decode import Decoder
+from jspec.devices.kernels import KernelName
+from jspec.heads.eagle import default_taps
+from jspec.models.checkpoint import read_weights
+from jspec.models.model import Model
+from jspec.storage.files import PathLike, read_json
+from jspec.storage.identity import Fields, Shelf, algorithms, folder_of, is_same, later_facts, later_option, options_of
+from jspec.storage.migrations.corpora import FORMAT
+from jspec.training.features import FeatureCache
+
+_PATIENCE = 256  # Unusable rows in a row before giving up.
+
+
+def build_corpus(
+    target: Model,
+    tokens: int | None = None,
+    prompts: PromptSource | None = None,
+    config: CorpusConfig | None = None,
+    *,
+    out: PathLike | None = None,
+    batch_size: int | None = None,
+    kernel: KernelName = "auto",
+    feature_folder: PathLike | None = None,
+    feature_taps: Taps | None = None,
+    column: str | None = None,
+    bad_rows: BadRows = "refuse",
+    shard: tuple[int, int] = (0, 1),
+    decoder: Decoder | None = None,
+    endpoint: Endpoint | None = None,
+    prefill_chunk: int | None = None,
+) -> Corpus:
+    """Make text to train a head on. Whatever is left out or cut is counted by cause, and reported.
+
+    Args:
+        target: The model. Its layers are read only if it must write something.
+        tokens: Stop once the replies hold this many tokens. None takes every prompt once.
+        prompts: Whatever `load_prompts` takes. With none, the target writes the user's turns too.
+        config: How samples are written.
+        out: A folder to save samples in as they come. The same call then resumes, and more `tokens` extends it.
+        batch_size: Samples written at once. The default is 32 on a CPU and 64 on a GPU, or fewer if memory is short.
+        kernel: The back end of attention.
+        feature_folder: Also store the target's features here. Training with the same folder need not run the target.
+        feature_taps: The layers to store. The default is EAGLE-3's.
+        column: As for `load_prompts`.
+        bad_rows: As for `load_prompts`. It also covers rows that the chat template cannot take.
+        shard: (i, n) writes part i of n, with its share of `tokens`. All n parts can write to one `out` at once.
+        decoder: A decoder of `target` to write with, so that a drafter speeds it up.
+        endpoint: A server that writes in the target's place.
+        prefill_chunk: Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more.
+
+    Returns:
+        The corpus, with any other parts that `out` holds so far.
+    """
+    config, (part, parts) = config or CorpusConfig(), shard
+    require(tokens is None or tokens >= 1, f"tokens must be at least 1, not {tokens}.")
+    require(parts >= 1 and 0 <= part <= parts, f"shard must be I/N, with I from 0 to N - 1, not {part}/{parts}.")
+    require(tokens or prompts is not None, "Give prompts to answer, or tokens for how much the target should write.")
+    require(
+        prompts is not None or not (config.own_prompts or config.keep_replies or column),
+        "own_prompts, keep_replies and column need prompts.",
+    )
+    require(feature_folder is not None or feature_taps is None, "feature_taps need a feature_folder.")
+    require(
+        endpoint is None or (decoder, batch_size, prefill_chunk, feature_folder, kernel) == (None,) * 4 + ("auto",),
+        "With an endpoint, the target does not run here, so a drafter, batch_size, prefill_chunk, kernel and "
+        "feature_folder are idle.",
+    )
+    require(
+        decoder is None or (decoder.target is target and kernel == "auto"),
+        "decoder must be for this target, and has its own kernel.",
+    )
+    decoder = None if decoder is None else for_settings(decoder, config.settings())
+    part, wanted = part % parts, -(-tokens // parts) if tokens else math.inf
+
+    with contextlib.ExitStack() as stack:
+        store, tally = stack.enter_context(contextlib.closing(PromptStore(config.keep_replies))), Tally()
+        if prompts is not None:
+            say("Reading the prompts.")
+            tally = read_prompts(prompts, store.add, column, bad_rows)
+            _check_use_of(store, config, endpoint or decoder or feature_folder)
+        identity_of = functools.partial(_identity, target, store=store, parts=parts, decoder=decoder, endpoint=endpoint)
+        defaulted = [name for name in LENGTHS if getattr(config, name) is None]
+        config = _with_lengths(config, target, out, identity_of)
+        features = _feature_cache(target, feature_folder, feature_taps)
+        conversations = Conversations(target, config, bad_rows, features)
+        answerer: Answerer = (
+            stack.enter_context(contextlib.closing(ServerAnswerer(endpoint, target)))
+            if endpoint
+            else LocalAnswerer(
+                decoder or build_decoder(target, kernel=kernel), batch_size, prefill_chunk, conversations.max_length,
+                features.taps if features else (),
+            )
+        )  # fmt: skip
+        identity, settings = target.identity(), identity_of(config)
+        folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)
+        header = {"settings": settings, "target": identity, "defaulted": defaulted}
+        with shard_writer(folder, part_name(part, parts), header) as writer:
+            if part == 0 and not writer.shards:
+                writer.add(-1, [], tally)  # The rows that reading skipped are stored once.
+            if writer.tokens < wanted:
+                if features and tokens:
+                    features.reserve(int(wanted) - writer.tokens)
+                writers = conversations.writers(_sources(store, config, bool(tokens), writer.next, part, parts))
+                results = in_order(answerer, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
+                unusable = _gather(results, writer, wanted, len(store))
+                require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
+    if tokens and writer.tokens < wanted:
+        warn(f"The prompts ran out at {writer.tokens} of {wanted} tokens. Give more, or set own_prompts.")
+    tally = Tally() if part == 0 else tally
+    tally.update(read_tally(writer.shards))
+    which = "The corpus" if parts == 1 else f"Part {part} of {parts}"
+    summary = f"{which} has {writer.tokens:,} supervised tokens in {sum(map(len, writer.shards)):,} samples."
+    say("\n".join([summary if tally.counts else f"{summary} Nothing was left out or cut.", *tally.lines()]))
+    return Corpus(read_samples(folder, quiet=True) if folder else list(SampleTable(writer.shards)), identity)
+
+
+def _with_lengths(
+    config: CorpusConfig, target: Model, out: PathLike | None, identity_of: Callable[[CorpusConfig], Fields]
+) -> CorpusConfig:
+    """Lengths that are unset follow the target, unless this corpus is stored already with other defaults."""
+    paths = [] if out is None else sorted(out.root.glob("*")) if isinstance(out, Shelf) else [Path(out)]
+    for path in paths:
+        with contextlib.suppress(JspecError):  # It is no corpus yet.
+            header = read_json(path / HEADER_FILE, FORMAT)
+            unset = [name for name in header.get("defaulted", ()) if getattr(config, name) is None]
+            as_stored = replace(config, **{name: header["settings"][name] for name in unset}).for_target(target)
+            if is_same(header.get("settings"), identity_of(as_stored)):
+                return as_stored
+    return config.for_target(target)
+
+
+def _gather(results: Iterator[tuple[int, Written]], writer: ShardWriter, wanted: float, rows: int) -> Tally:
+    """Write until there are `wanted` tokens. It returns what was wrong with the last rows that gave no sample."""
+    by_tokens, unusable, misses = wanted < math.inf, Tally(), 0
+    with progress(
+        "Writing the corpus", *((int(wanted), writer.tokens) if by_tokens else (rows, writer.next))
+    ) as update:
+        for index, written in results:
+            unusable, misses = (Tally(), 0) if written.samples else (unusable, misses + 1)
+            unusable.update(written.tally)
+            if misses == _PATIENCE:
+                raise JspecError("\n".join([f"{_PATIENCE} rows in a row gave no sample.", *unusable.lines()]))
+            writer.add(index, written.samples, written.tally)
+            update(writer.tokens if by_tokens else min(index + 1, rows))
+            if writer.tokens >= wanted:
+                break
+    return unusable
+
+
+def _check_use_of(store: PromptStore, config: CorpusConfig, way_to_write: object) -> None:
+    require(not config.keep_replies or store.answered, "keep_replies is set, but no prompt has replies.")
+    if not store.unanswered and not config.own_prompts:
+        idle = [name for name in SAMPLING if getattr(config, name) != getattr(CorpusConfig, name)]
+        for name in idle + ["An endpoint, a drafter or a feature_folder"] * bool(way_to_write):
+            warn(f"{name} has no effect, since every reply is kept from the prompts.")
+
+
+def _feature_cache(target: Model, folder: PathLike | None, taps: Taps | None) -> FeatureCache | None:
+    if folder is None:
+        return None
+    layers = len(target.layers)
+    taps = taps or tuple(tap for tap in default_taps(layers) if 0 <= tap <= layers)
+    target.check_taps(taps)
+    return FeatureCache(folder, read_weights(target), taps)
+
+
+def _identity(
+    target: Model,
+    config: CorpusConfig,
+    store: PromptStore,
+    parts: int,
+    decoder: Decoder | None,
+    endpoint: Endpoint | None,
+) -> Fields:
+    made_with = {"target": target.identity().without("name", "revision"), "prompts": store.digest() if store else None}
+    steps = ["sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])]
+    method = None
+    if decoder is not None and not verifier_flag(decoder.verifier, "same_text"):  # Its text depends on the drafter.
+        method = {key: value for key, value in describe(decoder).items() if key in ("drafter", "verifier", "tree")}
+    later = later_facts(dtype=None if endpoint else target.dtype.name) | algorithms(*steps) | random_bits()
+    return (
+        options_of(config) | made_with | later | later_option("parts", parts, 1) | later_option("method", method, None)
+        | later_option("server", endpoint and (endpoint.model or True), None)
+    )  # fmt: skip
+
+
+def _sources(
+    store: PromptStore, config: CorpusConfig, endless: bool, first: int, part: int, parts: int
+) -> Iterator[Source]:
+    rows = enumerate(shuffled_rows(len(store) or None, config, endless))
+    for index, row in itertools.islice(rows, first + (part - first) % parts, None, parts):
+        yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])
