@@ -11,6 +11,9 @@ from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
 from jspec.core.sampling import Sampling, draw, uniform
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree, TreeShape
+from jspec.corpus.build import build_corpus
+from jspec.corpus.config import CorpusConfig
+from jspec.corpus.endpoint import Endpoint
 from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
@@ -49,9 +52,6 @@ from jspec.report.paper import PaperTable, paper_table
 from jspec.training.config import TrainConfig
 from jspec.training.losses import Prediction
 from jspec.training.train import train
-from jspec.training.writing.build import build_corpus
-from jspec.training.writing.config import CorpusConfig
-from jspec.training.writing.endpoint import Endpoint
 from jspec.workflows.experiment import run_experiment
 
 __all__ = [
