@@ -9,6 +9,8 @@ from jspec.cli.parsing import parse
 from jspec.cli.train import OwnTarget, as_typed
 from jspec.common.console import say
 from jspec.common.option_groups import group
+from jspec.corpus.build import build_corpus
+from jspec.corpus.config import CorpusConfig
 from jspec.data.tally import BadRows
 from jspec.devices.kernels import platform_line
 from jspec.heads.mtp import MtpConfig, load_own_mtp
@@ -18,8 +20,6 @@ from jspec.training.first_head import head_to_start_from
 from jspec.training.log import check_loggers
 from jspec.training.train import train
 from jspec.training.validation import BEST_FOLDER
-from jspec.training.writing.build import build_corpus
-from jspec.training.writing.config import CorpusConfig
 
 _EPOCHS, _FEATURES = 2, "finetune-features"
 

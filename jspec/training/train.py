@@ -20,6 +20,8 @@ from jspec.common.errors import out_of_memory, require
 from jspec.common.pytrees import Notes
 from jspec.common.sharding import DATA, on_any_host, to_host
 from jspec.core import plugins
+from jspec.corpus.build import build_corpus
+from jspec.corpus.config import CorpusConfig
 from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
@@ -48,8 +50,6 @@ from jspec.training.packing import Packing
 from jspec.training.recipes import Defaults, best_defaults
 from jspec.training.run_folder import deciding_options, run_folder, stored_defaults
 from jspec.training.step import trainable
-from jspec.training.writing.build import build_corpus
-from jspec.training.writing.config import CorpusConfig
 
 
 @out_of_memory("training", "Raise accumulate, or lower batch_tokens, row_length, unroll or draft_vocab.")

@@ -8,6 +8,8 @@ import jax
 
 from jspec.common.console import say
 from jspec.common.option_groups import changed
+from jspec.corpus.build import build_corpus
+from jspec.corpus.config import CorpusConfig
 from jspec.devices.kernels import platform_line, resolve_kernel
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
@@ -25,8 +27,6 @@ from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.features import delete_features
 from jspec.training.train import train
-from jspec.training.writing.build import build_corpus
-from jspec.training.writing.config import CorpusConfig
 from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
 
