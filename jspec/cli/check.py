@@ -6,7 +6,7 @@ import tyro
 
 from jspec.cli.parsing import parse
 from jspec.common.console import printable
-from jspec.heads.check import Server, check_head
+from jspec.deploy.check import Server, check_head
 
 
 @dataclass(frozen=True)

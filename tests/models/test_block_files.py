@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.heads.check import check_head
+from jspec.deploy.check import check_head
 from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import edit_json

@@ -12,9 +12,9 @@ from flax import nnx
 
 import jspec
 from jspec.cli import main
-from jspec.heads.check import check_head
+from jspec.deploy.check import check_head
 from jspec.heads.eagle import Eagle3, Eagle3Config
-from jspec.heads.formats.shared import TAPS_KEY
+from jspec.heads.formats.reading import TAPS_KEY
 from jspec.models import weights
 from jspec.models.rope import Rope
 from jspec.models.weights import Stored

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.heads.formats.shared import NORM_FLAGS
+from jspec.heads.formats.eagle3 import NORM_FLAGS
 from jspec.storage.identity import digest
 from tests.conftest import KEPT
 from tests.support.blocks import random_block_head, slow_block_logits, slow_correction

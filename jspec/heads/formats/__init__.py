@@ -1,13 +1,15 @@
-"""One file for each layout that heads are stored in.
+"""One file for each format that heads are stored in.
 
 Each has `recognises(config)` and `read(files)`. One that jspec exports to also has `READERS`, `obstacles(head,
 target)`, and `write(head, target)`, which gives a config and tensors.
 """
 
+from dataclasses import replace
 from types import ModuleType
 
 from jspec.heads.formats import dflash, mtp, native, safeailab, specforge, speculators, vllm
-from jspec.heads.formats.shared import HeadDescription, HeadFiles
+from jspec.heads.formats.reading import HeadDescription, HeadFiles
+from jspec.storage.migrations import heads
 
 # The first that recognises a config reads it.
 FORMATS: dict[str, ModuleType] = {
@@ -26,4 +28,6 @@ def format_of(files: HeadFiles) -> str:
 
 
 def describe_head(files: HeadFiles) -> HeadDescription:
-    return FORMATS[format_of(files)].read(files)
+    format = format_of(files)
+    found = FORMATS[format].read(files)
+    return replace(found, notes=found.notes | heads.notes_for(format, files.config))

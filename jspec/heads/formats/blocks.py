@@ -1,4 +1,4 @@
-"""What the layouts of block heads have in common: a Qwen3 config, and the same tensors."""
+"""What the formats of block heads have in common: a Qwen3 config, and the same tensors."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
 from jspec.heads.formats.keys import Keys
-from jspec.heads.formats.shared import FULL, SLIDING, Config, HeadDescription, HeadFiles, llama_config
+from jspec.heads.formats.reading import FULL, SLIDING, Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import llama_config
 from jspec.heads.head import Head
 
 # The tensors show whether there is a confidence head.
-BLOCK_KEYS = Keys(
+KEYS = Keys(
     "block_size mask_token_id sample_from_anchor markov_rank markov_head_type confidence_head_with_markov",
     "mask_token enable_confidence_head confidence_head_alpha *_anchors prefix_weight_base *loss* training_mode",
     dict.fromkeys(("input_embedding_scale", "output_multiplier", "attention_value_scale"), (1,))
@@ -21,7 +22,7 @@ MASK_EMBEDDING_FILE = "mask_embedding.pt"  # vLLM takes the mask token's embeddi
 _TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight")
 
 
-def read_block(
+def read(
     files: HeadFiles, own: Config, taps: list[int], shifted: bool, windows: list[int], causal: bool | None
 ) -> HeadDescription:
     """`own` holds the keys that only block heads have. `causal` is None where the config leaves it to each layer."""
@@ -52,7 +53,7 @@ def read_block(
     return HeadDescription("dspark" if rank else "dflash", options, replace(files.layer(), qk_norm=True), names)
 
 
-def block_obstacles(head: Head, taps: range) -> dict[str, Any]:
+def obstacles(head: Head, taps: range) -> dict[str, Any]:
     if not isinstance(head, BlockHead):
         return {"architecture, which is no block head": True}
     return {
@@ -63,9 +64,8 @@ def block_obstacles(head: Head, taps: range) -> dict[str, Any]:
 
 
 def qwen3_config(head: BlockHead) -> dict[str, Any]:
-    config = {
-        key: value for key, value in llama_config(head).items() if key not in ("draft_vocab_size", "architectures")
-    }
+    config = llama_config(head)
+    del config["draft_vocab_size"], config["architectures"]
     return {"layer_types": [FULL] * head.cache_layers, "use_sliding_window": False} | config
 
 

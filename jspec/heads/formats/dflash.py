@@ -1,27 +1,21 @@
-"""Block heads in z-lab's and SpecForge's layout, and in DeepSpec's, which differs only in where its keys are."""
+"""Block heads in z-lab's and SpecForge's format, and in DeepSpec's, which differs only in where its keys are."""
 
 from dataclasses import replace
 from typing import Any
 
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
-from jspec.heads.formats.blocks import (
-    BLOCK_KEYS,
-    block_obstacles,
-    dspark_keys,
-    has_dspark_parts,
-    qwen3_config,
-    read_block,
-)
+from jspec.heads.formats import blocks
 from jspec.heads.formats.keys import Keys
-from jspec.heads.formats.shared import SLIDING, TAPS_KEY, Config, Export, HeadDescription, HeadFiles, head_tensors
+from jspec.heads.formats.reading import SLIDING, TAPS_KEY, Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import Export, head_tensors
 from jspec.heads.head import Borrowed, Head
 from jspec.models.model import Model
 
 READERS = "z-lab's DFlash, SpecForge and SGLang"
 _IS_SHIFTED = {"DFlashDraftModel": False, "DSparkDraftModel": True, "Qwen3DSparkModel": True}
-# Each is in dflash_config, which wins, or at the top.
-_KEYS = BLOCK_KEYS | Keys(
+# Each may be at the top or in dflash_config, which takes precedence.
+_KEYS = blocks.KEYS | Keys(
     "target_layer_ids num_target_layers projector_type causal causal_head use_swa swa_window_size"
 )
 
@@ -33,16 +27,14 @@ def recognises(config: Config) -> bool:
 
 def read(files: HeadFiles) -> HeadDescription:
     config = files.config
-    own, name = (
-        {**config, **(config.get("dflash_config") or {})},
-        (config.get("architectures") or ["DFlashDraftModel"])[0],
-    )
+    own = {**config, **(config.get("dflash_config") or {})}
+    name = (config.get("architectures") or ["DFlashDraftModel"])[0]
     require(
         name in _IS_SHIFTED,
         f"{files.folder} is a {name}, a variant that jspec does not have. It reads {', '.join(_IS_SHIFTED)}.",
     )
     files.require_known(_KEYS | Keys(f"is_causal {TAPS_KEY}"), dflash_config=_KEYS)
-    taps = [layer + 1 for layer in own.get("target_layer_ids") or ()]  # These number a tap by the layer that writes it.
+    taps = [layer + 1 for layer in own.get("target_layer_ids") or ()]  # It counts outputs, and jspec inputs.
     for_vllm = config.get(TAPS_KEY) or taps
     require(taps in ([], for_vllm), f"{files.folder} has a {TAPS_KEY} that is not its target_layer_ids plus 1.")
     taps, layers = for_vllm, own.get("num_target_layers")
@@ -51,7 +43,7 @@ def read(files: HeadFiles) -> HeadDescription:
         f"{files.folder} taps the target's last layer, which some tools read before the final norm and some after.",
     )
     shifted = _first_set(own.get("sample_from_anchor"), _IS_SHIFTED[name] or own.get("projector_type") == "dspark")
-    return replace(read_block(files, own, taps, bool(shifted), *_attention(files, own)), target_layers=layers)
+    return replace(blocks.read(files, own, taps, bool(shifted), *_attention(files, own)), target_layers=layers)
 
 
 def _attention(files: HeadFiles, own: Config) -> tuple[list[int], bool | None]:
@@ -76,23 +68,24 @@ def _first_set(*values: Any) -> Any:
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
-    found = block_obstacles(head, range(1, len(target.layers)))
+    found = blocks.obstacles(head, range(1, len(target.layers)))
     if not isinstance(head, BlockHead):
         return found
     return found | {
         f"reduced vocabulary (train it with draft_vocab {target.vocab_size})": head.vocabulary is not None,
         "own output rows": not isinstance(head.lm_head.weight, Borrowed),
         "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
-        "Markov or confidence head with no shift": has_dspark_parts(head) and not head.config.shifted,
+        "Markov or confidence head with no shift": blocks.has_dspark_parts(head) and not head.config.shifted,
     }
 
 
 def write(head: Any, target: Model) -> Export:
     own = {"mask_token_id": head.config.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
-    config = qwen3_config(head) | {
+    config = blocks.qwen3_config(head) | {
         "architectures": ["DSparkDraftModel" if head.config.shifted else "DFlashDraftModel"],
         "num_target_layers": len(target.layers),
         "block_size": head.config.block_size,
-        "dflash_config": own | ({"projector_type": "dspark", **dspark_keys(head)} if head.config.shifted else {}),
+        "dflash_config": own
+        | ({"projector_type": "dspark", **blocks.dspark_keys(head)} if head.config.shifted else {}),
     }
     return config, head_tensors(head)

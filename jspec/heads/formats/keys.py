@@ -19,7 +19,7 @@ class Keys:
         return Keys(*names, {**self.harmless_at, **other.harmless_at})
 
     def unknown_in(self, section: Mapping[str, Any]) -> list[str]:
-        """A key that is null says nothing."""
+        """A key whose value is null counts as absent."""
         known = f"{self.obeyed} {self.harmless}".split()
         return [
             key

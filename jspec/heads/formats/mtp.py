@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jspec.heads.formats.shared import Config, Export, HeadDescription, HeadFiles, head_tensors
+from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import Export, head_tensors
 from jspec.heads.head import Head
 from jspec.heads.mtp import Mtp, MtpConfig, tensors_in_checkpoint
 from jspec.models.config import complete_config

@@ -1,19 +1,12 @@
-"""The layout of EAGLE's own code, for EAGLE-1/2 and EAGLE-3 heads."""
+"""The format of EAGLE's own code, for EAGLE-1/2 and EAGLE-3 heads."""
 
 from typing import Any
 
 from jspec.heads.eagle import Eagle1, Eagle3, default_taps
-from jspec.heads.formats import vllm
+from jspec.heads.formats import eagle3, vllm
 from jspec.heads.formats.keys import Keys
-from jspec.heads.formats.shared import (
-    Config,
-    Export,
-    HeadDescription,
-    HeadFiles,
-    eagle3_obstacles,
-    head_tensors,
-    llama_config,
-)
+from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Head
 from jspec.models.model import Model
 
@@ -50,7 +43,7 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
     return (
         found
         | {"several layers": head.cache_layers > 1}
-        | eagle3_obstacles(head, (), taps if head.taps == taps else ())
+        | eagle3.obstacles(head, (), taps if head.taps == taps else ())
     )
 
 

@@ -1,24 +1,11 @@
-"""SpecForge's layout, which SGLang loads."""
+"""SpecForge's format, which SGLang loads."""
 
-from dataclasses import replace
 from typing import Any
 
 from jspec.common.console import warn
-from jspec.heads.formats.shared import (
-    EAGLE3_KEYS,
-    EAGLE_CONFIG_KEYS,
-    TAPS_KEY,
-    Config,
-    Export,
-    HeadDescription,
-    HeadFiles,
-    card_of_export,
-    eagle3_obstacles,
-    head_tensors,
-    llama_config,
-    misread_if,
-    read_eagle3,
-)
+from jspec.heads.formats import eagle3
+from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Borrowed, Head
 from jspec.models.model import Model
 
@@ -31,18 +18,13 @@ def recognises(config: Config) -> bool:
 
 def read(files: HeadFiles) -> HeadDescription:
     config = files.config
-    files.require_known(EAGLE3_KEYS, eagle_config=EAGLE_CONFIG_KEYS)
-    found = read_eagle3(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
-    if config.get("norm_output") is False and card_of_export(files.folder):
-        # The first release exported a head with no final norm that way. No export since sets this key.
-        return replace(found, options=found.options | {"norm_logits": False})
+    files.require_known(eagle3.KEYS, eagle_config=eagle3.EAGLE_CONFIG_KEYS)
     if "norm_output" in config:
         warn(
             f"{files.folder} sets norm_output, which is read as SGLang and vLLM read it: whether the normalised state "
             "is fed back. If SpecForge 0.2 or older trained this head, it meant a norm before the logits."
         )
-    has_only_top_level_taps = config.get(TAPS_KEY) and not files.nested_taps
-    return misread_if("norm_output" in config or config.get("norm_before_residual") or has_only_top_level_taps, found)
+    return eagle3.read(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
@@ -52,7 +34,7 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
         "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
         "several layers": head.cache_layers > 1,
         "sliding window": any(head.windows),
-    } | eagle3_obstacles(head, ("fc_norm",), range(1, len(target.layers)) if len(head.taps) == 3 else ())
+    } | eagle3.obstacles(head, ("fc_norm",), range(1, len(target.layers)) if len(head.taps) == 3 else ())
 
 
 def write(head: Any, target: Model) -> Export:

@@ -1,4 +1,4 @@
-"""The layout of the speculators library, which vLLM loads."""
+"""The format of the speculators library, which vLLM loads."""
 
 import re
 from typing import Any
@@ -7,29 +7,10 @@ import numpy as np
 
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
-from jspec.heads.formats.blocks import (
-    BLOCK_KEYS,
-    block_obstacles,
-    dspark_keys,
-    has_dspark_parts,
-    qwen3_config,
-    read_block,
-)
+from jspec.heads.formats import blocks, eagle3
 from jspec.heads.formats.keys import Keys
-from jspec.heads.formats.shared import (
-    EAGLE3_KEYS,
-    NORM_FLAGS,
-    SLIDING,
-    TAPS_KEY,
-    Config,
-    Export,
-    HeadDescription,
-    HeadFiles,
-    eagle3_obstacles,
-    head_tensors,
-    llama_config,
-    read_eagle3,
-)
+from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
+from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Head
 from jspec.models.model import Model
 
@@ -37,7 +18,7 @@ READERS = "speculators and vLLM"
 _KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
 _BLOCK_TAPS_KEY = "aux_hidden_state_layer_ids"  # Numbered as jspec numbers taps.
 _KEYS = Keys("speculators_model_type speculators_config", "speculators_version target_vocab_size inference_type")
-_BLOCK_KEYS = BLOCK_KEYS | Keys(f"{_BLOCK_TAPS_KEY} sliding_window_non_causal")
+_BLOCK_KEYS = blocks.KEYS | Keys(f"{_BLOCK_TAPS_KEY} sliding_window_non_causal")
 
 
 def recognises(config: Config) -> bool:
@@ -47,26 +28,27 @@ def recognises(config: Config) -> bool:
 def read(files: HeadFiles) -> HeadDescription:
     kind = files.config["speculators_model_type"]
     require(kind in _KINDS, f"{files.folder} is a speculators model of type {kind!r}. jspec reads {', '.join(_KINDS)}.")
-    files.require_known(_KEYS | (EAGLE3_KEYS if kind == "eagle3" else _BLOCK_KEYS))
+    files.require_known(_KEYS | (eagle3.KEYS if kind == "eagle3" else _BLOCK_KEYS))
     if kind == "eagle3":
-        return read_eagle3(files, files.config.get(TAPS_KEY))
+        return eagle3.read(files, files.config.get(TAPS_KEY))
     defaults = {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True}
     own: Config = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
     require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
     causal = False if own.get("sliding_window_non_causal") else None
-    windows = [files.window * (layer == SLIDING) for layer in files.layer_types]
-    return read_block(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), windows, causal)
+    return blocks.read(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), files.windows, causal)
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
-    taps, is_dflash = range(len(target.layers) + 1), isinstance(head, BlockHead) and not has_dspark_parts(head)
+    taps, is_dflash = range(len(target.layers) + 1), isinstance(head, BlockHead) and not blocks.has_dspark_parts(head)
     return {
         "mix of sliding and full layers, which vLLM would all make causal": (
             is_dflash and any(head.windows) and not all(head.windows)
         ),
         "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
         "windows of several sizes": len({*head.windows} - {0}) > 1,
-    } | (block_obstacles(head, taps) if isinstance(head, BlockHead) else eagle3_obstacles(head, NORM_FLAGS, taps))
+    } | (
+        blocks.obstacles(head, taps) if isinstance(head, BlockHead) else eagle3.obstacles(head, eagle3.NORM_FLAGS, taps)
+    )
 
 
 def write(head: Any, target: Model) -> Export:
@@ -107,12 +89,12 @@ def _eagle3(head: Any) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
         layer["num_aux_hidden_states"] = len(head.taps)  # vLLM sizes fc by this.
     own = {"transformer_layer_config": layer, TAPS_KEY: list(head.taps)}
     tensors = {_numbered_layer(name): tensor for name, tensor in head_tensors(head).items()}
-    return "eagle3", own | {flag: getattr(head.config, flag) for flag in NORM_FLAGS}, tensors
+    return "eagle3", own | {flag: getattr(head.config, flag) for flag in eagle3.NORM_FLAGS}, tensors
 
 
 def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
     own = {
-        "transformer_layer_config": qwen3_config(head),
+        "transformer_layer_config": blocks.qwen3_config(head),
         _BLOCK_TAPS_KEY: list(head.taps),
         "block_size": head.config.block_size,
         "mask_token_id": head.config.mask_token,
@@ -121,7 +103,11 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
         "sliding_window_non_causal": not any(head.windows),
     }
     tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
-    return ("dspark", own | dspark_keys(head), tensors) if has_dspark_parts(head) else ("dflash", own, tensors)
+    return (
+        ("dspark", own | blocks.dspark_keys(head), tensors)
+        if blocks.has_dspark_parts(head)
+        else ("dflash", own, tensors)
+    )
 
 
 def _numbered_layer(name: str) -> str:

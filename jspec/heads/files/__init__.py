@@ -17,8 +17,8 @@ from jspec.core import plugins
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.formats import describe_head
 from jspec.heads.formats.blocks import MASK_EMBEDDING_FILE
-from jspec.heads.formats.native import FORMAT_VERSION
-from jspec.heads.formats.shared import HeadDescription, HeadFiles, head_tensors, llama_config, stored_variables
+from jspec.heads.formats.reading import HeadDescription, HeadFiles, card_of_export
+from jspec.heads.formats.writing import head_tensors, llama_config, stored_variables
 from jspec.heads.head import Borrowed, Fixed, Head, check_sizes
 from jspec.heads.shipped import is_shipped_name, located
 from jspec.models import hub
@@ -26,17 +26,10 @@ from jspec.models.expert_tensors import stacked
 from jspec.models.layers import Embedding, Wide
 from jspec.models.model import Model
 from jspec.models.quantisation import widened
-from jspec.models.weights import (
-    WEIGHTS_FILE,
-    Stored,
-    fill,
-    named_variables,
-    weight_files,
-    write_tensors,
-)
+from jspec.models.weights import WEIGHTS_FILE, Stored, fill, named_variables, weight_files, write_tensors
 from jspec.storage.files import PathLike, atomic, read_json, write_json
 from jspec.storage.identity import is_same
-from jspec.storage.migrations.training import FORMAT as TRAINING_FORMAT
+from jspec.storage.migrations import heads, training
 
 HEAD_FILES = ("*.json", "README.md", MASK_EMBEDDING_FILE)
 _TRAINING_FILE = "training.json"
@@ -46,7 +39,7 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     """Load a head in any known format.
 
     Args:
-        name: A folder or a Hugging Face name. "shipped" is the newest that ships, and "shipped@1" the first.
+        name: A folder or a Hugging Face name. "shipped" is the newest head that ships, and "shipped@N" is number N.
         target: The model that it drafts for.
         arch: For your own architecture, its class as `module:attr`. A checkpoint never chooses code to run.
 
@@ -55,23 +48,10 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
     """
     name = located(name, target)
     folder, revision = hub.fetch(name, HEAD_FILES)
-    unfinished = (folder / _TRAINING_FILE).exists() and not (folder / "config.json").exists()
-    require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
-    config, stored = read_json(folder / "config.json"), hub.fetch_tensors(name, folder, revision)
-    stored = widened(stored, config, name)
+    config = _read_config(folder)
+    stored = widened(hub.fetch_tensors(name, folder, revision), config, name)
     files = HeadFiles(folder, config, {key: tensor.shape for key, tensor in stored.items()}, len(target.layers))
-    found = describe_head(files)
-    sizes = files.target_sizes(target.vocab_size)
-    require(
-        sizes[0] == target.hidden_size or not any("model.layers.0." in key for key in stored),
-        f"{name} is a language model of another size, and not a head for this target. Use the drafter 'model'.",
-    )
-    check_sizes(sizes, target, f"The head {name}")
-    require(
-        arch or found.arch in ARCHITECTURES,
-        f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
-        "names, so give it yourself: --drafter.arch FILE.py:CLASS, or arch= in Python.",
-    )
+    found = describe_for(target, files, name, arch)
     tensors = stacked({ours: stored[theirs] for theirs, ours in found.own_names.items()}, name)
     vocabulary = _read_vocabulary(tensors, target.vocab_size, f"The head {name}")
 
@@ -81,28 +61,51 @@ def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head
             del tensors[key]
         return key in tensors
 
-    head = empty_head(replace(found, arch=arch or found.arch), target, vocabulary, name, is_its_own)
+    head = empty_head(found, target, vocabulary, name, is_its_own)
     fill(stored_variables(head), tensors, target.dtype, name)
     return head
 
 
-def predicted_tokens_of(name: PathLike) -> int | None:
-    """The limit of a stored block head, without reading its weights. None for any other head."""
-    if is_shipped_name(name):
-        return None
+def open_head(name: PathLike, target_layers: int | None = None) -> HeadFiles:
+    """A stored head's config and the shapes of its tensors. No weights are read."""
     folder, revision = hub.fetch(name, HEAD_FILES)
-    if not (folder / "config.json").exists():
+    return HeadFiles(folder, _read_config(folder), hub.tensor_shapes(name, folder, revision), target_layers)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    unfinished = (folder / _TRAINING_FILE).exists() and not (folder / "config.json").exists()
+    require(not unfinished, f"The training in {folder} has not finished. Run its command again to finish it.")
+    return heads.read_config(folder, is_export=bool(card_of_export(folder)))
+
+
+def predicted_tokens_of(name: PathLike) -> int | None:
+    """How many tokens a stored block head drafts. None for any other head, and for one that is not yet trained."""
+    if is_shipped_name(name) or not (hub.fetch(name, HEAD_FILES)[0] / "config.json").exists():
         return None
-    found = describe_head(
-        HeadFiles(folder, read_json(folder / "config.json"), hub.tensor_shapes(name, folder, revision))
-    )
+    found = describe_head(open_head(name))
     return found.options["block_size"] - (not found.options["shifted"]) if found.arch in ("dflash", "dspark") else None
+
+
+def describe_for(target: Model, files: HeadFiles, name: PathLike, arch: str | None = None) -> HeadDescription:
+    """The head in `files`, which must have the sizes of `target`."""
+    found, sizes = describe_head(files), files.target_sizes(target.vocab_size)
+    require(
+        sizes[0] == target.hidden_size or not any("model.layers.0." in key for key in files.shapes),
+        f"{name} is a language model of another size, and not a head for this target. Use the drafter 'model'.",
+    )
+    check_sizes(sizes, target, f"The head {name}")
+    require(
+        arch or found.arch in ARCHITECTURES,
+        f"The head {name} was trained with the architecture {found.arch!r}. jspec runs no code that a checkpoint "
+        "names, so give it yourself: --drafter.arch FILE.py:CLASS, or arch= in Python.",
+    )
+    return replace(found, arch=arch or found.arch)
 
 
 def empty_head(
     found: HeadDescription, target: Model, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
 ) -> Head:
-    """The head that `found` describes, with a place for each tensor. `is_its_own` settles which tables it stores."""
+    """The head that `found` describes, with random weights. `is_its_own` says which tables it does not borrow."""
     target.check_provenance(found.notes.get("target"), f"The head {name}")
     require(
         found.target_layers in (None, len(target.layers)),
@@ -142,8 +145,8 @@ def _require_replaceable(folder: Path, head: Head) -> None:
         stored or not others,
         f"{folder} holds {' and '.join(others[:2])}, which save_head did not write. Use another folder.",
     )
-    if (folder / _TRAINING_FILE).exists():  # Its command would take this head for its own result.
-        runs = read_json(folder / _TRAINING_FILE, TRAINING_FORMAT).get("settings"), (stored or {}).get("training")
+    if (folder / _TRAINING_FILE).exists():  # Run again, that training would take this head for its result.
+        runs = read_json(folder / _TRAINING_FILE, training.FORMAT).get("settings"), (stored or {}).get("training")
         require(
             "training" in head.notes and any(is_same(run, head.notes["training"]) for run in runs),
             f"{folder} holds the training of another head. Use another folder.",
@@ -156,7 +159,7 @@ def write_head(head: Head, folder: Path, compact: bool = False) -> None:
     config: Any = getattr(head, "config", None)
     options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
     notes = {key: value for key, value in head.notes.items() if key not in ("trained", "corrections")}
-    if "target" in notes:  # That says more.
+    if "target" in notes:  # It holds all that built_for does.
         notes.pop("built_for", None)
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}
     tensors = head_tensors(head, output_rows=not compact)
@@ -167,7 +170,7 @@ def write_head(head: Head, folder: Path, compact: bool = False) -> None:
         }
     # The config is written first and put in place last, so a full disk cannot leave it beside another head's weights.
     with atomic(folder / "config.json") as config_file:
-        write_json(config_file, llama_config(head) | {"jspec": {"format_version": FORMAT_VERSION, **notes}})
+        write_json(config_file, llama_config(head) | {"jspec": heads.FORMAT.header(**notes)})
         write_tensors(folder / WEIGHTS_FILE, tensors)
 
 

@@ -1,0 +1,1 @@
+"""From a trained head to the tools and engines that serve it."""

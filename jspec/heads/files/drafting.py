@@ -1,0 +1,103 @@
+"""From a head's name to the drafter that runs it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jspec.common.console import warn
+from jspec.common.errors import JspecError, require
+from jspec.core.protocols import Drafter
+from jspec.heads.files import load_head
+from jspec.heads.head import Fixed, Head
+from jspec.heads.mtp import MtpConfig, load_own_mtp
+from jspec.heads.shipped import head_for
+from jspec.models.model import Model
+from jspec.models.mtp_layout import Convention
+
+# The names of the drafters that run a head, each with the architecture that the audit builds for it.
+HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3", "dflash": "dflash", "dspark": "dspark", "mtp": "mtp"}
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    draft: str | None = None
+    """The head: a folder or a Hugging Face name. The default is the one that ships for the target."""
+    arch: str | None = None
+    """The architecture of a user's own head, as module:attr."""
+    min_confidence: float | None = None
+    """Draft no further level once every new path is less likely than this."""
+    confidence_threshold: float | None = None
+    """For DSpark: give a node no children if the confidence head rates them below this."""
+    draft_vocab: int | None = None
+    """Draft only this many of the head's tokens, which makes each level cheaper. The lowest ids stay, since tokenizers
+    give those to common tokens."""
+
+    def __post_init__(self) -> None:
+        require(self.draft_vocab is None or self.draft_vocab >= 1, "draft_vocab must be at least 1.")
+
+
+def drafter_of(head: Head, config: HeadConfig) -> Drafter:
+    if config.draft_vocab is not None and config.draft_vocab < len(ids := head.token_ids()):
+        # As in FR-Spec (Zhao et al., 2025, arXiv:2502.14856).
+        columns = np.argsort(ids)[: config.draft_vocab]
+        head.narrow(jnp.asarray(columns))
+        head.vocabulary = nnx.data(Fixed(ids[columns]))
+    given = {
+        name: value
+        for name in ("min_confidence", "confidence_threshold")
+        if (value := getattr(config, name)) is not None
+    }
+    for name in given.keys() - inspect.signature(head.drafter).parameters.keys():
+        raise JspecError(f"The head {type(head).__name__} has no {name}. Leave it out.")
+    return head.drafter(**given)
+
+
+@dataclass(frozen=True)
+class HeadLoader:
+    """Builds the drafter of a stored head. Under any name but "head", the head must be of that kind."""
+
+    name: str
+
+    def load(self, config: HeadConfig, target: Model) -> Drafter:
+        may_ship = self.name in ("head", "eagle")
+        draft = head_for(target) if config.draft is None and may_ship else config.draft
+        if draft is None:
+            kind = "head" if may_ship else f"{self.name} head"
+            raise JspecError(
+                f"No {kind} ships for {target.origin.name}. Name one with --draft, or train one: jspec train."
+            )
+        head = load_head(draft, target, arch=config.arch)
+        require(
+            "head" in (self.name, head.drafter_name) or self.name == head.drafter_name,
+            f"{draft} is a head for the drafter {head.drafter_name!r}, not {self.name!r}. Leave --drafter out.",
+        )
+        return drafter_of(head, config)
+
+
+@dataclass(frozen=True)
+class MtpDrafterConfig(HeadConfig):
+    draft: str | None = None
+    """A fine-tuned copy: a folder or a Hugging Face name. The default, or 'own', is the target's own MTP layer."""
+    convention: Convention | None = None
+    """The server to follow where they differ. For MiMo, vllm reads the target's state before its final norm. For
+    GLM-4.5, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained with."""
+
+
+def load_mtp_drafter(config: MtpDrafterConfig, target: Model) -> Drafter:
+    asked = MtpConfig(config.convention or MtpConfig.convention)
+    if config.convention and not (target.mtp and target.mtp.servers_differ):
+        warn(f"convention has no effect, since the servers do not differ about {target.origin.name}.")
+    if config.draft in (None, "own"):
+        require(config.arch is None, "arch is for a head of your own, which --draft names.")
+        return drafter_of(load_own_mtp(asked, target), config)
+    drafter: Any = HeadLoader("mtp").load(config, target)
+    stored = drafter.head.config.convention
+    require(
+        config.convention in (None, stored),
+        f"{config.draft} follows the convention {stored!r}. To change that, set mtp_convention in an export's config.",
+    )
+    return drafter
