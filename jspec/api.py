@@ -19,6 +19,7 @@ from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.decode import Decoder, Round, State, prefill, start, step
+from jspec.deploy.export import export_head
 from jspec.drafters.block import BlockDrafter
 from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.growth import Beam
@@ -38,7 +39,6 @@ from jspec.evaluation.audit import AuditReport, audit
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
 from jspec.evaluation.results import Results
-from jspec.heads.export import export_head
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Anchors, Head
 from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
