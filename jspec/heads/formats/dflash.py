@@ -81,11 +81,12 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
 
 def write(head: Any, target: Model) -> Export:
     own = {"mask_token_id": head.config.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
+    if head.config.shifted:
+        own |= {"projector_type": "dspark", **blocks.dspark_keys(head)}
     config = blocks.qwen3_config(head) | {
         "architectures": ["DSparkDraftModel" if head.config.shifted else "DFlashDraftModel"],
         "num_target_layers": len(target.layers),
         "block_size": head.config.block_size,
-        "dflash_config": own
-        | ({"projector_type": "dspark", **blocks.dspark_keys(head)} if head.config.shifted else {}),
+        "dflash_config": own,
     }
     return config, head_tensors(head)

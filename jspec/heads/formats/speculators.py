@@ -39,16 +39,16 @@ def read(files: HeadFiles) -> HeadDescription:
 
 
 def obstacles(head: Head, target: Model) -> dict[str, Any]:
-    taps, is_dflash = range(len(target.layers) + 1), isinstance(head, BlockHead) and not blocks.has_dspark_parts(head)
-    return {
-        "mix of sliding and full layers, which vLLM would all make causal": (
-            is_dflash and any(head.windows) and not all(head.windows)
-        ),
+    taps = range(len(target.layers) + 1)
+    found = {
         "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
         "windows of several sizes": len({*head.windows} - {0}) > 1,
-    } | (
-        blocks.obstacles(head, taps) if isinstance(head, BlockHead) else eagle3.obstacles(head, eagle3.NORM_FLAGS, taps)
-    )
+    }
+    if not isinstance(head, BlockHead):
+        return found | eagle3.obstacles(head, eagle3.NORM_FLAGS, taps)
+    is_mixed = any(head.windows) and not all(head.windows) and not blocks.has_dspark_parts(head)
+    found["mix of sliding and full layers, which vLLM would all make causal"] = is_mixed
+    return found | blocks.obstacles(head, taps)
 
 
 def write(head: Any, target: Model) -> Export:
@@ -103,11 +103,9 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
         "sliding_window_non_causal": not any(head.windows),
     }
     tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
-    return (
-        ("dspark", own | blocks.dspark_keys(head), tensors)
-        if blocks.has_dspark_parts(head)
-        else ("dflash", own, tensors)
-    )
+    if blocks.has_dspark_parts(head):
+        return "dspark", own | blocks.dspark_keys(head), tensors
+    return "dflash", own, tensors
 
 
 def _numbered_layer(name: str) -> str:

@@ -21,7 +21,7 @@ def _shipped() -> list[tuple[Path, dict[str, str]]]:
 
 
 def heads_for(target: Model | str) -> dict[str, Path]:
-    """Each head's name, such as shipped@1, and its folder, newest first.
+    """Each head's name, which is shipped@N, and its folder, newest first.
 
     A target is known by its Hugging Face name at any revision or, if it was loaded from a folder, by its weights.
     """
@@ -38,8 +38,8 @@ def head_for(target: Model | str) -> Path | None:
 
 
 def is_shipped_name(name: object) -> bool:
-    """A folder of the user's that has such a name comes first."""
-    return isinstance(name, str) and bool(re.fullmatch(r"shipped(@\d+)?", name)) and not Path(name).exists()
+    """A folder that has such a name is given as ./NAME."""
+    return isinstance(name, str) and bool(re.fullmatch(r"shipped(@\d+)?", name))
 
 
 def located(name: PathLike, target: Model | str) -> PathLike:
