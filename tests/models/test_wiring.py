@@ -6,7 +6,7 @@ from flax import nnx
 import jspec
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
-from jspec.heads.check import check_head
+from jspec.deploy.check import check_head
 from jspec.heads.eagle import Eagle3, Eagle3Config
 from jspec.models.families.llama import Llama
 from jspec.training.features import compute_features
