@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jspec.common.errors import JspecError, require
-from jspec.data.layouts import prompt_from
 from jspec.data.prompt import Prompt
+from jspec.data.prompts import as_prompt
 from jspec.models.origin import Origin
 from jspec.models.tokenizer import Message
 
@@ -17,9 +17,8 @@ _FORMS = "A prompt is a string, a list of {role, content} messages, a list of to
 
 def encode(origin: Origin, prompt: PromptLike, replies: Sequence[str | Message] = ()) -> list[int]:
     """Of a `Prompt`, or a row of a file, this is the turn that follows `replies`."""
-    if isinstance(prompt, Mapping):
-        prompt = prompt_from(prompt, 0)
-    if isinstance(prompt, Prompt):
+    if isinstance(prompt, Prompt | Mapping):
+        prompt = as_prompt(prompt)
         if prompt.prompt_ids and not replies:
             return encode(origin, prompt.prompt_ids)
         tokenizer = origin.require_tokenizer("text")

@@ -1,18 +1,14 @@
 """The usual evaluation sets, by name. Their terms differ, so each is fetched from its home, at a pinned revision."""
 
-import hashlib
-import http.client
-import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jspec.common.console import say
-from jspec.common.errors import JspecError, require
+from jspec.common.errors import JspecError
 from jspec.data.readers import Row
 from jspec.data.sources import rows_of
-from jspec.storage.files import atomic, cache_home
+from jspec.storage.files import cache_home
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SPEC_BENCH_URL = (
@@ -68,7 +64,7 @@ SET_NAMES = ("builtin", "spec-bench", *HUB_SETS)
 
 
 def is_set_name(source: Any) -> bool:
-    """A name always wins, or a run's own `--out gsm8k` would become its prompts. `./gsm8k` is a file or folder."""
+    """A name wins over a file or folder, which is written `./gsm8k`. Else `--out gsm8k` would become the prompts."""
     return isinstance(source, str) and source in SET_NAMES
 
 
@@ -83,25 +79,12 @@ def rows_of_set(name: str) -> Iterator[Row]:
 
 def spec_bench() -> Path:
     """Spec-Bench's prompts (Xia et al., 2024). Their terms are mixed, so they are fetched, not shipped."""
+    import pooch
+
     path = cache_home() / "spec_bench.jsonl"
-    content = path.read_bytes() if path.exists() else _download(path)
-    require(
-        hashlib.sha256(content).hexdigest() == SPEC_BENCH_SHA256,
-        f"{path if path.exists() else SPEC_BENCH_URL} is not the pinned Spec-Bench file, whose SHA-256 is "
-        f"{SPEC_BENCH_SHA256}. Put a good copy at {path}.",
-    )
-    if not path.exists():
-        with atomic(path) as temporary:
-            temporary.write_bytes(content)
-    return path
-
-
-def _download(path: Path) -> bytes:
-    say(f"Downloading {SPEC_BENCH_URL}")
     try:
-        with urllib.request.urlopen(SPEC_BENCH_URL, timeout=30) as response:
-            return response.read()
-    except (OSError, http.client.HTTPException) as error:
+        return Path(pooch.retrieve(SPEC_BENCH_URL, SPEC_BENCH_SHA256, path.name, path.parent))
+    except (OSError, ValueError) as error:
         raise JspecError(
             f"Cannot download Spec-Bench ({error}). On a machine with a connection, fetch {SPEC_BENCH_URL}. "
             f"Then save it as {path}, or give its path as the prompts."

@@ -77,23 +77,34 @@ def read_prompts(
     require(
         not (column and is_set_name(source)), "A set that is given by name has its own columns, so it takes no column."
     )
+    from_file = isinstance(source, str | os.PathLike)
     found = rows_of_set(str(source)) if is_set_name(source) else rows_of(source, column)
     for index, (place, row) in enumerate(itertools.islice(found, rows)):
         try:
-            keep(_checked(_as_prompt(row, index, column, from_file=isinstance(source, str | os.PathLike))), place)
+            keep(as_prompt(row, index, column, from_file), place)
             kept += 1
         except BadRow as fault:
             tally.reject(fault, place, bad_rows)
-    nothing = f"{source} holds no prompts." if isinstance(source, str | os.PathLike) else "There are no prompts."
+    nothing = f"{source} holds no prompts." if from_file else "There are no prompts."
     require(kept, "\n".join([nothing, *tally.lines()]))
     return tally
 
 
-def _as_prompt(row: Any, index: int, column: str | None, from_file: bool) -> Prompt:
+def as_prompt(row: Any, index: int = 0, column: str | None = None, from_file: bool = False) -> Prompt:
+    """`index` is the id of a row that has none. It raises `BadRow` for one that is unfit or passes a limit."""
     if isinstance(row, BadRow):
         raise row
     if is_too_deep(vars(row) if isinstance(row, Prompt) else dict(row) if isinstance(row, Mapping) else row):
         raise TooDeep
+    prompt = _converted(row, index, column, from_file)
+    extras = [str(part) for part in (prompt.template_options, prompt.system) if part]
+    texts = map(str, prompt.transcript) if prompt.transcript else (*prompt.turns, *prompt.replies)
+    if is_too_long([*extras, *texts]):
+        raise BadRow(f"this row {TOO_LONG}", "shorten or split it")
+    return prompt
+
+
+def _converted(row: Any, index: int, column: str | None, from_file: bool) -> Prompt:
     if isinstance(row, Prompt):
         return row
     if from_file or isinstance(row, Mapping):
@@ -106,14 +117,6 @@ def _as_prompt(row: Any, index: int, column: str | None, from_file: bool) -> Pro
         return Prompt(index, prompt_ids=tuple(map(operator.index, row)))
     except TypeError:
         raise BadRow("this is not text, token ids, messages or a row with columns", f"{row!r:.40}") from None
-
-
-def _checked(prompt: Prompt) -> Prompt:
-    extras = [str(part) for part in (prompt.template_options, prompt.system) if part]
-    texts = map(str, prompt.transcript) if prompt.transcript else (*prompt.turns, *prompt.replies)
-    if is_too_long([*extras, *texts]):
-        raise BadRow(f"this row {TOO_LONG}", "shorten or split it")
-    return prompt
 
 
 def _group(prompt: Prompt) -> str | None:
@@ -139,12 +142,12 @@ def _in_turn(prompts: list[Prompt], indices: Iterable[int]) -> list[int]:
 
 
 def spread_over_categories(prompts: list[Prompt], count: int) -> list[Prompt]:
-    """The prompts that `limit` chose in runs whose results have format 1, which a repeat must choose again."""
+    """The first prompt of each category, then the second, and so on, whatever their proportions."""
     return [prompts[index] for index in sorted(_in_turn(prompts, range(len(prompts)))[:count])]
 
 
 def _in_proportion(prompts: list[Prompt], count: int) -> list[Prompt]:
-    """Seats go to groups by Sainte-Laguë's rule, so a larger subset holds every smaller one."""
+    """Groups share the `count` by Sainte-Laguë's rule, under which a larger subset holds every smaller one."""
     require(count >= 1, f"subset, or limit, must be at least 1, not {count}.")
     groups = defaultdict(list)
     for index, prompt in enumerate(prompts):

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,9 +21,11 @@ from jspec.models.text_limits import is_too_deep
 
 MAX_ROW_SIZE = 16_000_000  # Characters in a text file, and bytes in a table.
 JSON, SHEETS, TABLES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+KINDS = (*JSON, *SHEETS, *TABLES, ".txt")
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 _WINDOW, _TITLE_LINES, _BATCH_ROWS = 1 << 20, 50, 128
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 Row = tuple[str, Any]
 
@@ -35,23 +37,18 @@ def kind_of(path: Path) -> str:
 
 def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
     kind = kind_of(path)
-    require(
-        kind not in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".bz2", ".xz"),
-        f"{path}: {kind} files are not read. Unpack it, or save it as CSV, JSON Lines or Parquet.",
-    )
+    require(kind in KINDS, f"The suffix of {path} must say its format. Save it as one of {', '.join(KINDS)}.")
     with _refusing_damage(path):
         if kind in TABLES:
             yield from table_rows(_batches(path))
             return
         with _open_text(path) as file:
-            start = file.read(4096)
-        with _open_text(path) as file:
             if kind in SHEETS:
                 yield from _sheet_rows(file, path, column)
-            elif kind in JSON or re.match(r'\s*(\{\s*"|\[\s*[{"\]])', start):
-                yield from _json_rows(file, path)
+            elif kind in JSON and not _has_a_row_a_line(path):
+                yield from _json_values(file, path)
             else:
-                yield from _text_rows(file, path)
+                yield from _line_rows(file, path, _json_line if kind in JSON else str)
 
 
 def check_whole(path: Path) -> None:
@@ -76,10 +73,10 @@ def _batches(path: Path) -> Iterable[pa.RecordBatch]:
         file = pa.parquet.ParquetFile(path, buffer_size=_WINDOW, pre_buffer=False, page_checksum_verification=True)
         return file.iter_batches(_BATCH_ROWS, use_threads=False)
     source = pa.OSFile(str(path))
-    if source.read_at(6, 0) == b"ARROW1":
+    if source.read_at(6, 0) == b"ARROW1":  # Arrow's files and the streams that `datasets` writes share one suffix.
         file = pa.ipc.open_file(source)
         return map(file.get_batch, range(file.num_record_batches))
-    if source.read_at(8, max(0, source.size() - 8)) != b"\xff" * 4 + bytes(4):  # `datasets` writes such streams.
+    if source.read_at(8, max(0, source.size() - 8)) != b"\xff" * 4 + bytes(4):
         raise pa.ArrowInvalid("it does not end as an Arrow stream does")
     source.seek(0)
     return pa.ipc.open_stream(source)
@@ -112,12 +109,11 @@ def _too_large() -> BadRow:
     return BadRow(f"this row is larger than {MAX_ROW_SIZE // 10**6} MB")
 
 
-def _checked(row: Any, text: str) -> Any:
-    """`row`, unless the `text` that it was read from is unfit."""
+def _fault_in(text: str) -> BadRow | None:
     if len(text) > MAX_ROW_SIZE:
         return _too_large()
     undecoded = not text.isascii() and _UNDECODED.search(text)
-    return BadRow("this is not UTF-8 or UTF-16 text", "save the file as UTF-8") if undecoded else row
+    return BadRow("this is not UTF-8 or UTF-16 text", "save the file as UTF-8") if undecoded else None
 
 
 def _open_text(path: Path) -> TextIO:
@@ -136,10 +132,10 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
             line = file.readline(_WINDOW)
 
 
-def _text_rows(file: TextIO, path: Path) -> Iterator[Row]:
+def _line_rows(file: TextIO, path: Path, parse: Callable[[str], Any]) -> Iterator[Row]:
     for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
-            yield f"line {number}", _checked(line.strip(), line)
+            yield f"line {number}", _fault_in(line) or parse(line.strip())
 
 
 def _sheet_rows(file: TextIO, path: Path, column: str | None) -> Iterator[Row]:
@@ -160,7 +156,7 @@ def _sheet_rows(file: TextIO, path: Path, column: str | None) -> Iterator[Row]:
             yield place, BadRow("this row has more cells than the header", f"quote text that holds {delimiter!r}")
         elif any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != header:
             row = {name: _cell(name, cell) for name, cell in zip(header, cells, strict=False) if name and cell.strip()}
-            yield place, _checked(row, "".join(cells))
+            yield place, _fault_in("".join(cells)) or row
 
 
 def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[int, str, list[str]]:
@@ -199,42 +195,44 @@ def _cell(name: str, text: str) -> Any:
     return text
 
 
-def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    """The values of an array, or values one after another, through a window that moves along the file."""
-    decode, text, line = json.JSONDecoder().raw_decode, file.read(_WINDOW), 1
-    array = re.match(r"\s*\[", text)
-    gap = re.compile(r"[\s,]*" if array else r"[\s\ufeff\x1a]*")
-    at, number = array.end() if array else 0, 1
-    while True:
-        end = gap.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, end), end
-        if at == len(text):
-            if not (text := file.read(_WINDOW)):
-                require(not array, f"{path} is not a whole JSON array: it is not closed, and may be cut off.")
-                return
-            at = 0
-            continue
-        if array and text[at] == "]":
-            rest = text[at + 1 :] + file.read(_WINDOW)
-            require(not rest.strip().strip("\x1a"), f"{path}: there is more text after the JSON array.")
-            return
-        place = f"row {number}" if array else f"line {line}"
+def _has_a_row_a_line(path: Path) -> bool:
+    """Tools write JSON Lines, arrays and indented objects under any of JSON's suffixes."""
+    with _open_text(path) as file:
+        return not re.match(r"\s*(\[|\{\s*\n)", file.read(_WINDOW))
+
+
+def _json_line(line: str) -> Any:
+    try:
+        return json.loads(line.removeprefix("\ufeff"))  # Joining two files leaves the second one's byte order mark.
+    except (ValueError, RecursionError) as error:
+        return _json_fault(error)
+
+
+def _json_fault(error: Exception) -> BadRow:
+    cause = getattr(error, "msg", "it has too long a number").removesuffix(" at")
+    return TooDeep() if isinstance(error, RecursionError) else BadRow("this row is not valid JSON", cause)
+
+
+def _json_values(file: TextIO, path: Path) -> Iterator[Row]:
+    """The items of an array, or indented objects one after another.
+
+    ijson does not serve: it refuses NaN, which Python writes, and silently turns half a surrogate pair into "?".
+    """
+    decode, text = json.JSONDecoder().raw_decode, file.read(_WINDOW).lstrip()
+    closing, at = ("]", 1) if text.startswith("[") else ("", 0)
+    for number in itertools.count(1):
+        while len(text) - at <= MAX_ROW_SIZE + _WINDOW and (
+            more := file.read(MAX_ROW_SIZE)
+        ):  # The next row must be whole.
+            text, at = text[at:] + more, 0
+        start = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+        if text[start : start + 1] in ("", "]", "\x1a"):
+            break
         try:
-            row, end = decode(text, at)
-            yield place, _checked(row, text[at:end])
+            row, at = decode(text, start)
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it has too long a number")
-            ran_out = cause.startswith("Unterminated") or getattr(error, "pos", -10) > len(text) - 10
-            too_large = ran_out and len(text) - at > MAX_ROW_SIZE
-            if ran_out and not too_large and (more := file.read(max(_WINDOW, len(text) - at))):
-                text, at = text[at:] + more, 0
-                continue
-            fault = _too_large() if too_large else BadRow("this row is not valid JSON", cause.removesuffix(" at"))
-            fault = TooDeep() if isinstance(error, RecursionError) else fault
-            require(not array, f"{path}, {place}: {fault}. The rest of the array cannot be read.")
-            yield place, fault
-            # The next row begins a line. The lines inside a row that is spread over several are indented.
-            while not (found := re.compile(r'\n[{"]').search(text, at)) and (more := file.read(_WINDOW)):
-                line, text, at = line + text.count("\n", at, -1), text[-1] + more, 0
-            end = found.start() if found else len(text)
-        line, at, number = line + text.count("\n", at, end), end, number + 1
+            fault = f"{_json_fault(error)}, or {_too_large()}" if file.read(1) else _json_fault(error)
+            raise JspecError(f"{path}, row {number}: {fault}. The rest of the file cannot be read.") from None
+        yield f"row {number}", _fault_in(text[start:at]) or row
+    rest = text[start:].replace("\x1a", "").strip()
+    require(rest == closing, f"{path} is not a whole JSON array: it is cut off, or more text follows it.")

@@ -14,11 +14,10 @@ import pyarrow as pa
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.data.readers import JSON, SHEETS, TABLES, Row, check_whole, kind_of, read_rows, table_row, table_rows
+from jspec.data.readers import KINDS, Row, check_whole, kind_of, read_rows, table_row, table_rows
 from jspec.models.hub import cause_of
 from jspec.storage.files import PathLike
 
-_KINDS = (*JSON, *SHEETS, *TABLES, ".txt")
 _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|notice)(\.\w+)?|.*\.(md|py|ya?ml)", re.IGNORECASE
 )
@@ -40,7 +39,7 @@ def rows_of(source: PathLike | Iterable[Any], column: str | None = None) -> Iter
         if all(isinstance(item, os.PathLike) for item in source):
             return _rows_of_files([file for item in source for file in files_of(item)], column)
         first = source[0]
-        if isinstance(first, str) and first.lower().endswith((*_KINDS, ".gz", ".zst")) and os.path.isfile(first):
+        if isinstance(first, str) and first.lower().endswith((*KINDS, ".gz", ".zst")) and os.path.isfile(first):
             warn(f"Strings in a list are prompts, but {first!r} is also a file. To read files, give Path objects.")
     from_table = hasattr(source, "features")  # A `datasets.Dataset`.
     rows = (table_row(_plain(row)) if from_table else _plain(row) for row in source)
@@ -51,14 +50,13 @@ def _plain(row: Any) -> Any:
     """Lists in place of the tuples and arrays that rows made in Python may hold."""
     if not isinstance(row, Mapping):
         return row
-    return {
-        key: list(value)
-        if isinstance(value, tuple)
-        else value.tolist()
-        if isinstance(value, np.ndarray | np.generic)
-        else value
-        for key, value in row.items()
-    }
+    return {key: _as_list(value) for key, value in row.items()}
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _rows_of_files(files: list[Path], column: str | None) -> Iterator[Row]:
@@ -79,7 +77,7 @@ def files_of(source: PathLike) -> list[Path]:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number)
     files = [file for match in matches for file in ([match] if match.is_file() else _shards_in(match))]
     files = _data_among(files)
-    require(files, f"There is no prompt file {source}. Give a file, a folder, a pattern, or a set's name.")
+    require(files, f"There is no prompt file {source}. Give a file, a folder, a pattern, a set's name, or a list.")
     return list(dict.fromkeys(files))
 
 
@@ -90,16 +88,16 @@ def _by_number(path: Path) -> list[Any]:
 
 def _data_among(files: list[Path]) -> list[Path]:
     candidates = [file for file in files if not _NOT_DATA.fullmatch(file.name)]
-    if others := [file.name for file in candidates if kind_of(file) not in _KINDS]:
+    if others := [file.name for file in candidates if kind_of(file) not in KINDS]:
         warn(f"{len(others)} files are not read, since their kinds are unknown: {', '.join(others[:5])}.", once=True)
-    return [file for file in candidates if kind_of(file) in _KINDS]
+    return [file for file in candidates if kind_of(file) in KINDS]
 
 
 def _shards_in(folder: Path) -> list[Path]:
     require(not (folder / "corpus.json").exists(), f"{folder} is a corpus, not prompts. Give it to `jspec train`.")
     inside = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     found = _data_among([file for file in inside if not any(part[0] in "._" for part in file.parts)])
-    require(found, f"{folder} holds no data files ({', '.join(_KINDS)}).")
+    require(found, f"{folder} holds no data files ({', '.join(KINDS)}).")
     splits = sorted({split for file in found for split in _SPLIT.findall(file.as_posix().lower())[:1]})
     if len(splits) > 1:
         raise JspecError(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jspec
-from jspec.engine.prompting import encode
+from jspec.data.encoding import encode
 from jspec.models.text_limits import MAX_DEPTH
 
 USER = {"role": "user", "content": "hi"}
@@ -34,7 +34,7 @@ def test_a_prompt_that_is_too_long(text, target, tmp_path):
         with pytest.raises(jspec.JspecError, match="row 1: this row has more than 8 MB"):
             jspec.build_corpus(target, None, [row], jspec.CorpusConfig(keep_replies=True))
     with pytest.raises(jspec.JspecError, match="The prompt has more than 8 MB"):
-        encode(target, text)
+        encode(target.origin, text)
 
 
 def test_the_limits_lie_above_what_users_bring():
@@ -54,9 +54,9 @@ def test_a_row_that_is_nested_too_deeply(depth, target, tmp_path):
         with pytest.raises(jspec.JspecError, match=r"(line|row) \d: this row has lists or objects nested more than"):
             jspec.build_corpus(target, None, source)
         assert len(jspec.load_prompts(source, bad_rows="skip")) == 1
-    for prompt, options in (("hi", {"tools": tools}), ([USER | {"extra": tools}], None)):
+    for prompt in ({"prompt": "hi", "tools": tools}, rows[-1], [USER | {"extra": tools}]):
         with pytest.raises(jspec.JspecError, match="nested more than 100 deep"):
-            encode(target, prompt, options)
+            encode(target.origin, prompt)
 
 
 def test_a_row_that_holds_itself():

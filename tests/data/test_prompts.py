@@ -1,6 +1,9 @@
+import functools
 import hashlib
 import json
+import threading
 from collections import Counter
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -50,7 +53,8 @@ def test_a_row_with_no_id_gets_its_place(tmp_path):
     ("content", "message"),
     [
         ("\n\n", "holds no prompts"),
-        ("first\nsecond\0\n", "line 1: this row is not valid JSON"),
+        ("first\nsecond\n", "line 1: this row is not valid JSON"),
+        ('{"prompt": "a"}\n\0\n', "line 2: there is a NUL character"),
         (
             '{"id": 1, "prompt": "a"}\n\n{"id": "1", "prompt": "b"}',
             "line 3: an id is used twice .'1' is already on .*line 1",
@@ -77,16 +81,19 @@ def test_an_old_runs_limit_is_spread_over_the_categories():
 
 def test_spec_bench_is_fetched_once_and_checked(tmp_path, monkeypatch):
     source, content = tmp_path / "remote.jsonl", b'{"turns": ["a"]}'
-    monkeypatch.setattr(module, "SPEC_BENCH_URL", source.as_uri())
+    server = HTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setattr(module, "SPEC_BENCH_URL", f"http://127.0.0.1:{server.server_port}/{source.name}")
     monkeypatch.setattr(module, "SPEC_BENCH_SHA256", hashlib.sha256(content).hexdigest())
-    with pytest.raises(jspec.JspecError, match=r"Cannot download.*save it as"):
+    with pytest.raises(jspec.JspecError, match=r"Cannot download.*404.*save it as"):
         jspec.load_prompts("spec-bench")
     source.write_bytes(content + b" ")
-    with pytest.raises(jspec.JspecError, match="not the pinned"):
+    with pytest.raises(jspec.JspecError, match="does not match the known hash"):
         jspec.load_prompts("spec-bench")
     source.write_bytes(content)
     fetched = jspec.load_prompts("spec-bench")
-    source.unlink()
+    server.shutdown()
+    server.server_close()
     assert jspec.load_prompts("spec-bench") == fetched
 
 

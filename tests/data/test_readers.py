@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import random
 from pathlib import Path
 
@@ -206,20 +207,42 @@ def test_odd_rows_are_refused_by_their_place_or_counted_by_cause(tmp_path, capsy
         assert sum(" 2 rows skipped" in line and cause in line and f"row {number}." in line for line in lines) == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_json_reads_alike_through_any_window(seed, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", range(21))
+def test_json_reads_alike_as_an_array_as_indented_objects_and_as_lines(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(readers, "_WINDOW", rng.randrange(3, 60))
+    monkeypatch.setattr(readers, "_WINDOW", rng.randrange(9, 60))
+    monkeypatch.setattr(readers, "MAX_ROW_SIZE", 600)
     rows = [
-        {"prompt": "".join(rng.choices('a"\\\n]é😀,{', k=rng.randrange(40))) + "x", "n": [-1.5e3, True, None]}
-        for _ in range(9)
+        {"prompt": "".join(rng.choices('a"\\\n]é😀,{', k=rng.randrange(40))) + "x", "n": [-1.5e3, math.nan, None]}
+        for _ in range(40)
     ]
-    texts = [json.dumps(row, indent=rng.choice([None, 2]), ensure_ascii=seed % 3 == 0) for row in rows]
-    broken = [*texts[:4], texts[4][: rng.randrange(1, 12)], *texts[4:]]
-    (tmp_path / "a.json").write_text(f"[{','.join(texts)},]" if seed % 2 else "\n".join(broken))
-    assert [one.turns[0] for one in jspec.load_prompts(tmp_path / "a.json", bad_rows="skip")] == [
-        r["prompt"] for r in rows
+    lines, indented = ([json.dumps(row, indent=by, ensure_ascii=seed % 2) for row in rows] for by in (None, 2))
+    broken = [*lines[:4], lines[4][: rng.randrange(1, 12)], *lines[4:]]
+    text = [
+        f"[{','.join(map(rng.choice, zip(lines, indented, strict=True)))},]",
+        "\n".join(indented),
+        "\n".join(broken),
     ]
+    (tmp_path / "a.json").write_text(text[seed % 3])
+    found = jspec.load_prompts(tmp_path / "a.json", bad_rows="skip")
+    assert [one.turns[0] for one in found] == [row["prompt"] for row in rows]
+
+
+def test_half_a_character_in_an_array_is_a_bad_row_and_a_row_that_never_ends_is_refused(tmp_path, monkeypatch):
+    (path := tmp_path / "a.json").write_text('[{"prompt": "a\\ud83d b"}, {"prompt": "c"}]')
+    assert [one.turns for one in jspec.load_prompts(path, bad_rows="skip")] == [("c",)]
+    monkeypatch.setattr(readers, "MAX_ROW_SIZE", 1000)
+    monkeypatch.setattr(readers, "_WINDOW", 100)
+    path.write_text(json.dumps([{"prompt": text} for text in ("a", "b" * 9000)]))
+    with pytest.raises(jspec.JspecError, match=r"row 2: .*this row is larger than"):
+        jspec.load_prompts(path, bad_rows="skip")
+
+
+@pytest.mark.parametrize("name", ["prompts", "a.xlsx", "a.jsonl.xz"])
+def test_a_suffix_that_names_no_format_is_refused(name, tmp_path):
+    (tmp_path / name).write_text('{"prompt": "a"}')
+    with pytest.raises(jspec.JspecError, match=r"must say its format. Save it as one of \.jsonl"):
+        jspec.load_prompts(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.parquet"])
