@@ -144,7 +144,7 @@ def build_corpus(
     which = "The corpus" if parts == 1 else f"Part {part} of {parts}"
     summary = f"{which} has {writer.tokens:,} supervised tokens in {sum(map(len, writer.shards)):,} samples."
     say("\n".join([summary if tally.counts else f"{summary} Nothing was left out or cut.", *tally.lines()]))
-    return Corpus(read_samples(folder, quiet=True) if folder else list(SampleTable(writer.shards)), identity)
+    return Corpus(read_samples(folder, quiet=True) if folder else SampleTable(writer.shards), identity)
 
 
 def _with_lengths(
@@ -181,8 +181,8 @@ def _gather(results: Iterator[tuple[int, Written]], writer: ShardWriter, wanted:
 
 
 def _check_use_of(store: PromptStore, config: CorpusConfig, way_to_write: object) -> None:
-    require(not config.keep_replies or store.answered, "keep_replies is set, but no prompt has replies.")
-    if not store.unanswered and not config.own_prompts:
+    require(not config.keep_replies or store.has_replies, "keep_replies is set, but no prompt has replies.")
+    if not store.needs_replies and not config.own_prompts:
         idle = [name for name in SAMPLING if getattr(config, name) != getattr(CorpusConfig, name)]
         for name in idle + ["An endpoint, a drafter or a feature_folder"] * bool(way_to_write):
             warn(f"{name} has no effect, since every reply is kept from the prompts.")
@@ -205,7 +205,10 @@ def _identity(
     decoder: Decoder | None,
     endpoint: Endpoint | None,
 ) -> Fields:
-    made_with = {"target": target.identity().without("name", "revision"), "prompts": store.digest() if store else None}
+    made_with = {
+        "target": target.identity().without("name", "revision"),
+        "prompts": store.hash.digest() if store else None,
+    }
     steps = ["sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])]
     method = None
     if decoder is not None and not verifier_flag(decoder.verifier, "same_text"):  # Its text depends on the drafter.

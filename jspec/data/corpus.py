@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import pyarrow.compute
 from jspec.common.errors import require
 from jspec.data.corpus_folder import HEADER_FILE, part_name, read_samples, require_own, shard_writer
 from jspec.data.sample import CorpusSample, prompt_digest
-from jspec.data.sample_table import LazySamples, SampleTable
+from jspec.data.sample_table import SampleTable
 from jspec.storage.files import PathLike, locked, read_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.corpora import FORMAT
@@ -27,10 +27,14 @@ _MOST_MIXED = 100_000_000  # Samples, with their repeats.
 class Corpus:
     """Text to train a head on. It has a length, can be indexed and sliced, and two can be joined with `+`."""
 
-    samples: MutableSequence[CorpusSample]
-    """Its sequences, as a list. Those of a stored corpus are read from the disk as they are asked for."""
+    samples: SampleTable
+    """Its samples, as a list that cannot be changed. Those of a stored corpus are read from the disk when asked for."""
     target: dict[str, Any] | None = None
     """The identity of the model that it was made with, if that is known."""
+
+    def __init__(self, samples: Iterable[CorpusSample], target: dict[str, Any] | None = None):
+        object.__setattr__(self, "samples", SampleTable.of(samples))
+        object.__setattr__(self, "target", target)
 
     def __repr__(self) -> str:
         made_with = f", for {self.target['name']}" if self.target else ""
@@ -43,25 +47,12 @@ class Corpus:
         return iter(self.samples)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if not isinstance(index, slice):
-            return self.samples[index]
-        return Corpus(LazySamples(self._table.take(index)) if self._is_stored else self.samples[index], self.target)
+        return Corpus(self.samples.take(index), self.target) if isinstance(index, slice) else self.samples[index]
 
     def __add__(self, other: "Corpus") -> "Corpus":
         if not isinstance(other, Corpus):
             return NotImplemented
-        target = _shared_target([self.target, other.target])
-        if self._is_stored or other._is_stored:
-            return Corpus(LazySamples(SampleTable.joined([self._table, other._table])), target)
-        return Corpus([*self.samples, *other.samples], target)
-
-    @property
-    def _is_stored(self) -> bool:
-        return getattr(self.samples, "table", None) is not None
-
-    @property
-    def _table(self) -> SampleTable:
-        return SampleTable.of(self.samples)
+        return Corpus(SampleTable.joined([self.samples, other.samples]), _shared_target([self.target, other.target]))
 
     @classmethod
     def of(cls, rollouts: Iterable[Any]) -> "Corpus":
@@ -95,10 +86,10 @@ class Corpus:
         require(
             counts.sum() <= _MOST_MIXED, f"These weights repeat a corpus {repeats.max():,.0f} times. Even them out."
         )
-        tables = [one._table.take(np.arange(int(count)) % len(one)) for one, count in zip(corpora, counts, strict=True)]
+        tables = [one.samples.take(np.arange(int(n)) % len(one)) for one, n in zip(corpora, counts, strict=True)]
         progress = np.concatenate([(np.arange(len(table)) + 0.5) / len(table) for table in tables])
         mixed = SampleTable.joined(tables).take(np.argsort(progress, kind="stable"))
-        return cls(LazySamples(mixed), _shared_target([corpus.target for corpus in corpora]))
+        return cls(mixed, _shared_target([corpus.target for corpus in corpora]))
 
     @classmethod
     def load(cls, folder: PathLike) -> "Corpus":
@@ -130,28 +121,24 @@ class Corpus:
     @property
     def tokens(self) -> int:
         """The number of supervised tokens."""
-        return int(self._sizes().sum())
-
-    def _sizes(self) -> np.ndarray:
-        return self._table.supervised_between() if self._is_stored else np.array([sample.tokens for sample in self])
+        return int(self.samples.supervised_between().sum())
 
     def first(self, tokens: int) -> "Corpus":
         """The fewest first samples that hold `tokens` supervised tokens, or all of them."""
-        return self[: np.searchsorted(np.cumsum(self._sizes()), tokens) + 1]
+        return self[: np.searchsorted(np.cumsum(self.samples.supervised_between()), tokens) + 1]
 
     def digest(self) -> str:
         """A hash of its tokens and spans."""
-        return self._table.digest()
+        return self.samples.digest()
 
     def prompt_digests(self) -> set[str]:
         """A hash of each prompt's text and one of its ids, so that it is noticed in either form."""
-        table = self._table
-        both = pa.concat_arrays([table.column("prompt"), table.column("prompt_ids")])
+        both = pa.concat_arrays([self.samples.column("prompt"), self.samples.column("prompt_ids")])
         return set(pa.compute.unique(both).to_pylist()) - {""}
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
         """[vocab_size], how often each id below `vocab_size` is supervised."""
-        return self._table.token_counts(vocab_size)
+        return self.samples.token_counts(vocab_size)
 
     def draft_vocabulary(self, size: int, vocab_size: int) -> np.ndarray | None:
         """The `size` most frequent supervised ids, in order. None if that would be all of `vocab_size`."""

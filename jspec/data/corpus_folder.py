@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import re
 import time
-from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,14 @@ import numpy as np
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.data.sample import CorpusSample
-from jspec.data.sample_table import LazySamples, SampleTable
+from jspec.data.sample_table import SampleTable
 from jspec.data.shard import Shard
 from jspec.data.tally import Tally
-from jspec.storage.files import is_read_only, locked, read_json, read_lines, write_json
+from jspec.storage.files import is_read_only, locked, read_json
 from jspec.storage.identity import claim
-from jspec.storage.migrations.corpora import FORMAT
+from jspec.storage.migrations.corpora import FORMAT, drop_samples_file, unsharded_rows
 
 HEADER_FILE = "corpus.json"
-FIRST_FORMAT_FILE = "samples.jsonl"
 SHARD_TOKENS, SHARD_SECONDS = 4_000_000, 60  # A shard is written when it reaches either.
 _SHARD_NAME = re.compile(r"(part-\d+-of-\d+|added-.+)-(\d{5,})\.arrow")
 _PART = re.compile(r"part-(\d+)-of-(\d+)")
@@ -34,9 +33,12 @@ def part_name(index: int, count: int) -> str:
     return f"part-{index}-of-{count}"
 
 
-def shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Path]]:
+def _shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Shard]]:
+    if rows := unsharded_rows(folder / HEADER_FILE):
+        samples, order = list(map(CorpusSample.from_json, rows)), [row["index"] for row in rows]
+        return {part_name(0, 1): [Shard.of(samples, order, next=max(order) + 1, finished=True)]}
     names = (_SHARD_NAME.fullmatch(path.name) for path in folder.glob(f"{writer}-*.arrow"))
-    found: dict[str, list[Path]] = {}
+    found: dict[str, list[Shard]] = {}
     for writer, number, name in sorted((name[1], int(name[2]), name[0]) for name in names if name):
         own = found.setdefault(writer, [])
         require(
@@ -44,19 +46,13 @@ def shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Path]]:
             f"The shard {folder / writer}-{len(own):05}.arrow is missing. Restore it from a copy, or delete that "
             "writer's later shards, and run `jspec corpus` again.",
         )
-        own.append(folder / name)
+        own.append(Shard.open(folder / name))
     return found
 
 
-def read_samples(folder: Path, quiet: bool = False) -> MutableSequence[CorpusSample]:
-    if "samples_file" in read_json(folder / HEADER_FILE, FORMAT):
-        return read_first_format(folder)[0]
-    return LazySamples(_read_table(folder, quiet))
-
-
-def _read_table(folder: Path, quiet: bool) -> SampleTable:
+def read_samples(folder: Path, quiet: bool = False) -> SampleTable:
     """Parts are interleaved as one process would have written them. What was appended follows, oldest first."""
-    shards = {writer: [Shard.open(path) for path in paths] for writer, paths in shards_by_writer(folder).items()}
+    shards = _shards_by_writer(folder)
     parts = [shard for writer, own in shards.items() if _PART.fullmatch(writer) for shard in own]
     added = [shard for writer, own in shards.items() if not _PART.fullmatch(writer) for shard in own]
     counts = {int(found[2]) for writer in shards if (found := _PART.fullmatch(writer))}
@@ -76,26 +72,6 @@ def read_tally(shards: Sequence[Shard]) -> Tally:
     return tally
 
 
-def read_first_format(folder: Path) -> tuple[list[CorpusSample], list[int]]:
-    """Its samples, and each one's place among the prompts."""
-    samples, order = list[CorpusSample](), list[int]()
-    for row in read_lines(folder / FIRST_FORMAT_FILE):
-        order.append(row.get("index", len(samples)))
-        samples.append(CorpusSample.from_json(row))
-    return samples, order
-
-
-def _first_format_shard(folder: Path) -> Shard:
-    samples, order = read_first_format(folder)
-    return Shard.of(samples, order, next=max(order, default=-1) + 1, finished=True)
-
-
-def _stored_shards(folder: Path, writer: str) -> list[Shard]:
-    if "samples_file" in read_json(folder / HEADER_FILE, FORMAT):
-        return [_first_format_shard(folder)]
-    return [Shard.open(path) for path in shards_by_writer(folder, writer).get(writer, [])]
-
-
 def require_own(folder: Path) -> None:
     """Refuse a folder of other files before even a lock is put into it."""
     # The header is looked for in the same listing, since another writer may be starting the corpus just now.
@@ -106,21 +82,12 @@ def require_own(folder: Path) -> None:
         require(not names, f"{folder} already holds other files ({', '.join(names[:3])}). Use an empty folder.")
 
 
-def _into_shards(folder: Path) -> None:
-    """Turn samples.jsonl into a shard. The header changes last but one, so a kill leaves a whole corpus of either."""
-    header = read_json(folder / HEADER_FILE, FORMAT)
-    if header.pop("samples_file", None):
-        _first_format_shard(folder).write(folder / f"{part_name(0, 1)}-00000.arrow")
-        write_json(folder / HEADER_FILE, header)
-        (folder / FIRST_FORMAT_FILE).unlink(missing_ok=True)
-
-
 class ShardWriter:
     """Gathers samples, and writes them a shard at a time. With no folder, it keeps the shards in memory."""
 
     def __init__(self, folder: Path | None = None, name: str = "", header: Mapping[str, Any] | None = None):
         self._folder, self._name, self._header = folder, name, header
-        self.shards = _stored_shards(folder, name) if folder else []
+        self.shards = _shards_by_writer(folder, name).get(name, []) if folder else []
         self.next = self.shards[-1].notes["next"] if self.shards else 0  # The first source that is not yet dealt with.
         self.tokens = sum(shard.notes["tokens"] for shard in self.shards)
         self._start_shard()
@@ -130,7 +97,7 @@ class ShardWriter:
         self._size, self._started = 0, time.monotonic()
 
     def add(self, source: int, samples: Sequence[CorpusSample], tally: Tally | None = None) -> None:
-        """All that came of one source, such as a conversation."""
+        """Add the samples of one source, such as a row of a file, and what was left out of it."""
         self._pending.append((source, samples, tally or Tally()))
         self.tokens += sum(sample.tokens for sample in samples)
         self._size += sum(len(sample.token_ids) for sample in samples)
@@ -165,6 +132,15 @@ def _claimed(folder: Path, header: Mapping[str, Any] | None) -> Iterator[None]:
         yield
 
 
+def _prepare_to_write(folder: Path, name: str) -> None:
+    """Store samples that are not yet in a shard, and delete what a killed writer left."""
+    if unsharded_rows(folder / HEADER_FILE):
+        _shards_by_writer(folder)[part_name(0, 1)][0].write(folder / f"{part_name(0, 1)}-00000.arrow")
+    drop_samples_file(folder / HEADER_FILE)
+    for leftover in folder.glob(f".*.tmp.{name}-*.arrow"):
+        leftover.unlink()
+
+
 @contextlib.contextmanager
 def shard_writer(folder: Path | None, name: str, header: Mapping[str, Any] | None) -> Iterator[ShardWriter]:
     """The only writer of its `name` in `folder`, which must be new or have this `header`. None takes any corpus.
@@ -176,10 +152,8 @@ def shard_writer(folder: Path | None, name: str, header: Mapping[str, Any] | Non
             require_own(folder)
             stack.enter_context(locked(folder, name=f".{name}.lock"))
             with _claimed(folder, header):
-                if not is_read_only(folder):  # There, a finished corpus is still recognised.
-                    _into_shards(folder)
-                    for leftover in folder.glob(f".*.tmp.{name}-*.arrow"):
-                        leftover.unlink()
+                if not is_read_only(folder):  # A finished corpus is recognised in a read-only folder too.
+                    _prepare_to_write(folder, name)
         writer = ShardWriter(folder, name, header)
         try:
             yield writer

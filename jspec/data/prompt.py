@@ -1,12 +1,11 @@
 """One row of a prompt file or of training data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from jspec.models.tokenizer import Message, assistant, user
-
-_FIRST_FIELDS = ("id", "turns", "category", "prompt_ids", "system", "replies")
+from jspec.storage.migrations.corpora import prompt_as_hashed
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,11 @@ class Prompt:
     system: str | None = None
     """A system message."""
     replies: tuple[str, ...] = ()
-    """Answers that came with the file. Only a corpus can use them."""
+    """Replies that came with the file. Only a corpus can use them."""
     template_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Variables for the chat template, such as `tools` and `enable_thinking`."""
     transcript: tuple[Message, ...] = field(default=(), compare=False, repr=False)
-    """The whole conversation, where `turns` and `replies` do not say it all: reasoning, tool calls and their answers.
+    """The whole conversation, where `turns` and `replies` do not say it all: reasoning, tool calls and their results.
     """
     is_document: bool = False
     """Whether its one turn is running text, which a corpus takes as it is."""
@@ -39,7 +38,7 @@ class Prompt:
 
     @property
     def uses_tools(self) -> bool:
-        """Whether tools are called. Their answers fit only the file's own calls, so its history is always used."""
+        """Whether tools are called. Their results fit only the file's own calls, so its history is always used."""
         return any("tool_calls" in message or message["role"] == "tool" for message in self.transcript)
 
     @property
@@ -55,14 +54,10 @@ class Prompt:
         return [assistant(reply) for reply in self.replies[: self.turn_count]]
 
     def identity(self, with_answers: bool = False) -> dict[str, Any]:
-        """Its fields for hashing. One added since the first release counts only if it is set and, for the
-        `transcript`, only if tools are called or `with_answers`.
-        """
-        found = {name: getattr(self, name) for name in _FIRST_FIELDS}
-        for name, default in _LATER_DEFAULTS.items():
-            if getattr(self, name) != default and (name != "transcript" or with_answers or self.uses_tools):
-                found[name] = getattr(self, name)
-        return found
+        """The fields that decide the output. With `with_answers`, the replies in its transcript count too."""
+        transcript = self.transcript if with_answers or self.uses_tools else ()
+        # The right answer changes no text. A run that scores hashes it apart.
+        return prompt_as_hashed(vars(self) | {"transcript": transcript, "answer": None})
 
     def messages(self, replies: Sequence[str | Message]) -> list[Message]:
         """The conversation with these `replies`, up to the user's next turn if there is one."""
@@ -78,10 +73,3 @@ class Prompt:
         """Where in the transcript the assistant speaks, or is due to."""
         places = [place for place, message in enumerate(self.transcript) if message["role"] == "assistant"]
         return places if self.transcript[-1]["role"] == "assistant" else [*places, len(self.transcript)]
-
-
-_LATER_DEFAULTS = {
-    one.name: one.default if one.default_factory is MISSING else one.default_factory()
-    for one in fields(Prompt)
-    if one.name not in (*_FIRST_FIELDS, "answer")  # An answer changes no text. A run that scores hashes it apart.
-}

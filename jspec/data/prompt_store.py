@@ -1,26 +1,25 @@
 """Prompts in a temporary database on disk, so that millions can be read in any order without filling memory."""
 
-import hashlib
-import json
 import pickle
 import sqlite3
 
 from jspec.common.errors import JspecError
 from jspec.data.prompt import Prompt
 from jspec.data.tally import BadRow
+from jspec.storage.migrations.corpora import ListDigest
 
 
 class PromptStore:
-    """`with_answers` makes the rows' own answers part of `digest`."""
+    """With `keep_replies`, the rows' own replies count as replies, and are part of `hash`."""
 
-    def __init__(self, with_answers: bool = False):
-        self._with_answers, self._count, self._hash = with_answers, 0, hashlib.sha256(b"[")
+    def __init__(self, keep_replies: bool = False):
+        self._keep_replies, self._count, self.hash = keep_replies, 0, ListDigest()
         self._database = sqlite3.connect("")  # SQLite deletes it on closing, and even after a kill.
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
             "CREATE TABLE prompts (number INTEGER PRIMARY KEY, id BLOB UNIQUE, place BLOB, row BLOB)"
         )
-        self.answered = self.unanswered = 0  # Rows with a reply of their own, and rows with a turn that has none.
+        self.has_replies = self.needs_replies = False  # Whether any row has one of its own, and any turn lacks one.
 
     def __len__(self) -> int:
         return self._count
@@ -37,23 +36,16 @@ class PromptStore:
             raise JspecError(
                 f"Cannot hold the prompts in a temporary file ({error}). Set TMPDIR to a disk with room."
             ) from None
-        text = json.dumps(prompt.identity(self._with_answers), sort_keys=True, default=str)
-        self._hash.update(f"{', ' if self._count else ''}{text}".encode())
+        self.hash.extend([prompt.identity(self._keep_replies)])
         self._count += 1
-        as_it_is, answers = prompt.is_document or prompt.labelled is not None, len(prompt.answers)
-        self.answered += as_it_is or answers > 0
-        self.unanswered += not as_it_is and (answers < prompt.turn_count or not self._with_answers)
+        is_whole, replies = prompt.is_document or prompt.labelled is not None, len(prompt.answers)
+        self.has_replies |= is_whole or replies > 0
+        self.needs_replies |= not is_whole and (replies < prompt.turn_count or not self._keep_replies)
 
     def __getitem__(self, number: int) -> tuple[str, Prompt]:
         """A prompt with its place in its file."""
         place, row = self._database.execute("SELECT place, row FROM prompts WHERE number = ?", (number,)).fetchone()
         return pickle.loads(place), pickle.loads(row)
-
-    def digest(self) -> str:
-        """What `identity.digest` gives for the list of the prompts' identities."""
-        whole = self._hash.copy()
-        whole.update(b"]")
-        return whole.hexdigest()[:16]
 
     def close(self) -> None:
         self._database.close()

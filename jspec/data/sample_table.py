@@ -1,9 +1,7 @@
-"""A choice of samples from some shards. Questions about all of them are answered without reading their tokens."""
+"""A choice of samples from some shards. Its totals are found without reading the samples' tokens."""
 
 import functools
-import hashlib
-from collections import UserList
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +10,21 @@ import pyarrow.compute
 
 from jspec.data.sample import CorpusSample
 from jspec.data.shard import Shard, supervised_ids
+from jspec.storage.migrations.corpora import ListDigest
 
 _CHUNK = 4096  # Samples handled at once.
 
 
-class SampleTable:
-    """`picks` numbers the chosen samples, counting through all the shards. A number may come more than once."""
+class SampleTable(Sequence[CorpusSample]):
+    """It reads as a list does. `picks` are the samples' numbers, counted through all shards, and may repeat."""
 
     def __init__(self, shards: Sequence[Shard], picks: np.ndarray | None = None):
         self.shards, self._starts = shards, np.cumsum([0, *map(len, shards)])
         self.picks = np.arange(self._starts[-1]) if picks is None else picks
 
     @classmethod
-    def of(cls, samples: Sequence[CorpusSample]) -> "SampleTable":
-        if isinstance(samples, LazySamples) and samples.table is not None:
-            return samples.table
-        return cls([Shard.of(samples)])
+    def of(cls, samples: Iterable[CorpusSample]) -> "SampleTable":
+        return samples if isinstance(samples, SampleTable) else cls([Shard.of(list(samples))])
 
     @classmethod
     def joined(cls, tables: Sequence["SampleTable"]) -> "SampleTable":
@@ -42,13 +39,24 @@ class SampleTable:
     def __len__(self) -> int:
         return len(self.picks)
 
-    def __getitem__(self, place: int) -> CorpusSample:
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return list(self.take(place))
         pick = self.picks[place]
         number = np.searchsorted(self._starts, pick, "right") - 1
         return self.shards[number][pick - self._starts[number]]
 
     def __iter__(self) -> Iterator[CorpusSample]:
         return map(self.__getitem__, range(len(self)))
+
+    def __add__(self, other: Iterable[CorpusSample]) -> list[CorpusSample]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[CorpusSample]) -> list[CorpusSample]:
+        return [*other, *self]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
 
     def column(self, name: str) -> pa.Array:
         return pa.concat_arrays([shard.batch[name] for shard in self.shards]).take(self.picks)
@@ -92,39 +100,10 @@ class SampleTable:
         return total
 
     def digest(self) -> str:
-        """What `identity.digest` gives for the list of the samples' digests, as the first release defined it."""
-        digests, found = self.column("digest"), hashlib.sha256(b"[")
+        digests, found = self.column("digest"), ListDigest()
         for start in range(0, len(self), _CHUNK):
-            listed = '", "'.join(digests[start : start + _CHUNK].to_pylist())
-            found.update(f'{", " if start else ""}"{listed}"'.encode())
-        found.update(b"]")
-        return found.hexdigest()[:16]
+            found.extend(digests[start : start + _CHUNK].to_pylist())
+        return found.digest()
 
 
-class LazySamples(UserList[CorpusSample]):
-    """A list that reads its samples from a table, until it is changed. It then takes all of them into memory."""
-
-    def __init__(self, source: Any = ()):
-        self.table = source if isinstance(source, SampleTable) else None
-        if self.table is None:
-            self.data = list(source)
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "data":
-            raise AttributeError(name)
-        self.data, self.table = list(self), None
-        return self.data
-
-    def __len__(self) -> int:
-        return len(self.data if self.table is None else self.table)
-
-    def __iter__(self) -> Iterator[CorpusSample]:
-        return iter(self.data if self.table is None else self.table)
-
-    def __getitem__(self, index: Any) -> Any:
-        if self.table is None:
-            return self.data[index]
-        return list(self.table.take(index)) if isinstance(index, slice) else self.table[index]
-
-    def __repr__(self) -> str:
-        return f"[{len(self):,} samples]"
+LazySamples = SampleTable.of

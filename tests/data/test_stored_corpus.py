@@ -32,13 +32,14 @@ def test_a_stored_corpus_answers_as_its_samples_would(stored, part):
     assert (corpus + corpus + jspec.Corpus(samples)).token_counts(30).tolist() == (3 * counts).tolist()
 
 
-def test_its_samples_can_still_be_changed_as_a_list(stored):
+def test_its_samples_read_as_a_list_that_cannot_be_changed(stored):
     extra = random_samples(1, seed=1)
     assert len(stored.samples + extra) == len(extra + stored.samples) == 61
     assert [one for one in stored.samples if one not in stored.samples[:50]] == stored.samples[50:]
-    stored.samples.extend(extra)
-    del stored.samples[0]
-    assert stored.digest() == jspec.Corpus(random_samples(60)[1:] + extra).digest()
+    assert stored.samples == random_samples(60) != stored[1:].samples
+    assert (stored[1:] + jspec.Corpus(extra)).digest() == jspec.Corpus(random_samples(60)[1:] + extra).digest()
+    with pytest.raises(TypeError):
+        stored.samples[0] = extra[0]
 
 
 def test_a_damaged_cut_off_or_missing_shard_is_refused_by_name(stored, tmp_path):
