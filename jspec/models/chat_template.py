@@ -1,4 +1,7 @@
-"""Render a chat template in the Jinja dialect of transformers, which takes seconds to import."""
+"""Render a chat template in the Jinja dialect of transformers.
+
+`apply_chat_template` gives the same text, but importing transformers would add 2 to 4 CPU seconds to every command.
+"""
 
 import datetime
 import functools

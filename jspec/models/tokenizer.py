@@ -32,7 +32,6 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    folder: Path
     core: tokenizers.Tokenizer
     named_tokens: Mapping[str, Any]  # Such as bos_token and eos_token, which templates use.
     template: str | None  # None takes plain text.
@@ -54,7 +53,7 @@ class Tokenizer:
         files = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
         inputs = [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
         versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
-        parts = remembered("tokenizers", [versions, inputs], lambda: _parts_of(_load_with_transformers(folder)))
+        parts = remembered("tokenizers", [versions, inputs], lambda: _parts_of(folder))
         if template is None:
             text = parts["template"]
         elif template == "none":
@@ -69,12 +68,7 @@ class Tokenizer:
         )
         core = tokenizers.Tokenizer.from_str(parts["core"])
         core.encode_special_tokens = parts["split_special_tokens"]
-        return cls(folder, core, parts["named_tokens"], text, system, thinking)
-
-    @functools.cached_property
-    def backend(self) -> Any:
-        """The same tokenizer as a transformers object."""
-        return _load_with_transformers(self.folder)
+        return cls(core, parts["named_tokens"], text, system, thinking)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -132,11 +126,11 @@ class Tokenizer:
         """The special token that ends a reply which calls a tool, such as GLM-4.5's `<|observation|>`."""
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": _MARKER}}}
         chat = [user("a"), {**assistant(""), "tool_calls": [call]}]
-        answer = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "b"}
+        result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "b"}
         as_last = self._after_marker(chat, reply=False).rstrip()
         if self._token_after_marker([user("a"), assistant(_MARKER)], reply=False) is None:
             # This template closes no reply, so the model stops by opening the next turn.
-            return self._first_token(self._after_marker([*chat, answer], reply=True).removeprefix(as_last))
+            return self._first_token(self._after_marker([*chat, result], reply=True).removeprefix(as_last))
         closing = [token for token in self._special_texts.findall(as_last)[-1:] if as_last.endswith(token)]
         return self.special_tokens[closing[0]] if closing else None
 
@@ -247,7 +241,7 @@ class Tokenizer:
         return self.decode([*before, *ids], special).removeprefix(self.decode(before, special))
 
     def format(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
-        """The text of a conversation. With `reply`, it ends where the assistant's answer begins."""
+        """The text of a conversation. With `reply`, it ends where the assistant's reply begins."""
         require(not is_too_deep([messages, options]), f"The prompt {TOO_DEEP}. Flatten them.")
         text = self.format_quietly(messages, reply, options)
         self._warn_of_changes(messages, options, text)
@@ -302,17 +296,14 @@ def _byte_token(byte: int) -> str:
     return f"<0x{byte:02X}>"
 
 
-def _load_with_transformers(folder: Path) -> Any:
+def _parts_of(folder: Path) -> dict[str, Any]:
+    """What transformers makes of a folder, as plain values that a later run can read without importing it."""
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its Rust core raises bare exceptions.
         raise JspecError(f"Cannot read the tokenizer in {folder}: {error}") from None
-
-
-def _parts_of(loaded: Any) -> dict[str, Any]:
-    """What transformers makes of a folder, as plain values. With these at hand, a later run need not import it."""
     require(
         hasattr(loaded, "backend_tokenizer"),
         f"The tokenizer {type(loaded).__name__} is not supported, since it does not run on the tokenizers library.",

@@ -74,7 +74,7 @@ def target_with():
         core.decoder = tokenizers.decoders.ByteLevel()
         roles = ["<|system|>", "<|user|>", "<|assistant|>"]  # Some templates put these together from parts.
         core.add_special_tokens([*NAMED.values(), *roles, *sorted(set(SPECIAL.findall(TEMPLATES[name])))])
-        tokenizer = Tokenizer(Path(), core, NAMED, TEMPLATES[name], None, thinking)
+        tokenizer = Tokenizer(core, NAMED, TEMPLATES[name], None, thinking)
         ends = tuple({tokenizer.end_token, tokenizer.turn_end()} - {None})  # The least that loading would give it.
         target.origin = dataclasses.replace(target.origin, tokenizer=tokenizer, end_tokens=ends)
         return target

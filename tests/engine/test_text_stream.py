@@ -1,7 +1,6 @@
 """A request's text, with real tokenizers and no model."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,7 +37,7 @@ def tokenizer_of(kind, template="chat"):
         core = tokenizers.Tokenizer(models.BPE(vocabulary, []))
         core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
-    return Tokenizer(Path(), core, {}, template), [*pieces, *[b""] * (len(SPECIAL) + 1)]  # The last id is unused.
+    return Tokenizer(core, {}, template), [*pieces, *[b""] * (len(SPECIAL) + 1)]  # The last id is unused.
 
 
 def streamed(tokenizer, ids, stop=(), per_round=1):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 import transformers
 
 import jspec
@@ -98,7 +99,7 @@ def test_generation_config_is_named_or_applied(folder, capsys):
     assert main(f"{line} --generation-config".split()) == 0
     applied, said = capsys.readouterr()
     tokenizer, model = jspec.load_target(folder).tokenizer, transformers.AutoModelForCausalLM.from_pretrained(folder)
-    prompt = tokenizer.backend("", return_tensors="pt").input_ids.new_tensor([tokenizer.encode_chat("lemon")])
+    prompt = torch.tensor([tokenizer.encode_chat("lemon")])
     expected = model.generate(prompt, max_new_tokens=12, min_new_tokens=0, eos_token_id=99)[0, prompt.shape[1] :]
     assert applied == tokenizer.decode(expected.tolist()) + "\n" != plain and "does not apply" not in said
 
