@@ -26,7 +26,6 @@ from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
-from jspec.data.sample_table import LazySamples, SampleTable
 from jspec.evaluation.evaluate import describe_prompts
 from jspec.heads.files import load_head, write_head
 from jspec.heads.head import Head
@@ -91,9 +90,9 @@ def train(
     target = read_weights(target)
     target.check_provenance(corpus.target, "The corpus")
     init = init if given.init is None else head_to_start_from(given, target)
-    table, has_init = SampleTable.of(corpus.samples), init is not None
+    table, has_init = corpus.samples, init is not None
     samples, held_out = split(table, 0 if given.validation_prompts else given.validation_samples, target)
-    trained_on, corpus_digest = Corpus(LazySamples(samples)), table.digest()
+    trained_on, corpus_digest = Corpus(samples), table.digest()
     # Asked on every host alike, since choosing a kernel makes them wait for each other.
     best = best_defaults(given, target, samples, has_init)
     defaults = stored_defaults(out, given, corpus_digest, has_init) or best
