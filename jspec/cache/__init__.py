@@ -1,1 +1,1 @@
-"""Caches: one kind for each kind of layer."""
+"""The cache of a model's layers, and a pass over it."""

@@ -1,20 +1,47 @@
-"""One pass of a model over its cache."""
+"""What a layer is handed as `attend`, and its form for a pass over a cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
-from jspec.cache.delta_rule import DeltaInputs
+from jspec.common.errors import JspecError, require
 from jspec.common.sharding import still_to_split
 from pallas_kernels.back_ends import Kernel
 
+TreePass = Callable[[Any, Array, Array], tuple[Array, Any]]  # A mixer's, from its entry, the mask and the offset on.
+
+
+class Attend(Protocol):
+    """One pass of some layers, which decides what each token sees.
+
+    A layer is handed one, which is how one definition serves decoding, with a cache, and training, without one.
+    Llama's layer only calls it, so a plain function will do there. A subclass inherits the other members.
+    """
+
+    def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
+        """Attention's output, in the shape of `queries` [B, T, Hq, D]. `keys` and `values` are [B, T, Hkv, D]."""
+
+    def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
+        """The output of any other mixer, by whichever of its two passes suits this one."""
+        raise JspecError(f"Layer {layer} of the head is recurrent, but only heads of attention layers can be trained.")
+
+    def note_experts(self, layer: int, is_used: Bool[Array, "B E"]) -> None:
+        """Hear which experts each row has used. Only a cache keeps count."""
+        return
+
+    @property
+    def devices(self) -> tuple[Kernel, Mesh | None]:
+        """The back end and the mesh that the pass runs on."""
+        return "xla", None
+
 
 @dataclass
-class CachedAttention:
+class CachedAttention(Attend):
     """Attention over a `KVCache`, for one pass of T new tokens. Give it to each layer as `attend`, then read its
     `cache`.
 
@@ -36,19 +63,17 @@ class CachedAttention:
         mixed, self.cache = self.cache.attend(layer, queries, keys, values, self.mask, self.offset_by_row, sinks)
         return mixed
 
-    def latest(self, layer: int, inputs: Array, taps: int) -> Array:
-        """For the convolution of a recurrent `layer`: [B, T, taps, C], each token's last `taps` `inputs` [B, T, C]."""
-        found, self.cache = self.cache.latest(layer, inputs, self.mask, self.offset_by_row)
-        return found
-
-    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Array:
-        """For a recurrent `layer`: [B, T, heads, V], what each token reads from its state, given its `inputs`."""
-        found, self.cache = self.cache.delta_rule(layer, inputs, self.mask, self.offset_by_row)
-        return found
+    def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
+        """For a `Mixer`: the output of `over_tree` on the entry of `layer`. `over_packed_rows` is for training."""
+        entry = self.cache.layers[layer]
+        require(not hasattr(entry, "shape"), f"Layer {layer} is recurrent, so make its cache with `Model.init_cache`.")
+        mixed, entry = over_tree(entry, self.mask, self.offset_by_row)
+        self.cache = self.cache.with_entries({layer: entry})
+        return mixed
 
     def note_experts(self, layer: int, is_used: Bool[Array, "B E"]) -> None:
         """If the cache counts the experts of this `layer`, count those that `is_used` [B, E] marks in each row."""
-        if layer in getattr(self.cache, "experts", ()):
+        if layer in self.cache.experts:
             self.cache = self.cache.replace(experts=self.cache.experts | {layer: is_used.sum(axis=-1)})
 
     @property

@@ -1,5 +1,6 @@
 """What to allocate, and where it lies on a mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,16 @@ class StateSpec:
 
 def lay_out(state: Any, mesh: Mesh | None) -> Any:
     """Split every array by row, so that all programs agree on where it lies. A cache may name further `mesh_axes`."""
+    return map_with_axes(lambda array, axes: constrain(array, mesh, *axes), state)
+
+
+def map_with_axes(change: Callable[[Any, tuple[str, ...]], Any], state: Any) -> Any:
+    """`change(array, axes)` for every array, with the `mesh_axes` of the innermost record that names any."""
+
+    def is_part(node: Any) -> bool:
+        return node is not state and hasattr(node, "mesh_axes")
 
     def one(node: Any) -> Any:
-        return constrain(node, mesh, *getattr(node, "mesh_axes", (DATA,)))
+        return map_with_axes(change, node) if is_part(node) else change(node, getattr(state, "mesh_axes", (DATA,)))
 
-    return jax.tree.map(one, state, is_leaf=lambda node: hasattr(node, "mesh_axes"))
+    return jax.tree.map(one, state, is_leaf=is_part)

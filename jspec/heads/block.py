@@ -9,8 +9,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jspec.cache.attention import Attend
 from jspec.common.errors import require
-from jspec.core.protocols import Attend, Drafter, Taps
+from jspec.core.protocols import Drafter, Taps
 from jspec.core.tree import USUAL_SCRATCH
 from jspec.drafters.block import BlockDrafter
 from jspec.heads.block_wiring import wire_block

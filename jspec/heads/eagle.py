@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from jspec.cache.attention import Attend
 from jspec.common.errors import require
-from jspec.core.protocols import FINAL_TAP, Attend, Taps
+from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
 from jspec.heads.wiring import wire

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jspec.cache.attention import Attend
 from jspec.common.console import warn
 from jspec.common.errors import require
 from jspec.common.sharding import place
-from jspec.core.protocols import FINAL_TAP, Attend
+from jspec.core.protocols import FINAL_TAP
 from jspec.heads.head import Head
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
-from jspec.models.layers import Linear
+from jspec.models.layers import DecoderLayer, Linear
 from jspec.models.model import Model
 from jspec.models.mtp_layout import Convention
 from jspec.models.origin import Origin
-from jspec.models.planned_layer import build_layer, norm_for
+from jspec.models.parts import norm_for
 from jspec.models.plans import LayerPlan
 from jspec.models.quantisation import widened
 from jspec.models.weights import Stored, fill, named_variables
@@ -46,7 +47,7 @@ class Mtp(Head):
         self.hidden_first = bool(layout and layout.hidden_first)
         self.zero_first = bool(layout and config.convention in layout.zero_first)
         self.embedding_norm, self.hidden_norm, self.norm = (norm_for(plan) for _ in range(3))
-        self.fc, self.layer = Linear(2 * size, size, rngs), build_layer(plan, 0, rngs)
+        self.fc, self.layer = Linear(2 * size, size, rngs), DecoderLayer(plan, 0, rngs)
         # A new one starts as EAGLE-3 does: the state passes through, into a scaled-down copy of the final norm.
         self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, 2 * size, 0 if self.hidden_first else size)
         self.norm.weight[...] += 0.3 * target.final_gain - self.norm.gain()

@@ -14,9 +14,10 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from jspec.cache.attention import Attend
 from jspec.common.sharding import DATA, MODEL, split
-from jspec.models.layers import MLP, LayerConfig, Linear, Wide
-from jspec.models.plans import ExpertPlan
+from jspec.models.parts import MLP, Linear, Wide
+from jspec.models.plans import ExpertPlan, LayerConfig
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu, power_of_2_from, precision_for
 from pallas_kernels.grouped_product import grouped_product
@@ -81,7 +82,7 @@ class Mixture(nnx.Module):
         self.shared_expert = MLP(replace(sizes, mlp_size=plan.shared_size), rngs) if plan.shared_size else None
         self.shared_expert_gate = Linear(sizes.hidden_size, 1, rngs) if plan.shared_is_gated else None
 
-    def __call__(self, x: Float[Array, "B T H"], attend: Any) -> Float[Array, "B T H"]:
+    def __call__(self, x: Float[Array, "B T H"], attend: Attend) -> Float[Array, "B T H"]:
         chosen, weights = self.gate.choose(x)
         attend.note_experts(self.index, (chosen[..., None] == jnp.arange(self.plan.count)).any(axis=(1, 2)))
         out = _on_mesh(self.plan, *attend.devices, x, chosen, weights, self.experts.arrays())

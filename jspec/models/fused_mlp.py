@@ -1,33 +1,13 @@
 """An MLP whose gate and up weights are one array, so that a single product serves both."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from jspec.models.layers import MLP, Linear, project
-
-
-@dataclass(frozen=True)
-class _Half:
-    """One half of a stacked variable, read and written as a variable is."""
-
-    whole: nnx.Variable
-    index: int
-
-    def __getitem__(self, place: Any) -> Array:
-        return self.whole[self.index][place]
-
-    def __setitem__(self, place: Any, value: Array) -> None:
-        self.whole[self.index] = self.whole[self.index].at[place].set(value)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.whole.shape[1:]
+from jspec.models.parts import MLP, Linear, project
 
 
 class FusedMLP(nnx.Module):
@@ -35,7 +15,7 @@ class FusedMLP(nnx.Module):
 
     def __init__(self, mlp: MLP):
         def stacked(gate: Any, up: Any) -> nnx.Param:
-            return nnx.Param(jax.block_until_ready(jnp.stack([gate[...], up[...]])))
+            return nnx.Param(jnp.stack([gate[...], up[...]]))
 
         self.gate_up_weight = stacked(mlp.gate_proj.weight, mlp.up_proj.weight)
         self.gate_up_bias = None if mlp.gate_proj.bias is None else stacked(mlp.gate_proj.bias, mlp.up_proj.bias)
@@ -46,27 +26,15 @@ class FusedMLP(nnx.Module):
         both = both if self.gate_up_bias is None else both + self.gate_up_bias[...]
         return self.down_proj(self.activation(both[..., 0, :]) * both[..., 1, :])
 
-    @property
-    def gate_proj(self) -> Linear:
-        return self._linear(lambda whole: _Half(whole, 0))
-
-    @property
-    def up_proj(self) -> Linear:
-        return self._linear(lambda whole: _Half(whole, 1))
-
     def separated(self) -> MLP:
         """The same MLP with its tensors as checkpoints name and store them."""
-        gate, up = self._linear(lambda whole: nnx.Param(whole[0])), self._linear(lambda whole: nnx.Param(whole[1]))
-        return _MLPOf(gate, up, self.down_proj, self.activation)
-
-    def _linear(self, half_of: Callable[[nnx.Variable], Any]) -> Linear:
-        bias = None if self.gate_up_bias is None else half_of(self.gate_up_bias)
-        return _LinearOf(half_of(self.gate_up_weight), bias)
+        return _MLPOf(_LinearOf(self, 0), _LinearOf(self, 1), self.down_proj, self.activation)
 
 
 class _LinearOf(Linear):
-    def __init__(self, weight: Any, bias: Any):
-        self.weight, self.bias = weight, bias
+    def __init__(self, fused: FusedMLP, half: int):
+        self.weight = nnx.Param(fused.gate_up_weight[half])
+        self.bias = None if fused.gate_up_bias is None else nnx.Param(fused.gate_up_bias[half])
 
 
 class _MLPOf(MLP):

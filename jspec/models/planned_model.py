@@ -9,16 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jspec.cache.keys_values import KVCache
-from jspec.cache.mixed import MixedCache
-from jspec.cache.recurrent import ConvolutionCache, DeltaCache
 from jspec.cache.spec import StateSpec
-from jspec.cache.window import window_cache
 from jspec.common.errors import require
-from jspec.models.layers import Embedding, LayerConfig
+from jspec.models.layers import DecoderLayer, cache_for
 from jspec.models.model import Model
-from jspec.models.planned_layer import build_layer, norm_for
-from jspec.models.plans import LayerPlan
-from jspec.models.weights import Stored
+from jspec.models.parts import Embedding, norm_for
+from jspec.models.plans import LayerConfig, LayerPlan
+from jspec.models.weights import Stored, stored_names
 from jspec.storage.identity import Fields, later_option, options_of
 
 Config = Mapping[str, Any]
@@ -64,7 +61,7 @@ class PlannedModel(Model):
         self.layer_config = sizes = self.next_plan.sizes
         require(self.rotates_part or sizes.rope.fraction == 1, "This family does not support partial_rotary_factor.")
         self.embed_tokens = Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
-        self.layers = nnx.List([build_layer(plan, index, rngs) for index, plan in enumerate(self.plans)])
+        self.layers = nnx.List([DecoderLayer(plan, index, rngs) for index, plan in enumerate(self.plans)])
         self.norm = norm_for(self.next_plan)
         tied = config.get("tie_word_embeddings")
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
@@ -82,6 +79,10 @@ class PlannedModel(Model):
             name = name.replace(theirs, ours)
         return name, tensor
 
+    def mesh_axes(self, name: str) -> tuple[str | None, ...]:
+        part = stored_names(name)[0]  # A fused variable is split as its parts are, behind the axis that stacks them.
+        return super().mesh_axes(name) if part == name else (None, *super().mesh_axes(part))
+
     def embed(self, tokens: Any, positions: Any) -> Any:
         rows = self.embed_tokens(tokens)
         return rows if self.input_scale == 1 else rows * jnp.asarray(self.input_scale, rows.dtype)
@@ -92,7 +93,7 @@ class PlannedModel(Model):
 
     def architecture(self) -> Fields:
         is_llama, plans = all(plan.is_llama for plan in self.plans), list(dict.fromkeys(self.plans))
-        layers = {f"plan {place}": options_of(plan) for place, plan in enumerate(plans)}
+        layers = {f"plan {place}": _described(plan) for place, plan in enumerate(plans)}
         layers |= {"order": [plans.index(plan) for plan in self.plans], "input_scale": self.input_scale}  # type: ignore[dict-item]
         return (
             super().architecture()
@@ -100,27 +101,10 @@ class PlannedModel(Model):
             | later_option("layer_plans", None if is_llama else layers, None)
         )
 
-    def init_cache(self, spec: StateSpec) -> Any:
-        kinds = [plan.cache_kind for plan in self.plans]
-        experts = {index: jnp.zeros(spec.batch, jnp.int32) for index, plan in enumerate(self.plans) if plan.experts}
-        if set(kinds) == {"full"} and not experts:
-            return super().init_cache(spec)
-        parts: dict[str, Any] = {}
-        for kind, plan in dict(zip(kinds, self.plans, strict=True)).items():
-            parts |= self._cache_parts(spec, plan, kinds.count(kind))
-        places = tuple((kind, kinds[:index].count(kind)) for index, kind in enumerate(kinds))
-        return MixedCache(parts, jnp.zeros(spec.batch, jnp.int32), experts, places, spec.kernel, spec.mesh)
+    def init_cache(self, spec: StateSpec) -> KVCache:
+        return cache_for(self.layers, self.layer_config, self.windows, spec, self.dtype)
 
-    def _cache_parts(self, spec: StateSpec, plan: LayerPlan, layers: int) -> dict[str, Any]:
-        """What this many layers like `plan` need."""
 
-        def blank(dtype: Any, *shape: int) -> tuple[tuple[Any, ...], tuple[None, ...]]:
-            return tuple(jnp.zeros((spec.batch, *shape), dtype) for _ in range(layers)), (None,) * layers
-
-        if net := plan.recurrent:
-            return {
-                "convolution": ConvolutionCache(*blank(self.dtype, net.taps - 1, net.channels)),
-                "recurrent": DeltaCache(*blank(jnp.float32, net.value_heads, net.key_size, net.value_size)),
-            }
-        sizes = spec, layers, plan.sizes.kv_heads, plan.sizes.head_size, self.dtype
-        return {"window": window_cache(*sizes, plan.window)} if plan.window else {"full": KVCache.empty(*sizes)}
+def _described(plan: LayerPlan) -> Fields:
+    fields = options_of(plan)
+    return fields.without("mixer") | {"recurrent": fields["mixer"]}  # The key under which identities store it.

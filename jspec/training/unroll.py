@@ -4,6 +4,7 @@ At unroll step s, row i reads its previous output and token i + 1 + s, at positi
 the target's distribution at position i + 1 + s, which is over token i + 2 + s.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.cache.delta_rule import DeltaInputs, over_packed_rows
+from jspec.cache.attention import Attend, TreePass
 from jspec.common.errors import require
 from jspec.common.pytrees import pick
 from jspec.common.sharding import per_shard
@@ -40,7 +41,7 @@ class SpanAttention:
 
 
 @dataclass
-class UnrolledAttention:
+class UnrolledAttention(Attend):
     """Causal attention to its sample's keys from step 0 and, under the same softmax, to a query's own later keys.
 
     With no history it is plain causal attention within each packed sample.
@@ -76,16 +77,9 @@ class UnrolledAttention:
         mixed = jnp.asarray(sum(weight * part for weight, part in zip(weights, parts, strict=True)))
         return mixed.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
 
-    def latest(self, layer: int, inputs: Float[Array, "B T C"], taps: int) -> Float[Array, "B T taps C"]:
-        lags = range(taps - 1, -1, -1)
-        shifted = jnp.stack([jnp.roll(inputs, lag, axis=1) for lag in lags], axis=2)
-        return jnp.where((self.rows.positions[..., None] >= jnp.array(lags))[..., None], shifted, 0)
-
-    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Array:
-        return over_packed_rows(inputs, self.rows.positions)
-
-    def note_experts(self, layer: int, is_used: Array) -> None:
-        """Training keeps no count of them."""
+    def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
+        is_unrolled = self.places is not None  # Each query then follows its own outputs, which neither pass can do.
+        return super().mix(layer, over_tree, over_packed_rows) if is_unrolled else over_packed_rows()
 
     @property
     def devices(self) -> tuple[Kernel, Mesh | None]:

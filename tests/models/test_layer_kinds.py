@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import jspec
-from jspec.cache.delta_rule import DeltaInputs, over_tree
-from jspec.cache.mixed import experts_used
+from jspec.cache.keys_values import experts_used
 from jspec.evaluation.toy import toy_model
+from jspec.models.delta_net import DeltaInputs, over_tree
 from jspec.models.weights import cast, weights_digest
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
@@ -48,8 +48,8 @@ def test_every_node_equals_a_fresh_pass_over_its_path(name):
             fresh = logits_of(reference, [text + path for text, own in zip(texts, paths, strict=True) for path in own])
             np.testing.assert_allclose(logits.reshape(-1, VOCAB), [one[-1] for one in fresh], atol=5e-4)
         texts = [text + paths[row][last[row]][: count[row]] for row, text in enumerate(texts)]
-    if "window" in getattr(cache, "parts", ()):
-        assert cache.parts["window"].layers[0].shape[3] == 64 < len(texts[0])
+    if any(cache.windows):
+        assert cache.layers[np.argmax(cache.windows)].shape[3] == 64 < len(texts[0])
 
     samples = [
         jspec.CorpusSample(np.array(text, np.int32), (), "") for text in (texts[0][:70], texts[0][:30], texts[1][:9])
@@ -109,7 +109,7 @@ def test_reused_slots_and_new_weights_keep_nothing_of_the_old(name, drafter, opt
 def test_a_windows_cache_does_not_grow_with_the_context():
     decoder = jspec.build_decoder(toy_model(family="mistral", max_positions=10**6))
     states = [jax.eval_shape(lambda n=n: jspec.start(decoder, [[1]], ENDLESS, n)) for n in (2000, 10**6)]
-    assert [state.cache.parts["window"].layers[0].shape[3] for state in states] == [576, 576]
+    assert [state.cache.layers[0].shape[3] for state in states] == [576, 576]
     with pytest.raises(jspec.JspecError, match="Lower prefill_chunk"):
         jax.eval_shape(lambda state: jspec.prefill(decoder, state, 1024), states[0])
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jspec.cache.attention import Attend
 from jspec.common.errors import require
-from jspec.core.protocols import Attend
 from jspec.models.layers import Embedding, LayerConfig, Linear
 from jspec.models.model import Model
 from jspec.models.weights import Stored

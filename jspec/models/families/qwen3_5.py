@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from jspec.models.delta_net import DeltaPlan
 from jspec.models.layers import LayerConfig
 from jspec.models.mtp_layout import MtpLayout
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import DeltaPlan, ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerPlan
 
 
 class Qwen35(PlannedModel):
@@ -28,7 +29,7 @@ class Qwen35(PlannedModel):
     )
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
-        experts = recurrent = None
+        experts = mixer = None
         if "moe_intermediate_size" in config:
             experts = ExpertPlan(
                 config["num_experts"], config["num_experts_per_tok"], config["moe_intermediate_size"],
@@ -37,6 +38,6 @@ class Qwen35(PlannedModel):
             config = {"intermediate_size": experts.per_token * experts.size + experts.shared_size, **config}
         if kind == "linear_attention":
             keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-            recurrent = DeltaPlan(*(config[f"linear_{key}"] for key in keys))
+            mixer = DeltaPlan(*(config[f"linear_{key}"] for key in keys))
         sizes = replace(LayerConfig.from_json(config), qk_norm=True)
-        return LayerPlan(sizes, experts=experts, recurrent=recurrent, offset_norms=True, gated_attention=True)
+        return LayerPlan(sizes, experts=experts, mixer=mixer, offset_norms=True, gated_attention=True)
