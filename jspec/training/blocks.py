@@ -9,6 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.cache.attention import Attend
 from jspec.common.pytrees import pick
 from jspec.heads.block import BlockHead
 from jspec.models.layers import project
@@ -40,7 +41,7 @@ def draw_roots(rows: Rows, anchors: int, luck: Float[Array, "B T"]) -> Int[Array
 
 
 @dataclass
-class BlockAttention:
+class BlockAttention(Attend):
     """Each block sees the context strictly before its root and, under the same softmax, itself."""
 
     head: BlockHead
@@ -49,7 +50,8 @@ class BlockAttention:
     root_positions: Int[Array, "B A"]
     attend: SpanAttention
 
-    def __call__(self, layer: int, queries: Array, keys: Array, values: Array) -> Array:
+    def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
+        assert sinks is None
         (batch, anchors), (_, slots, kv_heads, size) = self.roots.shape, keys.shape
         grouped = queries.reshape(batch, anchors, slots, kv_heads, -1, size).transpose(0, 3, 1, 2, 4, 5) * size**-0.5
         keys, values = (array.reshape(batch, anchors, slots, kv_heads, size) for array in (keys, values))

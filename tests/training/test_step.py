@@ -8,8 +8,8 @@ import pytest
 
 import jspec
 from experiments.training_parallel import gradient_errors, lowered_step, share_of_each_device
-from jspec.cache.delta_rule import DeltaInputs, over_packed_rows
 from jspec.heads.random_weights import LLAMA_8B
+from jspec.models.delta_net import DeltaInputs, over_packed_rows
 from jspec.training import chunks
 from tests.support.marks import slow
 
