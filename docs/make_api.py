@@ -25,6 +25,7 @@ SECTIONS = {
     "Writing a head or a loss": "Head Anchors Prediction",
     "Layers and caches": "LayerConfig Linear RMSNorm MLP Attention DecoderLayer Embedding Rope "
     "KVCache CachedAttention causal_mask",
+    "Writing a mixer or a family": "Mixer RecurrentState LayerPlan PlannedModel FAMILIES",
 }
 CONSTANTS = {
     "FINAL_TAP": "The tap for the target's last hidden state, after its final norm. Tap i is the input of layer i."

@@ -3,6 +3,7 @@
 from jspec.build import build_decoder
 from jspec.cache.attention import CachedAttention, causal_mask
 from jspec.cache.keys_values import KVCache
+from jspec.cache.recurrent import RecurrentState
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
 from jspec.core.growth import Candidates, Growth
@@ -41,9 +42,13 @@ from jspec.evaluation.evaluate import evaluate
 from jspec.evaluation.results import Results
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Anchors, Head
+from jspec.models.family_table import FAMILIES
 from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.loading import load_target
+from jspec.models.mixer import Mixer
 from jspec.models.model import Model
+from jspec.models.planned_model import PlannedModel
+from jspec.models.plans import LayerPlan
 from jspec.models.rope import Rope
 from jspec.report import write_report
 from jspec.report.diagnosis import Diagnosis
@@ -55,6 +60,7 @@ from jspec.training.train import train
 from jspec.workflows.experiment import run_experiment
 
 __all__ = [
+    "FAMILIES",
     "FINAL_TAP",
     "MLP",
     "Anchors",
@@ -89,18 +95,22 @@ __all__ = [
     "JspecError",
     "KVCache",
     "LayerConfig",
+    "LayerPlan",
     "Linear",
     "MergedDrafter",
+    "Mixer",
     "Model",
     "ModelDrafter",
     "NgramConfig",
     "NgramDrafter",
     "NodeProbs",
     "PaperTable",
+    "PlannedModel",
     "Policy",
     "Prediction",
     "Prompt",
     "RMSNorm",
+    "RecurrentState",
     "Request",
     "Results",
     "Rope",

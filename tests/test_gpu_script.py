@@ -98,7 +98,7 @@ def test_the_plan_is_in_order_of_value_and_covers_every_method_and_family():
 
     from experiments.gpu.script import plan
     from jspec.heads.random_weights import random_target
-    from jspec.models.families import FAMILIES
+    from jspec.models.family_table import FAMILIES, family_of
 
     names = [names for names, _ in plan.rows(plan.FULL)]
     kinds = list(dict.fromkeys(what.partition(" of ")[0] for what, *_ in names))
@@ -109,7 +109,7 @@ def test_the_plan_is_in_order_of_value_and_covers_every_method_and_family():
     assert {"check rounds with rejection", "check rounds with block"} <= timed
     # Each config must build with this transformers, whose defaults complete it.
     built = {type(jax.eval_shape(partial(random_target, config))) for config in plan.TOYS.values()}
-    assert built == set(FAMILIES.values())
+    assert built == set(map(family_of, FAMILIES))
 
 
 @pytest.mark.slow

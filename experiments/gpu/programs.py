@@ -8,7 +8,8 @@ from jax.sharding import NamedSharding
 
 import jspec
 from jspec.cache.keys_values import KVCache
-from jspec.common.sharding import DATA, split
+from jspec.cache.spec import map_with_axes
+from jspec.common.sharding import split
 from jspec.heads.random_weights import random_head_of, random_target
 from jspec.models.weights import cast, named_variables
 from jspec.training.losses import cross_entropy
@@ -35,19 +36,13 @@ def decoding(config, batch, arch, mesh=None, coupled=False):
 
 
 def _split_over(mesh, decoder, state):
-    def along(axes, array):
+    def along(array, axes):
         sharding = NamedSharding(mesh, split(mesh, array.shape, *axes))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    def by_rows(node):
-        return jax.tree.map(lambda array: along(getattr(node, "mesh_axes", (DATA,)), array), node)
-
-    target = decoder.target
-    for name, variable in named_variables(target).items():
-        is_fused = name.endswith("gate_up_weight")  # Its two halves lie along a new first axis.
-        axes = (None, *target.mesh_axes("up_proj.weight")) if is_fused else target.mesh_axes(name)
-        variable.set_value(along(axes, variable.get_value()))
-    return decoder, jax.tree.map(by_rows, state, is_leaf=lambda node: hasattr(node, "mesh_axes"))
+    for name, variable in named_variables(decoder.target).items():
+        variable.set_value(along(variable.get_value(), decoder.target.mesh_axes(name)))
+    return decoder, map_with_axes(along, state)
 
 
 def training(config, batch, arch, tokens=CONTEXT, unroll=7):
