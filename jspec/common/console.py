@@ -44,22 +44,19 @@ def announced(work: str, quiet: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`: a bar on a terminal, and a line now and then in a log."""
-    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    note_column = TextColumn("{task.description}", markup=False)
-    with Progress(*columns, note_column, console=_console, transient=True, disable=not _console.is_terminal) as bar:
-        task = bar.add_task("", total=total, completed=done)
-        first: tuple[float, int] | None = None  # The pace is taken from here, since what came before held compiling.
-        last_line = 0.0
+    time_left, note_column = TimeRemainingColumn(compact=True), TextColumn("{task.description}", markup=False)
+    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), time_left, note_column
+    is_log = not _console.is_terminal
+    # rich takes the pace from the first update on, so compiling does not count.
+    with Progress(*columns, console=_console, transient=True, disable=is_log, speed_estimate_period=3600) as bar:
+        bar.add_task("", total=total, completed=done)
+        task, last_line = bar.tasks[0], bar.get_time()
 
         def update(completed: int, note: str = "") -> None:
-            nonlocal first, last_line
-            bar.update(task, completed=completed, description=note)
-            now = time.monotonic()
-            if first is None:
-                first, last_line = (now, completed), now
-            if bar.disable and now - last_line > _SECONDS_BETWEEN_LINES and first[1] < completed < total:
-                left = round((now - first[0]) * (total - completed) / (completed - first[1]))
-                say(f"{label}: {completed}/{total}, about {left // 60}:{left % 60:02} left. {note}".strip())
-                last_line = now
+            nonlocal last_line
+            bar.update(task.id, completed=completed, description=note)
+            if is_log and bar.get_time() - last_line > _SECONDS_BETWEEN_LINES and task.time_remaining:
+                say(f"{label}: {completed}/{total}, about {time_left.render(task)} left. {note}".strip())
+                last_line = bar.get_time()
 
         yield update
