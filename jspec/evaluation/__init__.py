@@ -1,1 +1,1 @@
-"""Prompts, metrics, replay, the audit and the report."""
+"""Measuring a method: its figures, replay, diagnosis and the audit."""

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError
@@ -31,8 +32,10 @@ class Stopwatch:
         self.seconds += time.perf_counter() - started
 
 
-def key_of(sample: Sample | Request) -> SampleKey:
-    return str(sample.id), sample.turn
+def key_of(sample: Sample | Request | dict[str, Any]) -> SampleKey:
+    """A dict is a stored row about a sample, such as its trace."""
+    fields = sample if isinstance(sample, dict) else vars(sample)
+    return str(fields["id"]), fields["turn"]
 
 
 def turn_ids(target: Target, prompt: Prompt, replies: Sequence[str | Message]) -> list[int]:

@@ -18,10 +18,10 @@ from jspec.common.console import progress
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
+from jspec.data.encoding import encode
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.decode import Decoder
 from jspec.engine.batch import Flat, jitted_rounds
-from jspec.evaluation.conversations import turn_ids
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike, read_json, write_json
 from jspec.storage.migrations.costs import FORMAT
@@ -58,7 +58,7 @@ class RoundCosts:
         )
         require(all(1 <= one <= most for one in budgets), f"Budgets must be from 1 to the tree's {most} nodes.")
         budgets = sorted({1, *(budgets or [most, *(2**power for power in range(most.bit_length()))])})
-        ids = [turn_ids(decoder.target, prompt, []) for prompt in load_prompts(prompts)]
+        ids = [encode(decoder.target.origin, prompt) for prompt in load_prompts(prompts)]
         tokens = 1 + (TURNS + 1) * ROUNDS * (decoder.shape.levels + 1)
         endless = replace(settings or Settings(), end_tokens=(), stop=(), max_new_tokens=tokens)
         seconds = {}

@@ -1,9 +1,10 @@
-"""Acceptance metrics. All of them are functions of the rows of samples.jsonl."""
+"""The figures that samples give. summary.json, tables and plots all take them from `Figures`."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.engine.requests import Sample
-from jspec.evaluation.estimates import LENGTH, Estimate, Units
+from jspec.evaluation.estimates import LENGTH, SHARE, UNLIMITED, Estimate, Limits, Source, Units
 
 POSITION_BUCKET = 16
 LOOP_TOKENS, LOOP_REPEATS = 16, 3
@@ -28,19 +29,14 @@ def acceptance_length(samples: Iterable[Sample]) -> float | None:
     return sum(rounds) / len(rounds) if rounds else None
 
 
+def round_positions(sample: Sample) -> Iterable[int]:
+    """Where each round starts in the reply, and then where the last ends. The first token comes from prefill."""
+    return itertools.accumulate(sample.rounds, initial=1)
+
+
 def log_likelihood(sample: Sample) -> float | None:
     """The mean of the target's log-probabilities of its tokens."""
-    return _mean(sample.logprobs or ())
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) / len(known) if known else None
-
-
-def is_looping(token_ids: Sequence[int]) -> bool:
-    """Whether some run of 16 tokens occurs three times or more."""
-    return length_before_loop(token_ids) < len(token_ids)
+    return sum(sample.logprobs) / len(sample.logprobs) if sample.logprobs else None
 
 
 def length_before_loop(token_ids: Sequence[int]) -> int:
@@ -55,31 +51,106 @@ def length_before_loop(token_ids: Sequence[int]) -> int:
     return len(token_ids)
 
 
-def _grouped(samples: Iterable[Sample], key: Callable[[Sample], str | None]) -> dict[str, list[Sample]]:
-    groups = defaultdict(list)
-    for sample in samples:
-        if (name := key(sample)) is not None:
-            groups[name].append(sample)
-    return groups
+@dataclass(frozen=True)
+class Figures:
+    """The figures of one method on one set of prompts, each with its interval. One that the samples lack is None."""
 
+    units: Units
+    samples: Sequence[Sample]  # Only those that finished.
+    heads: Sequence[str]  # For each sample, the weights that drafted it.
 
-def _totals(samples: Iterable[Sample]) -> dict[str, tuple[int, int]]:
-    """Tokens and rounds for each prompt, with its turns taken together."""
-    by_prompt = _grouped(samples, lambda sample: str(sample.id))
-    rounds = {id: [count for turn in turns if turn.ok for count in turn.rounds] for id, turns in by_prompt.items()}
-    return {id: (sum(counts), len(counts)) for id, counts in rounds.items()}
+    @classmethod
+    def of(cls, *runs: Sequence[Sample], heads: Sequence[str] = (), prompts: str = "") -> "Figures":
+        """Pool `runs` that differ only in their seeds. `heads` names each run's weights, and `prompts` their set."""
+        good = [(sample, heads[run] if heads else "") for run, own in enumerate(runs) for sample in own if sample.ok]
+        return cls(Units(runs[0], prompts), [sample for sample, _ in good], [head for _, head in good])
 
+    def split(self, key: Callable[[Sample], Any]) -> dict[Any, "Figures"]:
+        """The figures of the samples with each value of `key`. They share units, so their mean has an interval."""
+        parts = defaultdict(list)
+        for index, sample in enumerate(self.samples):
+            parts[key(sample)].append(index)
+        return {
+            value: Figures(self.units, [self.samples[i] for i in indices], [self.heads[i] for i in indices])
+            for value, indices in parts.items()
+        }
 
-def _acceptance(samples: Sequence[Sample], units: Units) -> Estimate | None:
-    sums = np.zeros((2, len(units.places)))
-    for id, total in _totals(samples).items():
-        sums[:, units.places[id]] = total
-    return units.ratio(sums[0], sums[1], LENGTH)
+    def groups(self) -> dict[str, "Figures"]:
+        """Spec-Bench's groups. Other prompts have none."""
+        groups = self.split(lambda sample: SPEC_BENCH_GROUPS.get(str(sample.category)))
+        return {} if None in groups else groups
 
+    def acceptance_length(self) -> Estimate | None:
+        tokens, rounds = [sum(one.rounds) for one in self.samples], [len(one.rounds) for one in self.samples]
+        return self._ratio(tokens, rounds, LENGTH)
 
-def acceptance_interval(samples: Sequence[Sample]) -> tuple[float, float] | None:
-    found = _acceptance(samples, Units(samples))
-    return found.interval if found else None
+    def acceptance_per_sample(self) -> Estimate | None:
+        return self.mean(lambda sample: acceptance_length([sample]), LENGTH)
+
+    def log_likelihood(self) -> Estimate | None:
+        return self.mean(log_likelihood, (-np.inf, 0.0))
+
+    def score(self) -> Estimate | None:
+        is_pass_or_fail = all(sample.score in (0, 1, None) for sample in self.samples)
+        return self.mean(lambda sample: sample.score, SHARE if is_pass_or_fail else UNLIMITED)
+
+    def mean(self, value_of: Callable[[Sample], float | None], limits: Limits = UNLIMITED) -> Estimate | None:
+        """Over the samples that have a value."""
+        values = [value_of(sample) for sample in self.samples]
+        return self._ratio([value or 0 for value in values], [value is not None for value in values], limits)
+
+    def by_depth(self, conditional: bool = False) -> dict[int, Any]:
+        """The share of rounds that accepted a node at each depth: of all, or of those that accepted the one above."""
+        owner, emitted, _ = self._rounds
+        reached = [np.bincount(owner, emitted > depth, len(self.samples)) for depth in range(emitted.max(initial=1))]
+        return {
+            depth: self._ratio(reached[depth], reached[depth - 1 if conditional else 0], SHARE)
+            for depth in range(1, len(reached))
+        }
+
+    def by_position(self, bucket: int = POSITION_BUCKET) -> dict[int, Any]:
+        _, _, position = self._rounds
+        return self._acceptance_by(position - position % bucket)
+
+    def by_context(self) -> dict[int, Any]:
+        owner, _, position = self._rounds
+        context = np.array([len(sample.prompt_ids) for sample in self.samples], int)[owner] + position
+        return self._acceptance_by(2 ** np.log2(context).astype(int))
+
+    @functools.cached_property
+    def _rounds(self) -> np.ndarray:
+        """Three rows, with a column for each round: its sample's index, its tokens, and its position in the reply."""
+        columns = [
+            (index, count, position)
+            for index, sample in enumerate(self.samples)
+            for count, position in zip(sample.rounds, round_positions(sample), strict=False)
+        ]
+        return np.array(columns, np.int32).reshape(-1, 3).T
+
+    def _acceptance_by(self, labels: np.ndarray) -> dict[int, Any]:
+        """The acceptance length of the rounds with each label."""
+        owner, emitted, _ = self._rounds
+        values, rows = np.unique(labels, return_inverse=True)
+        sums = np.zeros((len(values), len(self.samples), 2))
+        np.add.at(sums, (rows, owner), np.column_stack([emitted, np.ones_like(emitted)]))
+        return {int(value): self._ratio(own[:, 0], own[:, 1], LENGTH) for value, own in zip(values, sums, strict=True)}
+
+    def _ratio(self, above: Any, below: Any, limits: Limits) -> Estimate | None:
+        """The sum of `above` over that of `below`, which each have a number for every sample.
+
+        Seeds of sampling are pooled within each prompt. Their noise is independent from prompt to prompt, so the
+        prompts' spread covers it. A seed of training moves all prompts together, so it is a source of its own.
+        """
+        places = np.array([self.units.places[str(sample.id)] for sample in self.samples], int)
+        by_prompt = [np.bincount(places, side, len(self.units.places)) for side in (above, below)]
+        found = self.units.ratio(by_prompt[0], by_prompt[1], limits)
+        if found is None or not found.sources or len(set(self.heads)) == 1:
+            return found
+        heads, head_of = np.unique(self.heads, return_inverse=True)
+        above, below = np.bincount(head_of, above), np.bincount(head_of, below)
+        if not below.all():
+            return found
+        return replace(found, sources={**found.sources, tuple(heads): Source.of_mean(above / below)})
 
 
 @dataclass(frozen=True)
@@ -102,8 +173,7 @@ def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> N
 
 def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
     require_same_prompts(first, second)
-    units = Units([*first, *second])
-    ours, theirs = _acceptance(first, units), _acceptance(second, units)
+    ours, theirs = Figures.of(first).acceptance_length(), Figures.of(second).acceptance_length()
     if ours is None or theirs is None:
         return Difference(None, None)
     difference = ours - theirs
@@ -111,46 +181,40 @@ def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Diff
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
-    good = [sample for sample in samples if sample.ok]
-    rounds = np.array([count for sample in good for count in sample.rounds], int)
-    per_prompt = [tokens / count for tokens, count in _totals(good).values() if count]
-    steady = [sample for sample in good if not is_looping(sample.token_ids)]
-    compared = [sample.same_as_plain for sample in good if sample.same_as_plain is not None]
+    def value(estimate: Estimate | None) -> float | None:
+        return estimate.value if estimate else None
+
+    def lengths(parts: dict[Any, Figures]) -> dict[str, float | None]:
+        return {name: acceptance_length(part.samples) for name, part in parts.items() if name is not None}
+
+    figures = Figures.of(samples)
+    good, acceptance = figures.samples, figures.acceptance_length()
+    per_prompt = [length for length in lengths(figures.split(lambda sample: str(sample.id))).values() if length]
+    steady = [sample for sample in good if length_before_loop(sample.token_ids) == len(sample.token_ids)]
     experts = [count for sample in good for count in sample.experts or ()]
-    by_position, by_context = defaultdict(list), defaultdict(list)
-    for sample in good:
-        for start, count in zip(np.cumsum([1, *sample.rounds]).tolist(), sample.rounds, strict=False):
-            by_position[start - start % POSITION_BUCKET].append(count)
-            by_context[1 << (len(sample.prompt_ids) + start).bit_length() - 1].append(count)
-    reached = [int((rounds > depth).sum()) for depth in range(rounds.max(initial=1))]
-
-    def by(key: Callable[[Sample], str | None]) -> dict[str, float | None]:
-        return {name: acceptance_length(group) for name, group in _grouped(good, key).items()}
-
-    is_spec_bench = all(sample.category in SPEC_BENCH_GROUPS for sample in good)
     return {
-        "acceptance_length": acceptance_length(good),
-        "acceptance_interval": acceptance_interval(samples),
+        "acceptance_length": value(acceptance),
+        "acceptance_interval": acceptance and acceptance.interval,
         "acceptance_per_prompt": float(np.mean(per_prompt)) if per_prompt else None,
-        "acceptance_per_sample": _mean(acceptance_length([sample]) for sample in good),
+        "acceptance_per_sample": value(figures.acceptance_per_sample()),
         "acceptance_without_loops": acceptance_length(steady),
         "looping_share": 1 - len(steady) / len(good) if good else None,
-        "identical_share": float(np.mean(compared)) if compared else None,
-        "by_category": by(lambda sample: sample.category),
-        "by_group": by(lambda sample: SPEC_BENCH_GROUPS[str(sample.category)]) if is_spec_bench else {},
-        "by_depth": [count / len(rounds) for count in reached[1:]],
-        "conditional_by_depth": [deeper / count for count, deeper in itertools.pairwise(reached)],
-        "by_position": {str(start): float(np.mean(counts)) for start, counts in sorted(by_position.items())},
-        "by_context": {str(start): float(np.mean(counts)) for start, counts in sorted(by_context.items())},
-        "log_likelihood": _mean(map(log_likelihood, good)),
-        "plain_log_likelihood": _mean(sample.plain_log_likelihood for sample in good),
-        "score": _mean(sample.score for sample in good),
-        "plain_score": _mean(sample.plain_score for sample in good),
+        "identical_share": value(figures.mean(lambda sample: sample.same_as_plain)),
+        "by_category": lengths(figures.split(lambda sample: sample.category)),
+        "by_group": lengths(figures.groups()),
+        "by_depth": [share.value for share in figures.by_depth().values()],
+        "conditional_by_depth": [share.value for share in figures.by_depth(conditional=True).values()],
+        "by_position": {str(start): length.value for start, length in figures.by_position().items()},
+        "by_context": {str(start): length.value for start, length in figures.by_context().items()},
+        "log_likelihood": value(figures.log_likelihood()),
+        "plain_log_likelihood": value(figures.mean(lambda sample: sample.plain_log_likelihood)),
+        "score": value(figures.score()),
+        "plain_score": value(figures.mean(lambda sample: sample.plain_score)),
         "samples": len(good),
         "errors": sum(sample.finish_reason == "error" for sample in samples),
         "cancelled": sum(sample.finish_reason == "cancelled" for sample in samples),
         "new_tokens": sum(len(sample.token_ids) for sample in good),
-        "rounds": len(rounds),
+        "rounds": sum(len(sample.rounds) for sample in good),
         "experts_per_round": float(np.mean(experts)) if experts else None,
         "truncated_samples": sum(bool(sample.truncated) for sample in samples),
         "truncated_tokens": sum(sample.truncated or 0 for sample in samples),

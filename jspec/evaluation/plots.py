@@ -42,7 +42,7 @@ def paper_style() -> contextlib.AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE | _FOR_PAPERS)
 
 
-def rendered(figure: "Figure", format: str, exact_size: bool = False) -> bytes:
+def rendered(figure: "Figure", format: str) -> bytes:
     import matplotlib
 
     # Venues refuse the default, Type 3 fonts. Type 42 is TrueType.
@@ -50,8 +50,7 @@ def rendered(figure: "Figure", format: str, exact_size: bool = False) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # With no date in it, the same results give the same file.
         metadata = {"CreationDate": None} if format == "pdf" else None
-        size: Any = {"dpi": 200} if exact_size else {"dpi": 130, "bbox_inches": "tight"}
-        figure.savefig(file, format=format, metadata=metadata, **size)
+        figure.savefig(file, format=format, metadata=metadata, dpi=200)
         return file.getvalue()
 
 
@@ -60,46 +59,15 @@ def save(figure: "Figure", path: Path) -> None:
         temporary.write_bytes(rendered(figure, path.suffix.lstrip(".")))
 
 
-def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: str = "o", outside: bool = False) -> None:
+def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: str = "o") -> None:
     from matplotlib.ticker import MaxNLocator
 
-    handles = [
-        axes.plot(*points, marker=marker, markersize=4, linestyle=("-", "--", ":", "-.")[index // 10 % 4])[0]
-        for index, points in enumerate(series.values())
-    ]
+    handles = [axes.plot(*points, marker=marker, markersize=4)[0] for points in series.values()]
     axes.set(xlabel=x_label, ylabel=y_label)
     if all(isinstance(x, int) for xs, _ in series.values() for x in xs):
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if len(series) > 1:
-        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if outside else {}
-        axes.legend(handles, list(series), fontsize=8, **place)
-
-
-def lines(series: Series, x_label: str, y_label: str, floor: float = 1) -> "Figure":
-    """The y axis includes `floor`, plain decoding's value, so that a trifling difference looks like one."""
-    with panels(1, height=max(3.8, 0.19 * len(series) + 0.6), width=8.5) as (figure, (axes,)):
-        draw_lines(axes, series, x_label, y_label, outside=True)
-        axes.update_datalim([(0, floor)], updatex=False)
-    return figure
-
-
-def bars(labels: Sequence[str], columns: Mapping[str, Sequence[float | None]], intervals: Sequence[Any]) -> "Figure":
-    """A panel of horizontal bars for each column. The first gets `intervals`."""
-    width = (4.0 * len(columns) + 0.075 * max(map(len, labels))) / len(columns)
-    with panels(len(columns), 1.0 + 0.32 * len(labels), width, sharey=True) as (figure, all_axes):
-        for index, (axes, (title, values)) in enumerate(zip(all_axes, columns.items(), strict=True)):
-            axes.barh(range(len(labels)), [value or 0 for value in values], color=f"C{index}", height=0.65)
-            for row, (value, interval) in enumerate(zip(values, intervals, strict=True)):
-                interval = interval if index == 0 and interval else (value or 0, value or 0)
-                axes.plot(interval, [row, row], color="black", linewidth=1.2)
-                text = "" if value is None else f"{value:.2f}" if value < 10 else f"{value:.1f}"
-                axes.annotate(text, (interval[1], row), xytext=(4, 0), textcoords="offset points", va="center")
-            axes.set_xlabel(title)
-            axes.grid(axis="y", visible=False)
-            axes.margins(x=0.15, y=0.02)
-        all_axes[0].set_yticks(range(len(labels)), labels)
-        all_axes[0].invert_yaxis()
-    return figure
+        axes.legend(handles, list(series), fontsize=8)
 
 
 def learning_curve(rows: Sequence[Mapping[str, Any]]) -> "Figure":

@@ -18,7 +18,7 @@ SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summar
 RUN_FILE, INDEX_FILE, DETAILS_FILE, FINDINGS_FILE = "run.json", "experiment.json", "rounds.jsonl", "diagnosis.json"
 SPEED_KEYS = (
     "tokens_per_second", "decode_tokens_per_second", "compile_seconds", "timed_samples", "speedup", "decode_speedup",
-    "round_seconds", "stage_seconds", "seconds_per_round", "plain_steps_per_round", "latency",
+    "stage_seconds", "seconds_per_round", "plain_steps_per_round", "latency",
     "timings", "speed_intervals", "noisy",
 )  # fmt: skip
 

@@ -3,20 +3,31 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import rich.box
 import rich.console
 import rich.table
+import tabulate
 from rich.text import Text
 
 from jspec.common.console import printable
 
-Cell = str | int | float | None
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"} | {c: "\\" + c for c in "&%$#_{}"}
+# After the \\ that ends a row, LaTeX would read [ or * as an argument of it.
+_LATEX_ESCAPES = str.maketrans(tabulate.LATEX_ESCAPE_RULES | {"|": r"\textbar{}", "[": "{[}", "*": "{*}"})
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A cell with markup of its own, which is not escaped."""
+
+    markdown: str
+    latex: str
+
+
+Cell = str | int | float | Marked | None
 
 
 def one_line(text: object) -> str:
@@ -28,13 +39,13 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in text)
+    return text.translate(_LATEX_ESCAPES)
 
 
-def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    """Its cells are Markdown already."""
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+def _text(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.3f}" if abs(cell) < 10 else f"{cell:.1f}"
+    return "" if cell is None else one_line(cell)
 
 
 @dataclass(frozen=True)
@@ -56,13 +67,7 @@ class Table:
 
     def text_rows(self) -> list[list[str]]:
         """The header and the rows, as one line of text per cell."""
-
-        def text(cell: Cell) -> str:
-            if isinstance(cell, float):
-                return f"{cell:.3f}" if abs(cell) < 10 else f"{cell:.1f}"
-            return "" if cell is None else one_line(cell)
-
-        return [[text(cell) for cell in row] for row in (self.header, *self.rows)]
+        return [[_text(cell) for cell in row] for row in (self.header, *self.rows)]
 
     def print(self) -> None:
         header, *rows = self.text_rows()
@@ -75,7 +80,7 @@ class Table:
         (console if console.is_terminal else rich.console.Console(width=200)).print(table)
 
     def markdown(self) -> str:
-        return markdown_table(*([for_markdown(cell) for cell in row] for row in self.text_rows()))
+        return self._laid_out("pipe", lambda one: one.markdown if isinstance(one, Marked) else for_markdown(_text(one)))
 
     def csv(self) -> str:
         def safe(cell: Cell) -> Cell:
@@ -87,6 +92,13 @@ class Table:
         return buffer.getvalue()
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(map(for_latex, row)) + r" \\" for row in self.text_rows())
-        opening = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
-        return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+        """A `tabular` with the rules of booktabs. tabulate's own format for that would escape the marked cells."""
+        text = self._laid_out("latex_raw", lambda one: one.latex if isinstance(one, Marked) else for_latex(_text(one)))
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            text = text.replace(r"\hline", rule, 1)
+        return text
+
+    def _laid_out(self, format: str, escaped: Callable[[Cell], str]) -> str:
+        header, *rows = ([escaped(cell) for cell in row] for row in (self.header, *self.rows))
+        alignment = ["left", *["right"] * (len(header) - 1)] if rows else None
+        return tabulate.tabulate(rows, header, format, disable_numparse=True, colalign=alignment) + "\n"

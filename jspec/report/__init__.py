@@ -16,7 +16,7 @@ from jspec.report import contents, diagnosis_tables, drawing
 from jspec.report.charts import charts
 from jspec.report.folder import PAGE, replace_report
 from jspec.report.paper import table_of
-from jspec.report.study import MEASURES, Runs, Study
+from jspec.report.study import MEASURES, Study
 from jspec.storage.files import PathLike, is_read_only
 
 
@@ -57,13 +57,13 @@ def report_on(
     papers = {measure: table_of(study, rows, columns, measure) for measure in MEASURES}
     papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
     tables, diagnosis = contents.tables(runs, study, pairs), diagnosis_tables.tables(runs, costs)
-    table_names, files = [*papers, *tables, *diagnosis], {}
     papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
+    files = {}
     for name, table in (papers | tables | diagnosis).items():
         as_data = contents.with_factors(tables[name], study) if name == "results" else table
         for suffix, text in (("md", table.markdown()), ("csv", as_data.csv()), ("tex", table.latex())):
             files[f"tables/{name}.{suffix}"] = text.encode()
-    drawn, left_out = _draw_plots(study, runs)
+    drawn, left_out = _draw_plots(study)
     files |= {f"plots/{name}.{suffix}": data for name, own in drawn.items() for suffix, data in own.items()}
     images = {name: base64.b64encode(own["png"]).decode() for name, own in drawn.items()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
@@ -72,7 +72,7 @@ def report_on(
         notes=contents.notes(runs) + left_out, passages=diagnosis_tables.passages(study, pairs),
         viewer=contents.viewer_data(runs),
     )  # fmt: skip
-    replace_report(folder, files | {PAGE: page.encode()}, table_names)
+    replace_report(folder, files | {PAGE: page.encode()})
     return folder / PAGE
 
 
@@ -80,25 +80,15 @@ def _with_rows(tables: Mapping[str, Any]) -> dict[str, Any]:
     return {name: table for name, table in tables.items() if table.rows}
 
 
-def _draw_plots(study: Study, runs: Runs) -> tuple[dict[str, dict[str, bytes]], list[str]]:
+def _draw_plots(study: Study) -> tuple[dict[str, dict[str, bytes]], list[str]]:
     """Returns each plot as a PNG and a PDF, and a note if some had too many panels."""
     drawn, styles, cut = dict[str, dict[str, bytes]](), drawing.styles_of(study), []
-
-    def save(name: str, figure: Any, exact_size: bool = True) -> None:
-        png = plots.rendered(figure, "png", exact_size)
-        figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.
-        drawn[re.sub(r"[^\w.-]", "_", name)] = {"png": png, "pdf": plots.rendered(figure, "pdf", exact_size)}
-
     for name, make in charts(study).items():
         if (chart := make()).curves:
-            save(name, drawing.figure_of(chart, styles))
+            figure = drawing.figure_of(chart, styles)
+            png = plots.rendered(figure, "png")
+            figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.
+            drawn[re.sub(r"[^\w.-]", "_", name)] = {"png": png, "pdf": plots.rendered(figure, "pdf")}
             cut += [name] * (len(chart.panels()) > drawing.MOST_PANELS)
-    chosen = {
-        name: ([call["at"] for call in run.choices], [call["shape"]["nodes"] for call in run.choices])
-        for name, run in runs.items()
-        if run.choices
-    }
-    if chosen:
-        save("choices", plots.lines(chosen, "seconds", "nodes in the chosen tree (1 is plain)"), exact_size=False)
     note = f"Only the first {drawing.MOST_PANELS} panels are drawn of {', '.join(cut)}. jspec.plot draws any one."
     return drawn, [note] if cut else []

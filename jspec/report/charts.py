@@ -1,18 +1,17 @@
 """What each plot shows, as numbers. `drawing` draws them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
-import numpy as np
-
-from jspec.evaluation.estimates import LENGTH, SHARE, Estimate
-from jspec.evaluation.findings import CAUSES
-from jspec.evaluation.metrics import POSITION_BUCKET
+from jspec.evaluation.diagnose import CAUSES
+from jspec.evaluation.estimates import Estimate
+from jspec.evaluation.metrics import POSITION_BUCKET, Figures
 from jspec.report.diagnosis import Diagnosis
 from jspec.report.factors import CONDITIONS, DEFAULT, Factors, is_number
-from jspec.report.study import MEASURES, Entry, Rounds, Study
+from jspec.report.study import MEASURES, Entry, Study
 
 Points = list[tuple[Any, Estimate | None]]  # An x may be an estimate too.
 ACCEPTANCE = MEASURES["acceptance"]
@@ -76,29 +75,8 @@ def _faceted(study: Study, chart: Chart, points: Callable[[Entry], Points], alon
     return chart
 
 
-def _by_depth(conditional: bool) -> Callable[[Entry], Points]:
-    def points(entry: Entry) -> Points:
-        def share(depth: int) -> Estimate | None:
-            return entry.over_rounds(
-                lambda one: (one.emitted > depth, one.emitted >= (depth if conditional else 0)), SHARE
-            )
-
-        return [(depth, share(depth)) for depth in range(1, max(one.emitted.max(initial=1) for one in entry.rounds))]
-
-    return points
-
-
-def _binned(start_of: Callable[[Rounds], np.ndarray]) -> Callable[[Entry], Points]:
-    def points(entry: Entry) -> Points:
-        starts = {id(one): start_of(one) for one in entry.rounds}
-
-        def length(start: int) -> Estimate | None:
-            return entry.over_rounds(lambda one: (one.emitted * (inside := starts[id(one)] == start), inside), LENGTH)
-
-        found = np.unique(np.concatenate(list(starts.values()))).tolist()
-        return [(start, length(start)) for start in found] if entry.factors["drafter"] != "none" else []
-
-    return points
+def _drafted(figures: Callable[[Figures], Mapping[int, Estimate]]) -> Callable[[Entry], Points]:
+    return lambda entry: list(figures(entry.figures).items()) if entry.factors["drafter"] != "none" else []
 
 
 def _diagnosed(key: str, points: Callable[[Diagnosis], Iterable[tuple[Any, float]]]) -> Callable[[Entry], Points]:
@@ -108,8 +86,8 @@ def _diagnosed(key: str, points: Callable[[Diagnosis], Iterable[tuple[Any, float
     )
 
 
-def _single(measure: str) -> Callable[[Entry], Points]:
-    return lambda entry: [(0, entry.measure(measure))]
+def _choices(entry: Entry) -> Points:
+    return [(call["at"], Estimate(call["shape"]["nodes"])) for call in entry.runs[0].choices]
 
 
 def _trade_off(study: Study, measure: str) -> Chart:
@@ -136,26 +114,22 @@ def charts(study: Study) -> dict[str, Callable[[], Chart]]:
     def of(points: Callable[[Entry], Points], *labels: str, **style: Any) -> Callable[[], Chart]:
         return lambda: _faceted(study, Chart(*labels, **style), points)  # type: ignore[arg-type]
 
-    def sweep(key: str) -> Callable[[], Chart]:
-        return lambda: _sweep(study, key)
-
     swept = [key for key in study.keys if any(is_number(entry.factors.get(key)) for entry in study.entries)]
     causes = _diagnosed("causes", lambda found: ((cause, found.causes()[0][cause]) for cause in CAUSES))
     calibration = _diagnosed("calibration", lambda found: ((r["score"], r["accepted"]) for r in found.calibration()))
-    longest = max(int(rounds.position.max(initial=0)) for entry in study.entries for rounds in entry.rounds)
-    size = POSITION_BUCKET * (1 + longest // (16 * POSITION_BUCKET))
-    position = _binned(lambda rounds: rounds.position - rounds.position % size)
-    context = _binned(lambda rounds: 2 ** np.log2(rounds.context).astype(int))
+    longest = max(len(sample.token_ids) or 1 for run in study.runs.values() for sample in run.samples)
+    bucket = POSITION_BUCKET * (1 + (longest - 1) // (16 * POSITION_BUCKET))  # For at most 16 points.
     return {
-        "comparison": of(_single("acceptance"), ACCEPTANCE, "", style="bars"),
-        "speedup": of(_single("speedup"), MEASURES["speedup"], "", style="bars"),
-        **{f"against_{key}": sweep(key) for key in swept},
-        "likelihood": lambda: _trade_off(study, "likelihood"),
-        "score": lambda: _trade_off(study, "score"),
-        "by_depth": of(_by_depth(False), "depth", "share of rounds this deep", floor=0),
-        "conditional": of(_by_depth(True), "depth", "conditional acceptance", floor=0),
-        "by_position": of(position, "position in the output", ACCEPTANCE),
-        "by_context": of(context, "tokens of context", ACCEPTANCE, doubling=True),
+        "comparison": of(lambda entry: [(0, entry.measure("acceptance"))], ACCEPTANCE, "", style="bars"),
+        "speedup": of(lambda entry: [(0, entry.measure("speedup"))], MEASURES["speedup"], "", style="bars"),
+        **{f"against_{key}": partial(_sweep, study, key) for key in swept},
+        "likelihood": partial(_trade_off, study, "likelihood"),
+        "score": partial(_trade_off, study, "score"),
+        "by_depth": of(_drafted(Figures.by_depth), "depth", "share of rounds this deep", floor=0),
+        "conditional": of(_drafted(lambda one: one.by_depth(True)), "depth", "conditional acceptance", floor=0),
+        "by_position": of(_drafted(lambda one: one.by_position(bucket)), "position in the reply", ACCEPTANCE),
+        "by_context": of(_drafted(Figures.by_context), "tokens of context", ACCEPTANCE, doubling=True),
+        "choices": of(_choices, "seconds", "nodes in the chosen tree (1 is plain)"),
         "causes": of(causes, "share of rounds, by why they ended", "", style="stacks"),
         "by_nodes": of(_diagnosed("by_nodes", lambda found: found.by_nodes().items()), "nodes", ACCEPTANCE),
         "calibration": of(calibration, "the drafter's estimate", "share accepted", floor=0, diagonal=True),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jspec.evaluation.conversations import key_of
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.metrics import heading
 from jspec.evaluation.results import Results
@@ -78,8 +79,7 @@ def _breakdown(runs: Runs, key: str, title: str) -> Table:
 def stages(runs: Runs) -> Table:
     names, rows = ("draft", "verify", "accept", "gather"), []
     for name, run in runs.items():
-        # Results that have only `round_seconds` count accepting as part of verifying.
-        if seconds := run.summary["stage_seconds"] or run.summary["round_seconds"]:
+        if seconds := run.summary["stage_seconds"]:
             milliseconds = [seconds.get(stage) and 1000 * seconds[stage] for stage in names]
             rows.append([name, *milliseconds, run.summary["plain_steps_per_round"]])
     header = ["method", *names, heading("plain_steps_per_round")]
@@ -136,16 +136,13 @@ def viewer_data(runs: Runs) -> list[dict[str, Any]]:
     """For each run, its traced samples and then a few others, with their text split by round."""
     data = []
     for name, run in runs.items():
-        traces = {(str(trace["id"]), trace["turn"]): trace for trace in run.traces}
-        good = [sample for sample in run.samples if sample.ok]
-        spread = {
-            (str(sample.id), sample.turn) for sample in good[:: max(1, len(good) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]
-        }
+        traces, good = {key_of(trace): trace for trace in run.traces}, [one for one in run.samples if one.ok]
+        spread = {key_of(sample) for sample in good[:: max(1, len(good) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]}
         samples = [
             {"title": f"{sample.id}, turn {sample.turn + 1}" + (" (traced)" if key in traces else ""),
              "rounds": [1, *sample.rounds], "pieces": sample.pieces(), "trace": traces.get(key)}
             for sample in good
-            if (key := (str(sample.id), sample.turn)) in traces or key in spread
+            if (key := key_of(sample)) in traces or key in spread
         ]  # fmt: skip
         data.append({"name": name, "samples": sorted(samples, key=lambda sample: sample["trace"] is None)})
     return data

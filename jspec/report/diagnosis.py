@@ -1,4 +1,4 @@
-"""The questions that a diagnosed run can answer."""
+"""Read a run's diagnosis, as rows for pandas."""
 
 import itertools
 import math
@@ -12,13 +12,13 @@ from jspec.common.errors import require
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
 from jspec.evaluation.costs import RoundCosts
-from jspec.evaluation.findings import CAUSES
-from jspec.evaluation.metrics import require_same_prompts
+from jspec.evaluation.diagnose import CAUSES
+from jspec.evaluation.metrics import require_same_prompts, round_positions
 from jspec.evaluation.results import Results
 
 Rows = list[dict[str, Any]]
 PASSAGE_TOKENS = 32
-# Those of `rounds` and `nodes`, which a cell's options must not overwrite.
+# The columns of `rounds` and `nodes`. A cell's option with such a name gets the prefix cell_.
 _COLUMNS = (
     "id", "turn", "category", "round", "position", "emitted", "cause", "token", "rank", "proposed_by", "target_prob",
     "node", "parent", "depth", "node_token", "score", "accepted",
@@ -27,8 +27,8 @@ _EVERYWHERE = "--replay --diagnose all"
 
 
 class Diagnosis:
-    """Why a run's drafter failed, and what would help. Lists are rows for `pandas.DataFrame`. A question that the run
-    cannot answer raises a `JspecError` that names the flag to add.
+    """Why a run's drafter failed, and what would help. Lists are rows for `pandas.DataFrame`. A method whose data the
+    run lacks raises a `JspecError` that names the flag to add.
 
     Args:
         results: A run that was replayed or traced.
@@ -49,8 +49,7 @@ class Diagnosis:
 
     def causes(self, by: Literal["depth", "category"] | None = None) -> Rows:
         """The `rounds` counted, and the share that ended by each cause: in one row, or in one for each value of `by`.
-        A round's depth is the level at which it ended. Since `depth` is also a cause, that column is `emitted`, the
-        round's tokens, which are as many.
+        By depth, the first column is `emitted`: a round that ends at level n emits n tokens.
         """
         require(by in (None, "depth", "category"), f"by must be None, 'depth' or 'category', not {by!r}.")
         counts = defaultdict[Any, Counter[str]](Counter)
@@ -106,7 +105,7 @@ class Diagnosis:
         return rows
 
     def rounds(self) -> Rows:
-        """A row for each round: its `position` in the output, the tokens `emitted`, its `cause`, and of the `token`
+        """A row for each round: its `position` in the reply, the tokens `emitted`, its `cause`, and of the `token`
         that ended it the drafter's `rank`, the `target_prob` and which drafter it was `proposed_by`.
         """
         return [
@@ -120,7 +119,7 @@ class Diagnosis:
         `accepted`. An accepted node also has the columns of `rounds` for the true `token` after it.
         """
         require(self.results.traces, "This run has no trees. Run it again in a new folder, with --trace N.")
-        traces, found = {(str(trace["id"]), trace["turn"]): trace["rounds"] for trace in self.results.traces}, []
+        traces, found = {key_of(trace): trace["rounds"] for trace in self.results.traces}, []
         for sample, details, rows in self._samples():
             for row, tree in zip(rows, traces.get(key_of(sample), ()), strict=False):
                 depths = {-1: -1}
@@ -138,9 +137,9 @@ class Diagnosis:
         samples = {key_of(sample): sample for sample in self.results.samples}
         cell = {f"cell_{key}" if key in _COLUMNS else key: one for key, one in self.results.cell.items()}
         for details in self.results.details:
-            sample = samples[str(details["id"]), details["turn"]]
+            sample = samples[key_of(details)]
             shared = cell | {"id": sample.id, "turn": sample.turn, "category": sample.category}
-            starts = itertools.accumulate([1, *sample.rounds[:-1]])
+            *starts, _ = round_positions(sample)
             yield sample, details, [shared | {"round": index, "position": at} for index, at in enumerate(starts)]
 
     def passages(self, other: Results, count: int = 5) -> Rows:
@@ -181,5 +180,5 @@ def _share_of_a_round(sample: Sample) -> np.ndarray:
 
 
 def _pieces(sample: Sample, start: int, end: int) -> list[str]:
-    spans = itertools.pairwise(itertools.accumulate([0, 1, *sample.rounds]))
+    spans = itertools.pairwise([0, *round_positions(sample)])
     return [piece for piece, (first, last) in zip(sample.pieces(), spans, strict=True) if first < end and last > start]

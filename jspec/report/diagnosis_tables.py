@@ -42,7 +42,7 @@ def tables(runs: Runs, costs: RoundCosts | None) -> dict[str, Table]:
             lambda one: one.fastest_trees(costs) if costs.fits(one.results) else [],
         )
         require(found["fastest"].rows, f"These costs are for {costs.method}, and no diagnosed run is of that method.")
-    return found | {"fastest": found.get("fastest", Table("", [], []))}
+    return found
 
 
 def hints(runs: Runs) -> list[str]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jspec.common.errors import require, unknown
 from jspec.evaluation import plots
+from jspec.evaluation.diagnose import CAUSES
 from jspec.evaluation.estimates import Estimate
-from jspec.evaluation.findings import CAUSES
 from jspec.report.charts import Chart, Curve, charts, methods
 from jspec.report.factors import DEFAULT, Factors, words
 from jspec.report.study import NEEDS, Runs, Study
@@ -28,6 +28,7 @@ _NEEDS = NEEDS | {
     "causes": "--replay or --trace N",
     "calibration": "--trace N, or --replay --diagnose all",
     "by_nodes": "--replay --diagnose all",
+    "choices": "--adaptive",
 }
 Styles = Mapping[str, dict[str, Any]]
 
@@ -38,7 +39,8 @@ def plot(results: Runs, kind: str, axes: "Axes | None" = None, **where: Any) -> 
     Args:
         results: Runs by name, as `run_experiment` returns them.
         kind: The name of a file in a report's plots/: "comparison", "speedup", "against_FACTOR", "likelihood",
-            "score", "by_depth", "conditional", "by_position", "by_context", "causes", "by_nodes" or "calibration".
+            "score", "by_depth", "conditional", "by_position", "by_context", "choices", "causes", "by_nodes" or
+            "calibration".
         axes: Matplotlib's, to draw on. The default is a new figure of a column's width.
         where: The values of factors that choose the panel, such as `temperature=0`.
 

@@ -4,17 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jspec.common.errors import require, unknown
 from jspec.evaluation.estimates import Estimate, mean
-from jspec.evaluation.tables import Table, for_latex, for_markdown, markdown_table, one_line
-from jspec.report.factors import CONDITIONS, words
+from jspec.evaluation.tables import Cell, Marked, Table, for_latex, for_markdown, one_line
+from jspec.report.factors import CONDITIONS, Factors, words
 from jspec.report.study import MEASURE_KEYS, MEASURES, NEEDS, Entry, Runs, Study
 
 _PARTS = ("group", "category")  # Factors that split one run's prompts.
 _DATA_SETS = ("prompts", *_PARTS)
 _MOST_DEFAULT_COLUMNS = 8
+
+
+class _Measured(NamedTuple):
+    entry: Entry
+    factors: Factors  # The entry's, and its group or category if the prompts are split.
+    estimate: Estimate
 
 
 @dataclass(frozen=True)
@@ -26,17 +32,15 @@ class Figure:
     is_best: bool
     is_noisy: bool
 
-    def latex(self) -> str:
-        text = rf"\mathbf{{{self.value:.2f}}}" if self.is_best else f"{self.value:.2f}"
-        if self.interval:
-            text += "_{{{:+.2f}}}^{{{:+.2f}}}".format(*(end - self.value for end in self.interval))
-        return f"${text}$" + r"\dag" * self.is_noisy
-
     def note(self) -> str:
         return (" ({:.2f} to {:.2f})".format(*self.interval) if self.interval else "") + " \N{DAGGER}" * self.is_noisy
 
-    def markdown(self) -> str:
-        return (f"**{self.value:.2f}**" if self.is_best else f"{self.value:.2f}") + self.note()
+    def marked(self) -> Marked:
+        number = f"{self.value:.2f}"
+        markdown, latex = (f"**{number}**", rf"\mathbf{{{number}}}") if self.is_best else (number, number)
+        if self.interval:
+            latex += "_{{{:+.2f}}}^{{{:+.2f}}}".format(*(end - self.value for end in self.interval))
+        return Marked(markdown + self.note(), f"${latex}$" + r"\dag" * self.is_noisy)
 
 
 @dataclass(frozen=True)
@@ -59,29 +63,24 @@ class PaperTable:
 
     def markdown(self) -> str:
         """As Markdown."""
-        lines = [["method", *map(for_markdown, self.columns)]]
-        for block, rows in self.blocks.items():
-            lines += [[f"*{for_markdown(block)}*", *[""] * len(self.columns)]] if block else []
-            lines += [
-                [for_markdown(name), *(one.markdown() if one else "" for one in row)] for name, row in rows.items()
-            ]
-        return markdown_table(*lines)
+        return self._table().markdown()
 
     def latex(self) -> str:
         """As a LaTeX `tabular`, which needs the package booktabs."""
-        lines = [rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}", r"\toprule"]
-        lines.append(" & ".join(["Method", *map(for_latex, self.columns)]) + r" \\")
-        for block, rows in self.blocks.items():
-            lines.append(r"\midrule")
-            if block:
-                lines.append(rf"\multicolumn{{{len(self.columns) + 1}}}{{l}}{{\emph{{{for_latex(block)}}}}} \\")
-            for name, row in rows.items():
-                lines.append(" & ".join([for_latex(name), *(one.latex() if one else "--" for one in row)]) + r" \\")
-        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+        return self._table().latex()
 
     def csv(self) -> str:
         """`rows` as CSV."""
         return Table.of(self.title, self.rows).csv()
+
+    def _table(self) -> Table:
+        lines: list[list[Cell]] = []
+        for block, rows in self.blocks.items():
+            if block:  # \rlap lets a long name run on under the other columns.
+                latex = r"\midrule " * bool(lines) + rf"\rlap{{\emph{{{for_latex(block)}}}}}"
+                lines.append([Marked(f"*{for_markdown(block)}*", latex), *[None] * len(self.columns)])
+            lines += [[name, *(one.marked() if one else Marked("", "--") for one in row)] for name, row in rows.items()]
+        return Table(self.title, ["method", *self.columns], lines)
 
 
 def paper_table(
@@ -108,37 +107,32 @@ def table_of(study: Study, rows: Sequence[str], columns: Sequence[str], measure:
     if measure not in MEASURES:
         raise unknown("measure", measure, MEASURES)
     rows, columns, blocks = _layout(study, rows, columns, measure)
-    grid = defaultdict[str, Any](lambda: defaultdict(dict))
-    for entry in study.entries:
-        for factors, estimate in _figures(entry, [*rows, *columns], measure):
-            block, row = words({key: factors[key] for key in blocks if key in factors}), study.label(entry, rows)
-            row = ", ".join(filter(None, [row, *(factors[key] for key in rows if key in _PARTS)]))
-            column = ", ".join(
-                str(factors[key]) if isinstance(factors[key], str) else f"{key} {factors[key]}"
-                for key in columns
-                if key in factors
-            )
-            grid[one_line(block)][one_line(row or "all")][one_line(column or MEASURES[measure])] = (
-                entry,
-                factors,
-                estimate,
-            )
-    names = list(dict.fromkeys(name for block in grid.values() for row in block.values() for name in row))
-    if len(names) > 1 and {*columns} <= {*_DATA_SETS}:
-        mean_name = "mean" if "mean" not in names else "mean of the columns"
-        for row in (row for block in grid.values() for row in block.values() if len(row) == len(names)):
-            entry, factors, _ = row[names[0]]
-            row[mean_name] = entry, factors | dict.fromkeys(columns, mean_name), mean([one[2] for one in row.values()])
-        names += [mean_name] * any(mean_name in row for block in grid.values() for row in block.values())
+    grid = defaultdict[str, defaultdict[str, dict[str, _Measured]]](lambda: defaultdict(dict))
+    for found in (one for entry in study.entries for one in _measured(entry, [*rows, *columns], measure)):
+        factors = found.factors
+        block = words({key: factors[key] for key in blocks if key in factors})
+        row = ", ".join(
+            filter(None, [study.label(found.entry, rows), *(factors[key] for key in rows if key in _PARTS)])
+        )
+        named = {key: factors[key] for key in columns if key in factors}
+        column = ", ".join(value if isinstance(value, str) else f"{key} {value}" for key, value in named.items())
+        grid[one_line(block)][one_line(row or "all")][one_line(column or MEASURES[measure])] = found
+    lines = [row for block in grid.values() for row in block.values()]
+    names = list(dict.fromkeys(name for line in lines for name in line))
+    whole = [line for line in lines if len(line) == len(names)]
+    if whole and len(names) > 1 and {*columns} <= {*_DATA_SETS}:
+        names.append("mean" if "mean" not in names else "mean of the columns")
+        for line in whole:
+            first, estimate = line[names[0]], mean([one.estimate for one in line.values()])
+            line[names[-1]] = _Measured(first.entry, first.factors | dict.fromkeys(columns, names[-1]), estimate)
     tidy = [
         dict.fromkeys(study.keys)
         | factors
         | {"measure": MEASURE_KEYS[measure], "value": estimate.value}
         | dict(zip(("low", "high"), estimate.interval or (None, None), strict=True))
         | {"runs": len(entry.runs), "lossless": entry.lossless}
-        for block in grid.values()
-        for row in block.values()
-        for entry, factors, estimate in row.values()
+        for line in lines
+        for entry, factors, estimate in line.values()
     ]
     return PaperTable(MEASURES[measure], names, {name: _block(own, names, measure) for name, own in grid.items()}, tidy)
 
@@ -167,20 +161,20 @@ def _layout(
     return rows, columns, blocks
 
 
-def _figures(entry: Entry, keys: Sequence[str], measure: str) -> Iterator[tuple[dict[str, Any], Estimate]]:
+def _measured(entry: Entry, keys: Sequence[str], measure: str) -> Iterator[_Measured]:
     split = next((key for key in keys if key in _PARTS), None)
     for name, part in entry.parts(split).items() if split else [(None, None)]:
         if estimate := entry.measure(measure, part):
-            yield entry.factors | ({split: name} if split else {}), estimate
+            yield _Measured(entry, entry.factors | ({split: name} if split else {}), estimate)
 
 
-def _block(rows: dict[str, dict[str, Any]], columns: list[str], measure: str) -> dict[str, list[Figure | None]]:
-    def figure(row: dict[str, Any], column: str) -> Figure | None:
+def _block(rows: dict[str, dict[str, _Measured]], columns: list[str], measure: str) -> dict[str, list[Figure | None]]:
+    def figure(row: dict[str, _Measured], column: str) -> Figure | None:
         if column not in row:
             return None
         entry, _, estimate = row[column]
-        rivals = [one[column][2].value for one in rows.values() if column in one and one[column][0].lossless]
-        is_best = entry.lossless and len(rivals) > 1 and math.isclose(estimate.value, max(rivals))
+        rivals = [one[column].estimate.value for one in rows.values() if column in one and one[column].entry.lossless]
+        is_best = bool(entry.lossless) and len(rivals) > 1 and math.isclose(estimate.value, max(rivals))
         is_noisy = measure == "speedup" and any(run.speed.get("noisy", True) for run in entry.runs)
         return Figure(estimate.value, estimate.interval, is_best, is_noisy and entry.factors["drafter"] != "none")
 

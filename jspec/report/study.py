@@ -3,17 +3,14 @@
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
-from jspec.data.prompts import SPEC_BENCH_GROUPS
-from jspec.evaluation import metrics
-from jspec.evaluation.estimates import LENGTH, SHARE, UNLIMITED, Estimate, Limits, Source, Units, geometric_mean
+from jspec.evaluation.estimates import Estimate, geometric_mean
+from jspec.evaluation.metrics import Figures, heading
 from jspec.evaluation.results import Results
 from jspec.report.factors import CONDITIONS, DEFAULT, SEEDS, Factors, factors_of, is_number, words
 from jspec.storage.identity import digest
@@ -26,31 +23,18 @@ MEASURE_KEYS = {  # What each measure is called in summary.json.
     "likelihood": "log_likelihood",
     "score": "score",
 }
-MEASURES = {measure: metrics.heading(key) for measure, key in MEASURE_KEYS.items()}
+MEASURES = {measure: heading(key) for measure, key in MEASURE_KEYS.items()}
 LOSS_MARKS = {True: "", False: " (lossy)", None: " (not declared lossless)"}
 NEEDS = {"speedup": "a live run with a baseline", "likelihood": "--likelihood", "score": "--scorer"}  # For messages.
-_LABELS = ("name", "run")  # Factors that are no settings.
-_OF_A_SAMPLE: dict[str, Callable[[Any], float | None]] = {
-    "per_sample": lambda sample: metrics.acceptance_length([sample]),
-    "likelihood": metrics.log_likelihood,
-    "score": lambda sample: sample.score,
-}
-
-
-@dataclass(frozen=True)
-class Rounds:
-    """A number for each round of a run."""
-
-    prompt: np.ndarray
-    emitted: np.ndarray
-    position: np.ndarray
-    context: np.ndarray
+_LABELS = ("name", "run")  # Factors that only name a run.
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One method at one setting."""
+
     factors: Factors
-    runs: Sequence[Results]
+    runs: Sequence[Results]  # One for each seed.
 
     @property
     def lossless(self) -> bool | None:
@@ -61,81 +45,26 @@ class Entry:
         return {key: value for key, value in self.factors.items() if key in CONDITIONS}
 
     @functools.cached_property
-    def _units(self) -> Units:
-        return Units(self.runs[0].samples, self.runs[0].manifest["prompts"]["digest"])
+    def figures(self) -> Figures:
+        heads = [str(run.manifest["drafter"].get("weights")) for run in self.runs]
+        prompts = self.runs[0].manifest["prompts"]["digest"]
+        return Figures.of(*(run.samples for run in self.runs), heads=heads, prompts=prompts)
 
-    @property
-    def _places(self) -> dict[str, int]:
-        return self._units.places
+    def parts(self, by: str) -> dict[str, Figures]:
+        """The figures of each "category" or "group". Prompts with no groups are split by category."""
+        groups = self.figures.groups() if by == "group" else {}
+        return groups or self.figures.split(lambda sample: sample.category or "no category")
 
-    @functools.cached_property
-    def _is_pass_or_fail(self) -> bool:
-        return all(sample.score in (0, 1, None) for run in self.runs for sample in run.samples)
-
-    @functools.cached_property
-    def rounds(self) -> list[Rounds]:
-        def of(run: Results) -> Rounds:
-            samples = [sample for sample in run.samples if sample.ok]
-            sizes = [len(sample.rounds) for sample in samples]
-            emitted = np.array([count for sample in samples for count in sample.rounds], np.int16)
-            starts = [at for one in samples for at in [*itertools.accumulate([1, *one.rounds])][:-1]]
-            prompt = np.repeat(np.array([self._places[str(one.id)] for one in samples], np.int32), sizes)
-            before = np.repeat(np.array([len(sample.prompt_ids) for sample in samples], np.int32), sizes)
-            return Rounds(prompt, emitted, np.array(starts, np.int32), before + np.array(starts, np.int32))
-
-        return [of(run) for run in self.runs]
-
-    def parts(self, by: str) -> dict[str, np.ndarray]:
-        """The places of the prompts in each "category" or "group". Only Spec-Bench's groups are not its categories."""
-        categories = {self._places[str(sample.id)]: sample.category for sample in self.runs[0].samples}
-        grouped = by == "group" and all(category in SPEC_BENCH_GROUPS for category in categories.values())
-        found = defaultdict(list)
-        for place, category in categories.items():
-            found[SPEC_BENCH_GROUPS[str(category)] if grouped else category or "no category"].append(place)
-        return {name: np.array(places) for name, places in found.items()}
-
-    def measure(self, name: str, part: np.ndarray | None = None) -> Estimate | None:
-        """One of `MEASURES`, on all prompts or on a `part` of them. None if the runs lack it."""
-        if name == "speedup":
-            return self._speedup() if part is None else None
-        if name == "acceptance":
-            return self.over_rounds(lambda rounds: (rounds.emitted, np.ones(len(rounds.emitted))), LENGTH, part)
-        sums = np.zeros((len(self.runs), 2, len(self._places)))
-        for own, run in zip(sums, self.runs, strict=True):
-            for sample in run.samples:
-                if sample.ok and (value := _OF_A_SAMPLE[name](sample)) is not None:
-                    own[:, self._places[str(sample.id)]] += value, 1
-        of_scores = SHARE if self._is_pass_or_fail else UNLIMITED
-        return self._pooled(sums, part, {"per_sample": LENGTH, "likelihood": (-np.inf, 0.0), "score": of_scores}[name])
-
-    def over_rounds(
-        self, sides: Callable[[Rounds], Any], limits: Limits, part: np.ndarray | None = None
-    ) -> Estimate | None:
-        """The ratio of two sums over rounds, whose terms `sides` gives."""
-        sums = [[np.bincount(one.prompt, side, len(self._places)) for side in sides(one)] for one in self.rounds]
-        return self._pooled(np.array(sums, float), part, limits)
-
-    def _pooled(self, sums: np.ndarray, part: np.ndarray | None, limits: Limits) -> Estimate | None:
-        """Seeds of sampling are pooled within each prompt. Their noise is independent from prompt to prompt, so the
-        prompts' spread covers it. A seed of training moves all prompts together, so it is a source of its own.
-        """
-        if part is not None:
-            sums = sums * np.isin(np.arange(len(self._places)), part)
-        above, below = sums.sum(axis=0)
-        found = self._units.ratio(above, below, limits)
-        weights = np.array([str(run.manifest["drafter"].get("weights")) for run in self.runs])
-        heads = tuple(sorted(set(weights.tolist())))
-        if found is None or not found.sources or len(heads) == 1:
-            return found
-        above, below = np.array([sums[weights == head].sum(axis=(0, 2)) for head in heads]).T
-        return replace(found, sources={**found.sources, heads: Source.of_mean(above / below)}) if below.all() else found
+    def measure(self, name: str, part: Figures | None = None) -> Estimate | None:
+        """One of `MEASURES`, on all prompts or on one of `parts`. None if the runs lack it."""
+        return self._speedup() if name == "speedup" else getattr(part or self.figures, MEASURE_KEYS[name])()
 
     def _speedup(self) -> Estimate | None:
         timed = [run.speed.get("timings") or [run.speed] for run in self.runs]
         by_run = [[one["speedup"] for one in own] for own in timed if all(one.get("speedup") for one in own)]
         if not by_run:
             return None
-        # The repeats of one seed are not independent of each other, as timings of the method.
+        # With several seeds, each is one timing: its repeats share its text, and so are not independent.
         return geometric_mean(by_run[0] if len(by_run) == 1 else [geometric_mean(own).value for own in by_run])
 
 
@@ -161,7 +90,7 @@ class Study:
         self.keys = list(dict.fromkeys(key for entry in self.entries for key in entry.factors))
 
     def _take_names(self) -> None:
-        """A name becomes its method's, unless the method has other runs here, under other names."""
+        """Label a method by the name of its run, if it has only one run."""
 
         def method(factors: Factors) -> frozenset[Any]:
             return frozenset(item for item in factors.items() if item[0] not in CONDITIONS and not is_number(item[1]))
@@ -195,7 +124,7 @@ class Study:
         if "name" in own:
             twins = [other.factors for other in self.entries if other.factors.get("name") == own["name"]]
             own = {"name": own["name"]} | {k: v for k, v in own.items() if any(twin.get(k) != v for twin in twins)}
-        if own.keys() & {"name", "drafter"}:  # That says enough about what is unset, and often about the architecture.
+        if own.keys() & {"name", "drafter"}:  # Leave out unset options, and an architecture that the drafter implies.
             kin = [other.factors for other in self.entries if other.factors["drafter"] == entry.factors["drafter"]]
             implied = {"arch"} if "drafter" in own and len({one.get("arch") for one in kin}) == 1 else set()
             own = {
@@ -206,7 +135,7 @@ class Study:
     def matching(self, wanted: Mapping[str, Any]) -> list[Entry]:
         """The entries with these values, which may be given as text."""
         self.check_factors(wanted)
-        found = [one for one in self.entries if all(_is(one.factors.get(k), value) for k, value in wanted.items())]
+        found = [one for one in self.entries if all(_matches(one.factors.get(k), value) for k, value in wanted.items())]
         had = {
             key: dict.fromkeys(str(one.factors[key]) for one in self.entries if key in one.factors) for key in wanted
         }
@@ -219,7 +148,7 @@ class Study:
         if not baseline:
             drafting = [entry for entry in self.entries if entry.factors["drafter"] != "none"]
             drafting = drafting if len(drafting) > 1 else self.entries
-            return [(second, first) for first, second in itertools.combinations(drafting, 2) if _adjoin(first, second)]
+            return [pair[::-1] for pair in itertools.combinations(drafting, 2) if _differ_in_one_way(*pair)]
         bases = self.matching(baseline)
         settings = [
             key
@@ -260,7 +189,7 @@ def _differ_only_in_seeds(runs: Sequence[Results]) -> bool:
     )
 
 
-def _is(value: Any, wanted: Any) -> bool:
+def _matches(value: Any, wanted: Any) -> bool:
     try:
         return value is not None and (str(value).casefold() == str(wanted).casefold() or float(value) == float(wanted))
     except (ValueError, TypeError):
@@ -271,10 +200,10 @@ def _agree(first: Entry, second: Entry, keys: Iterable[str]) -> bool:
     return all(first.factors[k] == second.factors[k] for k in keys if k in first.factors and k in second.factors)
 
 
-def _adjoin(first: Entry, second: Entry) -> bool:
-    """Whether they differ in one way. All the bounds of the tree count as one, and so does the kind of drafter."""
+def _differ_in_one_way(first: Entry, second: Entry) -> bool:
+    """All the bounds of the tree count as one way. So does the drafter, with its options."""
     ways = dict.fromkeys(("depth", "width", "growth"), "nodes") | dict.fromkeys(("arch", "draft"), "drafter")
     differing = {ways.get(key, key) for key in first.factors if key not in _LABELS and not _agree(first, second, [key])}
-    if "drafter" in differing:  # Their own options are part of what each is.
+    if "drafter" in differing:
         differing = {key for key in differing if key in ("drafter", "nodes", "verifier", "coupled", *CONDITIONS)}
     return len(differing) <= 1 and not differing & {*CONDITIONS}

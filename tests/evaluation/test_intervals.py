@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import jspec
 from jspec.evaluation.estimates import LENGTH, SHARE, Units, geometric_mean, mean
-from jspec.evaluation.metrics import acceptance_interval, paired_difference
+from jspec.evaluation.metrics import paired_difference, summarise
 from jspec.evaluation.speed import summarise_timings
 from jspec.report.charts import charts
 from jspec.report.study import Study
@@ -20,6 +20,10 @@ TRIALS = 2000  # A coverage of 95% is then known to within one point.
 
 def sample(id, rounds, prompt=None, turn=0):
     return jspec.Sample(id, turn, None, [id if prompt is None else prompt], [0] * sum(rounds), None, "length", rounds)
+
+
+def acceptance_interval(samples):
+    return summarise(samples)["acceptance_interval"]
 
 
 def units_of(count):

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 import jspec
 from jspec.cli import main
+from jspec.evaluation.tables import Table
 from jspec.report.study import Study
 from tests.support.runs import simulated
 
@@ -136,12 +137,13 @@ def test_names_stay_text_and_a_lossy_rule_is_never_the_best(oddly_named):
         ODD: False, "model, verifier match": True, "ngram, verifier typical (lossy)": False,
     }  # fmt: skip
     assert r"=a\_b \& 5\% \$x\$ {[}1] \textbackslash{}input\{y\}" in oddly_named.latex()
+    assert r"| =a\_b \& 5% \$x\$ \[1\] \\input{y} \<b\>\# " in oddly_named.markdown()
     assert next(csv.DictReader(oddly_named.csv().splitlines()))["name"] == f"'{ODD}"
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 def test_the_latex_compiles(grid, oddly_named, tmp_path):
-    body = jspec.paper_table(grid).latex() + oddly_named.latex()
+    body = jspec.paper_table(grid).latex() + oddly_named.latex() + Table("", ["a"], [["[1]"], ["*|^"]]).latex()
     (tmp_path / "t.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     )
