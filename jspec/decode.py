@@ -17,10 +17,12 @@ from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static
 from jspec.common.sharding import per_data_shard, per_shard
-from jspec.core.control_flow import ControlFlow, control_flow
+from jspec.core.context import DraftContext
+from jspec.core.control_flow import ControlFlow
+from jspec.core.coupling import Noise
 from jspec.core.node_probs import NodeProbs
-from jspec.core.protocols import Commit, Drafter, Target, Verifier, taps_of
-from jspec.core.sampling import Noise, distribution, draft_key, draw, only_if, penalise
+from jspec.core.protocols import Commit, Drafter, Taps, Target, Verifier
+from jspec.core.sampling import draft_key, draw, only_if
 from jspec.core.sequences import Emitted, Sequences, check_prompt, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
@@ -69,6 +71,11 @@ class Decoder(Record):
         shape, names = self.shape, (type(one).__name__ for one in (self.drafter, self.verifier))
         tree = f"depth {shape.depth}, width {shape.width}, {shape.nodes} nodes"
         return f"Decoder({self.target.origin.name}, {', '.join(names)}, {tree}, kernel {self.kernel})"
+
+    @property
+    def taps(self) -> Taps:
+        """The drafter's taps."""
+        return tuple(self.drafter.taps)
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
         """What to allocate for `batch` rows of up to `max_length` tokens."""
@@ -155,20 +162,24 @@ def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
     return tree.repaired(state.sequences.newest, decoder.target.vocab_size, decoder.shape.levels), drafter_state
 
 
-def unchecked_proposal(decoder: Decoder, state: State) -> tuple[Tree, Any]:
-    sequences, shape = state.sequences, decoder.shape
-    keys = jax.vmap(draft_key)(sequences.key, state.cache.length)
-    sampling = sequences.sampling
-    if shape.coupled:
-        sampling = sampling.replace(noise=Noise(sequences.key, state.cache.length, decoder.target.vocab_size))
-    with control_flow(decoder.control_flow):
-        return decoder.drafter.propose(keys, state.drafter, shape.for_drafters(), sampling)
+def unchecked_proposal(decoder: Decoder, state: State, truth: Array | None = None) -> tuple[Tree, Any]:
+    sequences, cache, shape, form = state.sequences, state.cache, decoder.shape, decoder.control_flow
+    noise = Noise(sequences.key, cache.length, sequences.sampling, decoder.target.vocab_size, form)
+    context = DraftContext.of(sequences.sampling).replace(
+        live=sequences.active,
+        target_layers=tuple(cache.view(layer) for layer in decoder.drafter.reads_layers),
+        noise=noise if shape.coupled else None,
+        truth=truth,
+        control_flow=form,
+    )
+    keys = jax.vmap(draft_key)(sequences.key, cache.length)
+    return decoder.drafter.propose(keys, state.drafter, shape.for_drafters(), context)
 
 
 @jax.named_scope("verify")
 def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Outputs, Float[Array, "B N F"], Any]:
     positions = cache.length[:, None] + tree.depths()
-    hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, taps_of(decoder.drafter))
+    hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, decoder.taps)
     return Outputs(decoder.target.logits(hidden), hidden), features, cache
 
 
@@ -186,18 +197,17 @@ def _accept(
     decoder: Decoder, sequences: Sequences, tree: Tree, outputs: Outputs, verifier_state: Any
 ) -> tuple[Array, Sequences, Emitted, Any]:
     @jax.vmap
-    def judge(row: Sequences, tree: Tree, outputs: Outputs, state: Any) -> Any:
-        probs = NodeProbs(row, tree, outputs.logits, decoder.shape.width, outputs.hidden)
-        verify: Any = partial(decoder.verifier.verify, row.key, row.length - 1, tree, probs)
+    def judge(probs: NodeProbs, state: Any) -> Any:
+        verify: Any = partial(decoder.verifier.verify, probs.row.key, probs.row.length - 1, probs.tree, probs)
         return (*verify(), None) if state is None else verify(state)
 
-    with control_flow(decoder.control_flow):
-        node, token, verifier_state = judge(sequences, tree, outputs, verifier_state)
+    probs = NodeProbs(sequences, tree, outputs.logits, decoder.shape.width, outputs.hidden, decoder.control_flow)
+    node, token, verifier_state = judge(probs, verifier_state)
     path = tree.path_to(node, decoder.shape.levels + 1)
     accepted = pick(tree.depths(), node)
     below_root = jnp.roll(pick(tree.tokens, path), -1, axis=1)
     tokens = jnp.where(jnp.arange(path.shape[1]) < accepted[:, None], below_root, token[:, None])
-    return path, *_emit(sequences, tokens, accepted + 1, outputs.logits, path), verifier_state
+    return path, *_emit(probs, path, tokens, accepted + 1), verifier_state
 
 
 @jax.named_scope("gather")
@@ -208,20 +218,21 @@ def gather(cache: Any, tree: Tree, features: Array, path: Array, count: Array, n
 
 @jax.named_scope("draft")
 def observe(decoder: Decoder, drafter_state: Any, commit: Commit) -> Any:
-    with control_flow(decoder.control_flow):
-        return decoder.drafter.observe(drafter_state, commit)
+    return decoder.drafter.observe(drafter_state, commit)
 
 
-def _emit(sequences: Sequences, tokens: Array, count: Array, logits: Array, path: Array) -> tuple[Sequences, Emitted]:
+def _emit(probs: NodeProbs, path: Array, tokens: Array, count: Array) -> tuple[Sequences, Emitted]:
+    """Add to each row the first `count` of `tokens`, each of which follows its node of `path`."""
+
     @jax.vmap
-    def score(wanted: Array, tokens: Array, logits: Array, path: Array) -> Array:
-        return only_if(
-            "logprobs", wanted, lambda _: pick(jax.nn.log_softmax(logits[path]), tokens), jnp.zeros(tokens.shape)
-        )
+    def score(probs: NodeProbs, path: Array, tokens: Array) -> Array:
+        def logprobs(_: Array) -> Array:
+            return pick(jax.vmap(probs.log_probs)(path), tokens)
 
-    logprobs = score(sequences.wants_logprobs, tokens, logits, path)
-    sequences, count = sequences.append(tokens, count)
-    return sequences, Emitted(tokens, count, logprobs)
+        return only_if("logprobs", probs.row.wants_logprobs, logprobs, jnp.zeros(tokens.shape))
+
+    sequences, count = probs.row.append(tokens, count)
+    return sequences, Emitted(tokens, count, score(probs, path, tokens))
 
 
 @jax.named_scope("prefill")
@@ -233,20 +244,15 @@ def prefill_chunk(decoder: Decoder, state: State, size: int, most: Array | None 
     positions = start[:, None] + jnp.arange(size)
     tokens = jnp.maximum(pick(sequences.tokens, positions), 0)
     mask = causal_mask(len(start), size)
-    hidden, features, cache = decoder.target(tokens, positions, mask, state.cache, taps_of(decoder.drafter))
+    hidden, features, cache = decoder.target(tokens, positions, mask, state.cache, decoder.taps)
 
     def no_logits(last: Array) -> Array:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(decoder.target.logits, last))
 
     logits = lax.cond(ends.any(), decoder.target.logits, no_logits, pick(hidden, count[:, None] - 1))
-
-    @jax.vmap
-    def first_token(row: Sequences, logits: Array) -> Array:
-        return draw(row.key, row.length, distribution(penalise(logits[0], row.tokens, row.sampling), row.sampling))
-
-    with control_flow(decoder.control_flow):
-        token = first_token(sequences, logits)[:, None]
-    sequences, emitted = _emit(sequences, token, ends.astype(jnp.int32), logits, jnp.zeros_like(token))
+    probs = NodeProbs(sequences, Tree.chain(sequences.newest[:, None]), logits, control_flow=decoder.control_flow)
+    token = jax.vmap(lambda probs: draw(probs.row.key, probs.row.length, probs(0)))(probs)[:, None]
+    sequences, emitted = _emit(probs, jnp.zeros_like(token), token, ends.astype(jnp.int32))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
     state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit), state.verifier)
     return lay_out(state, decoder.mesh), emitted
@@ -318,7 +324,7 @@ def allocate(decoder: Decoder, sequences: Sequences) -> State:
 
 def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> State:
     spec = decoder.spec(*sequences.tokens.shape)
-    of_one_row = getattr(decoder.verifier, "initial_state", lambda: None)()
+    of_one_row = decoder.verifier and decoder.verifier.initial_state()
     verifier_state = jax.tree.map(
         lambda value: jnp.repeat(jnp.asarray(value, jnp.result_type(value))[None], spec.batch, axis=0), of_one_row
     )

@@ -19,41 +19,36 @@ ControlFlow = Literal["loops", "unrolled"]
 MOST_UNROLLED = 16  # Turns. Past this, a loop with a fixed count stays a loop, to bound the time to compile.
 T = TypeVar("T")
 
-# The round sets this while it is traced. Unlike a plain global, it is part of the key of `jit`'s caches.
-control_flow = jax.make_user_context("loops")
 
-
-def unrolled() -> bool:
-    return control_flow.value == "unrolled"
-
-
-def repeat(body: Callable[[T, Array], tuple[T, Any]], carry: T, start: int, stop: int) -> tuple[T, Any]:
+def repeat(
+    body: Callable[[T, Array], tuple[T, Any]], carry: T, start: int, stop: int, form: ControlFlow
+) -> tuple[T, Any]:
     """`lax.scan` over a range, with no loop left in the unrolled form unless the range is long."""
-    return lax.scan(body, carry, jnp.arange(start, stop), unroll=unrolled() and stop - start <= MOST_UNROLLED)
+    return lax.scan(body, carry, jnp.arange(start, stop), unroll=form == "unrolled" and stop - start <= MOST_UNROLLED)
 
 
-def while_loop(test: Callable[[T], Array], body: Callable[[T], T], carry: T, most_turns: int) -> T:
+def while_loop(test: Callable[[T], Array], body: Callable[[T], T], carry: T, most_turns: int, form: ControlFlow) -> T:
     """`lax.while_loop` for a loop that ends within `most_turns`. `body` must be harmless after it has ended."""
-    if not unrolled():
+    if form == "loops":
         return lax.while_loop(test, body, carry)
 
     def turn(carry: T, _: Array) -> tuple[T, None]:
         return jax.tree.map(partial(jnp.where, test(carry)), body(carry), carry), None
 
-    return repeat(turn, carry, 0, most_turns)[0]
+    return repeat(turn, carry, 0, most_turns, form)[0]
 
 
-def by_node(function: Callable[[Array], Array], tree: Tree) -> Callable[[Array], Array]:
+def by_node(function: Callable[[Array], Array], tree: Tree, form: ControlFlow) -> Callable[[Array], Array]:
     """`function` of a node. The unrolled form computes it for all nodes at once, and then looks it up."""
-    return jax.vmap(function)(jnp.arange(tree.size)).__getitem__ if unrolled() else function
+    return jax.vmap(function)(jnp.arange(tree.size)).__getitem__ if form == "unrolled" else function
 
 
-def descend(tree: Tree, visit: Callable[[Array], tuple[Int[Array, ""], T]]) -> tuple[Int[Array, ""], T]:
+def descend(tree: Tree, visit: Callable[[Array], tuple[Array, T]], form: ControlFlow) -> tuple[Int[Array, ""], T]:
     """Walk down from the root. `visit(node)` gives the child to go on to, or 0 to stop, and a result.
 
     Returns the last node and its result. The unrolled form visits every node at once.
     """
-    if unrolled():
+    if form == "unrolled":
         nodes = jnp.arange(tree.size)
         chosen, results = jax.vmap(visit)(nodes)
         on_route = (chosen[jnp.maximum(tree.parents, 0)] == nodes) | (nodes == 0)

@@ -1,7 +1,5 @@
 """What a growth rule is asked, and what it is shown."""
 
-from typing import Protocol
-
 from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record
@@ -25,7 +23,7 @@ class Candidates(Record):
     """The level: 1 for the root's children. It is a traced value, so use `jnp.where` on it and not `if`."""
 
 
-class Growth(Protocol):
+class Growth:
     """A rule for how a tree grows. Subclass it, and give it to `build_decoder` or `--growth`.
 
     A tree grows level by level. The rule gives each candidate a priority. The `width` candidates with the highest are
@@ -37,6 +35,11 @@ class Growth(Protocol):
     ignores_tokens: bool = False
     """Set this if priorities depend only on ranks and depths, and never favour a sibling over an elder one. They then
     also choose which sampled children are kept."""
+
+    @property
+    def is_by_score(self) -> bool:
+        """Whether a candidate's priority is its score, as under `Beam`. `grow` then has less to compute."""
+        return False
 
     def shape(self, depth: int | None, width: int | None, nodes: int | None) -> TreeShape:
         """The tree's bounds, from the `depth`, `width` and `nodes` that were asked for, or a `JspecError`. Set the
@@ -60,3 +63,4 @@ class Growth(Protocol):
         Returns:
             [B, C]. Higher is better, and minus infinity rules a candidate out.
         """
+        raise NotImplementedError

@@ -1,7 +1,6 @@
 """What the decoding loop asks of a target, a drafter and a verifier."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -12,13 +11,13 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Record, pick
+from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
-from jspec.core.sampling import Sampling
+from jspec.core.node_probs import NodeProbs
 from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
 from jspec.storage.identity import Fields
 
 if TYPE_CHECKING:
-    from jspec.models.model import Model
     from jspec.models.origin import Origin
 
 SampleKey = tuple[str, int]  # A sample's id as a string, and its turn.
@@ -30,8 +29,6 @@ FINAL_TAP = -1  # The last hidden state, after the final norm.
 # (layer index, queries [B T Hq D], keys [B T Hkv D], values) -> [B T Hq D]. A model is handed this
 # function, which is how one definition serves decoding, with a cache, and training, without one.
 Attend = Callable[[int, Array, Array, Array], Array]
-
-TargetProbs = Callable[[Int[Array, ""]], Float[Array, "V"]]
 
 
 class Commit(Record):
@@ -116,7 +113,7 @@ class Target(Protocol):
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]: ...
 
 
-class Drafter(Protocol):
+class Drafter:
     """Proposes a tree of guesses for each row of a batch. Subclass it, and define `init`, `observe` and `propose`.
 
     Those three run under `jit`. What changes from round to round lives in the state, a pytree of arrays whose first
@@ -126,33 +123,41 @@ class Drafter(Protocol):
 
     taps: Taps = ()
     """The target's layers whose input it wants in `Commit.features`. `FINAL_TAP` is the last hidden state."""
+    reads_layers: tuple[int, ...] = ()
+    """The target's layers whose cached keys and values it wants in `DraftContext.target_layers`. It cannot then be
+    replayed."""
     growth: Growth | None = None
     """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
     max_depth: int | None = None
     """The deepest level that it can draft, if there is one."""
     default_depth: int | None = None
     """The depth of its trees, unless the user gives one. None is `max_depth`, or 4 if there is no such limit."""
+    draws_children: bool = True
+    """Whether it draws children at random when `shape.sampled` asks for that."""
 
     def init(self, spec: StateSpec) -> Any:
         """The state of `spec.batch` empty rows. Its shapes and dtypes must stay the same from then on."""
+        raise NotImplementedError
 
     def observe(self, state: Any, commit: Commit) -> Any:
         """The new state, from `state` and a `commit` of tokens that have become final."""
+        raise NotImplementedError
 
-    def propose(self, key: UInt32[Array, "B 2"], state: Any, shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
+    def propose(self, key: Array, state: Any, shape: TreeShape, context: DraftContext) -> tuple[Tree, Any]:
         """Draft a tree for each row.
 
         Args:
             key: [B, 2], a random key for each row.
             state: What `observe` last returned.
-            shape: The tree's bounds.
-            sampling: Each row's sampling settings.
+            shape: The tree's bounds, as a `DraftShape`.
+            context: Each row's sampling settings, which rows are live, and the target's layers that it reads.
 
         Returns:
             A tree of `shape.nodes` nodes, and the state. Only a cache's scratch slots may differ in that.
         """
+        raise NotImplementedError
 
-    def check(self, target: "Model") -> None:
+    def check(self, target: Any) -> None:
         """Raise a `JspecError` if it cannot draft for `target`. The default checks its `head`, if it has one."""
         for head in _heads_of(self):
             head.check_fits(target)
@@ -163,17 +168,27 @@ class Drafter(Protocol):
 
     def with_growth(self, growth: Growth) -> Self:
         """A copy whose trees grow by the rule `growth`."""
-        require(getattr(self, "growth", None), f"The drafter {type(self).__name__} takes no growth rule.")
+        require(self.growth, f"The drafter {type(self).__name__} takes no growth rule.")
         changed = copy.copy(self)
         changed.growth = growth
         return changed
+
+    def can_couple(self) -> bool:
+        """Whether it ranks its choices with the target's noise when `shape.coupled` asks. `grow` does that."""
+        return self.growth is not None
+
+    def trees_nest(self, shape: TreeShape) -> bool:
+        """Whether its tree for fewer nodes than `shape` has is the best-scored part of its tree for `shape`. A
+        diagnosis can then judge every smaller budget from one tree. The default asks its growth rule.
+        """
+        return self.growth is not None and self.growth.is_by_score
 
     def describe(self) -> Mapping[str, Any]:
         """All that can change its results, for a run's identity. The default is every attribute."""
         return dict(vars(self))
 
 
-class Verifier(Protocol):
+class Verifier:
     """Judges one sequence's tree: which guesses are accepted, and which token follows. Subclass it, and define
     `verify`.
     """
@@ -197,7 +212,7 @@ class Verifier(Protocol):
         return None
 
     def verify(
-        self, key: UInt32[Array, "2"], position: Int[Array, ""], tree: Tree, target_probs: TargetProbs
+        self, key: UInt32[Array, "2"], position: Int[Array, ""], tree: Tree, target_probs: NodeProbs
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         """Judge one tree, under `jit` and `vmap`.
 
@@ -206,11 +221,27 @@ class Verifier(Protocol):
             position: The root's position in the sequence.
             tree: One row's tree, with no batch axis.
             target_probs: `target_probs(node)` is the target's distribution [V] after that node, under the request's
-                settings. It is a `NodeProbs`, which also has the raw `logits` and `hidden` states.
+                settings. It also has the raw `logits` and `hidden` states.
 
         Returns:
             The last accepted node, which is 0 if none is, and the token that follows it.
         """
+        raise NotImplementedError
+
+
+_MUST_DEFINE: dict[type, tuple[str, ...]] = {
+    Drafter: ("init", "observe", "propose"),
+    Verifier: ("verify",),
+    Growth: ("priority",),
+}
+
+
+def check_method(method: Any, base: type) -> None:
+    """Refuse what is not a `base`, which is `Drafter`, `Verifier` or `Growth`, or lacks a method that it must have."""
+    name = type(method).__name__
+    require(isinstance(method, base), f"{name} must subclass jspec.{base.__name__}.")
+    for needed in _MUST_DEFINE[base]:
+        require(getattr(type(method), needed) is not getattr(base, needed), f"{name} has no method {needed!r}.")
 
 
 def _heads_of(drafter: Any) -> list[Any]:
@@ -219,7 +250,7 @@ def _heads_of(drafter: Any) -> list[Any]:
 
 def drafter_hook(drafter: Any, name: str) -> Any:
     """One of the protocol's methods. A drafter need not subclass it, and then gets the default too."""
-    return getattr(drafter, name, None) or functools.partial(getattr(Drafter, name), drafter)
+    return getattr(drafter, name)
 
 
 def taps_of(drafter: Drafter) -> Taps:
@@ -227,17 +258,17 @@ def taps_of(drafter: Drafter) -> Taps:
 
 
 def default_depth_of(drafter: Drafter) -> int:
-    return getattr(drafter, "default_depth", None) or getattr(drafter, "max_depth", None) or DEFAULT_DEPTH
+    return drafter.default_depth or drafter.max_depth or DEFAULT_DEPTH
 
 
 def verifier_flag(verifier: Any, name: str) -> Any:
     """One of the protocol's flags, or its default."""
-    return _claims_lossless(verifier) if name == "lossless" else getattr(verifier, name, getattr(Verifier, name))
+    return claims_lossless(verifier) if name == "lossless" else getattr(verifier, name, getattr(Verifier, name))
 
 
-def _claims_lossless(verifier: Any) -> bool | None:
-    """A claim covers the code that it was made about, and not what a subclass puts in that code's place."""
-    declared = getattr(verifier, "lossless", None)
+def claims_lossless(verifier: Verifier) -> bool | None:
+    """Its `lossless`, or None if it only inherits that claim and has replaced a method that the claim was about."""
+    declared = verifier.lossless
     if declared is not None and not declared:
         return False
     for owner in (verifier, *type(verifier).__mro__):

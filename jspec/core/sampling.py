@@ -7,19 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jspec.common.pytrees import Record, static
-from jspec.core.control_flow import repeat, unrolled
+from jspec.common.pytrees import Record
+from jspec.core.control_flow import ControlFlow, repeat
 
 # Separate streams of a sample's key, so that no noise is used twice.
 _TOKEN_STREAM, _DRAFT_STREAM, _TEST_STREAM = range(3)
-
-
-class Noise(Record):
-    """Where the noise comes from that the target will draw each row's next tokens with."""
-
-    key: UInt32[Array, "*B 2"]
-    root_position: Int[Array, "*B"]
-    vocab_size: int = static()
 
 
 class Sampling(Record):
@@ -33,8 +25,6 @@ class Sampling(Record):
     """1 is off."""
     repetition_penalty: Float[Array, "*B"]
     """1 is off."""
-    noise: Noise | None = None
-    """For `grow`, while a coupled tree is drafted."""
 
 
 @jax.custom_batching.custom_vmap
@@ -74,36 +64,37 @@ def penalise(logits: Float[Array, "V"], context: Int[Array, "S"], sampling: Samp
     return only_if("penalty", sampling.repetition_penalty != 1, apply, logits)
 
 
-def distribution(logits: Float[Array, "V"], sampling: Sampling) -> Float[Array, "V"]:
+def distribution(logits: Float[Array, "V"], sampling: Sampling, form: ControlFlow) -> Float[Array, "V"]:
     """Apply temperature, top-k and top-p, in that order. Temperature 0 gives a point mass."""
 
     def tempered(_: Array) -> Array:
-        return truncate(jax.nn.softmax((logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-30)), sampling)
+        return sampled_probs(logits, sampling, form)
 
     return only_if("sampled", sampling.temperature > 0, tempered, jax.nn.one_hot(argmax(logits), logits.shape[0]))
 
 
-def truncate(probs: Float[Array, "V"], sampling: Sampling) -> Float[Array, "V"]:
-    """Apply top-k, and then top-p."""
+def sampled_probs(logits: Float[Array, "V"], sampling: Sampling, form: ControlFlow) -> Float[Array, "V"]:
+    """`distribution`, for a row whose temperature is known to be above 0."""
+    probs = jax.nn.softmax((logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-30))
     top_k, top_p = sampling.top_k, sampling.top_p
-    probs = only_if("top_k", top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), top_k), probs)
-    return only_if("top_p", top_p < 1, lambda p: _keep_likeliest(p, p, top_p), probs)
+    probs = only_if("top_k", top_k > 0, lambda p: _keep_likeliest(p, jnp.ones_like(p), top_k, form), probs)
+    return only_if("top_p", top_p < 1, lambda p: _keep_likeliest(p, p, top_p, form), probs)
 
 
-def _keep_likeliest(probs: Array, weights: Array, enough: Array) -> Array:
+def _keep_likeliest(probs: Array, weights: Array, enough: Array, form: ControlFlow) -> Array:
     """Keep the fewest likeliest tokens whose weights reach `enough`, and any tied with the last.
 
     Probabilities are ordered as their 30 bits are, so the cut-off is found one digit at a time. That is
     exact, takes `enough` as data, and is far cheaper than a sort. A GPU does better with few, large digits.
     """
-    bits, digit_bits = lax.bitcast_convert_type(probs, jnp.int32), 5 if unrolled() else 1
+    bits, digit_bits = lax.bitcast_convert_type(probs, jnp.int32), 5 if form == "unrolled" else 1
 
     def add_digit(cutoff: Array, index: Array) -> tuple[Array, None]:
         higher = cutoff | (jnp.arange(1, 1 << digit_bits) << (30 - digit_bits * index))
         reaches = jnp.where(bits >= higher[:, None], weights, 0).sum(axis=1) >= enough
         return jnp.where(reaches, higher, cutoff).max(), None
 
-    kept = jnp.where(bits >= repeat(add_digit, jnp.int32(0), 1, 30 // digit_bits + 1)[0], probs, 0)
+    kept = jnp.where(bits >= repeat(add_digit, jnp.int32(0), 1, 30 // digit_bits + 1, form)[0], probs, 0)
     return kept / kept.sum()
 
 

@@ -7,7 +7,7 @@ Axis names, used throughout jspec:
     H  hidden size           F  tapped features         D  head size       Hq, Hkv  attention heads
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -28,7 +28,7 @@ class TreeShape:
     depth: int
     """The most levels below the root."""
     width: int
-    """The most children of a node, and the nodes expanded on each level. 1 is a chain."""
+    """The most children of a node. 1 is a chain."""
     nodes: int
     """The tree's size, root included."""
     sampled: bool = False
@@ -36,10 +36,7 @@ class TreeShape:
     coupled: bool = False
     """Whether choices are ranked with the noise that the target will sample with."""
     frontier: int | None = None
-    """The nodes expanded on each level, if the growth rule does not leave that to `width`. A drafter never sees this:
-    it is given that number as `width`."""
-    children: int | None = None
-    """In the shape that a drafter is given, the most children of a node, if that is less than `width`."""
+    """The nodes expanded on each level, if the growth rule sets that. Otherwise it is `width` too."""
 
     @classmethod
     def checked(
@@ -69,16 +66,32 @@ class TreeShape:
     @property
     def most_children(self) -> int:
         """The most children of a node."""
-        return self.children or self.width
+        return self.width
 
-    def for_drafters(self) -> "TreeShape":
-        """With the size of a frontier as its `width`, which is what a drafter sizes its arrays by."""
-        return self if self.frontier is None else replace(self, width=self.frontier, frontier=None, children=self.width)
+    def for_drafters(self) -> "DraftShape":
+        """The shape that a drafter is given."""
+        frontier = self.frontier or self.width
+        return DraftShape(self.depth, frontier, self.nodes, self.sampled, self.coupled, children=self.most_children)
 
     @property
     def scratch(self) -> int:
         """The spare slots that a cache needs: for the tree, and for the root and every frontier of a drafter."""
         return round_up(max(self.nodes, 1 + self.levels * (self.frontier or self.width)), USUAL_SCRATCH)
+
+
+@dataclass(frozen=True)
+class DraftShape(TreeShape):
+    """A tree's bounds as `propose` and `priority` are given them."""
+
+    width: int
+    """W, the nodes expanded on each level, which is what a drafter sizes its arrays by."""
+    children: int = field(kw_only=True)
+    """The most children of a node, which is at most `width`."""
+
+    @property
+    def most_children(self) -> int:
+        """The most children of a node."""
+        return self.children
 
 
 PLAIN = TreeShape(depth=0, width=1, nodes=1)

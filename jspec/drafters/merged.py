@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import as_pytree, pick
+from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
-from jspec.core.protocols import Commit, Drafter, Taps, default_depth_of, drafter_hook, select_taps, taps_of
-from jspec.core.sampling import Sampling
+from jspec.core.protocols import Commit, Drafter, Taps, check_method, default_depth_of, select_taps
 from jspec.core.sequences import NO_TOKEN
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth import Beam
@@ -30,20 +30,28 @@ class MergedDrafter(Drafter):
     """
 
     growth: Growth | None = Beam()
+    draws_children = False  # The merge drops nodes by their scores, which sampled children would not allow.
 
     def __init__(self, first: Drafter, second: Drafter):
+        for part in (first, second):
+            check_method(part, Drafter)
         self.first, self.second = as_pytree(first), as_pytree(second)
-        self.taps: Taps = tuple(dict.fromkeys(taps_of(first) + taps_of(second)))
+        self.taps: Taps = tuple(dict.fromkeys([*first.taps, *second.taps]))
         # A block head brings its own default rule and its limit.
-        if rules := [rule for part in self.parts if type(rule := getattr(part, "growth", None) or Beam()) is not Beam]:
+        if rules := [part.growth for part in self.parts if part.growth and type(part.growth) is not Beam]:
             self.growth = rules[0]
-        if limits := [limit for part in self.parts if (limit := getattr(part, "max_depth", None))]:
+        if limits := [part.max_depth for part in self.parts if part.max_depth]:
             self.max_depth = min(limits)
 
     @property
     def default_depth(self) -> int:  # type: ignore[override]
         """The lower of the two drafters', since both draft every level. A block head drafts its whole block."""
         return self.max_depth or min(map(default_depth_of, self.parts))
+
+    @property
+    def reads_layers(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The first drafter's, and then the second's."""
+        return (*self.first.reads_layers, *self.second.reads_layers)
 
     @property
     def parts(self) -> tuple[Drafter, Drafter]:
@@ -55,33 +63,40 @@ class MergedDrafter(Drafter):
 
     def check(self, target: Model) -> None:
         for part in self.parts:
-            drafter_hook(part, "check")(target)
+            part.check(target)
 
     def training_prompts(self) -> set[str]:
-        return set().union(*(drafter_hook(part, "training_prompts")() for part in self.parts))
+        return set().union(*(part.training_prompts() for part in self.parts))
 
     def with_growth(self, growth: Growth) -> Self:
         changed = super().with_growth(growth)
-        changed.first, changed.second = (
-            drafter_hook(part, "with_growth")(growth) if getattr(part, "growth", None) else part for part in self.parts
-        )
+        changed.first, changed.second = (part.with_growth(growth) if part.growth else part for part in self.parts)
         return changed
+
+    def can_couple(self) -> bool:
+        return any(part.can_couple() for part in self.parts)
+
+    def trees_nest(self, shape: TreeShape) -> bool:
+        return False  # A path's score depends on whether both parts had room for it.
 
     def init(self, spec: StateSpec) -> tuple[Any, ...]:
         return tuple(part.init(spec) for part in self.parts)
 
     def observe(self, state: tuple[Any, ...], commit: Commit) -> tuple[Any, ...]:
         return tuple(
-            part.observe(own, commit.replace(features=select_taps(commit.features, self.taps, taps_of(part))))
+            part.observe(own, commit.replace(features=select_taps(commit.features, self.taps, tuple(part.taps))))
             for part, own in zip(self.parts, state, strict=True)
         )
 
-    def propose(self, key: Array, state: tuple[Any, ...], shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
-        # The merge drops nodes by their scores, which sampled children would not allow.
+    def propose(self, key: Array, state: tuple[Any, ...], shape: TreeShape, context: DraftContext) -> tuple[Tree, Any]:
         shape = replace(shape, sampled=False)
         keys = jax.vmap(jax.random.split, out_axes=1)(key)
-        first, first_state = self.first.propose(keys[0], state[0], shape, sampling)
-        second, second_state = self.second.propose(keys[1], state[1], shape, sampling)
+        context, split = DraftContext.of(context), len(self.first.reads_layers)
+        views = context.target_layers
+        first, first_state = self.first.propose(keys[0], state[0], shape, context.replace(target_layers=views[:split]))
+        second, second_state = self.second.propose(
+            keys[1], state[1], shape, context.replace(target_layers=views[split:])
+        )
         joined = jax.vmap(lambda a, b: join(a, b, shape.levels))(first, second)
 
         def choices(nodes: Array) -> Choices:
@@ -95,7 +110,7 @@ class MergedDrafter(Drafter):
         root = joined.tokens[:, 0]
         once = replace(shape, coupled=False)  # The parts' scores have the noise in them already.
         tree, _ = grow(
-            key, once, sampling, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
+            key, once, context, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
         )
         return tree, (first_state, second_state)
 

@@ -4,22 +4,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import CachedAttention, causal_mask
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
-from jspec.common.pytrees import pick
+from jspec.common.pytrees import Record, pick
+from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
 from jspec.core.protocols import Commit, Drafter
-from jspec.core.sampling import Sampling
 from jspec.core.tree import Tree, TreeShape
-from jspec.drafters.eagle import NeuralState
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier, choices_from
 from jspec.drafters.growth.levels import checked_confidence, grow
 from jspec.models.loading import load_target
 from jspec.models.model import Model
+
+
+class NeuralState(Record):
+    """The state of a drafter that runs a network one token at a time."""
+
+    cache: Any
+    hidden: Float[Array, "B H"]  # The state that predicts the root's children.
+    root: Int[Array, "B"]
+
+    @classmethod
+    def empty(cls, cache: Any, hidden_size: int, dtype: Any) -> "NeuralState":
+        return cls(cache, jnp.zeros((len(cache.length), hidden_size), dtype), jnp.zeros_like(cache.length))
+
+    def after(self, commit: Commit, cache: Any, hidden: Float[Array, "B H"]) -> "NeuralState":
+        return NeuralState(cache, jnp.where(commit.count[:, None] > 0, hidden, self.hidden), commit.next_token)
 
 
 class ModelDrafter(Drafter):
@@ -48,6 +62,11 @@ class ModelDrafter(Drafter):
     def describe(self) -> dict[str, Any]:
         return {"model": self.model.architecture(), "min_confidence": self.min_confidence}
 
+    def trees_nest(self, shape: TreeShape) -> bool:
+        return (
+            super().trees_nest(shape) and not shape.coupled
+        )  # A coupled tree keeps its drawn path, whatever it scores.
+
     def init(self, spec: StateSpec) -> NeuralState:
         return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size, self.model.dtype)
 
@@ -61,12 +80,14 @@ class ModelDrafter(Drafter):
         hidden, _, cache = self.model(tokens, positions, causal_mask(*tokens.shape), state.cache)
         return state.after(commit, cache.advance(count), pick(hidden, jnp.maximum(count - 1, 0)))
 
-    def propose(self, key: Array, state: NeuralState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, NeuralState]:
+    def propose(
+        self, key: Array, state: NeuralState, shape: TreeShape, context: DraftContext
+    ) -> tuple[Tree, NeuralState]:
         shared = min(self.vocab_size, self.model.vocab_size)  # Past this there is only padding.
 
         def choices(hidden: Array, depth: Array | int) -> Choices:
             logits = self.model.logits(hidden)[..., :shared]
-            return choices_from(logits, jnp.arange(shared), shape, state.cache, sampling, depth)
+            return choices_from(logits, jnp.arange(shared), shape, state.cache, context, depth)
 
         def expand(cache: Any, frontier: Frontier) -> tuple[Choices, Any]:
             attend = CachedAttention(cache, frontier.mask, frontier.offset)
@@ -75,7 +96,7 @@ class ModelDrafter(Drafter):
 
         roomy = state.cache.with_scratch((shape.levels - 1) * shape.width)
         tree, cache = grow(
-            key, shape, sampling, state.root, choices(state.hidden[:, None], 1), expand, roomy,
+            key, shape, context, state.root, choices(state.hidden[:, None], 1), expand, roomy,
             vocab_size=self.vocab_size, min_confidence=self.min_confidence, growth=self.growth, keep_drawn_path=True,
         )  # fmt: skip
         return tree, state.replace(cache=cache.with_scratch(0))

@@ -6,14 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick
+from jspec.core.context import DraftContext
+from jspec.core.control_flow import ControlFlow
 from jspec.core.growth import Growth
 from jspec.core.protocols import Commit, Drafter
-from jspec.core.sampling import Sampling
 from jspec.core.sequences import NO_TOKEN
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth import Beam
@@ -69,6 +70,7 @@ class NgramDrafter(Drafter):
 
     growth: Growth | None = Beam()
     default_depth = NGRAM_DEPTH
+    draws_children = False
 
     def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Any = None):
         self.config = config = config or NgramConfig()
@@ -101,8 +103,9 @@ class NgramDrafter(Drafter):
 
         return extend(state, commit)
 
-    def propose(self, key: Array, state: History, shape: TreeShape, sampling: Sampling) -> tuple[Tree, History]:
-        lengths, trust, following = jax.vmap(lambda history: self._matches(history, shape.levels))(state)
+    def propose(self, key: Array, state: History, shape: TreeShape, context: DraftContext) -> tuple[Tree, History]:
+        form = DraftContext.of(context).control_flow
+        lengths, trust, following = jax.vmap(lambda history: self._matches(history, shape.levels, form))(state)
 
         def choices(agreeing: Array, depth: Array) -> Choices:
             """Each match that agrees with a node's path votes for its own next token."""
@@ -123,11 +126,11 @@ class NgramDrafter(Drafter):
         root, first = pick(state.tokens, state.root), choices(found, jnp.int32(0))
         unsampled = replace(shape, sampled=False)
         return grow(
-            key, unsampled, sampling, root, first, expand, jnp.repeat(found, shape.width, axis=1), growth=self.growth
+            key, unsampled, context, root, first, expand, jnp.repeat(found, shape.width, axis=1), growth=self.growth
         )[0], state
 
-    def _matches(self, history: History, depth: int) -> tuple[Int[Array, "C"], Float[Array, "C"], Int[Array, "C P"]]:
-        """One row's best matches: their lengths, their weights, and the tokens that followed each."""
+    def _matches(self, history: History, depth: int, form: ControlFlow) -> tuple[Array, Array, Array]:
+        """One row's best matches: their lengths [C], their weights [C], and the tokens [C, P] that followed each."""
         tokens, root, config = history.tokens, history.root, self.config
         back = root - jnp.arange(config.max_match)
         ending = jnp.where(back >= 0, tokens[back], NO_TOKEN)
@@ -140,6 +143,6 @@ class NgramDrafter(Drafter):
         found = lengths[ends], jnp.ones(config.breadth), tokens[ahead]
         if self.index is None:
             return found
-        ends, lengths = self.index.best_matches(ending, config.breadth)
+        ends, lengths = self.index.best_matches(ending, config.breadth, unroll=form == "unrolled")
         more = lengths, jnp.where(lengths > 0, _CORPUS_VOTE, 0), read_after(self.index.tokens, ends, depth)
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), found, more)

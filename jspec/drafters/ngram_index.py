@@ -8,7 +8,6 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jspec.common.pytrees import Record
-from jspec.core.control_flow import unrolled
 from jspec.core.sequences import NO_TOKEN
 from jspec.data.sample import CorpusSample
 
@@ -41,7 +40,7 @@ class CorpusIndex(Record):
         order = np.lexsort([padded[start : start + len(tokens)] for start in range(max_match)])
         return cls(jnp.asarray(tokens), jnp.asarray(order, jnp.int32))
 
-    def best_matches(self, ending: Int[Array, "length"], count: int) -> tuple[Int[Array, "C"], Int[Array, "C"]]:
+    def best_matches(self, ending: Int[Array, "length"], count: int, unroll: bool) -> tuple[Array, Array]:
         """Where the `count` longest matches end, and their lengths."""
         size = len(self.order)
 
@@ -54,7 +53,7 @@ class CorpusIndex(Record):
             return jnp.where(below, middle + 1, low), jnp.where(below, high, middle)
 
         # The longest matches are the neighbours of the place where the ending would be inserted.
-        place, _ = lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)), unroll=unrolled())
+        place, _ = lax.fori_loop(0, size.bit_length(), halve, (jnp.int32(0), jnp.int32(size)), unroll=unroll)
         near = place + jnp.arange(-count, count)
         ends = self.order[jnp.clip(near, 0, size - 1)]
         lengths, best = lax.top_k(

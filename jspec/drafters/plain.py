@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jspec.cache.spec import StateSpec
+from jspec.core.context import DraftContext
 from jspec.core.protocols import Commit, Drafter
-from jspec.core.sampling import Sampling
 from jspec.core.tree import Tree, TreeShape
 
 
@@ -16,5 +16,5 @@ class NoDrafter(Drafter):
     def observe(self, state: Array, commit: Commit) -> Array:
         return commit.next_token
 
-    def propose(self, key: Array, state: Array, shape: TreeShape, sampling: Sampling) -> tuple[Tree, Array]:
+    def propose(self, key: Array, state: Array, shape: TreeShape, context: DraftContext) -> tuple[Tree, Array]:
         return Tree.chain(jnp.tile(state[:, None], shape.nodes), valid=False), state

@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import Record, static
-from jspec.core.protocols import Commit, Drafter, Taps, taps_of
-from jspec.core.sampling import Sampling
+from jspec.core.context import DraftContext
+from jspec.core.protocols import Commit, Drafter, Taps
 from jspec.core.tree import Tree, TreeShape
 
 BACKLOG = 16  # Tokens per row. The engine catches the drafter up before more are owed.
@@ -31,7 +31,11 @@ class Backlogged(Record):
 
     @property
     def taps(self) -> Taps:
-        return taps_of(self.inner)
+        return self.inner.taps
+
+    @property
+    def reads_layers(self) -> tuple[int, ...]:
+        return self.inner.reads_layers
 
     def init(self, spec: StateSpec) -> BacklogState:
         tokens = jnp.zeros((spec.batch, BACKLOG), jnp.int32)
@@ -49,10 +53,10 @@ class Backlogged(Record):
         )
         return state.replace(owed=owed.replace(tokens=tokens, features=features, count=owed.count + commit.count))
 
-    def propose(self, key: Array, state: BacklogState, shape: TreeShape, sampling: Sampling) -> tuple[Tree, Any]:
+    def propose(self, key: Array, state: BacklogState, shape: TreeShape, context: DraftContext) -> tuple[Tree, Any]:
         if self.deferring:
             return Tree.chain(state.owed.next_token[:, None]), state
-        tree, inner = self.inner.propose(key, state.inner, shape, sampling)
+        tree, inner = self.inner.propose(key, state.inner, shape, context)
         return tree, state.replace(inner=inner)
 
     def catch_up(self, state: BacklogState) -> BacklogState:

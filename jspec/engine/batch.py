@@ -18,7 +18,7 @@ from jspec.common.errors import JspecError
 from jspec.common.memory import device_memory, memory_advice
 from jspec.common.pytrees import Record, static, take_rows
 from jspec.common.sharding import place
-from jspec.core.protocols import Commit, SampleKey, Taps, taps_of
+from jspec.core.protocols import Commit, SampleKey, Taps
 from jspec.core.sequences import Emitted, Sequences
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN, TreeShape
@@ -130,12 +130,12 @@ class Batch:
         decoder = decoder.replace(shape=max(decoder.shape, *self._shapes, key=lambda shape: shape.scratch))
         if self._backlog:
             target = decoder.target
-            features = len(taps_of(decoder.drafter)) * target.hidden_size
+            features = len(decoder.taps) * target.hidden_size
             decoder = decoder.replace(drafter=Backlogged(decoder.drafter, features, target.dtype))
         self._decoder, self._flat = decoder, Flat.of(decoder)
         # Each half of prefill is given only what it reads, so that engines which differ otherwise share its program.
         bare = self._flat.decoder.replace(verifier=None, shape=PLAIN)
-        self._target_only = Flat.of(bare.replace(drafter=_Listener(taps_of(decoder.drafter))))
+        self._target_only = Flat.of(bare.replace(drafter=_Listener(decoder.taps)))
         self._drafter_only = Flat.of(bare.replace(target=None))
         self._after_prefix: State | None = None
 

@@ -14,7 +14,7 @@ import jax
 from jspec.common.console import announced
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.pytrees import as_pytree
-from jspec.core.protocols import Drafter, Target, verifier_flag
+from jspec.core.protocols import Drafter, Target
 from jspec.core.sequences import Sequences, fitted, length_limit
 from jspec.core.settings import Settings, whole_number
 from jspec.core.tree import PLAIN, TreeShape
@@ -79,7 +79,7 @@ class Engine:
         )
         self.policy = policy or default_policy(decoder, self.config)
         require(
-            len(self.policy.shapes) == 1 or verifier_flag(decoder.verifier, "same_text"),
+            len(self.policy.shapes) == 1 or decoder.verifier.same_text,
             "With adaptive or speculate_up_to, timing chooses the tree, and this verifier's text depends on the "
             "tree. Use the verifier 'match'.",
         )

@@ -15,7 +15,7 @@ from jspec.common.console import announced
 from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import take_rows
 from jspec.core import plugins
-from jspec.core.protocols import Commit, taps_of, verifier_flag
+from jspec.core.protocols import Commit, claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree, TreeShape
 from jspec.decode import Decoder, Round, State
@@ -25,7 +25,7 @@ from jspec.drafters.model import ModelDrafter
 from jspec.evaluation.bias import Distance, find_bias, greedy_distance, sampled_distance
 from jspec.evaluation.toy import exact_distribution, greedy_outputs, sampled_outputs, toy_model
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.drafting import HEAD_DRAFTERS, drafter_of
+from jspec.heads.files.drafting import HEAD_DRAFTERS, drafter_of
 from jspec.models.model import Model
 from jspec.models.weights import named_variables
 
@@ -105,11 +105,7 @@ def audit(
         drafter, verifier, drafter_options=drafter_options, verifier_options=verifier_options, growth=growth,
         growth_options=growth_options, coupled=coupled, family=family,
     )  # fmt: skip
-    checks = {
-        name: check
-        for name, check in CHECKS.items()
-        if check is not _same_text or verifier_flag(decoder.verifier, "same_text")
-    }
+    checks = {name: check for name, check in CHECKS.items() if check is not _same_text or decoder.verifier.same_text}
     runs = _Runs(decoder, toy_model(family=family, max_positions=MAX_LENGTH))
     with announced("Compiling, and auditing on a toy target"):
         found = tuple(Check(name, _failure_of(check, runs)) for name, check in checks.items())
@@ -125,7 +121,7 @@ def toy_decoder(
     target = toy_model(family=family)
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _toy_drafter(drafter, drafter_options, target)
-    chain = verifier_flag(verifier, "chains_only")
+    chain = verifier.chains_only
     tree: dict[str, Any] = {"depth": 3, "width": 1 if chain else 3, "nodes": 4 if chain else 8}
     decoder = build_decoder(
         target,
@@ -192,7 +188,7 @@ class _Runs:
     def __init__(self, decoder: Decoder, reference: Model):
         self.decoder, self.traces = decoder, 0
         self.reference = reference  # A copy of the target that no method has been given, and so none has changed.
-        self.is_lossy, self.distances = verifier_flag(decoder.verifier, "lossless") is False, list[Distance]()
+        self.is_lossy, self.distances = claims_lossless(decoder.verifier) is False, list[Distance]()
         rng = np.random.default_rng(0)
         self.prompts = [rng.integers(0, decoder.target.vocab_size, rng.integers(1, 20)).tolist() for _ in range(ROWS)]
 
@@ -236,7 +232,7 @@ def _stable_state(runs: _Runs) -> None:
             f"state{jax.tree_util.keystr(path)} has shape {array.shape}: it is not batch-first.",
         )
     tokens = np.zeros((ROWS, 3), np.int32)
-    features = np.zeros((ROWS, 3, len(taps_of(drafter)) * decoder.target.hidden_size), np.float32)
+    features = np.zeros((ROWS, 3, len(decoder.taps) * decoder.target.hidden_size), np.float32)
     commit = Commit(tokens, features, tokens[:, 0], tokens[:, 0])  # type: ignore[arg-type]
     after = {
         "observe": jax.eval_shape(drafter.observe, state.drafter, commit),

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes
 from jspec.core.protocols import Attend, Drafter, Taps
-from jspec.drafters.eagle import EagleDrafter
+from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.model import Model
 from jspec.storage.identity import Fields, options_of

@@ -7,24 +7,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.core.control_flow import unrolled
+from jspec.core.control_flow import ControlFlow
 from jspec.core.tree import Tree
 
 
-def longest_path(tree: Tree, of_children: Callable[[Array], Float[Array, "N"]]) -> Int[Array, ""]:
+def longest_path(tree: Tree, of_children: Callable[[Array], Float[Array, "N"]], form: ControlFlow) -> Int[Array, ""]:
     """The last node of the longest path, and among equals the likeliest.
 
     `of_children(node)` gives the log-probabilities of that node's children that pass, and minus infinity elsewhere.
     """
-    likelihood = _path_sums(tree, of_children)
+    likelihood = _path_sums(tree, of_children, form)
     reached = jnp.where(likelihood > -jnp.inf, tree.depths(), -1)
     return jnp.where(reached == reached.max(), likelihood, -jnp.inf).argmax()
 
 
-def _path_sums(tree: Tree, of_children: Callable[[Array], Array]) -> Array:
+def _path_sums(tree: Tree, of_children: Callable[[Array], Array], form: ControlFlow) -> Array:
     """Each node's values summed from the root down. The loop visits only nodes whose sum is finite."""
     nodes = jnp.arange(tree.size)
-    if unrolled():
+    if form == "unrolled":
         own = jax.vmap(of_children)(nodes).max(axis=0)
         return jnp.where(tree.ancestors() & (nodes > 0), own, 0).sum(axis=-1)
 

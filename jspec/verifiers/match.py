@@ -4,8 +4,7 @@ from jaxtyping import Array
 
 from jspec.core.control_flow import descend
 from jspec.core.node_probs import NodeProbs
-from jspec.core.protocols import TargetProbs, Verifier
-from jspec.core.sampling import draw
+from jspec.core.protocols import Verifier
 from jspec.core.tree import Tree
 
 
@@ -17,16 +16,14 @@ class Match(Verifier):
     lossless = True
     same_text = True
 
-    def token_after(self, node: Array, key: Array, position: Array, target_probs: TargetProbs) -> Array:
-        if isinstance(target_probs, NodeProbs):
-            return target_probs.draw(key, position, node)
-        return draw(key, position, target_probs(node))
+    def token_after(self, node: Array, key: Array, position: Array, target_probs: NodeProbs) -> Array:
+        return target_probs.draw(key, position, node)
 
-    def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
+    def verify(self, key: Array, position: Array, tree: Tree, target_probs: NodeProbs) -> tuple[Array, Array]:
         depths = tree.depths()
 
         def visit(node: Array) -> tuple[Array, Array]:
             token = self.token_after(node, key, position + depths[node] + 1, target_probs)
             return (tree.children(node) & (tree.tokens == token)).argmax(), token
 
-        return descend(tree, visit)
+        return descend(tree, visit, target_probs.control_flow)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jspec.core.control_flow import descend, while_loop
-from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.node_probs import NodeProbs
+from jspec.core.protocols import Verifier
 from jspec.core.sampling import draw, uniform
 from jspec.core.tree import Tree
 
@@ -36,9 +37,9 @@ class Rejection(Verifier):
     lossless = True
     samples_children = True
 
-    def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
+    def verify(self, key: Array, position: Array, tree: Tree, target_probs: NodeProbs) -> tuple[Array, Array]:
         Carry = tuple[Array, Array, Array]  # The accepted child or 0, the untried children, and the residual.
-        most_children = getattr(target_probs, "most_children", None) or tree.size - 1
+        most_children, form = target_probs.most_children or tree.size - 1, target_probs.control_flow
 
         def try_child(carry: Carry) -> Carry:
             _, untried, probs = carry
@@ -50,8 +51,8 @@ class Rejection(Verifier):
 
         def visit(node: Array) -> tuple[Array, Array]:
             start = jnp.int32(0), tree.children(node), target_probs(node)
-            child, _, left = while_loop(lambda carry: carry[1].any(), try_child, start, most_children)
+            child, _, left = while_loop(lambda carry: carry[1].any(), try_child, start, most_children, form)
             return child, left
 
-        node, left = descend(tree, visit)
+        node, left = descend(tree, visit, form)
         return node, draw(key, position + tree.depths()[node] + 1, left)

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jspec.common.errors import require
+from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import Verifier
 from jspec.core.tree import Tree
 from jspec.verifiers.longest_path import longest_path
@@ -34,14 +34,14 @@ class Relaxed(Verifier):
     def __init__(self, config: RelaxedConfig | None = None):
         self.config = config or RelaxedConfig()
 
-    def verify(self, key: Array, position: Array, tree: Tree, target_probs: Any) -> tuple[Array, Array]:
+    def verify(self, key: Array, position: Array, tree: Tree, target_probs: NodeProbs) -> tuple[Array, Array]:
         def close_children(node: Array) -> Array:
-            log_probs = jax.nn.log_softmax(target_probs.logits[node])
+            log_probs = target_probs.log_probs(node)
             guessed = log_probs[tree.tokens]
             passes = tree.children(node) & (guessed >= log_probs.max() + math.log(self.config.ratio))
             if self.config.rank is not None:
                 passes &= guessed >= jax.lax.top_k(log_probs, min(self.config.rank, len(log_probs)))[0][-1]
             return jnp.where(passes, guessed, -jnp.inf)
 
-        node = longest_path(tree, close_children)
+        node = longest_path(tree, close_children, target_probs.control_flow)
         return node, target_probs.draw(key, position + tree.depths()[node] + 1, node)

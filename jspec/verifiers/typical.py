@@ -8,7 +8,8 @@ from jaxtyping import Array
 
 from jspec.common.errors import require
 from jspec.core.control_flow import by_node
-from jspec.core.protocols import TargetProbs, Verifier
+from jspec.core.node_probs import NodeProbs
+from jspec.core.protocols import Verifier
 from jspec.core.sampling import draw
 from jspec.core.tree import Tree
 from jspec.verifiers.longest_path import longest_path
@@ -33,8 +34,8 @@ class Typical(Verifier):
     def __init__(self, config: TypicalConfig | None = None):
         self.config = config or TypicalConfig()
 
-    def verify(self, key: Array, position: Array, tree: Tree, target_probs: TargetProbs) -> tuple[Array, Array]:
-        probs_after = by_node(target_probs, tree)
+    def verify(self, key: Array, position: Array, tree: Tree, target_probs: NodeProbs) -> tuple[Array, Array]:
+        probs_after = by_node(target_probs, tree, target_probs.control_flow)
 
         def plausible_children(node: Array) -> Array:
             """Their log-probabilities, with minus infinity at every other node."""
@@ -42,5 +43,5 @@ class Typical(Verifier):
             bar = jnp.minimum(self.config.epsilon, self.config.delta * jnp.exp(-jax.scipy.special.entr(probs).sum()))
             return jnp.where(tree.children(node) & (probs[tree.tokens] > bar), jnp.log(probs[tree.tokens]), -jnp.inf)
 
-        node = longest_path(tree, plausible_children)
+        node = longest_path(tree, plausible_children, target_probs.control_flow)
         return node, draw(key, position + tree.depths()[node] + 1, probs_after(node))

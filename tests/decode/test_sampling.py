@@ -11,7 +11,9 @@ from jspec.core.sampling import distribution, penalise
 
 
 def test_the_distribution_is_that_of_transformers():
-    ours = jax.jit(lambda logits, context, sampling: distribution(penalise(logits, context, sampling), sampling))
+    ours = jax.jit(
+        lambda logits, context, sampling: distribution(penalise(logits, context, sampling), sampling, "loops")
+    )
     rng = np.random.default_rng(0)
     for temperature, top_k, top_p, penalty in itertools.product(
         (0.3, 1.5), (0, 1, 7, 999), (1.0, 0.8, 0.01), (1.0, 1.4)

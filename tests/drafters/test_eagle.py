@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jspec
-from jspec.drafters.eagle import LONG_COMMIT
+from jspec.heads.eagle_drafter import LONG_COMMIT
 from tests.support.models import VOCAB, random_head
 
 

@@ -8,17 +8,16 @@ import pytest
 
 import jspec
 from jspec.common.pytrees import take_rows
-from jspec.core.control_flow import control_flow
 from jspec.evaluation.audit import check_tree
-from tests.support.decoding import RewardsDepth, Scripted, likeliest_paths, row_paths
+from tests.support.decoding import RewardsDepth, Scripted, greedy_context, likeliest_paths, row_paths
 from tests.support.models import make_drafter
 
 VOCAB, SHAPE = 7, jspec.TreeShape(4, 3, 9)
 TABLE = np.asarray(jax.nn.log_softmax(2 * np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype("f4")))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def grown(rule, shape=SHAPE, table=TABLE):
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def grown(rule, shape=SHAPE, table=TABLE, form="loops"):
     """A tree from each token."""
 
     def expand(carry, frontier):
@@ -26,7 +25,9 @@ def grown(rule, shape=SHAPE, table=TABLE):
 
     roots = np.arange(VOCAB)
     first = jspec.Choices(table[roots][:, None], jnp.arange(VOCAB))
-    return jspec.grow(None, shape.for_drafters(), None, roots, first, expand, None, growth=rule)[0]
+    return jspec.grow(None, shape.for_drafters(), greedy_context(VOCAB, form), roots, first, expand, None, growth=rule)[
+        0
+    ]
 
 
 def slowly(root):
@@ -68,8 +69,7 @@ def test_best_first_is_a_search_with_a_heap(bounds, form):
     shape = rule.shape(*bounds)
     for sharpness in np.linspace(0.2, 4, 12):
         table = np.asarray(jax.nn.log_softmax(sharpness * rng.normal(size=(VOCAB, VOCAB)).astype("f4")))
-        with control_flow(form):
-            trees = grown(rule, shape, table)
+        trees = grown(rule, shape, table, form)
         for root in range(VOCAB):
             expected = likeliest_paths(
                 root, lambda path, table=table: (range(VOCAB), table[path[-1]].astype(float)), shape

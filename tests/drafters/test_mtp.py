@@ -11,10 +11,10 @@ from flax import nnx
 
 import jspec
 from jspec.cli import main
-from jspec.heads.check import check_head
+from jspec.deploy.check import check_head
 from jspec.heads.mtp import Mtp, MtpConfig
 from jspec.models.weights import weights_digest
-from tests.support.decoding import ENDLESS, likeliest_paths, row_paths
+from tests.support.decoding import ENDLESS, greedy_context, likeliest_paths, row_paths
 from tests.support.families import MTP_NAMES, assert_greedy, family, target_of
 from tests.support.models import checkpoint, random_prompts
 from tests.support.paths import edit_json
@@ -52,7 +52,7 @@ def first_tree(decoder, features, tokens):
     state = drafter.observe(
         drafter.init(jspec.StateSpec(1, 64)), jspec.Commit(tokens[:, :-1], features, tokens[:, -1], count)
     )
-    return drafter.propose(np.zeros((1, 2), np.uint32), state, decoder.shape.for_drafters(), None)[0]
+    return drafter.propose(np.zeros((1, 2), np.uint32), state, decoder.shape.for_drafters(), greedy_context())[0]
 
 
 @pytest.mark.parametrize(

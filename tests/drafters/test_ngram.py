@@ -6,7 +6,7 @@ import jspec
 from jspec.common.pytrees import as_pytree
 from jspec.data.sample import CorpusSample
 from jspec.drafters.ngram_index import CorpusIndex
-from tests.support.decoding import row_paths
+from tests.support.decoding import greedy_context, row_paths
 
 
 def corpus_of(*texts):
@@ -21,7 +21,7 @@ def proposal(text, shape=(3, 3, 10), corpus=None, **options):
     @jax.jit
     def propose(drafter, commit):
         state = drafter.observe(drafter.init(jspec.StateSpec(1, 160)), commit)
-        return drafter.propose(np.zeros((1, 2), np.uint32), state, jspec.TreeShape(*shape), None)[0]
+        return drafter.propose(np.zeros((1, 2), np.uint32), state, jspec.TreeShape(*shape), greedy_context())[0]
 
     return {path[1:] for path in row_paths(propose(drafter, commit))} - {()}
 
@@ -63,7 +63,10 @@ def test_a_corpus_is_searched_but_not_across_its_samples():
 def test_the_index_finds_the_longest_matches():
     rng = np.random.default_rng(0)
     text = rng.integers(0, 3, 300).tolist()
-    index, search = CorpusIndex.of(corpus_of(text), 6), jax.jit(lambda index, ending: index.best_matches(ending, 8))
+    index, search = (
+        CorpusIndex.of(corpus_of(text), 6),
+        jax.jit(lambda index, ending: index.best_matches(ending, 8, unroll=False)),
+    )
     for ending in rng.integers(0, 4, (50, 6)):
         lengths = [
             max(n for n in range(min(6, end + 1) + 1) if text[end::-1][:n] == list(ending[:n])) for end in range(300)

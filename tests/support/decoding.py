@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jspec
+from jspec.core.context import DraftContext
 from jspec.core.sequences import Sequences
 from jspec.decode import allocate
 from jspec.evaluation.toy import greedy_outputs
@@ -49,6 +50,10 @@ def outputs_and_rounds(decoder, prompts, settings=ENDLESS):
 def greedy(prompt, count=24):
     """The tiny target's output, recomputed with no cache."""
     return greedy_outputs(tiny_target(), [prompt], jspec.Settings(max_new_tokens=count))[0]
+
+
+def greedy_context(rows=1, form="loops"):
+    return DraftContext(jnp.zeros(rows), jnp.zeros(rows, int), jnp.ones(rows), jnp.ones(rows), control_flow=form)
 
 
 def paths(tokens, parents, valid=None):

@@ -15,13 +15,19 @@ from jspec.verifiers import Block, Rejection, Typical
 KEYS = jax.random.split(jax.random.PRNGKey(0), 40_000)
 
 
+def everywhere(probs, tree):
+    """A target that has the distribution `probs` after every node."""
+    row = take_rows(Sequences.of([0], jspec.Settings(temperature=1), 8, 0, 0), 0)
+    return NodeProbs(jax.tree.map(jnp.asarray, row), tree, jnp.tile(jnp.log(probs), (tree.size, 1)))
+
+
 def verify_sampled_chains(verifier, target_probs, draft_probs, depth):
     """The accepted node and the next token, for each of many chains drawn from `draft_probs`."""
 
     def one(key):
         drafts = jax.random.categorical(jax.random.fold_in(key, 99), jnp.log(draft_probs), shape=(depth + 1,))
         tree = jspec.Tree.chain(drafts).replace(draft_probs=jnp.tile(draft_probs, (depth + 1, 1)))
-        return verifier.verify(key, jnp.int32(3), tree, lambda _: target_probs)
+        return verifier.verify(key, jnp.int32(3), tree, everywhere(target_probs, tree))
 
     return map(np.asarray, jax.jit(jax.vmap(one))(KEYS))
 
@@ -41,7 +47,7 @@ def test_accepted_tokens_in_the_block_verification_papers_example(verifier, expe
 
 def test_typical_takes_the_longest_plausible_path_and_is_marked_lossy():
     tree = jspec.Tree(jnp.array([0, 0, 1, 2, 1, 2]), jnp.array([-1, 0, 0, 1, 2, 4]), jnp.ones(6, bool), jnp.zeros(6))
-    node, _ = jax.jit(Typical().verify, static_argnums=3)(KEYS[0], 0, tree, lambda _: jnp.array([0.7, 0.29, 0.01]))
+    node, _ = jax.jit(Typical().verify)(KEYS[0], 0, tree, everywhere(jnp.array([0.7, 0.29, 0.01]), tree))
     assert node == 4 and not Typical.lossless
 
 

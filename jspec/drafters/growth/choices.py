@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.cache.keys_values import KVCache
 from jspec.common.pytrees import Record, static
 from jspec.common.sharding import per_shard
-from jspec.core.sampling import Sampling
+from jspec.core.context import DraftContext
+from jspec.core.coupling import Depth, Noise
 from jspec.core.tree import TreeShape
-from jspec.drafters.growth.coupling import Depth, coupled_logits, is_coupled
 from pallas_kernels.top_k import top_log_probs
 
 
@@ -51,19 +51,19 @@ Expand = Callable[[Any, Frontier], tuple[Choices, Any]]
 
 def choices_from(
     logits: Float[Array, "B W C"], tokens: Int[Array, "C"], shape: TreeShape, cache: KVCache,
-    sampling: Sampling, depth: Depth,
+    context: DraftContext, depth: Depth,
 ) -> Choices:  # fmt: skip
     """A network's choices of tokens at `depth`. Unless they are to be sampled, the best are taken in one pass, by
     `cache`'s back end.
     """
     if shape.sampled:
         return Choices(jax.nn.log_softmax(logits), tokens)
-    coupled = is_coupled(shape, sampling)
+    noise = DraftContext.of(context).noise if shape.coupled else None
 
-    def best(logits: Array, sampling: Any) -> tuple[Array, Array]:
-        if coupled:
-            logits = jax.vmap(partial(coupled_logits, tokens=tokens, depth=depth))(logits, sampling)
+    def best(logits: Array, noise: Noise | None) -> tuple[Array, Array]:
+        if noise:
+            logits = jax.vmap(partial(Noise.add_to_logits, tokens=tokens, depth=depth))(noise, logits)
         return top_log_probs(logits, shape.most_children, cache.kernel)
 
-    log_probs, columns = per_shard(best, cache.mesh, (None, None), (None, None))(logits, sampling if coupled else None)
-    return Choices(log_probs, tokens[columns], ranked=True, coupled=coupled)
+    log_probs, columns = per_shard(best, cache.mesh, (None, None), (None, None))(logits, noise)
+    return Choices(log_probs, tokens[columns], ranked=True, coupled=noise is not None)

@@ -10,14 +10,15 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.errors import require
 from jspec.common.pytrees import Record, pick, take_rows
-from jspec.core.control_flow import repeat, unrolled
+from jspec.core.context import DraftContext
+from jspec.core.control_flow import ControlFlow, repeat
+from jspec.core.coupling import Noise
 from jspec.core.growth import Candidates, Growth
 from jspec.core.sampling import Sampling, distribution, only_if
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.beam import Beam
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
-from jspec.drafters.growth.coupling import coupled_log_probs, is_coupled
-from jspec.drafters.growth.following import Follow
+from jspec.drafters.growth.following import follow
 from pallas_kernels.top_k.reference import top
 
 
@@ -51,7 +52,7 @@ def grow(
     Args:
         key: [B, 2], as `propose` was given it.
         shape: As `propose` was given it.
-        sampling: As `propose` was given it.
+        sampling: The `context` that `propose` was given.
         root: [B], each row's newest token.
         first: The root's choices, with `log_probs` [B, 1, C].
         expand: `expand(carry, frontier)` returns the `Choices` of a `Frontier`, with `log_probs` [B, width, C], and
@@ -66,31 +67,32 @@ def grow(
     Returns:
         The tree, and the last carry.
     """
-    if isinstance(growth, Follow):
-        return growth.walk(shape, sampling, root, first, expand, carry)
+    context = DraftContext.of(sampling)
+    sampling, form, noise = context.sampling, context.control_flow, context.noise if shape.coupled else None
+    if context.truth is not None:
+        return follow(context.truth, noise, root, first, expand, carry)
     batch, width, fan, depth = len(root), shape.width, shape.most_children, shape.levels
     rule = growth or Beam()
     # Unless the rule is blind to what was drawn, it may not drop sampled children, so each level gets a budget.
-    has_budgets = shape.sampled and not getattr(rule, "ignores_tokens", False)
+    has_budgets = shape.sampled and not rule.ignores_tokens
     budgets = jnp.array(level_budgets(shape) if has_budgets else [width * fan] * depth)
     by_budget = sampling.temperature > 0 if has_budgets else False  # A greedy row draws nothing, and needs none.
-
-    keeps_path = keep_drawn_path and is_coupled(shape, sampling) and is_by_score(rule)
+    keeps_path = keep_drawn_path and noise is not None and rule.is_by_score
 
     def children(
         index: Array, choices: Choices, parent_scores: Array, parent_priorities: Array, expanded: Array
     ) -> _Level:
         log_probs = jnp.nan_to_num(choices.log_probs, nan=-jnp.inf, neginf=-jnp.inf)
-        needs_noise = is_coupled(shape, sampling) and not choices.coupled
+        needs_noise = noise is not None and not choices.coupled
         is_ranked = choices.ranked and not needs_noise
         if shape.sampled:
             keys = jax.vmap(lambda row: jax.random.fold_in(row, index))(key)
-            draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=fan))
+            draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=fan, form=form))
             scores, columns, draft_probs = draw(keys, log_probs, parent_scores, sampling)
         else:
             if needs_noise:
                 ids = jnp.broadcast_to(choices.tokens, log_probs.shape)
-                log_probs = jax.vmap(partial(coupled_log_probs, depth=index + 1))(log_probs, sampling, ids)
+                log_probs = jax.vmap(partial(Noise.add_to_log_probs, depth=index + 1))(noise, log_probs, ids)
             in_order = log_probs[..., :fan], jnp.broadcast_to(jnp.arange(fan), (*log_probs.shape[:2], fan))
             best, columns = in_order if is_ranked else top(log_probs, fan)
             scores, draft_probs = parent_scores[..., None] + jnp.minimum(best, 0), None
@@ -107,7 +109,7 @@ def grow(
     def best_of(level: _Level) -> tuple[Array, Array, Array]:
         """The scores, priorities and places of the nodes to expand."""
         priorities, places = top(level.priorities, width)
-        are_scores = is_by_score(rule) and not keeps_path
+        are_scores = rule.is_by_score and not keeps_path
         scores = priorities if are_scores else jnp.where(priorities > -jnp.inf, pick(level.scores, places), -jnp.inf)
         if min_confidence is not None:
             confident = scores.max(axis=1, keepdims=True) >= jnp.log(min_confidence)
@@ -141,28 +143,22 @@ def grow(
     of_root = children(jnp.int32(0), first, zeros, zeros, zeros.astype(jnp.int32))
     levels = jax.tree.map(lambda array: _in_first_place(array, depth, width), of_root)
     above = take_rows(levels, 0), jnp.zeros((batch, width, (depth - 1) * width), bool), carry
-    if depth > 1 and unrolled():
-        above, lower = repeat(descend, above, 1, depth)
+    if depth > 1 and form == "unrolled":
+        above, lower = repeat(descend, above, 1, depth, form)
         levels = jax.tree.map(lambda stack, rest: jnp.concatenate([stack[:1], rest]), levels, lower)
     elif depth > 1:
         _, above, levels = lax.while_loop(worth_descending, descend_and_store, (jnp.int32(1), above, levels))
     return _keep_best(root, levels, shape, by_budget, first.tokens, vocab_size), above[2]
 
 
-def is_by_score(rule: Growth) -> bool:
-    return getattr(type(rule), "priority", None) is Beam.priority
-
-
 def _priorities(
     rule: Growth, shape: TreeShape, depth: Array, tokens: Array, scores: Array, parent_scores: Array, of_parents: Array
 ) -> Array:
-    """The rule's answer, made safe: an empty place has none, and no child's is above its parent's."""
-    if is_by_score(rule):  # Scores have both properties already.
+    """The rule's priorities, made safe: an empty place has none, and no child's is above its parent's."""
+    if rule.is_by_score:  # Scores have both properties already.
         return scores
-    is_real, ranks = (
-        scores > -jnp.inf,
-        jnp.broadcast_to(jnp.arange(scores.shape[1]) % shape.most_children, scores.shape),
-    )
+    is_real = scores > -jnp.inf
+    ranks = jnp.broadcast_to(jnp.arange(scores.shape[1]) % shape.most_children, scores.shape)
     log_probs = jnp.where(is_real, scores - parent_scores, -jnp.inf)
     asked = jnp.asarray(rule.priority(Candidates(tokens, scores, log_probs, ranks, of_parents, depth), shape))
     require(asked.shape == scores.shape, f"The growth rule gave priorities of shape {asked.shape}, not {scores.shape}.")
@@ -194,8 +190,9 @@ def level_budgets(shape: TreeShape) -> list[int]:
 
 
 def _draw_children(
-    key: Array, log_probs: Float[Array, "W C"], scores: Float[Array, "W"], sampling: Sampling, budget: Array, width: int
-) -> tuple[Array, Array, Array]:
+    key: Array, log_probs: Float[Array, "W C"], scores: Float[Array, "W"], sampling: Sampling, budget: Array,
+    width: int, form: ControlFlow,
+) -> tuple[Array, Array, Array]:  # fmt: skip
     """One row's children for one level, drawn without replacement.
 
     Slots go to the parents whose ranked probabilities promise most, and only then are tokens drawn.
@@ -204,9 +201,8 @@ def _draw_children(
     # A greedy row takes all its best tokens instead, as under `match`. Any rule judges those exactly against a point
     # mass.
     sampled = sampling.temperature > 0
-    probs = only_if(
-        "sampled", sampled, lambda _: jax.vmap(lambda row: distribution(row, sampling))(log_probs), jnp.exp(log_probs)
-    )
+    under_settings = jax.vmap(lambda row: distribution(row, sampling, form))
+    probs = only_if("sampled", sampled, lambda _: under_settings(log_probs), jnp.exp(log_probs))
     log_probs = jnp.where(sampled, jnp.log(jnp.nan_to_num(probs)), log_probs)
     promise = (scores[:, None] + top(log_probs, width)[0]).ravel()
     allotted = (~sampled | (jnp.argsort(jnp.argsort(-promise)) < budget)) & (promise > -jnp.inf)
@@ -238,3 +234,6 @@ def _keep_best(
         probs = pick(pool.draft_probs, jnp.argmax(kept[..., None] == pool.expanded[:, None], axis=-1))
         draft_probs = jnp.zeros((batch, shape.nodes, vocab_size)).at[..., token_ids].set(probs, unique_indices=True)
     return Tree(pick(with_root(root, pool.tokens), kept), parents, valid, scores, draft_probs)
+
+
+is_by_score: Any = None  # Until the survey asks the drafter.
