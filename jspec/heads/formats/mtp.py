@@ -10,7 +10,7 @@ from jspec.heads.head import Head
 from jspec.heads.mtp import Mtp, MtpConfig, tensors_in_checkpoint
 from jspec.models.config import complete_config
 from jspec.models.expert_tensors import apart
-from jspec.models.families import FAMILIES
+from jspec.models.family_table import FAMILIES
 from jspec.models.loading import shapes_of
 from jspec.models.model import Model
 from jspec.storage.files import read_json
