@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import causal_mask
-from jspec.cache.mixed import experts_used
+from jspec.cache.keys_values import experts_used
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static

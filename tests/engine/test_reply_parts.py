@@ -1,7 +1,5 @@
 """`jspec generate` shows reasoning apart from the answer, as the tokens arrive."""
 
-from pathlib import Path
-
 import pytest
 import tokenizers
 
@@ -38,7 +36,7 @@ def test_only_the_answer_goes_to_standard_output(template, prompt, reply, reason
     core.decoder = tokenizers.decoders.Fuse()
     core.add_special_tokens(["<|start|>", "<|end|>", "<|channel|>", "<|message|>"])
     core.add_special_tokens(["<think>", "</think>"] if tags_are_special else [])
-    tokenizer = Tokenizer(Path(), core, {}, template)
+    tokenizer = Tokenizer(core, {}, template)
     ids = tokenizer.encode_piece(reply)
     request = Request(0, 0, tokenizer.encode_piece(prompt), jspec.Settings(stop="STOP"), len(ids), tokenizer)
 
