@@ -113,7 +113,7 @@ def _time(decoder: Decoder, prompts: list[list[int]], settings: Settings, budget
     drafting, plainly = (
         (Flat.of(one), decode.prefill(one, decode.start(one, prompts, settings))) for one in (decoder, plain(decoder))
     )
-    rule, shape, times = getattr(decoder.drafter, "growth", None), decoder.shape, defaultdict(list)
+    rule, shape, times = decoder.drafter.growth, decoder.shape, defaultdict(list)
     shapes = {nodes: replace(shape, nodes=nodes) for nodes in budgets}
     if shape.frontier is not None and rule is not None:  # This rule expands fewer nodes for a smaller budget.
         for nodes in budgets[1:]:

@@ -18,7 +18,7 @@ from jspec.evaluation.conversations import key_of
 from jspec.evaluation.replay import Lookup
 from jspec.evaluation.rereading import reread
 from jspec.evaluation.results import Results
-from jspec.evaluation.survey import Stops, parts_of, survey, trees_nest
+from jspec.evaluation.survey import Stops, parts_of, survey
 
 CAUSES = ("depth", "pruned", "width", "vocabulary", "stop")
 CALIBRATION_BINS, MISSED_TOKENS = 10, 30
@@ -137,7 +137,7 @@ class Findings:
         if self._rounds:
             lengths = {name: (self._tokens / rounds).tolist() for name, rounds in self._rounds.items()}
             found["by_nodes"] = lengths.pop("by_nodes")
-            found["by_nodes_is_exact"] = trees_nest(self._decoder)
+            found["by_nodes_is_exact"] = self._decoder.drafter.trees_nest(self._shape)
             found["ceilings"] = {name: length for name, (length,) in lengths.items()}
         return found
 

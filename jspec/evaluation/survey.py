@@ -14,15 +14,13 @@ from jaxtyping import Array, Float, Int
 from jspec import decode
 from jspec.cache.spec import lay_out
 from jspec.common.pytrees import Record, pick, take_rows
-from jspec.core.protocols import Commit, drafter_hook
+from jspec.core.protocols import Commit
 from jspec.core.sequences import NO_TOKEN, Sequences
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree
 from jspec.decode import Decoder, State
-from jspec.drafters.growth.following import Follow, Followed
-from jspec.drafters.growth.levels import is_by_score
+from jspec.drafters.growth.following import Followed, chain_to_follow
 from jspec.drafters.merged import MergedDrafter
-from jspec.drafters.model import ModelDrafter
 from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
@@ -47,16 +45,8 @@ def parts_of(drafter: Any, state: Any = None) -> list[tuple[Any, Any]]:
 
 
 def can_follow(drafter: Any) -> bool:
-    """Whether it gives `grow` a rule that can be swapped."""
-    return all(hasattr(getattr(part, "growth", None), "priority") for part, _ in parts_of(drafter))
-
-
-def trees_nest(decoder: Decoder) -> bool:
-    """Whether a smaller budget's tree is the best-scored part of a larger one."""
-    drafter: Any = decoder.drafter
-    if decoder.shape.coupled and isinstance(drafter, ModelDrafter):  # It keeps its drawn path, whatever the scores.
-        return False
-    return not isinstance(drafter, MergedDrafter) and can_follow(drafter) and is_by_score(drafter.growth)
+    """Whether each of its parts drafts with `grow`."""
+    return all(part.growth for part, _ in parts_of(drafter))
 
 
 def survey(
@@ -132,17 +122,18 @@ def _look(decoder: Decoder, state: State, with_trees: bool) -> Stops:
         roomy = replace(shape, depth=shape.levels, nodes=1 + shape.width + (shape.levels - 1) * shape.width**2)
         whole = decode.unchecked_proposal(decoder.replace(shape=roomy), state)[0]
         unlimited = (_true_path(whole, truth) > 0).sum(axis=1)
-    tree = whole if whole is not None and trees_nest(decoder) else decode.unchecked_proposal(decoder, state)[0]
+    nests = decoder.drafter.trees_nest(shape)
+    tree = whole if whole is not None and nests else decode.unchecked_proposal(decoder, state)[0]
     scores = jnp.where(tree.valid, tree.scores, -jnp.inf)
     in_budget = jnp.argsort(jnp.argsort(-scores, axis=1, stable=True), axis=1) < shape.nodes
     return Stops(ranks, _true_path(tree, truth), jnp.where(in_budget, scores, -jnp.inf), unlimited)
 
 
 def _ranks(decoder: Decoder, state: State, truth: Array) -> Array | None:
-    follow, found = Follow(truth), []
+    found = []
     for part, own in parts_of(decoder.drafter, state.drafter):
-        led = decoder.replace(drafter=drafter_hook(part, "with_growth")(follow), shape=follow.shape(decoder.shape))
-        chain = decode.unchecked_proposal(led, state.replace(drafter=own))[0]
+        led = decoder.replace(drafter=part, shape=chain_to_follow(decoder.shape))
+        chain = decode.unchecked_proposal(led, state.replace(drafter=own), truth)[0]
         if not isinstance(chain, Followed) or chain.ranks is None:
             return None
         found.append(chain.ranks)
