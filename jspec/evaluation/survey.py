@@ -45,15 +45,15 @@ def parts_of(drafter: Any, state: Any = None) -> list[tuple[Any, Any]]:
 
 
 def can_follow(drafter: Any) -> bool:
-    """Whether each of its parts drafts with `grow`."""
-    return all(part.growth for part, _ in parts_of(drafter))
+    """Whether each of its parts drafts with `grow`, and from no more than a recording holds."""
+    return all(part.growth and not part.reads_layers for part, _ in parts_of(drafter))
 
 
 def survey(
     decoder: Decoder, samples: Sequence[Sample], lookup: Lookup, settings: Settings, config: EngineConfig,
     everywhere: bool,
 ) -> Iterator[tuple[Sample, Stops]]:  # fmt: skip
-    """Stop at the root of each round, or `everywhere` that a round could begin, and then also draft the trees."""
+    """Stop at the root of each round. With `everywhere`, stop at every position, and also draft the trees."""
     if not (everywhere or can_follow(decoder.drafter)):
         yield from ((sample, Stops(None)) for sample in samples)
         return
@@ -116,7 +116,7 @@ def _look(decoder: Decoder, state: State, with_trees: bool) -> Stops:
     ranks = _ranks(decoder, state, truth) if can_follow(decoder.drafter) else None
     if not with_trees:
         return Stops(ranks)
-    # A rule that sizes its frontier by the budget would, with no budget, expand every node. The ranks tell that.
+    # A rule with a frontier would expand every node if it had no budget, so its ceiling follows from the ranks.
     whole, unlimited = None, None
     if ranks is not None and shape.frontier is None:
         roomy = replace(shape, depth=shape.levels, nodes=1 + shape.width + (shape.levels - 1) * shape.width**2)
