@@ -1,7 +1,7 @@
 """A recording in the target's place, so that the one decoding loop gives a drafter's rounds for free.
 
 Under `match` the text does not depend on the drafter, and a drafter sees only the accepted path.
-Nodes off the recorded text get wrong answers here, but the verifier never visits them.
+Nodes off the recorded text get wrong results here, but the verifier never visits them.
 """
 
 from collections.abc import Callable
@@ -20,10 +20,11 @@ from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.models.origin import Origin
+from jspec.models.target import Target
 from jspec.storage.identity import Fields
 from jspec.verifiers.match import Match
 
-# A sample's prompt and output, and the features at the drafter's taps for all but its last token.
+# A sample's prompt and reply, and the features at the drafter's taps for all but its last token.
 Lookup = Callable[[SampleKey], tuple[list[int], np.ndarray]]
 
 
@@ -60,17 +61,17 @@ class RecordedMatch(Match):
         return target_probs.logits.tokens[node]
 
 
-class ReplayTarget(Record):
+class ReplayTarget(Target, Record):
     """A target with no weights. It has the facts of the model that was recorded, and looks up what that did."""
 
     vocab_size: int = static()
     hidden_size: int = static()
     max_positions: int = static()
-    end_tokens: tuple[int, ...] = static()
-    dtype: Any = static()
-    origin: Origin = static()
     features: int = static()
     sources: Notes = static()  # The functions `lookup` and `identity`, which play no part in a compiled program.
+    origin: Origin = static(Origin())
+    dtype: Any = static(None)
+    end_tokens: tuple[int, ...] = static(())
 
     def identity(self) -> Fields:
         return self.sources["identity"]()
@@ -88,7 +89,7 @@ class ReplayTarget(Record):
         return ReplayCache(tokens, jnp.zeros((*tokens.shape, self.features), self.dtype), tokens[:, 0])
 
     def __call__(
-        self, tokens: Array, positions: Array, mask: Array, cache: ReplayCache, taps: Taps
+        self, tokens: Array, positions: Array, mask: Array, cache: ReplayCache, taps: Taps = ()
     ) -> tuple[Array, Array, Any]:
         # The hidden state is just the token that came next.
         return pick(cache.tokens, positions + 1)[..., None], pick(cache.features, positions), cache
@@ -112,8 +113,9 @@ def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig)
 def replaying(decoder: Decoder, lookup: Lookup) -> Decoder:
     """The same decoder, with a recording for its target."""
     target = decoder.target
-    facts = target.vocab_size, target.hidden_size, target.max_positions, target.end_tokens, target.dtype, target.origin
     features = len(taps_of(decoder.drafter)) * target.hidden_size
-    recorded = ReplayTarget(*facts, features, Notes(lookup=lookup, identity=target.identity))
+    sizes = target.vocab_size, target.hidden_size, target.max_positions, features
+    sources = Notes(lookup=lookup, identity=target.identity)
+    recorded = ReplayTarget(*sizes, sources, target.origin, target.dtype, target.end_tokens)
     verifier = as_pytree(RecordedMatch()) if type(decoder.verifier) is Match else decoder.verifier
     return decoder.replace(target=recorded, verifier=verifier)

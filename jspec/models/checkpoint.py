@@ -1,148 +1,153 @@
-"""A target's weights, from its files into the model, or only as far as their hash."""
+"""A model on disk: its config, tokenizer and hash, and the few tensors outside its layers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
 
-from jspec.common.console import say, warn
-from jspec.common.errors import out_of_memory, require_memory
-from jspec.common.sharding import MODEL, place
-from jspec.models import hub
-from jspec.models.expert_tensors import stacked
+from jspec.common.errors import JspecError
+from jspec.common.pytrees import Notes
+from jspec.models.checksums import layer_checksums
+from jspec.models.families import FAMILIES
 from jspec.models.fused_mlp import fuse_mlps
-from jspec.models.layers import Embedding, Wide
-from jspec.models.quantisation import quantisation_of, widened
-from jspec.models.weights import Stored, check_shapes, dtype_of, fill, named_variables, weight_files, weights_digest
-from jspec.storage.files import read_json, readable_size
+from jspec.models.model import Model
+from jspec.models.origin import Origin
+from jspec.models.outline import Outline
+from jspec.models.reading import is_in_a_layer, read_into, variables_of, warn_of_widening
+from jspec.models.weights import check_shapes, dtype_of, named_variables, stored_shapes
 from jspec.storage.fingerprints import checksum
-from jspec.storage.identity import remembered
+from jspec.storage.identity import Fields, digest
 
-if TYPE_CHECKING:
-    from jspec.models.model import Model
-
-Checksums = dict[str, tuple[Sequence[int], int]]  # Each tensor's shape and checksum, by name.
-_OUTPUT_ROWS, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+T = TypeVar("T")
 
 
-def read_weights(model: "Model", layers: bool = True) -> "Model":
-    """Fill in, in place, the weights that are still only shapes. Without `layers`, theirs stay on the disk."""
-    if model.origin.has_layers:
-        return model
-    is_first_read = _is_unread(model.embed_tokens.weight.get_value())
+@jax.tree_util.register_pytree_node_class
+class Checkpoint(Outline):
+    """A model whose layers stay on the disk, from `load_target(..., layers=False)`.
 
-    def is_wanted(name: str) -> bool:
-        return layers if _is_in_a_layer(name) else is_first_read
-
-    def to_device(name: str, array: Any) -> jax.Array:
-        return jax.device_put(array) if model.mesh is None else place(array, model.mesh, *model.mesh_axes(name))
-
-    def wanted() -> dict[str, nnx.Variable]:
-        """Not kept, or the halves of every MLP would stay in memory beside the fused one."""
-        return {name: variable for name, variable in named_variables(model).items() if is_wanted(name)}
-
-    name, is_narrow = model.origin.name, model.dtype.name == "bfloat16"
-    if layers and (kind := quantisation_of(read_json(model.origin.folder / "config.json"), name)):
-        whole = readable_size(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model)))
-        advice = "" if is_narrow else " The dtype bfloat16 takes half of that."
-        warn(f"The {kind} weights of {name} are widened to {model.dtype.name}: {whole}.{advice}")
-    size = _bytes_on_each_device(model, wanted())
-    way_out = "Split it over more devices with tensor_parallel" + ("." if is_narrow else ", or set dtype to bfloat16.")
-    require_memory(size, f"Loading {name}", way_out)  # Before anything is downloaded.
-    tensors = _tensors_of(model, is_wanted)
-    if model.lm_head is None and _OUTPUT_ROWS in tensors:
-        _settle_tied_rows(model, tensors)
-    with out_of_memory(f"loading {name}, which needs {readable_size(size)} on each device", way_out):
-        fill(wanted(), tensors, model.dtype, name, to_device)
-        model.origin = replace(model.origin, has_layers=layers)
-        return fuse_mlps(model) if layers else model
-
-
-def _bytes_on_each_device(model: "Model", variables: dict[str, nnx.Variable]) -> float:
-    parts = model.mesh.shape[MODEL] if model.mesh else 1
-    return sum(
-        variable.size * variable.dtype.itemsize / (parts if parts > 1 and MODEL in model.mesh_axes(name) else 1)
-        for name, variable in variables.items()
-    )
-
-
-def digest_before_reading(model: "Model") -> str:
-    """The hash that the model's weights will have once its layers are read. The others count as they are in memory."""
-    stored, variables = layer_checksums(model), named_variables(model)
-    layers = {name: variable for name, variable in variables.items() if _is_in_a_layer(name)}
-    check_shapes(layers, {name: tuple(shape) for name, (shape, _) in stored.items()}, model.origin.name)
-    from_files = {id(variable.get_value()): stored[name][1] for name, variable in layers.items()}
-    return weights_digest(model, lambda array: from_files[id(array)] if id(array) in from_files else checksum(array))
-
-
-def layer_checksums(model: "Model", known: Checksums | None = None) -> Checksums:
-    """Of the layers in the model's files, whatever has become of those in memory. They are computed once, a tensor at
-    a time. `known` is this function's result on another machine, for the same `source_of_layers`.
+    It has the sizes, tokenizer, identity, embedding, final norm and output layer of its `Model`, so heads can be
+    built, exported and replayed with it. `len(layers)` reads nothing, and taking one of them loads the model.
     """
 
-    def compute() -> Checksums:
-        say(f"Hashing the weights of {model.origin.name}, which is done once.")
-        wide = named_variables(model, Wide)
-        return {
-            name: (tensor.shape, int(checksum(tensor.read().astype(dtype_of(wide.get(name), model.dtype)))))
-            for name, tensor in _tensors_of(model, _is_in_a_layer).items()
-        }
+    def __init__(self, config: Mapping[str, Any], origin: Origin, dtype: str, mesh: Mesh | None = None):
+        self.origin, self.mesh = origin, mesh
+        self.shapes = shapes = shapes_of(config, dtype)  # The model, with a shape in place of each array.
+        shapes.origin, shapes.mesh = origin, mesh
+        self.vocab_size, self.hidden_size = shapes.vocab_size, shapes.hidden_size
+        self.max_positions, self.layer_config = shapes.max_positions, shapes.layer_config
+        self.mtp, self.next_plan = shapes.mtp, shapes.next_plan
+        self._model: Model | None = None
 
-    return remembered("layer-checksums", source_of_layers(model), lambda: known or compute())
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.shapes!r})"
+
+    def load(self) -> Model:
+        """Its `Model`. The layers are read once, and the two then share their weights."""
+        if self._model is None:
+            warn_of_widening(self.shapes)
+            with jax.core.eval_context():  # A user's head may ask for a layer while it is being traced.
+                model = _copy(self.shapes)
+                read_into(model, is_in_a_layer)
+                self.ends.layers = fuse_mlps(model).layers
+            self._model = self.ends
+        return self._model
+
+    @functools.cached_property
+    def ends(self) -> Model:
+        """What comes before and after the layers: a model of its family with none. It is read when first used."""
+        with jax.core.eval_context():
+            ends = _copy(self.shapes)
+            ends.layers = nnx.List()
+            read_into(ends, lambda name: not is_in_a_layer(name))
+        return ends
+
+    embed_tokens: Any = property(lambda self: self.ends.embed_tokens)
+    norm: Any = property(lambda self: self.ends.norm)
+    lm_head: Any = property(lambda self: self.ends.lm_head)
+    layers: Any = property(lambda self: _Layers(self))
+    dtype: Any = property(lambda self: self.shapes.dtype)
+
+    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
+        return self.ends.logits(hidden)
+
+    def mesh_axes(self, name: str) -> tuple[str | None, ...]:
+        return self.shapes.mesh_axes(name)
+
+    def init_cache(self, *_: Any) -> Any:
+        raise JspecError(f"{self.origin.name} was loaded without its layers, so it cannot be run. Use its `load()`.")
+
+    def architecture(self) -> Fields:
+        return (self._model or self.shapes).architecture()
+
+    def weights_digest(self) -> str:
+        """That of its `Model`. Tensors that are in memory count as they are there, in case they were changed."""
+        if self._model is not None:
+            return self._model.weights_digest()
+        layers, stored = variables_of(self.shapes, is_in_a_layer), layer_checksums(self.shapes)
+        check_shapes(layers, {name: tuple(shape) for name, (shape, _) in stored.items()}, self.origin.name)
+        ends = named_variables(self.ends)
+        stored |= {name: (variable.shape, int(checksum(variable[...]))) for name, variable in ends.items()}
+        return digest([stored[name] for name in stored_shapes(layers | ends)])
+
+    def _has_other_weights(self, recorded: Mapping[str, Any]) -> bool:
+        # A warning is not worth reading the layers.
+        return self._model is not None and super()._has_other_weights(recorded)
+
+    def tree_flatten(self) -> tuple[tuple[Model], Notes]:
+        return (self.ends,), Notes(vars(self), ends=None, _model=None)
+
+    @classmethod
+    def tree_unflatten(cls, attributes: Notes, children: tuple[Model]) -> "Checkpoint":
+        checkpoint, (ends,) = object.__new__(cls), children
+        vars(checkpoint).update(attributes, ends=ends, _model=ends if len(ends.layers) else None)
+        return checkpoint
 
 
-def source_of_layers(model: "Model") -> dict[str, Any]:
-    """All that `layer_checksums` depends on: which files, and how they are read."""
-    origin, architecture = model.origin, model.architecture()
-    if origin.revision is None:
-        paths = [(origin.folder / name).resolve() for name in ("config.json", *weight_files(origin.folder))]
-        files: Any = [
-            (path, (found := path.stat()).st_size, found.st_mtime_ns, found.st_ctime_ns)
-            for path in paths
-            if path.exists()
-        ]
-    else:
-        files = origin.revision
-    reader = {key: architecture.get(key) for key in ("family", "own_parts")}
-    return {"files": files, "dtype": model.dtype.name} | reader
+class _Layers(Sequence[Any]):
+    def __init__(self, checkpoint: Checkpoint):
+        self._checkpoint = checkpoint
+
+    def __len__(self) -> int:
+        return len(self._checkpoint.shapes.layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._checkpoint.load().layers[index]
+
+
+def loaded(tree: T) -> T:
+    """A target, a decoder or any other pytree, with each `Checkpoint` in it replaced by its `Model`."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Outline))
+    if not any(isinstance(leaf, Checkpoint) for leaf in leaves):
+        return tree
+    return structure.unflatten(leaf.load() if isinstance(leaf, Checkpoint) else leaf for leaf in leaves)
+
+
+def shapes_of(config: Mapping[str, Any], dtype: str) -> Model:
+    """The model that a complete config describes, with a shape in place of each array, ready to be filled."""
+    model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, _OneKey(0)))
+    for variable in named_variables(model).values():
+        variable.set_value(jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype)))
+    return model
+
+
+class _OneKey(nnx.Rngs):
+    """Only shapes are wanted, and a new key for each weight would take a second."""
+
+    def params(self) -> jax.Array:
+        return self.default.key[...]
+
+
+def _copy(model: Model) -> Model:
+    return jax.tree.map(lambda leaf: leaf, model)
+
+
+def read_weights(target: Any) -> Any:
+    return target.load()
 
 
 def holds_unread_weights(tree: Any) -> bool:
-    return any(map(_is_unread, jax.tree.leaves(tree)))
-
-
-def _is_in_a_layer(name: str) -> bool:
-    return name.startswith("layers.")
-
-
-def _is_unread(value: Any) -> bool:
-    return isinstance(value, jax.ShapeDtypeStruct)
-
-
-def _tensors_of(model: "Model", is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
-    """The checkpoint's tensors, under the model's own names."""
-    origin, placeholder = model.origin, Stored((), lambda: np.zeros(()))
-
-    def is_wanted_as_stored(name: str) -> bool:
-        adopted = model.adopt(name, placeholder)
-        return adopted is not None and is_wanted(adopted[0])
-
-    stored = hub.fetch_tensors(origin.name, origin.folder, origin.revision, is_wanted_as_stored)
-    stored = widened(stored, read_json(origin.folder / "config.json"), origin.name)
-    return stacked(dict(adopted for item in stored.items() if (adopted := model.adopt(*item))), origin.name)
-
-
-def _settle_tied_rows(model: "Model", tensors: dict[str, Stored]) -> None:
-    """The config ties the output rows to the embedding, yet they are stored. Do as transformers does."""
-    if _EMBEDDING not in tensors:
-        tensors[_EMBEDDING] = tensors.pop(_OUTPUT_ROWS)
-    elif np.array_equal(tensors[_EMBEDDING].read(), tensors[_OUTPUT_ROWS].read()):
-        del tensors[_OUTPUT_ROWS]
-    else:
-        warn(
-            f"The config of {model.origin.name} ties its embeddings, but its stored lm_head differs. That one is used."
-        )
-        model.lm_head = nnx.data(Embedding(nnx.Param(model.embed_tokens.weight.get_value())))
+    return False

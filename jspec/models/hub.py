@@ -9,7 +9,6 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
-from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.models.weights import TORCH_FILE, WEIGHTS_FILE, Stored, open_tensors, weight_files
 from jspec.storage.files import PathLike, read_json
@@ -18,7 +17,6 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The shipped head and the published figures are for this commit, and a branch can move.
 PINNED = {DEFAULT_TARGET.casefold(): "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-_PROBE_SECONDS = 5
 
 
 def fetch(
@@ -26,30 +24,26 @@ def fetch(
 ) -> tuple[Path, str | None]:
     """The folder that holds the model's files, and its Hub commit. `name@revision` also works.
 
-    If the Hub fails, the copy in the Hugging Face cache is used, with a notice.
+    If the Hub cannot be reached, its client uses the copy in the Hugging Face cache.
     """
     if Path(name).expanduser().is_dir():
         require(revision is None, f"{name} is a folder, so it has no revision {revision!r}.")
         return Path(name).expanduser(), None
     repo, _, asked = str(name).partition("@")
     require(not Path(name).exists(), f"{name} is a file. Give the folder that holds config.json.")
-    is_first_call, revision = revision is None, revision or asked or PINNED.get(repo.casefold())
+    revision = revision or asked or PINNED.get(repo.casefold())
     try:
         with disable_progress_bars() if quiet else contextlib.nullcontext():
-            folder = Path(
-                huggingface_hub.snapshot_download(
-                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
-                )
+            folder = huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
             )
-        failure = _failure_of_hub(repo, revision) if is_first_call else None  # The client falls back in silence.
     except Exception as error:  # The client, and the HTTP library under it, raise many unrelated types.
-        cached = _cached_folder(repo, revision)
-        if cached is None or not any(any(cached.glob(pattern)) for pattern in patterns):
-            raise _explained(error, repo, revision) from None
-        folder, failure = cached, error
-    if failure is not None and is_first_call:
-        warn(f"The Hub did not answer for {repo} ({cause_of(failure)}), so its cached commit {folder.name} is used.")
-    return folder, folder.name
+        raise JspecError(
+            f"{repo} is not a folder, and could not be fetched from the Hugging Face Hub ({cause_of(error)}). Check "
+            f"the name, the revision {revision or 'main'}, the connection and HF_HUB_OFFLINE. For a gated or private "
+            "model, accept its terms and run `hf auth login`. Finished files are kept."
+        ) from None
+    return Path(folder), Path(folder).name
 
 
 def fetch_tensors(
@@ -86,41 +80,7 @@ def tensor_shapes(name: PathLike, folder: Path, revision: str | None) -> dict[st
     return {key: tensor.shape for key, tensor in fetch_tensors(name, folder, revision).items()}
 
 
-def _failure_of_hub(repo: str, revision: str | None) -> Exception | None:
-    try:
-        huggingface_hub.model_info(repo, revision=revision, timeout=_PROBE_SECONDS)
-        next(iter(huggingface_hub.list_repo_tree(repo, revision=revision)), None)
-    except Exception as error:
-        return error
-    return None
-
-
-def _cached_folder(repo: str, revision: str | None) -> Path | None:
-    with contextlib.suppress(errors.HFValidationError):
-        if isinstance(config := huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision), str):
-            return Path(config).parent
-    return None
-
-
 def cause_of(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    return str(cause).strip().partition("\n")[0][:200] or type(cause).__name__
-
-
-def _explained(error: Exception, repo: str, revision: str | None) -> JspecError:
-    if isinstance(error, errors.GatedRepoError):
-        return JspecError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return JspecError(f"{repo} has no revision {revision!r}.")
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError) or status in (401, 404):
-        return JspecError(
-            f"{repo} is neither a folder nor a model on the Hugging Face Hub. "
-            "Check the name, or run `hf auth login` if it is private."
-        )
-    return JspecError(
-        f"{repo} is not a folder, is not whole in the Hugging Face cache, and could not be fetched from the Hub "
-        f"({cause_of(error)}). Check the name, the connection and HF_HUB_OFFLINE. Finished files are kept."
-    )
+    first_line = str(cause).strip().partition("\n")[0][:200]
+    return f"{type(cause).__name__}: {first_line}"

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jspec.common.console import warn
 from jspec.common.errors import JspecError
+from jspec.models import hub
+from jspec.models.generation_config import read_generation_config
 from jspec.models.tokenizer import Tokenizer
+from jspec.storage.files import PathLike
 
 
 def pinned_name(name: str, revision: str | None) -> str:
@@ -16,20 +20,35 @@ def pinned_name(name: str, revision: str | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Where a model came from, and how it reads text. All origins are equal, so other weights compile nothing."""
+    """Where a target came from, and how it reads text. `Origin.load` reads one from files."""
 
     name: str = "(in memory)"
+    """What results and messages call the target."""
     revision: str | None = None
+    """Its commit on the Hub."""
     tokenizer: Tokenizer | None = None
+    """Without one, prompts are token ids."""
     end_tokens: tuple[int, ...] = ()
+    """The ids that end a reply."""
     architectures: tuple[str, ...] = ()
     generation: Mapping[str, Any] = field(default_factory=dict)  # Its generation_config.json.
     # Where jspec now reads these files otherwise than its first release did, which makes that one's results stale.
     corrections: tuple[str, ...] = ()
-    has_layers: bool = True  # False while their weights are still on the disk.
     folder: Path = Path()
+    has_layers = True
+
+    @classmethod
+    def load(
+        cls, name: PathLike, system: str | None = None, chat_template: str | None = None, thinking: bool | None = None
+    ) -> "Origin":
+        """The tokenizer and end tokens of the folder or Hugging Face model `name`, for a target of your own. `system`,
+        `chat_template` and `thinking` are as in `load_target`.
+        """
+        folder, _ = hub.fetch(name, hub.SMALL_FILES)
+        return read_origin(str(name), folder, None, {}, Tokenizer.load(folder, system, chat_template, thinking))
 
     def __eq__(self, other: object) -> bool:
+        """All origins are equal, so that a model with other weights compiles nothing."""
         return isinstance(other, Origin)
 
     def __hash__(self) -> int:
@@ -47,3 +66,25 @@ class Origin:
         if self.tokenizer is None:
             raise JspecError(f"{self.name} has no tokenizer, which {purpose} needs. Give token ids instead.")
         return self.tokenizer
+
+
+def read_origin(
+    name: str, folder: Path, revision: str | None, config: Mapping[str, Any], tokenizer: Tokenizer | None
+) -> Origin:
+    generation, corrections = read_generation_config(folder), []
+    declared = (generation if (folder / "generation_config.json").exists() else config).get("eos_token_id")
+    if declared is None and tokenizer is not None:
+        declared = tokenizer.end_token
+    end_tokens = () if declared is None else tuple(declared) if isinstance(declared, list) else (declared,)
+    if tokenizer and (closing := tokenizer.turn_end()) is not None and closing not in end_tokens:
+        warn(
+            f"The chat template ends a reply with {tokenizer.piece(closing)!r}, which {name} does not list as an end "
+            "token. It is taken as one.",
+            once=True,
+        )
+        end_tokens += (closing,)
+        corrections.append("ends at the template's closing token")
+    if tokenizer and tokenizer.keeps_first_space:
+        corrections.append("keeps the first space of a continuation")
+    architectures = tuple(config.get("architectures") or ())
+    return Origin(name, revision, tokenizer, end_tokens, architectures, generation, tuple(corrections), folder)

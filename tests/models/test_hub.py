@@ -14,10 +14,8 @@ import jspec
 from jspec.cli import main
 from jspec.models import hub as module
 from jspec.models.weights import weights_digest
-from jspec.storage.identity import remembered
 from tests.support.decoding import greedy
 from tests.support.models import checkpoint, random_head, tiny_target
-from tests.support.paths import edit_json
 
 COMMIT, NAME = "a" * 40, "someone/model"
 
@@ -54,8 +52,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
-        for name in ("snapshot_download", "model_info", "list_repo_tree"):
-            monkeypatch.setattr(huggingface_hub, name, getattr(api, name))
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", api.snapshot_download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(state.cache))
         monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its tries.
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -70,17 +67,17 @@ def test_weights_come_from_the_commit_that_the_config_came_from(hub, capsys):
 
 def test_the_default_target_is_pinned(hub):
     hub.fail = {"/": (404, "RevisionNotFound")}
-    with pytest.raises(jspec.JspecError, match="no revision '12fd25f77366fa6b3b4b768ec3050bf629380bac'"):
+    with pytest.raises(jspec.JspecError, match="12fd25f77366fa6b3b4b768ec3050bf629380bac"):
         jspec.load_target()
 
 
 @pytest.mark.parametrize("failing", ["/", "/tree/"])
-def test_a_cached_model_loads_when_the_hub_fails_and_says_so(hub, failing, capsys):
+def test_a_cached_model_loads_when_the_hub_fails(hub, failing):
     jspec.load_target(NAME)
     next(hub.cache.rglob("extra.json")).unlink()  # transformers would not have fetched it.
     shutil.rmtree(next(hub.cache.glob("models--*")) / "trees", ignore_errors=True)
     hub.fail = {failing: (503, "")}
-    assert jspec.load_target(NAME).origin.revision == COMMIT and "cached commit" in capsys.readouterr().err
+    assert jspec.load_target(NAME).origin.revision == COMMIT
 
 
 def replay(target, recordings):
@@ -106,17 +103,28 @@ def test_weights_that_were_changed_in_memory_never_pass_for_the_commits(hub, lay
     changed = jspec.load_target(NAME, layers=layers)
     (changed.layers[0].self_attn.o_proj if layers else changed.embed_tokens).weight[...] *= -3
     of_changed = replay(changed, tmp_path / "r")
-    assert of_changed.manifest["target"]["weights"] == weights_digest(changed)
-    edit_json(next(tmp_path.glob("r/*/recording.json")), revision=COMMIT)  # As an earlier jspec wrote it,
-    stock = jspec.load_target(NAME, layers=False)  # and as it then filled the cache.
-    inputs = [COMMIT, "float32", stock.architecture().without("own_parts"), False]
-    remembered("weights", inputs, lambda: weights_digest(changed))
-    on_this_machine = replay(stock, tmp_path / "r")
+    assert of_changed.manifest["target"]["weights"] == weights_digest(changed.load())
+    on_this_machine = replay(jspec.load_target(NAME, layers=False), tmp_path / "r")
     monkeypatch.setenv("JSPEC_CACHE", str(tmp_path / "new"))
     for results in (on_this_machine, replay(jspec.load_target(NAME, layers=False), tmp_path / "r")):
         assert results.manifest["target"]["weights"] == weights_digest(tiny_target())
         (sample,) = results.samples
         assert sample.token_ids == greedy(sample.prompt_ids)[: len(sample.token_ids)] != of_changed.samples[0].token_ids
+
+
+def test_a_checkpoint_has_its_models_identity_even_once_a_layer_is_changed(hub):
+    opened = jspec.load_target(NAME, layers=False)
+    assert len(opened.layers) == 3 and not list(hub.cache.rglob("*.safetensors"))
+    stock = opened.identity()
+    assert stock == jspec.load_target(NAME).identity()
+    opened.layers[0].self_attn.o_proj.weight[...] *= 2
+    assert opened.identity() == opened.load().identity() != stock
+
+
+def test_a_download_asks_the_hub_for_nothing_twice(hub):
+    module.fetch(NAME, module.SMALL_FILES)
+    listings = [path.partition("?")[0] for path in hub.asked if path.startswith("/api/")]
+    assert listings and len(listings) == len(set(listings)) <= 2
 
 
 def test_export_and_check_take_the_commit_that_the_head_was_made_for(hub, tmp_path, capsys):
@@ -131,10 +139,10 @@ def test_export_and_check_take_the_commit_that_the_head_was_made_for(hub, tmp_pa
 @pytest.mark.parametrize(
     ("fail", "message"),
     [
-        ({"/": (403, "GatedRepo")}, "gated. Accept its terms"),
-        ({"/": (404, "RepoNotFound")}, "neither a folder nor a model"),
-        ({"/": (503, "")}, r"could not be fetched from the Hub \(.*503"),
-        ({"-of-0": (429, "")}, r"could not be fetched from the Hub \(.*429"),
+        ({"/": (403, "GatedRepo")}, "GatedRepo.*accept its terms"),
+        ({"/": (404, "RepoNotFound")}, "not a folder.*RepositoryNotFound"),
+        ({"/": (503, "")}, r"could not be fetched from the Hugging Face Hub \(.*503"),
+        ({"-of-0": (429, "")}, r"could not be fetched from the Hugging Face Hub \(.*429"),
     ],
 )
 def test_failures_name_their_cause(hub, fail, message):

@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 
 import jspec
-from jspec.models.loading import outline_of
+from jspec.models.loading import open_checkpoint
 from jspec.models.rope import Rope
 from jspec.models.weights import named_variables, weights_digest
 from tests.support.families import family
@@ -155,7 +155,7 @@ import jspec
 def memory(key):
     return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
 
-jspec.load_target(sys.argv[1], dtype=sys.argv[2], layers=False)  # What libraries take does not count.
+jspec.load_target(sys.argv[1], dtype=sys.argv[2], layers=False).ends  # What libraries take does not count.
 before = memory("VmRSS:")
 jspec.load_target(sys.argv[1], dtype=sys.argv[2])
 print(memory("VmHWM:") - before)
@@ -169,7 +169,7 @@ def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024} | sizes))
     header, end = {}, 0
-    for name, variable in named_variables(outline_of(tmp_path)).items():
+    for name, variable in named_variables(open_checkpoint(tmp_path).shapes).items():
         start, end = end, end + 2 * math.prod(variable.shape)
         header[name] = {"dtype": "BF16", "shape": variable.shape, "data_offsets": (start, end)}
     with (tmp_path / "model.safetensors").open("wb") as file:

@@ -1,0 +1,1 @@
+"""The target's hidden states for finished samples: where they come from, and how they are stored."""
