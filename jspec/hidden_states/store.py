@@ -59,7 +59,10 @@ class FeatureStore:
     def reserve(self, tokens: int, taps: Taps) -> int:
         """The bytes that this many more tokens take. It is refused if they do not fit."""
         size = tokens * len({*taps}) * self.target.hidden_size * self._dtype.itemsize
-        require_space(self.folder, size, "The feature cache", "Set features to 'compute', with no feature_folder.")
+        self.folder.mkdir(exist_ok=True)
+        require_space(
+            self.folder, size, "The feature cache", "Choose another folder, or in training set features to 'compute'."
+        )
         return size
 
     def _path(self, ids: TokenIds) -> Path:

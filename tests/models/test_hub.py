@@ -23,7 +23,7 @@ COMMIT, NAME = "a" * 40, "someone/model"
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """`fail` maps part of a path to the status that answers it."""
-    files = {path.name: path.read_bytes() for path in checkpoint(shard_size="20KB").iterdir()} | {"extra.json": b"{}"}
+    files = {path.name: path.read_bytes() for path in checkpoint(shard_size="20KB").iterdir()}
     state = SimpleNamespace(fail={}, asked=[], cache=tmp_path / "hub")
 
     class Handler(BaseHTTPRequestHandler):
@@ -74,8 +74,6 @@ def test_the_default_target_is_pinned(hub):
 @pytest.mark.parametrize("failing", ["/", "/tree/"])
 def test_a_cached_model_loads_when_the_hub_fails(hub, failing):
     jspec.load_target(NAME)
-    next(hub.cache.rglob("extra.json")).unlink()  # transformers would not have fetched it.
-    shutil.rmtree(next(hub.cache.glob("models--*")) / "trees", ignore_errors=True)
     hub.fail = {failing: (503, "")}
     assert jspec.load_target(NAME).origin.revision == COMMIT
 
