@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jspec.common.errors import JspecError
 from jspec.common.pytrees import Notes
 from jspec.models.checksums import layer_checksums
-from jspec.models.families import FAMILIES
+from jspec.models.family_table import family_of
 from jspec.models.fused_mlp import fuse_mlps
 from jspec.models.model import Model
 from jspec.models.origin import Origin
@@ -128,7 +128,7 @@ def loaded(tree: T) -> T:
 
 def shapes_of(config: Mapping[str, Any], dtype: str) -> Model:
     """The model that a complete config describes, with a shape in place of each array, ready to be filled."""
-    model = nnx.eval_shape(lambda: FAMILIES[config["model_type"]](config, _OneKey(0)))
+    model = nnx.eval_shape(lambda: family_of(config["model_type"])(config, _OneKey(0)))
     for variable in named_variables(model).values():
         variable.set_value(jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype)))
     return model

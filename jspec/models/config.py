@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from jspec.common.errors import JspecError, require
-from jspec.models.families import FAMILIES
+from jspec.models.family_table import FAMILIES
 from jspec.models.quantisation import quantisation_of
 from jspec.storage.identity import remembered
 
@@ -34,11 +34,13 @@ def _is_a_head(stored: Mapping[str, Any]) -> bool:
 
 
 def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
-    from transformers import AutoConfig  # Slow to import, so the result is remembered.
+    from transformers import CONFIG_MAPPING, AutoConfig  # Slow to import, so the result is remembered.
 
-    family = stored["model_type"]
+    family = _DEFAULTS_OF.get(stored["model_type"], stored["model_type"])
+    if family not in CONFIG_MAPPING:
+        return dict(stored)
     try:
-        return AutoConfig.for_model(**{**stored, "model_type": _DEFAULTS_OF.get(family, family)}).to_dict()
+        return AutoConfig.for_model(**{**stored, "model_type": family}).to_dict()
     except Exception as error:  # Its validators raise several unrelated types.
         raise JspecError(f"The config.json of {name} is not valid: {error}") from None
 

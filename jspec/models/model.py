@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.cache.attention import CachedAttention
-from jspec.cache.keys_values import KVCache
+from jspec.cache.attention import Attend, CachedAttention
 from jspec.cache.spec import StateSpec
 from jspec.common.sharding import MODEL
-from jspec.core.protocols import Attend, Taps
+from jspec.core.protocols import Taps
+from jspec.models.layers import cache_for
 from jspec.models.outline import Outline
 from jspec.models.weights import Stored
 from jspec.storage.identity import Fields, options_of
@@ -84,9 +84,8 @@ class Model(Outline, nnx.Module):
         return options_of(self.layer_config) | {"layers": len(self.layers)} | super().architecture()
 
     def init_cache(self, spec: StateSpec) -> Any:
-        """An empty cache for `spec`: a `KVCache` if all layers have full attention and no experts."""
-        config = self.layer_config
-        return KVCache.empty(spec, len(self.layers), config.kv_heads, config.head_size, self.dtype)
+        """An empty `KVCache` for `spec`, with an entry for each layer."""
+        return cache_for(self.layers, self.layer_config, self.windows, spec, self.dtype)
 
     def forward(
         self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"], attend: Attend, taps: Taps = ()
