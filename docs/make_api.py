@@ -19,7 +19,8 @@ SECTIONS = {
     "load_head save_head export_head",
     "The engine": "Engine EngineConfig Request Policy Bandit Call",
     "The round": "start prefill step explain_step State Round",
-    "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape grow Choices Frontier FINAL_TAP",
+    "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape DraftShape DraftContext "
+    "grow Choices Frontier FINAL_TAP",
     "Writing a growth rule": "Growth Candidates Beam BestFirst FixedShape FixedConfig",
     "Writing a verifier": "Verifier NodeProbs draw uniform",
     "Writing a head or a loss": "Head Anchors Prediction",

@@ -140,7 +140,14 @@ def main(options):
     write_text(options.out / "speed.md", table.markdown())
     names, decoding, overall, *_ = zip(*table.rows, strict=True)
     columns = {"decoding tokens per second": decoding, "with prefill": overall}
-    plots.save(plots.bars(names, columns, [None] * len(names)), options.out / "speed.png")
+    with plots.panels(len(columns), height=1.0 + 0.32 * len(names), sharey=True) as (figure, panels):
+        for index, (axes, (title, rates)) in enumerate(zip(panels, columns.items(), strict=True)):
+            axes.bar_label(axes.barh(names, rates, height=0.65, color=f"C{index}"), fmt="%.1f", padding=4)
+            axes.set_xlabel(title)
+            axes.grid(axis="y", visible=False)
+            axes.margins(x=0.15, y=0.02)
+        panels[0].invert_yaxis()
+    plots.save(figure, options.out / "speed.png")
     table.print()
 
 

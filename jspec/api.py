@@ -6,12 +6,13 @@ from jspec.cache.keys_values import KVCache
 from jspec.cache.recurrent import RecurrentState
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
+from jspec.core.context import DraftContext
 from jspec.core.growth import Candidates, Growth
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
 from jspec.core.sampling import Sampling, draw, uniform
 from jspec.core.settings import Settings
-from jspec.core.tree import Tree, TreeShape
+from jspec.core.tree import DraftShape, Tree, TreeShape
 from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
 from jspec.corpus.endpoint import Endpoint
@@ -81,6 +82,8 @@ __all__ = [
     "Decoder",
     "DecoderLayer",
     "Diagnosis",
+    "DraftContext",
+    "DraftShape",
     "Drafter",
     "EagleDrafter",
     "Embedding",

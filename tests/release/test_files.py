@@ -79,7 +79,7 @@ def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(release, name):
 
 def test_results_traces_and_an_experiment_open():
     results, stored = jspec.Results.load("results"), json.loads(Path("results/summary.json").read_text())
-    renewed = {"format_version", "acceptance_interval", "manifest"}  # Migrated, or worked out by today's method.
+    renewed = {"format_version", "acceptance_interval", "manifest", "round_seconds"}  # Migrated, or worked out anew.
     summary = json.loads(json.dumps(results.summary))
     for key in stored.keys() - renewed:  # From Python 3.12 on, `sum` rounds the last digit otherwise.
         kept = pytest.approx(stored[key], rel=1e-14) if isinstance(stored[key], float) else stored[key]

@@ -22,6 +22,7 @@ TEMPLATE = (
 LETTERS = " " + string.ascii_lowercase[:17]
 VOCAB = len(SPECIAL) + len(LETTERS)
 DRAFTERS = ("eagle", "ngram", *slow("eagle1", "model", "eagle+ngram"))
+IDLE_LAYERS = 0, 1, 3, 5, 6, 7  # Of the deep checkpoint. The other two lie between the default taps 2, 4 and 5.
 _FOLDER = tempfile.TemporaryDirectory(prefix="jspec-tests-")
 
 
@@ -39,8 +40,10 @@ def write_tokenizer(folder, letters=LETTERS):
     tokenizer.save_pretrained(folder)
 
 
-def write_model(folder, family="llama", seed=0, shard_size="1GB", **changes):
-    """Returns the PyTorch model. Norms and biases are random too, so that ignoring one shows."""
+def write_model(folder, family="llama", seed=0, shard_size="1GB", idle_layers=(), **changes):
+    """Returns the PyTorch model. Norms and biases are random too, so that ignoring one shows. An idle layer adds
+    exactly nothing to the residual stream.
+    """
     import torch
     import transformers
 
@@ -50,6 +53,9 @@ def write_model(folder, family="llama", seed=0, shard_size="1GB", **changes):
     options = sizes | {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.2} | changes
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **options)).eval()
+    for index in idle_layers:
+        model.model.layers[index].self_attn.o_proj.weight.data.zero_()
+        model.model.layers[index].mlp.down_proj.weight.data.zero_()
     randomise_vectors(model).save_pretrained(folder, max_shard_size=shard_size)
     return model
 
@@ -76,7 +82,7 @@ def checkpoint(**changes):
 
 def deep_checkpoint():
     """With enough layers for EAGLE-3's default taps, and room for the built-in prompts."""
-    return checkpoint(num_hidden_layers=8, max_position_embeddings=512)
+    return checkpoint(num_hidden_layers=8, max_position_embeddings=512, idle_layers=IDLE_LAYERS)
 
 
 @functools.cache

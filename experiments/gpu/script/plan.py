@@ -14,7 +14,6 @@ from experiments.gpu.script.main_job import MainJob
 from experiments.gpu.script.results import KERNELS
 from jspec.common.errors import require
 from jspec.common.versions import version_of
-from jspec.core.protocols import verifier_flag
 from jspec.devices.kernels import card_generation
 from jspec.drafters.growth import GROWTH_RULES
 from jspec.evaluation.toy import TOY_FAMILIES
@@ -123,7 +122,7 @@ def rows(sizes):
     for name, method in DRAFTERS.items():
         yield check(f"rounds with {name}", method)
     for name, rule in RULES.items():
-        if name not in VERIFIERS or verifier_flag(VERIFIERS[name], "lossless"):
+        if name not in VERIFIERS or VERIFIERS[name].lossless:
             yield check(f"rounds with {name}", Method("model", **rule))
     for attention in sizes.attention[2:]:
         yield from _attention_rows(sizes, kernels, attention)
