@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run experiment files, and copy their tables and plots into results/: experiments/refresh.sh methods tree_size
+# Run experiment files, and copy the tables and plots that README.md links to: experiments/refresh.sh methods tree_size
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=runs/experiments  # One folder for all, so that a cell which two files share runs once.
@@ -8,9 +8,8 @@ for name in "$@"; do
     rm -rf "$out/tables" "$out/plots" "experiments/results/$name"
     .venv/bin/jspec run "experiments/$name.toml" --out "$out"
     .venv/bin/jspec report "$out"
-    mkdir -p "experiments/results/$name"
-    for file in "$out"/tables/{results,differences,groups,details,round,paper,paper_likelihood,paper_score,causes,ceilings}.md \
-        "$out"/plots/{against_*,likelihood,score}.png; do
-        if [ -e "$file" ]; then cp "$file" "experiments/results/$name"; fi
+    for file in $(grep -oP "\(results/$name/\K[^)]+" experiments/README.md | sort -u); do
+        if [[ $file == *.png ]]; then kind=plots; else kind=tables; fi
+        install -D -m 644 "$out/$kind/$file" "experiments/results/$name/$file"
     done
 done

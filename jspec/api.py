@@ -22,8 +22,6 @@ from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.decode import Decoder, Round, State, prefill, start, step
 from jspec.deploy.export import export_head
-from jspec.drafters.block import BlockDrafter
-from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.best_first import BestFirst
 from jspec.drafters.growth.choices import Choices, Frontier
@@ -41,6 +39,8 @@ from jspec.evaluation.audit import AuditReport, audit
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
 from jspec.evaluation.results import Results
+from jspec.heads.block_drafter import BlockDrafter
+from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Anchors, Head
 from jspec.models.family_table import FAMILIES
