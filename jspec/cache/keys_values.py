@@ -138,8 +138,9 @@ class KVCache(Record):
             if _is_attention(entry):
                 alike.setdefault((entry.shape, self._is_ring(layer)), []).append(layer)
         for (_, ring), layers in alike.items():
-            move = per_shard(partial(_gather, self.kernel, ring), self.mesh, (1, None, None), (1,))
-            (moved,) = move(tuple(self.layers[layer] for layer in layers), self.length, path)
+            gather = partial(gather_paths, kernel=self.kernel, ring=ring)
+            move = per_shard(gather, self.mesh, (1, None, None), (1,) * len(layers))
+            moved = move(tuple(self.layers[layer] for layer in layers), self.length, path)
             cache = cache.with_entries(dict(zip(layers, moved, strict=True)))
         return cache
 
@@ -198,14 +199,6 @@ def _is_attention(entry: Any) -> bool:
     return hasattr(entry, "shape")
 
 
-def _gather(
-    kernel: Kernel, ring: bool, layers: tuple[Array, ...], prefix: Array, path: Array
-) -> tuple[tuple[Array, ...]]:
-    shape = layers[0].shape
-    moved = gather_paths(tuple(layer.reshape(shape[0], -1, *shape[3:]) for layer in layers), prefix, path, kernel, ring)
-    return (tuple(layer.reshape(shape) for layer in moved),)
-
-
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _write_and_attend(
     kernel: Kernel, tuning: Tuning, window: int, ring: bool, layer: Array, queries: Array, keys: Array, values: Array,
@@ -214,7 +207,7 @@ def _write_and_attend(
     layer = _write(ring, layer, keys, values, prefix + offset)
     blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
     window = window if ring or window < layer.shape[3] else 0
-    return layer, tree_attention(queries, layer, layer, prefix, mask, kernel, blocks, window, sinks)
+    return layer, tree_attention(queries, layer, prefix, mask, kernel, blocks, window, sinks)
 
 
 def _write(ring: bool, layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> Array:

@@ -18,9 +18,9 @@ from jspec.models.model import Model
 from jspec.storage.files import Format, cache_home, locked, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
-from pallas_kernels.isolated_check import check_in_subprocess
-from pallas_kernels.self_check import check
-from pallas_kernels.verdicts import Inconclusive, NoRoom
+from pallas_kernels.checks.isolated_check import check_in_subprocess
+from pallas_kernels.checks.self_check import check
+from pallas_kernels.checks.verdicts import Inconclusive, NoRoom
 
 FORMAT = Format(1)
 _MOST_CARDS = 2  # Enough to show that a kernel loads on a card other than the first.

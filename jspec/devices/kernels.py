@@ -14,7 +14,7 @@ from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.tuning_file import read_tuning
 from jspec.models.model import Model
 from pallas_kernels.back_ends import BACK_ENDS, Kernel, unmet_need
-from pallas_kernels.tree_attention.tuning import Tuned
+from pallas_kernels.checks.tuning import Tuned
 
 KernelName = Literal["auto", "xla", "pallas", "mosaic"]
 
@@ -29,13 +29,15 @@ def card_generation() -> int | None:
 
 def why_not(kernel: Kernel, target: Model) -> str | None:
     """What a kernel needs and lacks here. A CPU can interpret any of them."""
+    if target.layer_config is None:
+        return None if kernel == "xla" else "a target that is built from jspec's layers"
     return unmet_need(kernel, target.layer_config.head_size, target.dtype, card_generation())
 
 
 def resolve_kernel(kernel: KernelName, target: Model, training: bool = False) -> Kernel:
     """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check.
 
-    If the target spans several hosts, all of them must call this, and all get the same answer.
+    If the target spans several hosts, all of them must call this, and all get the same one.
     """
 
     def anywhere(obstacle: str | None, elsewhere: str) -> str | None:

@@ -13,8 +13,8 @@ from jspec.common.sharding import from_first_host, spans_hosts
 from jspec.storage.files import Format, cache_home, read_json, write_json
 from jspec.storage.identity import digest
 from pallas_kernels.back_ends import Kernel
+from pallas_kernels.checks.tuning import Tuned
 from pallas_kernels.tree_attention.blocks import Blocks, Problem, Tuning
-from pallas_kernels.tree_attention.tuning import Tuned
 
 FORMAT = Format(1)
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.back_ends import Kernel, implementation
 
-Caches = tuple[Float[Array, "B heads S D"], ...]
+Caches = tuple[Float[Array, "B Hkv 2 S D"], ...]
 
 
 @partial(jax.jit, static_argnames=("kernel", "ring"))
@@ -20,7 +20,10 @@ def gather_paths(
     s at s mod S. A GPU back end takes one launch for all the arrays. Donate them to the enclosing `jit`, or XLA
     copies them.
     """
-    return tuple(implementation("gather_path", kernel).gather(caches, prefix, path, ring))
+    shape = caches[0].shape
+    flat = [cache.reshape(shape[0], -1, *shape[-2:]) for cache in caches]  # Keys and values move alike.
+    moved = implementation("gather_path", kernel).gather(flat, prefix, path, ring)
+    return tuple(cache.reshape(shape) for cache in moved)
 
 
 def gather_path(keys: Array, values: Array, prefix: Array, path: Array, kernel: Kernel = "xla") -> Caches:

@@ -15,8 +15,7 @@ from pallas_kernels.tree_attention.splits import attend_in_splits
 @partial(jax.jit, static_argnames=("kernel", "blocks", "window"))
 def tree_attention(
     queries: Float[Array, "B T Hq D"],
-    keys: Float[Array, "B Hkv S D"] | Float[Array, "B Hkv 2 S D"],
-    values: Float[Array, "B Hkv S D"] | Float[Array, "B Hkv 2 S D"],
+    cache: Float[Array, "B Hkv 2 S D"],
     prefix: Int[Array, "B"],
     mask: Bool[Array, "B T N"],
     kernel: Kernel = "xla",
@@ -26,18 +25,16 @@ def tree_attention(
 ) -> Float[Array, "B T Hq D"]:
     """Query t of row b sees slots below `prefix[b]`, and slot `prefix[b] + n` if `mask[b, t, n]`.
 
-    T may differ from N. Slots that no query sees may hold anything, NaN included. One array that holds each head's
-    keys and then its values may be given as both `keys` and `values`, which saves the copy that slicing it costs.
+    `cache` holds each head's keys and then its values. T may differ from N. Slots that no query sees may hold
+    anything, NaN included.
 
     With a `window`, a query sees only the last so many of those, so it counts positions along its own path. The cache
     may then be a ring, with slot s at s mod S, if S is at least `window` + N - 1.
 
     `sinks` are logits that take part in each head's softmax and have no value (Xiao et al., 2024, arXiv:2309.17453).
     """
-    # From here on, the keys are first along axis 2 and the values last.
-    keys, values = (cache.reshape(*cache.shape[:2], -1, *cache.shape[-2:]) for cache in (keys, values))
-    operands = queries, keys, values, prefix, mask, window, sinks
+    operands = queries, cache, prefix, mask, window, sinks
     if kernel == "xla":
         return (cpu if on_cpu() else reference).attend(*operands)
-    blocks = blocks or default_blocks(Problem.of(kernel, queries, keys))
+    blocks = blocks or default_blocks(Problem.of(kernel, queries, cache))
     return attend_in_splits(implementation("tree_attention", kernel).launch, blocks, *operands)

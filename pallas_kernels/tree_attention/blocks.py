@@ -25,8 +25,8 @@ class Problem:
     slots: int
 
     @classmethod
-    def of(cls, kernel: Kernel, queries: Any, keys: Any) -> "Problem":
-        (batch, length, heads, size), kv_heads, slots = queries.shape, keys.shape[1], keys.shape[-2]
+    def of(cls, kernel: Kernel, queries: Any, cache: Any) -> "Problem":
+        (batch, length, heads, size), kv_heads, slots = queries.shape, cache.shape[1], cache.shape[-2]
         counts = batch * kv_heads, length * heads // kv_heads, slots
         return cls(kernel, jnp.dtype(queries.dtype).name, size, *map(power_of_2_from, counts))
 

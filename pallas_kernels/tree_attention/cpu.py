@@ -11,10 +11,10 @@ BLOCK = 64
 
 
 def attend(
-    queries: Array, keys: Array, values: Array, prefix: Array, mask: Array, window: int = 0, sinks: Array | None = None
+    queries: Array, cache: Array, prefix: Array, mask: Array, window: int = 0, sinks: Array | None = None
 ) -> Array:
     batch, length, heads, size = queries.shape
-    _, kv_heads, _, slots, _ = keys.shape
+    _, kv_heads, _, slots, _ = cache.shape
     block = min(BLOCK, slots)
     packed = pack_groups(queries, kv_heads).astype(jnp.float32) * size**-0.5
     # The same for every layer, so XLA computes these once per pass.
@@ -39,18 +39,18 @@ def attend(
             start = jnp.minimum(index * block, slots - block)
             fresh = start + jnp.arange(block) >= index * block
 
-            def read(cache: Array, which: int) -> Array:
-                part = lax.dynamic_slice(cache, (row, 0, which, start, 0), (1, kv_heads, 1, block, size))
+            def read(half: int) -> Array:
+                part = lax.dynamic_slice(cache, (row, 0, half, start, 0), (1, kv_heads, 1, block, size))
                 return part[0, :, 0].astype(jnp.float32)
 
             seen = lax.dynamic_slice(visible, (row, 0, start), (1, length, block))[0] & fresh
-            scores = jnp.einsum("hmd,hsd->hms", row_queries, read(keys, 0))
+            scores = jnp.einsum("hmd,hsd->hms", row_queries, read(0))
             scores = jnp.where(jnp.tile(seen, (heads // kv_heads, 1)), scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             # A zero weight does not hide a NaN value.
             in_use = lax.dynamic_slice(used, (row, start), (1, block))[..., None]
-            safe_values = jnp.where(in_use, read(values, values.shape[2] - 1), 0)
+            safe_values = jnp.where(in_use, read(1), 0)
             out = out * decay + jnp.einsum("hms,hsd->hmd", weights, safe_values)
             return new_peak, total * decay + weights.sum(axis=-1, keepdims=True), out
 

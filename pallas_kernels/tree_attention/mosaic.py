@@ -19,7 +19,7 @@ from pallas_kernels.tree_attention.splits import WORD, Division, Softmax, score_
 
 
 def _kernel(
-    queries_ref: Any, keys_ref: Any, values_ref: Any, prefix_ref: Any, bits_ref: Any, out_ref: Any, log_total_ref: Any,
+    queries_ref: Any, cache_ref: Any, prefix_ref: Any, bits_ref: Any, out_ref: Any, log_total_ref: Any,
     queries: Any, key_stages: Any, value_stages: Any, stored_weights: Any, queries_arrived: Any, block_arrived: Any,
     *, division: Division,
 ) -> None:  # fmt: skip
@@ -31,7 +31,7 @@ def _kernel(
 
     def sources(index: Array) -> tuple[Any, Any]:
         slots = pl.ds(division.in_ring(index * blocks.keys), blocks.keys)
-        return keys_ref.at[row, head, 0, slots], values_ref.at[row, head, values_ref.shape[2] - 1, slots, own_columns]
+        return cache_ref.at[row, head, 0, slots], cache_ref.at[row, head, 1, slots, own_columns]
 
     pipeline = hopper.Pipeline(sources, (key_stages, value_stages), block_arrived, first, end)
 
@@ -76,10 +76,10 @@ def _kernel(
             hopper.store(log_total_ref.at[split, row, head, own_rows], peak + jnp.log2(total))
 
 
-def launch(results: Any, division: Division, queries: Array, keys: Array, values: Array, *rest: Array) -> Any:
+def launch(results: Any, division: Division, queries: Array, cache: Array, *rest: Array) -> Any:
     (batch, kv_heads, rows, size), blocks = queries.shape, division.blocks
-    if spare := -keys.shape[3] % blocks.keys:  # This copies the cache. Allocate whole blocks to avoid it.
-        keys, values = (jnp.pad(cache, ((0, 0),) * 3 + ((0, spare), (0, 0))) for cache in (keys, values))
+    if spare := -cache.shape[3] % blocks.keys:  # This copies the cache. Allocate whole blocks to avoid it.
+        cache = jnp.pad(cache, ((0, 0),) * 3 + ((0, spare), (0, 0)))
     width = hopper.output_columns(size)
     staged = [(blocks.stages, blocks.keys, columns) for columns in (size, width)]
     buffers = [hopper.tiled(shape, size) for shape in ((blocks.rows, size), *staged, (blocks.rows, blocks.keys))]
@@ -90,4 +90,4 @@ def launch(results: Any, division: Division, queries: Array, keys: Array, values
         grid | {"columns": size // width},
         (*buffers, plgpu.Barrier(), plgpu.Barrier(num_arrivals=2, num_barriers=blocks.stages)),
         results,
-    )(queries, keys, values, *rest)
+    )(queries, cache, *rest)

@@ -9,10 +9,10 @@ from pallas_kernels.tree_attention.layout import pack_groups, pack_sinks, unpack
 
 
 def attend(
-    queries: Array, keys: Array, values: Array, prefix: Array, mask: Array, window: int = 0, sinks: Array | None = None
+    queries: Array, cache: Array, prefix: Array, mask: Array, window: int = 0, sinks: Array | None = None
 ) -> Array:
     _, length, heads, size = queries.shape
-    keys, values = keys[:, :, 0], values[:, :, -1]
+    keys, values = cache[:, :, 0], cache[:, :, 1]
     _, kv_heads, slots, _ = keys.shape
     precision = precision_for(queries.dtype)
     visible = visible_in_cache(prefix, mask, slots, window)

@@ -60,11 +60,11 @@ class Division:
 
 
 def attend_in_splits(
-    launch: Callable[..., Any], blocks: Blocks, queries: Array, keys: Array, values: Array, prefix: Array, mask: Array,
+    launch: Callable[..., Any], blocks: Blocks, queries: Array, cache: Array, prefix: Array, mask: Array,
     window: int = 0, sinks: Array | None = None,
 ) -> Array:  # fmt: skip
     """`launch` runs the kernel, which gives each split's output and the base-2 log of its total weight."""
-    (_, length, heads, _), (_, kv_heads, _, slots, _) = queries.shape, keys.shape
+    (_, length, heads, _), (_, kv_heads, _, slots, _) = queries.shape, cache.shape
     packed = pack_groups(queries, kv_heads)
     rows = packed.shape[2]
     blocks = replace(blocks, splits=max(1, min(blocks.splits, slots // slots_per_split(rows))))
@@ -77,7 +77,7 @@ def attend_in_splits(
     bits = _edge_bits(mask, prefix, division, heads // kv_heads, padded_rows)
     shape = (blocks.splits, *packed.shape)
     results = jax.ShapeDtypeStruct(shape, queries.dtype), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-    out, log_total = launch(results, division, packed, keys, values, prefix, bits)
+    out, log_total = launch(results, division, packed, cache, prefix, bits)
     if blocks.splits == 1 and sinks is None:
         return unpack_groups(out[0, :, :, :rows], length)
     return _merge(out, log_total, division.splits_in_use(prefix), length, heads, sinks)

@@ -62,11 +62,10 @@ def _kernel(
         log_total_ref[...] = peak + jnp.log2(total)
 
 
-def launch(results: Any, division: Division, *operands: Array) -> Any:
-    queries, keys, values, _, bits = operands
+def launch(results: Any, division: Division, queries: Array, cache: Array, prefix: Array, bits: Array) -> Any:
     (batch, kv_heads, rows, size), blocks, splits = queries.shape, division.blocks, division.blocks.splits
     width = max(16, power_of_2_from(size))  # Triton takes only such sizes. The spare columns are masked off.
-    cache_block = None, None, None, keys.shape[3], width
+    cache_block = None, None, None, cache.shape[3], width
     sums = blocks.rows * width * (8 if queries.dtype == jnp.float32 else 1)
     return pl.pallas_call(
         partial(_kernel, division=division, size=size),
@@ -74,7 +73,7 @@ def launch(results: Any, division: Division, *operands: Array) -> Any:
         in_specs=[
             pl.BlockSpec((None, None, blocks.rows, width), lambda b, h, i: (b, h, i // splits, 0)),
             pl.BlockSpec(cache_block, lambda b, h, i: (b, h, 0, 0, 0)),
-            pl.BlockSpec(cache_block, lambda b, h, i: (b, h, values.shape[2] - 1, 0, 0)),
+            pl.BlockSpec(cache_block, lambda b, h, i: (b, h, 1, 0, 0)),
             pl.BlockSpec((1,), lambda b, h, i: (b,)),
             pl.BlockSpec((None, bits.shape[1], blocks.rows), lambda b, h, i: (b, 0, i // splits)),
         ],
@@ -87,4 +86,4 @@ def launch(results: Any, division: Division, *operands: Array) -> Any:
         compiler_params=pltriton.CompilerParams(num_warps=8 if sums > 64 * 128 else 4, num_stages=blocks.stages),
         interpret=on_cpu(),
         name="tree_attention",
-    )(*operands)
+    )(queries, cache, cache, prefix, bits)  # The cache is given twice, for its keys and for its values.

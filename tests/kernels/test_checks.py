@@ -10,9 +10,9 @@ import pytest
 from jspec.devices import driver, kernel_checks, kernels
 from jspec.storage.files import cache_home
 from jspec.workflows import doctor
-from pallas_kernels import isolated_check, self_check
+from pallas_kernels.checks import isolated_check, self_check
+from pallas_kernels.checks.verdicts import Inconclusive, NoRoom
 from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.verdicts import Inconclusive, NoRoom
 from tests.support.kernels import described_target
 
 TARGET = described_target()
@@ -85,7 +85,7 @@ def child(monkeypatch):
     monkeypatch.setattr(kernel_checks, "driver_version", lambda: "580.1")
 
     def use(program):
-        opening = "import os, resource, signal, sys, time; from pallas_kernels import isolated_check as check\n"
+        opening = "import os, resource, signal, sys, time; from pallas_kernels.checks import isolated_check as check\n"
         opening += "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
         monkeypatch.setattr(isolated_check, "COMMAND", (sys.executable, "-c", opening + program))
         monkeypatch.setattr(kernel_checks, "_in_this_process", {})  # As in the next command.

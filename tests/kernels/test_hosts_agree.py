@@ -12,8 +12,8 @@ from jax.experimental import multihost_utils
 
 from jspec.common.errors import JspecError
 from jspec.devices import kernels, tuning_file
+from pallas_kernels.checks.tuning import Tuned
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
-from pallas_kernels.tree_attention.tuning import Tuned
 from tests.support.kernels import described_target
 
 TARGET = described_target(mesh=SimpleNamespace(is_multi_process=True))

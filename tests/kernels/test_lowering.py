@@ -61,7 +61,7 @@ def test_nothing_in_the_table_is_left_out_here():
 def test_tree_attention(length, nodes, heads, kv_heads, size, window, kernel, dtype):
     queries, cache = Shape((2, length, heads, size), dtype), Shape((2, kv_heads, 2, 2176, size), dtype)
     attend = partial(tree_attention, kernel=kernel, window=window)
-    text = lowered(attend, queries, cache, cache, PREFIX, Shape((2, length, nodes), bool))
+    text = lowered(attend, queries, cache, PREFIX, Shape((2, length, nodes), bool))
     assert launches(text, "tree_attention", kernel) == 1
 
 
@@ -70,7 +70,7 @@ def test_tree_attention(length, nodes, heads, kv_heads, size, window, kernel, dt
     ("size", "steps", "ring"), [(64, 2, False), (80, 5, False), (96, 9, True), (128, 9, False), (256, 5, False)]
 )
 def test_gather_path(size, steps, ring, kernel, dtype):
-    cache = Shape((2, 8, 2176, size), dtype)
+    cache = Shape((2, 4, 2, 2176, size), dtype)
     gather = partial(gather_paths, kernel=kernel, ring=ring)
     text = lowered(gather, (cache, cache), PREFIX, Shape((2, steps), "int32"))
     assert launches(text, "gather_path", kernel) == 1 and "output_operand_aliases" in text

@@ -43,10 +43,10 @@ def one_query_at_a_time(queries, keys, values, prefix, mask, window=0, sinks=Non
     return out
 
 
-def check(case, dtype, attend, paired=True):
+def check(case, dtype, attend):
     inputs = random_case(*case)
     queries, cache = jnp.asarray(inputs[0], dtype), jnp.asarray(np.stack(inputs[1:3], axis=2), dtype)
-    out = attend(queries, *([cache, cache] if paired else [cache[:, :, 0], cache[:, :, 1]]), *inputs[3:])
+    out = attend(queries, cache, *inputs[3:])
     assert out.dtype == dtype
     tolerance = {"float32": 2e-5, "bfloat16": 4e-2}[dtype]
     np.testing.assert_allclose(np.asarray(out, np.float32), one_query_at_a_time(*inputs), atol=tolerance)
@@ -73,7 +73,7 @@ def test_equals_attention_computed_one_query_at_a_time(case, kernel, dtype, capf
 )
 def test_blocks_change_no_result(kernel, blocks):
     skip_unless_supported(kernel, 64, "bfloat16")
-    check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks), False)
+    check((9, 9, 3, 1, 64, 448, [127, 439]), "bfloat16", partial(tree_attention, kernel=kernel, blocks=blocks))
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), [*BACK_ENDS[::2], ("reference", "float32")])
@@ -92,7 +92,7 @@ def test_a_window_follows_each_nodes_path_round_a_ring_and_a_sink_counts_once(wi
         else partial(tree_attention, kernel=kernel)
     )
     ring = jnp.asarray(ring, dtype)
-    out = attend(jnp.asarray(queries, dtype), ring, ring, prefix, mask, window=window, sinks=jnp.asarray(sinks))
+    out = attend(jnp.asarray(queries, dtype), ring, prefix, mask, window=window, sinks=jnp.asarray(sinks))
     expected = one_query_at_a_time(queries, keys, values, prefix, mask, window, sinks)
     np.testing.assert_allclose(np.asarray(out, np.float32), expected, atol=2e-5 if dtype == "float32" else 4e-2)
     assert "RACE" not in capfd.readouterr().out

@@ -10,9 +10,9 @@ from jspec.devices.tuning_file import add_tuning, read_tuning, tuning_file
 from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels
-from pallas_kernels.tree_attention import tuning
+from pallas_kernels.checks import tuning
+from pallas_kernels.checks.tuning import Tuned, Workload
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
-from pallas_kernels.tree_attention.tuning import Tuned, Workload
 from tests.support.kernels import described_target
 
 TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=4, slots=1024)

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pallas_kernels.verdicts import Inconclusive, NoRoom, doubt_in
+from pallas_kernels.checks.verdicts import Inconclusive, NoRoom, doubt_in
 
 TIME_LIMIT = 300  # Seconds for the whole check. It is mostly compiling, so running out says nothing about the kernel.
 HANG_SECONDS = 60  # For a compiled case, which should take milliseconds.
-COMMAND = (sys.executable, "-P", "-m", "pallas_kernels.isolated_check")
+COMMAND = (sys.executable, "-P", "-m", "pallas_kernels.checks.isolated_check")
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)  # As opposed to signals from outside.
 _MARK = "self-check: "  # Compilers print to standard output too.
 
@@ -23,7 +23,7 @@ _MARK = "self-check: "  # Compilers print to standard output too.
 def check_in_subprocess(problem: Mapping[str, Any], cards: Sequence[int]) -> str | None:
     """`self_check.check(**problem)` on the cards with these hardware ids. A hang or a crash is a fault too."""
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([*sys.path, str(Path(__file__).parents[1])]),
+        "PYTHONPATH": os.pathsep.join([*sys.path, str(Path(__file__).parents[2])]),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The caller may hold most of the card's memory.
     }
     command = [*COMMAND, json.dumps(problem), ",".join(map(str, cards))]
@@ -85,7 +85,7 @@ def watched(name: str, is_running: bool) -> Iterator[None]:
 def _main(problem: str, cards: str) -> NoReturn:
     import jax
 
-    from pallas_kernels.self_check import check
+    from pallas_kernels.checks.self_check import check
 
     jax.config.update("jax_cuda_visible_devices", cards)
     jax.config.update("jax_enable_compilation_cache", False)  # What is remembered must be about today's compiler.

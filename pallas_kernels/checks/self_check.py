@@ -13,12 +13,12 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pallas_kernels.back_ends import Kernel
+from pallas_kernels.checks.verdicts import Inconclusive, doubt_in
 from pallas_kernels.gather_path import gather_paths
 from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.verdicts import Inconclusive, doubt_in
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # Of the largest output.
 RUNS = 3  # XLA runs a program launch by launch, then builds its CUDA graph, and then reuses it.
@@ -99,18 +99,18 @@ def _decoding(normal: Callable[..., np.ndarray], group: int, size: int, toleranc
         mask = np.tile(np.tri(nodes, dtype=bool) & ~np.eye(nodes, k=-1, dtype=bool), (2, 1, 1))
         queries = normal(2, nodes, group, size)
         queries += queries  # Sharper weights make a wrong mask easier to see.
-        yield Case(f"attention over {nodes} nodes", tree_attention, (queries, cache, cache, prefix, mask), tolerance)
+        yield Case(f"attention over {nodes} nodes", tree_attention, (queries, cache, prefix, mask), tolerance)
 
     def windowed(*operands: Any, kernel: Kernel) -> jax.Array:
-        return tree_attention(*operands[:5], kernel=kernel, window=300, sinks=operands[5])
+        return tree_attention(*operands[:4], kernel=kernel, window=300, sinks=operands[4])
 
     # A ring that the second row goes round, with sinks.
     ring, prefix = normal(2, 1, 2, 384, size), np.array([3, 760], np.int32)
-    yield Case("attention over a window", windowed, (queries, ring, ring, prefix, mask, normal(2, group)), tolerance)
+    yield Case("attention over a window", windowed, (queries, ring, prefix, mask, normal(2, group)), tolerance)
     grouped = normal(4, 16, 256), normal(3, 128, 256), np.array([2, 0, 0, 1], np.int32), np.int32(3)
     yield Case("grouped product", grouped_product, grouped, tolerance)
     path = np.array([[0, 2, 3, 7, 0], [0, 1, 2, 3, 9]], np.int32)  # Slot 2 is both read and written.
-    caches = normal(2, 2, 64, size), normal(2, 2, 64, size)
+    caches = normal(2, 1, 2, 64, size), normal(2, 1, 2, 64, size)
     yield Case("gather", gather_paths, (caches, np.array([0, 50], np.int32), path), 0)
     yield Case("gather in a ring", partial(gather_paths, ring=True), (caches, np.array([0, 125], np.int32), path), 0)
     yield Case("top k", partial(top_log_probs, count=4), (normal(1, 3, 10_000).astype(np.float32),), 1e-5)

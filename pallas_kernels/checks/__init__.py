@@ -1,0 +1,1 @@
+"""Check and time the back ends on the device at hand."""
