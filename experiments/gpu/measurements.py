@@ -25,8 +25,8 @@ from jspec.training.losses import cross_entropy
 from jspec.training.objectives import Objective
 from jspec.training.packing import pack
 from jspec.training.step import start_learning, train_step
+from pallas_kernels.checks.tuning import median_seconds
 from pallas_kernels.gather_path import gather_paths
-from pallas_kernels.tree_attention.tuning import median_seconds
 
 SMALL = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -105,7 +105,7 @@ def rounds_of(decoder, count, split_k=False):
 def time_attention(workload, measure):
     seconds, found = measure(workload)
     assert workload.agree(found, workload.expected()), "the output is wrong"
-    least = seconds_to_read(2 * workload.caches[0][0].nbytes)
+    least = seconds_to_read(workload.caches[0].nbytes)
     return {"seconds": seconds, "share of bandwidth": least and least / seconds}
 
 
@@ -115,7 +115,7 @@ def time_flex(workload):
 
 def time_gather(workload, kernel):
     path, prefix = jnp.tile(jnp.array([0, 2, 3, 5, 6, 7, 0, 0]), (len(workload.prefix), 1)), workload.prefix
-    caches = tuple(jax.tree.leaves(workload.caches))
+    caches = tuple(workload.caches)
     found, expected = (gather_paths(caches[:2], prefix, path, one) for one in (kernel, "xla"))
     assert all(jnp.array_equal(*pair) for pair in zip(found, expected, strict=True)), "the output is wrong"
     move = jax.jit(lambda caches: gather_paths(caches, prefix, path, kernel), donate_argnums=0)

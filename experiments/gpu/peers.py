@@ -4,29 +4,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.checks.tuning import Workload, median_seconds
 from pallas_kernels.tree_attention.layout import visible_slots
-from pallas_kernels.tree_attention.tuning import Workload, median_seconds
 
 
 def dense_mask(workload):
     """Every row of a workload has the same one."""
-    return visible_slots(workload.prefix[0], workload.mask[0], workload.caches[0][0].shape[2])
+    return visible_slots(workload.prefix[0], workload.mask[0], workload.caches[0].shape[3])
 
 
 def cudnn(workload, fold):
     """With `fold`, the query heads that share a key head count as more queries. A CPU runs XLA's version."""
     batch, nodes, heads, size = workload.queries.shape
-    group = heads // workload.caches[0][0].shape[1]
+    group = heads // workload.caches[0].shape[1]
     implementation = "xla" if jax.default_backend() == "cpu" else "cudnn"
 
-    def attend(queries, keys, values, _, mask):
+    def attend(queries, cache, _, mask):
+        keys, values = cache
         if not fold:
             return jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation=implementation)
         folded = queries.reshape(batch, nodes, -1, group, size).swapaxes(2, 3).reshape(batch, nodes * group, -1, size)
         out = jax.nn.dot_product_attention(folded, keys, values, mask=mask, implementation=implementation)
         return out.reshape(batch, nodes, group, -1, size).swapaxes(2, 3).reshape(queries.shape)
 
-    caches = [tuple(array.swapaxes(1, 2) for array in pair) for pair in workload.caches]
+    caches = [tuple(cache[:, :, half].swapaxes(1, 2) for half in (0, 1)) for cache in workload.caches]
     mask = jnp.repeat(dense_mask(workload), group if fold else 1, axis=0)[None, None]
     return Workload(workload.queries, caches, workload.prefix, mask).measure(attend)
 
@@ -38,7 +39,7 @@ def flex(workload):
 
     on_gpu = jax.default_backend() != "cpu"
     visible, queries = torch.from_dlpack(dense_mask(workload)), torch.from_dlpack(workload.queries).transpose(1, 2)
-    caches = [tuple(map(torch.from_dlpack, pair)) for pair in workload.caches]
+    caches = [tuple(torch.from_dlpack(cache[:, :, half]) for half in (0, 1)) for cache in workload.caches]
     padded = torch.nn.functional.pad(visible, (0, 128, 0, 128))  # The mask is read in whole blocks.
     blocks = create_block_mask(lambda b, h, q, k: padded[q, k], None, None, *visible.shape, device=visible.device)
     torch.compiler.reset()  # Past a few shapes it would stop compiling, without a word.

@@ -39,20 +39,20 @@ def cases(kernel):
                 yield (
                     f"tree_attention {dtype} {size} {nodes}",
                     attend,
-                    (queries, cache, cache, prefix, mask),
+                    (queries, cache, prefix, mask),
                     cache_bytes,
                 )
-            layers = (Shape((2, 2 * kv_heads, 16_384, size), dtype),) * 3
+            layers = (cache,) * 3
             gather = jax.jit(partial(gather_paths, kernel=kernel), donate_argnums=0)
             yield f"gather_path {dtype} {size}", gather, (layers, prefix, Shape((2, 9), "int32")), 3 * cache_bytes
             keys, bounds = Shape((1, kv_heads, 2048, size), dtype), Shape((1, 2048), "int32")
             gradient = jax.jit(jax.grad(partial(summed_span_attention, kernel), (0, 1, 2)))
             yield f"span_attention {dtype} {size}", gradient, (keys, keys, keys, bounds, bounds), None
     ring, mask = Shape((2, 8, 2, 4608, 128), "bfloat16"), Shape((2, 32, 32), bool)
-    operands = Shape((2, 32, 32, 128), "bfloat16"), ring, ring, prefix, mask, Shape((2, 32), "bfloat16")
-    windowed = jax.jit(lambda *arrays: tree_attention(*arrays[:5], kernel, window=4096, sinks=arrays[5]))
+    operands = Shape((2, 32, 32, 128), "bfloat16"), ring, prefix, mask, Shape((2, 32), "bfloat16")
+    windowed = jax.jit(lambda *arrays: tree_attention(*arrays[:4], kernel, window=4096, sinks=arrays[4]))
     yield "tree_attention in a window", windowed, operands, 2 * ring.size
-    layers, gather = (Shape((2, 16, 640, 64), "bfloat16"),), partial(gather_paths, kernel=kernel, ring=True)
+    layers, gather = (Shape((2, 8, 2, 640, 64), "bfloat16"),), partial(gather_paths, kernel=kernel, ring=True)
     yield (
         "gather_path in a ring",
         jax.jit(gather, donate_argnums=0),

@@ -21,8 +21,8 @@ from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.random_weights import GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B, QWEN35_9B, random_target
 from jspec.verifiers import VERIFIERS
 from pallas_kernels.back_ends import unmet_need
+from pallas_kernels.checks.tuning import Workload
 from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.tree_attention.tuning import Workload
 
 
 @dataclass(frozen=True)
