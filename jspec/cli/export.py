@@ -7,7 +7,7 @@ import tyro
 from jspec.cli.parsing import parse
 from jspec.deploy.export import FormatName, export_head
 from jspec.heads.files import load_head
-from jspec.heads.own_target import loading_target_of
+from jspec.heads.files.own_target import loading_target_of
 from jspec.models.loading import DTypeName, load_target
 
 

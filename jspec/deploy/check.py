@@ -14,15 +14,15 @@ import numpy as np
 from jspec.common.errors import JspecError
 from jspec.heads.eagle import default_taps
 from jspec.heads.files import describe_for, empty_head, open_head
+from jspec.heads.files.own_target import loading_target_of
 from jspec.heads.formats import format_of, specforge
 from jspec.heads.formats.reading import TAPS_KEY, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import stored_variables
-from jspec.heads.own_target import loading_target_of
 from jspec.heads.shipped import located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
-from jspec.models.loading import outline_of
-from jspec.models.model import Model
+from jspec.models.loading import open_checkpoint
+from jspec.models.outline import Outline
 from jspec.models.rope import Rope
 from jspec.models.weights import Stored, check_shapes
 from jspec.storage.files import PathLike
@@ -39,7 +39,7 @@ class HeadCheck:
 def check_head(name: PathLike, target: str | None = None, server: Server | None = None) -> HeadCheck:
     """`target` defaults to the one that the head names, and then to jspec's default."""
     with loading_target_of(name, target, hub.DEFAULT_TARGET) as target:
-        model = outline_of(target)
+        model = open_checkpoint(target).shapes
     name = located(name, target)
     files = open_head(name, len(model.layers))
     facts: dict[str, Any] = {"target": model.origin.name, "format": format_of(files)}
@@ -57,14 +57,14 @@ def check_head(name: PathLike, target: str | None = None, server: Server | None 
 
 
 def _built(
-    found: HeadDescription, shapes: Mapping[str, tuple[int, ...]], model: Model, name: PathLike
+    found: HeadDescription, shapes: Mapping[str, tuple[int, ...]], model: Outline, name: PathLike
 ) -> dict[str, Any]:
     """Build the head from shapes alone, as `load_head` would from the weights."""
     facts: dict[str, Any] = {}
     unread = {ours: Stored(shapes[theirs], lambda: np.zeros(())) for theirs, ours in found.own_names.items()}
     own = {key: tensor.shape for key, tensor in stacked(unread, name).items() if key not in ("d2t", "t2d")}
 
-    def build(model: Model) -> None:
+    def build(model: Outline) -> None:
         vocabulary = jnp.arange(shapes["d2t"][0]) if "d2t" in shapes else None
         head = empty_head(found, model, vocabulary, name, lambda key, _: key in own)
         check_shapes(stored_variables(head), own, name)
@@ -82,7 +82,7 @@ class _Reading:
     found: HeadDescription
     taps: list[int]
     vocabulary: int
-    target: Model
+    target: Outline
 
     def differing_flags(self, theirs: Mapping[str, Any]) -> Iterator[str]:
         for flag, value in theirs.items():

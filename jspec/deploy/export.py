@@ -8,14 +8,14 @@ from jspec.common.errors import JspecError, require, unknown
 from jspec.heads.formats import FORMATS
 from jspec.heads.formats.reading import EXPORT_MARK
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.weights import WEIGHTS_FILE, write_tensors
 from jspec.storage.files import PathLike, write_json, write_text
 
 FormatName = Literal["safeailab", "specforge", "speculators", "dflash", "mtp"]
 
 
-def export_head(head: Head, target: Model, format: FormatName, out: PathLike) -> None:
+def export_head(head: Head, target: Outline, format: FormatName, out: PathLike) -> None:
     """Write a head for another tool, with a model card. A head that the format cannot express is refused.
 
     Args:
@@ -47,14 +47,14 @@ def export_head(head: Head, target: Model, format: FormatName, out: PathLike) ->
         raise
 
 
-def _obstacles(head: Head, target: Model, format: str) -> list[str]:
+def _obstacles(head: Head, target: Outline, format: str) -> list[str]:
     found = FORMATS[format].obstacles(head, target)
     if format != "mtp":  # The other tools' Llama and Qwen3 layers disagree about it.
         found["RoPE on part of each head"] = head.layer_config.rope.fraction != 1
     return [feature for feature, is_in_the_way in found.items() if is_in_the_way]
 
 
-def _model_card(head: Head, target: Model, format: str) -> str:
+def _model_card(head: Head, target: Outline, format: str) -> str:
     training = head.notes.get("training", {})
     facts = {
         "Format": f"{format}, read by {FORMATS[format].READERS}",

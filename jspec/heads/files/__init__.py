@@ -24,7 +24,7 @@ from jspec.heads.shipped import is_shipped_name, located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
 from jspec.models.layers import Embedding, Wide
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.quantisation import widened
 from jspec.models.weights import WEIGHTS_FILE, Stored, fill, named_variables, weight_files, write_tensors
 from jspec.storage.files import PathLike, atomic, read_json, write_json
@@ -35,7 +35,7 @@ HEAD_FILES = ("*.json", "README.md", MASK_EMBEDDING_FILE)
 _TRAINING_FILE = "training.json"
 
 
-def load_head(name: PathLike, target: Model, *, arch: str | None = None) -> Head:
+def load_head(name: PathLike, target: Outline, *, arch: str | None = None) -> Head:
     """Load a head in any known format.
 
     Args:
@@ -86,7 +86,7 @@ def predicted_tokens_of(name: PathLike) -> int | None:
     return found.options["block_size"] - (not found.options["shifted"]) if found.arch in ("dflash", "dspark") else None
 
 
-def describe_for(target: Model, files: HeadFiles, name: PathLike, arch: str | None = None) -> HeadDescription:
+def describe_for(target: Outline, files: HeadFiles, name: PathLike, arch: str | None = None) -> HeadDescription:
     """The head in `files`, which must have the sizes of `target`."""
     found, sizes = describe_head(files), files.target_sizes(target.vocab_size)
     require(
@@ -103,7 +103,7 @@ def describe_for(target: Model, files: HeadFiles, name: PathLike, arch: str | No
 
 
 def empty_head(
-    found: HeadDescription, target: Model, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
+    found: HeadDescription, target: Outline, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
 ) -> Head:
     """The head that `found` describes, with random weights. `is_its_own` says which tables it does not borrow."""
     target.check_provenance(found.notes.get("target"), f"The head {name}")

@@ -15,8 +15,8 @@ from jspec.heads.files import load_head
 from jspec.heads.head import Fixed, Head
 from jspec.heads.mtp import MtpConfig, load_own_mtp
 from jspec.heads.shipped import head_for
-from jspec.models.model import Model
 from jspec.models.mtp_layout import Convention
+from jspec.models.outline import Outline
 
 # The names of the drafters that run a head, each with the architecture that the audit builds for it.
 HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3", "dflash": "dflash", "dspark": "dspark", "mtp": "mtp"}
@@ -56,13 +56,22 @@ def drafter_of(head: Head, config: HeadConfig) -> Drafter:
     return head.drafter(**given)
 
 
+def _require_model(target: object) -> None:
+    require(
+        isinstance(target, Outline),
+        f"A head reads the embedding and layers of a jspec.Model, and {type(target).__name__} is not one. Subclass "
+        "jspec.Model, or use the drafter 'ngram' or 'model'.",
+    )
+
+
 @dataclass(frozen=True)
 class HeadLoader:
     """Builds the drafter of a stored head. Under any name but "head", the head must be of that kind."""
 
     name: str
 
-    def load(self, config: HeadConfig, target: Model) -> Drafter:
+    def load(self, config: HeadConfig, target: Outline) -> Drafter:
+        _require_model(target)
         may_ship = self.name in ("head", "eagle")
         draft = head_for(target) if config.draft is None and may_ship else config.draft
         if draft is None:
@@ -87,7 +96,8 @@ class MtpDrafterConfig(HeadConfig):
     GLM-4.5, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained with."""
 
 
-def load_mtp_drafter(config: MtpDrafterConfig, target: Model) -> Drafter:
+def load_mtp_drafter(config: MtpDrafterConfig, target: Outline) -> Drafter:
+    _require_model(target)
     asked = MtpConfig(config.convention or MtpConfig.convention)
     if config.convention and not (target.mtp and target.mtp.servers_differ):
         warn(f"convention has no effect, since the servers do not differ about {target.origin.name}.")

@@ -10,7 +10,7 @@ from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors
 from jspec.heads.head import Borrowed, Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 
 READERS = "z-lab's DFlash, SpecForge and SGLang"
 _IS_SHIFTED = {"DFlashDraftModel": False, "DSparkDraftModel": True, "Qwen3DSparkModel": True}
@@ -67,7 +67,7 @@ def _first_set(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def obstacles(head: Head, target: Model) -> dict[str, Any]:
+def obstacles(head: Head, target: Outline) -> dict[str, Any]:
     found = blocks.obstacles(head, range(1, len(target.layers)))
     if not isinstance(head, BlockHead):
         return found
@@ -79,7 +79,7 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
     }
 
 
-def write(head: Any, target: Model) -> Export:
+def write(head: Any, target: Outline) -> Export:
     own = {"mask_token_id": head.config.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
     if head.config.shifted:
         own |= {"projector_type": "dspark", **blocks.dspark_keys(head)}

@@ -8,11 +8,11 @@ from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors
 from jspec.heads.head import Head
 from jspec.heads.mtp import Mtp, MtpConfig, tensors_in_checkpoint
+from jspec.models.checkpoint import shapes_of
 from jspec.models.config import complete_config
 from jspec.models.expert_tensors import apart
 from jspec.models.family_table import FAMILIES
-from jspec.models.loading import shapes_of
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.storage.files import read_json
 
 READERS = "whatever reads the target's own MTP tensors"
@@ -31,14 +31,14 @@ def read(files: HeadFiles) -> HeadDescription:
     return HeadDescription("mtp", options, model.layer_config, names, target_layers=len(model.layers))
 
 
-def obstacles(head: Head, target: Model) -> dict[str, Any]:
+def obstacles(head: Head, target: Outline) -> dict[str, Any]:
     return {
         f"{type(head).__name__} architecture": type(head) is not Mtp,
         "target, whose family has no names for an MTP layer": target.mtp is None,
     }
 
 
-def write(head: Any, target: Model) -> Export:
+def write(head: Any, target: Outline) -> Export:
     layout, stored = target.mtp, tensors_in_checkpoint(target)
     assert layout is not None
     tensors = {layout.stored_name(name): tensor for name, tensor in head_tensors(head).items()}

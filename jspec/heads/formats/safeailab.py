@@ -8,7 +8,7 @@ from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 
 READERS = "SafeAILab's EAGLE"
 
@@ -27,7 +27,7 @@ def read(files: HeadFiles) -> HeadDescription:
     return HeadDescription("eagle1", options, layer, files.names)
 
 
-def obstacles(head: Head, target: Model) -> dict[str, Any]:
+def obstacles(head: Head, target: Outline) -> dict[str, Any]:
     layer, taps = head.layer_config, default_taps(len(target.layers))
     found = {
         "head size": layer.head_size * layer.heads != layer.hidden_size,
@@ -47,5 +47,5 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
     )
 
 
-def write(head: Head, target: Model) -> Export:
+def write(head: Head, target: Outline) -> Export:
     return llama_config(head), head_tensors(head, always_map=type(head) is Eagle3)

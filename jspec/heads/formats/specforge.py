@@ -7,7 +7,7 @@ from jspec.heads.formats import eagle3
 from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Borrowed, Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 
 READERS, ARCHITECTURE = "SpecForge and SGLang", "LlamaForCausalLMEagle3"
 
@@ -27,7 +27,7 @@ def read(files: HeadFiles) -> HeadDescription:
     return eagle3.read(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
 
 
-def obstacles(head: Head, target: Model) -> dict[str, Any]:
+def obstacles(head: Head, target: Outline) -> dict[str, Any]:
     return {
         "q/k norm": head.layer_config.qk_norm,
         "attention bias": head.layer_config.qkv_bias,
@@ -37,7 +37,7 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
     } | eagle3.obstacles(head, ("fc_norm",), range(1, len(target.layers)) if len(head.taps) == 3 else ())
 
 
-def write(head: Any, target: Model) -> Export:
+def write(head: Any, target: Outline) -> Export:
     config = llama_config(head) | {
         "architectures": [ARCHITECTURE],
         "eagle_config": {TAPS_KEY: [tap - 1 for tap in head.taps]},

@@ -12,7 +12,7 @@ from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 
 READERS = "speculators and vLLM"
 _KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
@@ -38,7 +38,7 @@ def read(files: HeadFiles) -> HeadDescription:
     return blocks.read(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), files.windows, causal)
 
 
-def obstacles(head: Head, target: Model) -> dict[str, Any]:
+def obstacles(head: Head, target: Outline) -> dict[str, Any]:
     taps = range(len(target.layers) + 1)
     found = {
         "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
@@ -51,7 +51,7 @@ def obstacles(head: Head, target: Model) -> dict[str, Any]:
     return found | blocks.obstacles(head, taps)
 
 
-def write(head: Any, target: Model) -> Export:
+def write(head: Any, target: Outline) -> Export:
     kind, own, tensors = _block(head) if isinstance(head, BlockHead) else _eagle3(head)
     # Under transformers 5, speculators can leave a missing embedding uninitialised.
     tensors["embed_tokens.weight"] = np.asarray(head.embed_tokens.weight[...])

@@ -7,8 +7,7 @@ import re
 from pathlib import Path
 
 from jspec.common.errors import require
-from jspec.models.model import Model
-from jspec.models.weights import weights_digest
+from jspec.models.outline import Outline
 from jspec.storage.files import PathLike, read_json
 
 FOLDER = Path(__file__).parent
@@ -20,7 +19,7 @@ def _shipped() -> list[tuple[Path, dict[str, str]]]:
     return [(path.parent, read_json(path)["jspec"]["target"]) for path in paths]
 
 
-def heads_for(target: Model | str) -> dict[str, Path]:
+def heads_for(target: Outline | str) -> dict[str, Path]:
     """Each head's name, which is shipped@N, and its folder, newest first.
 
     A target is known by its Hugging Face name at any revision or, if it was loaded from a folder, by its weights.
@@ -29,11 +28,11 @@ def heads_for(target: Model | str) -> dict[str, Path]:
     heads = _shipped()
     folders = [folder for folder, made_for in heads if made_for["name"].casefold() == name]
     if not folders and not isinstance(target, str):
-        folders = [folder for folder, made_for in heads if made_for["weights"] == weights_digest(target)]
+        folders = [folder for folder, made_for in heads if made_for["weights"] == target.weights_digest()]
     return {f"shipped@{folder.name.rpartition('@')[2]}": folder for folder in folders}
 
 
-def head_for(target: Model | str) -> Path | None:
+def head_for(target: Outline | str) -> Path | None:
     return next(iter(heads_for(target).values()), None)
 
 
@@ -42,7 +41,7 @@ def is_shipped_name(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"shipped(@\d+)?", name))
 
 
-def located(name: PathLike, target: Model | str) -> PathLike:
+def located(name: PathLike, target: Outline | str) -> PathLike:
     """The folder of `shipped` or `shipped@N`. Any other name is returned as it is."""
     if not is_shipped_name(name):
         return name

@@ -1,1 +1,0 @@
-from jspec.deploy.check import check_head  # noqa: F401

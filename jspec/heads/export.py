@@ -1,1 +1,0 @@
-from jspec.deploy.export import export_head  # noqa: F401
