@@ -104,7 +104,7 @@ def open_recording(
     """The recording for this run, made or finished first if need be. A finished one is only read, with no lock."""
     root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
-    source = LocalSource(target, config.max_length or target.max_positions, decoder.kernel)
+    source = LocalSource(target, config.max_length, decoder.kernel)
 
     def read(path: Path, stored: dict[str, Any]) -> Recording:
         store, samples = FeatureStore(path / "features", source, target.dtype), _usable_samples(path, target, prompts)

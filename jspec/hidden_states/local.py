@@ -24,7 +24,8 @@ from pallas_kernels.back_ends import Kernel
 class LocalSource:
     """Runs the target here, on samples of up to `max_length` tokens. A `Checkpoint` is loaded when first needed."""
 
-    def __init__(self, target: Target, max_length: int, kernel: Kernel = "xla"):
+    def __init__(self, target: Target, max_length: int | None, kernel: Kernel = "xla"):
+        max_length = max_length or target.max_positions
         self.target, self._max_length = target, max_length
         self._chunk = min(max_length, 64 if jax.default_backend() == "cpu" else 512)
         self._spec = StateSpec(1, max_length + self._chunk, kernel, target.mesh, longest_pass=self._chunk)
@@ -37,9 +38,9 @@ class LocalSource:
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         return (self._run(ids, taps) for ids in samples)
 
-    def logprobs(self, ids: TokenIds) -> np.ndarray:
-        """[T - 1], the log-probability of each token but the first."""
-        return self._run(ids, None)[:, 0]
+    def logprobs(self, prompt: list[int], reply: list[int]) -> list[float]:
+        """The log-probability of each token of the reply."""
+        return self._run(prompt + reply, None)[len(prompt) - 1 :, 0].tolist()
 
     def _run(self, ids: TokenIds, taps: Taps | None) -> np.ndarray:
         tokens = np.zeros(self._max_length, np.int32)
