@@ -10,7 +10,7 @@ from pathlib import Path
 import jspec
 
 SECTIONS = {
-    "Models": "load_target Model JspecError",
+    "Models": "load_target Model Checkpoint Outline Target Origin JspecError",
     "Prompts and settings": "load_prompts Prompt Settings",
     "Decoders": "build_decoder Decoder EagleDrafter BlockDrafter ModelDrafter NgramDrafter NgramConfig MergedDrafter",
     "Measuring": "evaluate Results Sample run_experiment audit AuditReport",

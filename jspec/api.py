@@ -43,14 +43,18 @@ from jspec.heads.block_drafter import BlockDrafter
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Anchors, Head
+from jspec.models.checkpoint import Checkpoint
 from jspec.models.family_table import FAMILIES
 from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.loading import load_target
 from jspec.models.mixer import Mixer
 from jspec.models.model import Model
+from jspec.models.origin import Origin
+from jspec.models.outline import Outline
 from jspec.models.planned_model import PlannedModel
 from jspec.models.plans import LayerPlan
 from jspec.models.rope import Rope
+from jspec.models.target import Target
 from jspec.report import write_report
 from jspec.report.diagnosis import Diagnosis
 from jspec.report.drawing import plot
@@ -74,6 +78,7 @@ __all__ = [
     "CachedAttention",
     "Call",
     "Candidates",
+    "Checkpoint",
     "Choices",
     "Commit",
     "Corpus",
@@ -107,6 +112,8 @@ __all__ = [
     "NgramConfig",
     "NgramDrafter",
     "NodeProbs",
+    "Origin",
+    "Outline",
     "PaperTable",
     "PlannedModel",
     "Policy",
@@ -124,6 +131,7 @@ __all__ = [
     "Settings",
     "State",
     "StateSpec",
+    "Target",
     "TrainConfig",
     "Tree",
     "TreeShape",
