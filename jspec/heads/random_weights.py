@@ -16,7 +16,6 @@ from jspec.heads.mtp import Mtp, MtpConfig
 from jspec.models.config import complete_config
 from jspec.models.families.llama import Llama
 from jspec.models.family_table import family_of
-from jspec.models.fused_mlp import fuse_mlps
 from jspec.models.model import Model
 from jspec.models.weights import cast
 
@@ -51,10 +50,10 @@ GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_expe
 
 
 def random_target(config: Mapping[str, Any], dtype: DTypeLike = "bfloat16") -> Model:
-    """Fused as `load_target` leaves it. Under `jit`, the float32 weights never exist all at once."""
+    """Under `jit`, the float32 weights never exist all at once."""
     family = config.get("model_type")
     build = partial(family_of(family), complete_config(config, family)) if family else partial(Llama, config)
-    return jax.jit(lambda: fuse_mlps(cast(build(nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype)))()
+    return jax.jit(lambda: cast(build(nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype))()
 
 
 def random_block_head(target: Model, arch: str = "dflash") -> BlockHead:

@@ -8,10 +8,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from flax import nnx
 
-from jspec.cache.keys_values import KVCache
-from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
-from jspec.models.layers import DecoderLayer, cache_for
+from jspec.models.layers import DecoderLayer
 from jspec.models.model import Model
 from jspec.models.parts import Embedding, norm_for
 from jspec.models.plans import LayerConfig, LayerPlan
@@ -61,7 +59,7 @@ class PlannedModel(Model):
         self.layer_config = sizes = self.next_plan.sizes
         require(self.rotates_part or sizes.rope.fraction == 1, "This family does not support partial_rotary_factor.")
         self.embed_tokens = Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
-        self.layers = nnx.List([DecoderLayer(plan, index, rngs) for index, plan in enumerate(self.plans)])
+        self.layers = nnx.List([DecoderLayer(plan, index, rngs, fused=True) for index, plan in enumerate(self.plans)])
         self.norm = norm_for(self.next_plan)
         tied = config.get("tie_word_embeddings")
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
@@ -100,9 +98,6 @@ class PlannedModel(Model):
             | later_option("windows", self.windows, ())
             | later_option("layer_plans", None if is_llama else layers, None)
         )
-
-    def init_cache(self, spec: StateSpec) -> KVCache:
-        return cache_for(self.layers, self.layer_config, self.windows, spec, self.dtype)
 
 
 def _described(plan: LayerPlan) -> Fields:

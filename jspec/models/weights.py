@@ -193,9 +193,9 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Wide))
 
 
-def weights_digest(tree: Any, checksum_of: Callable[[Any], Any] = checksum) -> str:
+def weights_digest(tree: Any) -> str:
     """A hash of every value in a pytree. It tells runs apart; it is no signature."""
-    return digest([(array.shape, int(checksum_of(array))) for array in _as_stored(tree)])
+    return digest([(array.shape, int(checksum(array))) for array in _as_stored(tree)])
 
 
 def _as_stored(tree: Any) -> Iterator[Any]:
