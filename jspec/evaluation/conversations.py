@@ -9,15 +9,17 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError
-from jspec.core.protocols import SampleKey, Target
+from jspec.core.protocols import SampleKey
 from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings
+from jspec.data.encoding import encode
 from jspec.data.omissions import omissions
 from jspec.data.prompt import Prompt
 from jspec.data.tally import Tally
 from jspec.engine.engine import Engine
-from jspec.engine.prompting import check_request, encode
+from jspec.engine.prompting import check_request
 from jspec.engine.requests import Request, Sample
+from jspec.models.target import Target
 from jspec.models.tokenizer import Message
 
 
@@ -39,41 +41,37 @@ def key_of(sample: Sample | Request | dict[str, Any]) -> SampleKey:
 
 
 def turn_ids(target: Target, prompt: Prompt, replies: Sequence[str | Message]) -> list[int]:
-    """What the target is given for the turn after these `replies`."""
-    if prompt.prompt_ids and not replies:
-        return encode(target, prompt.prompt_ids)
-    tokenizer = target.origin.require_tokenizer("text")
-    return tokenizer.encode(tokenizer.format_quietly(prompt.messages(replies), True, prompt.template_options))
+    return encode(target.origin, prompt, replies)
 
 
 def next_turn_ids(target: Target, prompt: Prompt, earlier: Sequence[Sample]) -> list[int]:
-    """What the target is given after these samples of its own. Its template decides whether their reasoning stays."""
+    """The ids of the turn that follows the `earlier` samples. The template decides whether their reasoning stays."""
     tokenizer = target.origin.require_tokenizer("text") if earlier else None
     replies = [tokenizer.reply_in(one.prompt_ids, one.token_ids, one.text) for one in earlier if tokenizer]
-    return turn_ids(target, prompt, replies)
+    return encode(target.origin, prompt, replies)
 
 
 def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
-    """For each turn, about the most tokens that its prompt and output can reach."""
-    bare = (len(turn_ids(target, prompt, [""] * turn)) for turn in range(prompt.turn_count))
+    """For each turn, about the most tokens that its prompt and reply can reach."""
+    bare = (len(encode(target.origin, prompt, [""] * turn)) for turn in range(prompt.turn_count))
     return [length + (turn + 1) * settings.max_new_tokens for turn, length in enumerate(bare)]
 
 
 def check_prompts(target: Target, prompts: Sequence[Prompt], settings: Settings, max_length: int | None) -> int:
     """Refuse a first turn that cannot run, and return the `max_length` to use."""
-    _count_omissions(target, prompts)
+    _warn_of_omissions(target, prompts)
     # A reply can grow when its text is tokenised again, so later turns get room to spare.
     spare = 2 * settings.max_new_tokens
     needed = max(longest_turns(target, prompt, settings)[-1] + spare * (prompt.turn_count - 1) for prompt in prompts)
     max_length = length_limit(target.max_positions, max_length, needed)
     for prompt in prompts:
-        ids = fitted(turn_ids(target, prompt, []), settings, max_length)
+        ids = fitted(encode(target.origin, prompt), settings, max_length)
         check_request(target, ids, settings, max_length, f"Prompt {prompt.id!r}")
     return max_length
 
 
-def _count_omissions(target: Target, prompts: Sequence[Prompt]) -> None:
-    """Serving would drop the same, so such a prompt is still measured."""
+def _warn_of_omissions(target: Target, prompts: Sequence[Prompt]) -> None:
+    """A prompt that the template shows only in part is still measured, since a server would drop the same parts."""
     tally = Tally()
     for prompt in prompts:
         causes = set[str]()

@@ -15,8 +15,8 @@ from jspec.drafters.growth.following import UNSAYABLE
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
+from jspec.evaluation.quality import local_source, with_likelihood
 from jspec.evaluation.replay import Lookup
-from jspec.evaluation.rereading import reread
 from jspec.evaluation.results import Results
 from jspec.evaluation.survey import Stops, parts_of, survey
 
@@ -34,12 +34,12 @@ def diagnosed(
     samples = {key: sample for key, sample in samples.items() if recorded or key in traced}
     if not samples:
         return results
-    logprobs = {key: sample.logprobs for key, sample in samples.items()}
+    if not recorded:
+        samples = {key_of(one): one for one in with_likelihood(list(samples.values()), decoder, config)}
 
     def from_target(key: SampleKey) -> tuple[list[int], np.ndarray]:
-        features, own = reread(decoder, samples[key], config)
-        logprobs[key] = own.tolist()
-        return samples[key].prompt_ids + samples[key].token_ids, features
+        ids = samples[key].prompt_ids + samples[key].token_ids
+        return ids, next(local_source(decoder, config).read([ids], decoder.taps))
 
     findings, rows = Findings(decoder), {}
     with progress("Diagnosing", len(samples)) as update:
@@ -47,7 +47,7 @@ def diagnosed(
         for sample, stops in survey(decoder, list(samples.values()), lookup, settings, config, everywhere):
             rows[key_of(sample)] = findings.add(sample, stops)
             update(len(rows))
-    details = [rows[key] | {"logprobs": logprobs[key]} for key in samples]
+    details = [rows[key] | {"logprobs": sample.logprobs} for key, sample in samples.items()]
     traces = [trace | {"causes": rows.get(key_of(trace), {}).get("causes")} for trace in results.traces]
     return replace(results, traces=traces, details=details, findings=findings.totals(traces))
 

@@ -1,7 +1,7 @@
 """Figures with 95% intervals, which can be subtracted and averaged. Every interval in jspec comes from here.
 
-A figure has one or more sources of error: the prompts, the seeds of training, or repeated timings. For each source it
-keeps how far each unit moves it, so what two figures share cancels in their difference.
+A figure has one or more sources of error: the prompts, the seeds of training, or repeated timings. It keeps each
+unit's contribution to the error, so the error that two figures share cancels in their difference.
 """
 
 import functools
@@ -53,7 +53,7 @@ class Source:
 class Estimate:
     value: float
     sources: Mapping[Hashable, Source] = field(default_factory=dict)  # Empty if the error is unknown.
-    limits: Limits = UNLIMITED  # What the figure can be at all.
+    limits: Limits = UNLIMITED  # The figure's range.
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         difference = _weighted_sum([self, other], [1, -1])
@@ -67,12 +67,12 @@ class Estimate:
 
     @functools.cached_property
     def interval(self) -> tuple[float, float] | None:
-        """None if there is one unit, or all units tie: they then say nothing of how far another could differ."""
+        """None if there is one unit, or all units tie: their spread is then unknown."""
         # Half-widths add in quadrature. Welch's rule across sources covers too seldom with three seeds of training.
         half, value = float(np.linalg.norm([source.half_width for source in self.sources.values()])), self.value
         if half <= _TIE * max(1.0, abs(value)):
             return None
-        if self.limits == RATE:  # Its errors multiply.
+        if self.limits == RATE:  # Errors in a rate multiply, so its interval is symmetric in the logarithm.
             ends = value * np.exp(np.array([-half, half]) / value)
         elif self.limits == SHARE and 0 < value < 1:  # Wilson's interval, at the sample size that has this spread.
             pull = half**2 / (value * (1 - value))

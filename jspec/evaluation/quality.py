@@ -1,4 +1,4 @@
-"""What a lossy rule costs: the target's own opinion of each output, and its score on the task."""
+"""What a lossy rule costs: the target's log-likelihood of each reply, and its score on the task."""
 
 import math
 import numbers
@@ -14,17 +14,22 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.metrics import log_likelihood
-from jspec.evaluation.rereading import reread
 from jspec.evaluation.scorers import Scorer
+from jspec.hidden_states.local import LocalSource
 from jspec.models.tokenizer import Tokenizer
 
 
+def local_source(decoder: Decoder, config: EngineConfig) -> LocalSource:
+    return LocalSource(decoder.target, config.max_length or decoder.target.max_positions, decoder.kernel)
+
+
 def with_likelihood(samples: Sequence[Sample], decoder: Decoder, config: EngineConfig) -> list[Sample]:
-    found = []
+    found, source = [], local_source(decoder, config)
     with progress("Measuring likelihood", len(samples)) as update:
         for sample in samples:
             if sample.ok and sample.logprobs is None:
-                sample = replace(sample, logprobs=reread(decoder, sample, config)[1].tolist())
+                logprobs = source.logprobs(sample.prompt_ids + sample.token_ids)
+                sample = replace(sample, logprobs=logprobs[len(sample.prompt_ids) - 1 :].tolist())
             found.append(sample)
             update(len(found))
     return found

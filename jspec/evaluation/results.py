@@ -113,7 +113,7 @@ class Results:
         require(not others, f"{folder} has a {', '.join(others)} that is not from saved results. Use another folder.")
         left_over = [] if is_same_run else [name for name in present if not _files_of(self)[name]]
         write_results(self, folder)
-        for name in left_over:  # They would be read as a part of these results.
+        for name in left_over:  # Files of the earlier results would be read as part of these.
             (folder / name).unlink()
 
     @classmethod

@@ -1,11 +1,11 @@
-"""Score an output against a prompt's answer. Nothing that a model wrote is ever run."""
+"""Score a reply against a prompt's answer. Nothing that a model wrote is ever run."""
 
 import re
 import string
 from collections.abc import Callable
 from fractions import Fraction
 
-Scorer = Callable[[str, str], float]  # (the output's text, the answer) -> a score, where more is better.
+Scorer = Callable[[str, str], float]  # (the reply, the answer) -> a score, where more is better.
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100}|(?=\.\d))(?:\.\d{1,100})?(?:[eE][+-]?\d{1,2}\b)?(?:/[1-9]\d{0,99})?"

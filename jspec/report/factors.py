@@ -10,7 +10,7 @@ from jspec.storage.identity import digest
 
 Factors = dict[str, Any]  # A factor that does not apply to a run, such as depth in plain decoding, is left out.
 
-# These say where methods are compared, and not which. Figures are never paired across them.
+# The conditions of a comparison, as opposed to the methods compared. Runs are paired only under equal conditions.
 CONDITIONS = (
     "target", "prompts", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "system",
     "thinking", "chat_template", "rope_scaling", "dtype", "batch_size", "device",
@@ -39,7 +39,7 @@ def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
         for name, label in _distinct({name: identify(run) for name, run in runs.items()}).items():
             facts[name][key] = label
     _name_drafts_by_weights(facts, runs)
-    # A bound of the tree that nobody set only follows from the rest.
+    # Defaults that merely follow from other options are not factors.
     unset = {key for key in _TREE if not any(_flags(run).get(key, True) for run in runs.values())}
     if _follows(facts.values(), "chat_template", "target"):
         unset.add("chat_template")
@@ -123,7 +123,7 @@ def _target(run: Results) -> tuple[str, str, str]:
 
 
 def _distinct(things: Mapping[str, tuple[str, str, str]]) -> dict[str, str]:
-    """From each run's hash, name and detail, one label for each hash: as much of those as tells it from the rest."""
+    """From each run's hash, name and detail, a label: the name, with the detail or hash if it is not unique."""
     by_hash = {hash: (name, detail) for hash, name, detail in reversed(list(things.values()))}
     labels = {}
     for hash, (name, detail) in by_hash.items():
@@ -145,7 +145,7 @@ def _with_short_paths(factors: dict[str, Factors]) -> dict[str, Factors]:
 
 
 def shortest_ends(paths: Iterable[Any]) -> dict[Any, Any]:
-    """Each path's fewest last parts that no other has. Both halves of A+B are kept."""
+    """Each path, cut to the shortest ending that tells it from the others. Both halves of A+B are kept."""
     parts = {path: PurePath(path).parts if isinstance(path, str) and "+" not in path else (path,) for path in paths}
     found = {}
     for path, own in parts.items():
