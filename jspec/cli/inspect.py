@@ -82,8 +82,8 @@ def _show_data(options: Inspect) -> None:
         print(f"At most the first {options.rows:,} rows are read. For all, use --rows 0.")
     for line in found.tally.lines():
         print(printable(line))
-    if found.to_answer:
-        print(f"{found.to_answer:,} rows need a reply from the target, which their lengths here leave out.")
+    if found.needing_reply:
+        print(f"{found.needing_reply:,} rows need a reply from the target, which their lengths here leave out.")
     if found.lengths:
         _print_lengths(found.lengths, found.supervised)
     needs = ["--keep-replies"] * (options.keep_replies and any(found.supervised))

@@ -14,10 +14,10 @@ from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Taps, verifier_flag
 from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
 from jspec.corpus.conversation import Conversations, Source, Written
-from jspec.corpus.endpoint import Endpoint, ServerAnswerer
-from jspec.corpus.local import LocalAnswerer
+from jspec.corpus.endpoint import ServerReplier
+from jspec.corpus.local import LocalReplier
 from jspec.corpus.ordering import in_order, shuffled_rows
-from jspec.corpus.questions import Answerer
+from jspec.corpus.replier import Replier
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import (
     HEADER_FILE,
@@ -36,6 +36,7 @@ from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
+from jspec.servers.client import Endpoint
 from jspec.storage.files import PathLike, read_json
 from jspec.storage.identity import Fields, Shelf, algorithms, folder_of, is_same, later_facts, later_option, options_of
 from jspec.storage.migrations.corpora import FORMAT
@@ -116,10 +117,10 @@ def build_corpus(
         config = _with_lengths(config, target, out, identity_of)
         features = _feature_cache(target, feature_folder, feature_taps)
         conversations = Conversations(target, config, bad_rows, features)
-        answerer: Answerer = (
-            stack.enter_context(contextlib.closing(ServerAnswerer(endpoint, target)))
+        replier: Replier = (
+            stack.enter_context(contextlib.closing(ServerReplier(endpoint, target)))
             if endpoint
-            else LocalAnswerer(
+            else LocalReplier(
                 decoder or build_decoder(target, kernel=kernel), batch_size, prefill_chunk, conversations.max_length,
                 features.taps if features else (),
             )
@@ -134,7 +135,7 @@ def build_corpus(
                 if features and tokens:
                     features.reserve(int(wanted) - writer.tokens)
                 writers = conversations.writers(_sources(store, config, bool(tokens), writer.next, part, parts))
-                results = in_order(answerer, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
+                results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
                 unusable = _gather(results, writer, wanted, len(store))
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:

@@ -12,7 +12,7 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.core.settings import Settings
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.questions import Answer, Question
+from jspec.corpus.replier import Reply, Turn
 from jspec.data.messages import is_empty
 from jspec.data.omissions import Omission
 from jspec.data.prompt import Prompt
@@ -59,7 +59,7 @@ class Written:
         self.samples.append(CorpusSample(ids, spans, self.name))
 
 
-Writer = Generator[Question, Answer, Written]  # It yields what it wants generated, and is sent the answer.
+Writer = Generator[Turn, Reply, Written]  # It yields what it wants generated, and is sent the reply.
 
 
 @dataclass
@@ -136,14 +136,14 @@ class Conversations:
         return writers, chats, documents
 
     def _kept_turns(self, prompt: Prompt | None, ends: Sequence[str]) -> list[Exchange]:
-        if prompt is None or not self.config.keep_replies or not (answers := prompt.answers):
+        if prompt is None or not self.config.keep_replies or not (replies := prompt.answers):
             return []
         tokenizer, options, kept = self.target.tokenizer, prompt.template_options, []
-        for turn, answer in enumerate(answers):
-            if prompt.uses_tools and is_empty(answer):
+        for turn, reply in enumerate(replies):
+            if prompt.uses_tools and is_empty(reply):
                 break
-            before = prompt.messages(answers[:turn]) or [user("a")]
-            kept.append(exchange(tokenizer, before, answer, options, ends))
+            before = prompt.messages(replies[:turn]) or [user("a")]
+            kept.append(exchange(tokenizer, before, reply, options, ends))
             if len(kept[-1].context) > 64 * self.max_length:  # Surely past the limit, as all later turns are.
                 break
         return kept
@@ -155,7 +155,7 @@ class Conversations:
             settings = Settings(
                 temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS, end_tokens=self._user_ends
             )
-            asked = yield Question(index, -1, self.user_opening, settings)
+            asked = yield Turn(index, -1, self.user_opening, settings)
             if asked.was_cut or not asked.message["content"].strip():
                 written.count("of the target's own prompts left out: empty or too long")
                 return written
@@ -170,8 +170,8 @@ class Conversations:
             if prompt.labelled or prompt.is_document:
                 self._add_whole(written, prompt, encoder)
             elif self._add_kept(written, prompt, kept, encoder):
-                answers = [in_own_form(self.target.tokenizer, one) for one in prompt.answers[: len(kept)]]
-                yield from self._add_generated(written, index, prompt, answers)
+                replies = [in_own_form(self.target.tokenizer, one) for one in prompt.answers[: len(kept)]]
+                yield from self._add_generated(written, index, prompt, replies)
         except BadRow as fault:
             written = Written(place)
             written.tally.reject(fault, place, self.bad_rows)
@@ -208,49 +208,49 @@ class Conversations:
 
     def _add_kept(self, written: Written, prompt: Prompt, kept: list[Exchange], encoder: SegmentEncoder | None) -> bool:
         """Returns whether more turns may follow."""
-        answers = prompt.answers
+        replies = prompt.answers
         for turn, (text, said, losses, omitted) in enumerate(kept):
             assert encoder is not None
             context = prompt.prompt_ids if prompt.prompt_ids and not turn else encoder.encode(text)
             if not self._has_room(written, context, prompt.turn_count - turn):
                 return False
-            end, room = self._reply_ends["tool_calls" in answers[turn]], self.max_length - len(context)
+            end, room = self._reply_ends["tool_calls" in replies[turn]], self.max_length - len(context)
             reply = encoder.ended(encoder.continuation(text, said), end)
             written.count_omissions(omitted)
             for loss in losses:
                 written.count(loss)
             written.count("replies cut at max_length", len(reply) > room)
             written.add_turn(context, reply[:room])
-        ends_early = self.config.keep_replies and len(kept) < len(answers)
+        ends_early = self.config.keep_replies and len(kept) < len(replies)
         written.count("conversations ended at an empty turn after a tool's answer", ends_early)
         return not ends_early
 
     def _add_generated(
-        self, written: Written, index: int, prompt: Prompt, answers: list[Message]
-    ) -> Generator[Question, Answer, None]:
-        for turn in range(len(answers), prompt.turn_count):
-            messages = None if prompt.prompt_ids and not turn else prompt.messages(answers)
+        self, written: Written, index: int, prompt: Prompt, replies: list[Message]
+    ) -> Generator[Turn, Reply, None]:
+        for turn in range(len(replies), prompt.turn_count):
+            messages = None if prompt.prompt_ids and not turn else prompt.messages(replies)
             context = self._context(written, prompt, messages)
             if not self._has_room(written, context, prompt.turn_count - turn):
                 return
             room = self.max_length - len(context)
             settings = replace(self.settings, max_new_tokens=min(self.settings.max_new_tokens, room))
-            answer = yield Question(index, turn, context, settings, messages, prompt.template_options)
-            reply = answer.ids[:room]
+            reply = yield Turn(index, turn, context, settings, messages, prompt.template_options)
+            ids = reply.ids[:room]
             written.count("replies written by the target, since the row has none", self.config.keep_replies)
             # What comes before a loop is sound text, which took as long to write as any other.
-            sound = length_before_loop(reply) if self.config.loop_filter else len(reply)
-            if answer.refusal:
-                written.tally.add("replies left out: the request failed", f"{written.place} ({answer.refusal})")
-            elif sound == len(reply) > 0:
+            sound = length_before_loop(ids) if self.config.loop_filter else len(ids)
+            if reply.failure:
+                written.tally.add("replies left out: the request failed", f"{written.place} ({reply.failure})")
+            elif sound == len(ids) > 0:
                 limit = "max_new_tokens" if self.settings.max_new_tokens <= room else "max_length"
-                written.count(f"replies cut at {limit}", answer.was_cut or len(answer.ids) > room)
-                written.add_turn(context, reply, answer.features)
-                answers = [*answers, answer.message]
+                written.count(f"replies cut at {limit}", reply.was_cut or len(reply.ids) > room)
+                written.add_turn(context, ids, reply.features)
+                replies = [*replies, reply.message]
                 continue
             elif sound >= LOOP_TOKENS:
                 written.count("replies cut where they began to loop")
-                written.add_turn(context, reply[:sound], answer.features)
+                written.add_turn(context, ids[:sound], reply.features)
             else:
                 written.count("replies left out: empty, or looping from the start")
             written.count("replies left out: an earlier one looped or failed", prompt.turn_count - turn - 1)

@@ -57,7 +57,7 @@ class Preview:
     """What a corpus would make of a file's rows."""
 
     kept_rows: int = 0
-    to_answer: int = 0  # Rows that need a reply from the target.
+    needing_reply: int = 0  # Rows for which the target would write one.
     tally: Tally = field(default_factory=Tally)
     lengths: list[int] = field(default_factory=list)
     supervised: list[int] = field(default_factory=list)
@@ -78,9 +78,9 @@ def preview(
         sources = ((index, *store[index]) for index in range(len(store)))
         for index, writer in Conversations(target, config, "skip").writers(sources):
             try:
-                question = next(writer)
-                samples, ending = [CorpusSample(np.array(question.ids), ())], "⟦(the target's reply)⟧"
-                found.to_answer += 1
+                turn = next(writer)
+                samples, ending = [CorpusSample(np.array(turn.ids), ())], "⟦(the target's reply)⟧"
+                found.needing_reply += 1
             except StopIteration as stop:
                 samples, ending = stop.value.samples, ""
                 found.tally.update(stop.value.tally)

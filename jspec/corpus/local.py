@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jspec.common.memory import device_memory
 from jspec.common.sharding import DATA
 from jspec.core.protocols import Taps
 from jspec.core.tree import PLAIN
-from jspec.corpus.questions import Answer, Question
+from jspec.corpus.replier import Reply, Turn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
@@ -26,8 +25,8 @@ from jspec.evaluation.recordings import with_layers
 from jspec.models.tokenizer import assistant
 
 
-class LocalAnswerer:
-    """With `taps`, each answer comes with the target's features there."""
+class LocalReplier:
+    """With `taps`, each reply comes with the target's features there."""
 
     def __init__(self, decoder: Decoder, batch_size: int | None, chunk: int | None, max_length: int, taps: Taps):
         require(not taps or decoder.shape == PLAIN, "feature_folder works only with the drafter 'none'.")
@@ -37,31 +36,30 @@ class LocalAnswerer:
             chunk = 32  # Most prompts are short.
         self._config = EngineConfig(batch_size=self.capacity, max_length=max_length, prefill_chunk=chunk)
         self._decoder, self._taps = decoder, taps
-        self._asked: list[Question] = []
-        self._running: dict[Question, Request] = {}
+        self._asked: list[Turn] = []
+        self._running: dict[Turn, Request] = {}
 
     @functools.cached_property
     def _engine(self) -> Engine:
         with_layers(self._decoder.target)
         say("The target writes replies. The first are slow, while it compiles.")
         # What the first batch's prompts share is the template's opening, and perhaps a system prompt or examples.
-        columns = zip(*(question.ids for question in self._asked), strict=False)
+        columns = zip(*(turn.ids for turn in self._asked), strict=False)
         shared = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
         if self._decoder.shape == PLAIN:
             return feature_engine(plain(self._decoder), self._config, self._taps, shared)
         return Engine(self._decoder, self._config, shared_prefix=shared)
 
-    def submit(self, question: Question) -> Hashable:
-        self._asked.append(question)
-        return question
+    def submit(self, turn: Turn) -> None:
+        self._asked.append(turn)
 
-    def finished(self) -> list[tuple[Hashable, Answer]]:
+    def finished(self) -> list[tuple[Turn, Reply]]:
         for one in self._asked:
-            self._running[one] = self._engine.submit(one.ids, one.settings, id=one.index, turn=one.turn)
+            self._running[one] = self._engine.submit(one.ids, one.settings, id=one.index, turn=one.number)
         self._asked.clear()
         self._engine.step()
-        done = [question for question, request in self._running.items() if request.done]
-        return [(question, _answer(self._running.pop(question))) for question in done]
+        done = [turn for turn, request in self._running.items() if request.done]
+        return [(turn, _reply(self._running.pop(turn))) for turn in done]
 
 
 def _rows_that_fit(most: int, decoder: Decoder, max_length: int) -> int:
@@ -80,7 +78,7 @@ def _rows_that_fit(most: int, decoder: Decoder, max_length: int) -> int:
     return most
 
 
-def _answer(request: Request) -> Answer:
+def _reply(request: Request) -> Reply:
     tokenizer, ids = request.tokenizer, request.token_ids
     message = tokenizer.reply_in(request.prompt_ids, ids, request.text) if tokenizer else assistant("")
-    return Answer(ids, message, request.finish_reason == "length", request.features, request.error)
+    return Reply(ids, message, request.finish_reason == "length", request.features, request.error)

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from jspec.corpus.config import CorpusConfig
 from jspec.corpus.conversation import Writer, Written
-from jspec.corpus.questions import Answer, Answerer
+from jspec.corpus.replier import Replier, Reply, Turn
 
 _MOST_HELD = 4096  # Finished rows that may wait behind a slow one.
 
@@ -27,28 +27,29 @@ def shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Ite
 
 
 def in_order(
-    answerer: Answerer, writers: Iterator[tuple[int, Writer]], wanted: float = math.inf, longest: int = 2
+    replier: Replier, writers: Iterator[tuple[int, Writer]], wanted: float = math.inf, longest: int = 2
 ) -> Iterator[tuple[int, Written]]:
     """Run writers side by side, and yield what they wrote by index. `wanted` is how many tokens will be taken."""
-    running: dict[Hashable, tuple[int, Writer]] = {}
+    running: dict[Turn, tuple[int, Writer]] = {}
     started: deque[int] = deque()
     finished: dict[int, Written] = {}
     rows, tokens = 1, longest // 2  # A first guess at the tokens per row.
 
-    def advance(index: int, writer: Writer, answer: Answer | None) -> None:
+    def advance(index: int, writer: Writer, reply: Reply | None) -> None:
         nonlocal rows, tokens, wanted
         try:
-            question = writer.send(answer)  # type: ignore[arg-type]
+            turn = writer.send(reply)  # type: ignore[arg-type]
         except StopIteration as stop:
             finished[index] = stop.value
             size = sum(sample.tokens for sample in stop.value.samples)
             rows, tokens, wanted = rows + 1, tokens + size, wanted - size
         else:
-            running[answerer.submit(question)] = index, writer
+            replier.submit(turn)
+            running[turn] = index, writer
 
     def has_room() -> bool:
         """Start no more than seem needed: what is still running at the end is thrown away."""
-        return len(running) < answerer.capacity and len(started) < _MOST_HELD and len(running) * tokens / rows < wanted
+        return len(running) < replier.capacity and len(started) < _MOST_HELD and len(running) * tokens / rows < wanted
 
     while True:
         while has_room() and (following := next(writers, None)):
@@ -58,7 +59,7 @@ def in_order(
                 break
         if not started:
             return
-        for ticket, answer in answerer.finished() if running else ():
-            advance(*running.pop(ticket), answer)
+        for turn, reply in replier.finished() if running else ():
+            advance(*running.pop(turn), reply)
         while started and started[0] in finished:
             yield started[0], finished.pop(started.popleft())

@@ -7,11 +7,11 @@ from jspec.common.errors import JspecError, require
 from jspec.common.option_groups import group
 from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.endpoint import Endpoint
 from jspec.data.corpus import Corpus
 from jspec.data.tally import BadRows
 from jspec.models.checkpoint import read_weights
 from jspec.models.model import Model
+from jspec.servers.client import Endpoint
 from jspec.storage.files import PathLike
 from jspec.workflows.options import MethodOptions
 

@@ -13,7 +13,7 @@ from transformers.utils import chat_template_utils
 
 import jspec
 from jspec.corpus.conversation import Conversations
-from jspec.corpus.local import LocalAnswerer, _answer
+from jspec.corpus.local import LocalReplier, _reply
 from jspec.evaluation.conversations import check_prompts, next_turn_ids
 from jspec.models.chat_template import PINNED_DATE
 from jspec.models.tokenizer import Tokenizer, assistant, user
@@ -236,14 +236,13 @@ def test_a_later_turn_is_shown_only_the_answer(name, written, shown, target_with
 
 
 def test_a_question_that_the_target_writes_loses_its_reasoning(target_with, monkeypatch):
-    target, asked = target_with("qwen3"), []
+    target = target_with("qwen3")
 
-    def answer_at_once(_):
-        question = asked.pop()
-        text = "<think>\nhm\n</think>\n\nwhy<|im_end|>" if question.turn < 0 else "so<|im_end|>"
-        return [(question, _answer(finished(target, question.ids, text)))]
+    def reply_at_once(replier):
+        turn = replier._asked.pop()
+        text = "<think>\nhm\n</think>\n\nwhy<|im_end|>" if turn.number < 0 else "so<|im_end|>"
+        return [(turn, _reply(finished(target, turn.ids, text)))]
 
-    monkeypatch.setattr(LocalAnswerer, "submit", lambda _, question: asked.append(question) or question)
-    monkeypatch.setattr(LocalAnswerer, "finished", answer_at_once)
+    monkeypatch.setattr(LocalReplier, "finished", reply_at_once)
     (sample,) = jspec.build_corpus(target, 1)
     assert sample.token_ids[: sample.spans[0][0]].tolist() == target.tokenizer.encode_chat("why")

@@ -8,8 +8,8 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.corpus.inspection import marked_sample
-from jspec.corpus.local import LocalAnswerer
-from jspec.corpus.questions import Answer
+from jspec.corpus.local import LocalReplier
+from jspec.corpus.replier import Reply
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
 from jspec.evaluation.conversations import check_prompts
@@ -60,10 +60,8 @@ def test_prompts_mix_with_the_targets_own(target):
 def test_a_written_reply_is_cut_where_it_starts_to_loop_unless_the_filter_is_off(target, monkeypatch, capsys):
     opening = "a fine and clean lead line "
     ids = target.tokenizer.encode_piece(opening + "pq" * 12)
-    monkeypatch.setattr(LocalAnswerer, "submit", lambda *_: "ticket")
-    monkeypatch.setattr(
-        LocalAnswerer, "finished", lambda _: [("ticket", Answer(ids, {"role": "assistant", "content": ""}))]
-    )
+    reply = Reply(ids, {"role": "assistant", "content": ""})
+    monkeypatch.setattr(LocalReplier, "finished", lambda self: [(self._asked.pop(), reply)])
     corpus = jspec.build_corpus(target, None, [jspec.Prompt(0, ("a", "b"))])
     assert marked_sample(corpus, 0) == f"<s><user>a<end><bot>⟦{opening}pqpq⟧"
     said = capsys.readouterr().err
@@ -158,7 +156,7 @@ def test_the_default_batch_shrinks_until_its_cache_fits(target, monkeypatch):
     row = 2 * 3 * 16 * 4 * 8192  # Keys and values, layers, their width, bytes, tokens.
     for memory, rows in ((100 * row, 32), (20 * row, 8), (row, 1)):
         monkeypatch.setattr("jspec.corpus.local.device_memory", lambda memory=memory: (0, memory))
-        assert LocalAnswerer(decoder, None, None, 8192, ()).capacity == rows
+        assert LocalReplier(decoder, None, None, 8192, ()).capacity == rows
 
 
 def test_a_dropped_system_message_is_counted_though_the_template_has_the_same_words(tmp_path, capsys):

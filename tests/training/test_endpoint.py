@@ -9,8 +9,8 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.corpus import endpoint
 from jspec.corpus.inspection import marked
+from jspec.servers import client
 from tests.support.models import TEMPLATE, checkpoint
 from tests.support.training import rows_of
 
@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(endpoint, "_FIRST_WAIT", 0.01)
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(faults=[], requests=[], active=0, most_active=0, lock=threading.Lock())
         server.url = f"http://127.0.0.1:{server.server_port}"

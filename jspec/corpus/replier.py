@@ -1,6 +1,6 @@
 """What a conversation asks of whoever writes the replies, and what it gets back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,9 +11,9 @@ from jspec.models.tokenizer import Message, Options
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
-    index: int  # With the seed and the turn, it fixes the random numbers.
-    turn: int
+class Turn:
+    index: int  # Of its row. With the seed and `number`, it fixes the random numbers.
+    number: int
     ids: list[int]
     settings: Settings
     messages: Sequence[Message] | None = None  # The chat that `ids` stand for, if they stand for one.
@@ -21,19 +21,18 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     ids: list[int]
     message: Message
     was_cut: bool = False  # By a limit on length.
     features: np.ndarray | None = None
-    refusal: str | None = None
+    failure: str | None = None
 
 
-class Answerer(Protocol):
-    capacity: int  # Questions that it works on at once.
+class Replier(Protocol):
+    capacity: int  # Turns that it works on at once.
 
-    def submit(self, question: Question) -> Hashable:
-        """Start on a question, and return a ticket for it."""
+    def submit(self, turn: Turn) -> None: ...
 
-    def finished(self) -> list[tuple[Hashable, Answer]]:
-        """Work for a while, and return the tickets that are done."""
+    def finished(self) -> list[tuple[Turn, Reply]]:
+        """Work for a while, and return the turns that are done."""
