@@ -15,7 +15,7 @@ from jspec.data.corpus_folder import HEADER_FILE, read_tally
 from jspec.data.sample_table import SampleTable
 from jspec.evaluation.tables import Cell, Table
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.models.loading import outline_of
+from jspec.models.loading import open_checkpoint
 
 _SHOWN = 3
 
@@ -70,7 +70,7 @@ def _show_corpus(options: Inspect) -> None:
 def _show_data(options: Inspect) -> None:
     require(min(options.rows, options.sample) >= 0, "rows and sample must be 0 or more.")
     chat = {"system": options.system, "chat_template": options.chat_template, "thinking": options.thinking}
-    target = outline_of(options.target or DEFAULT_TARGET, **chat)  # type: ignore[arg-type]
+    target = open_checkpoint(options.target or DEFAULT_TARGET, **chat)  # type: ignore[arg-type]
     config = CorpusConfig(max_length=options.max_length, keep_replies=options.keep_replies)
     show = range(options.sample, options.sample + _SHOWN)
     found = preview(target, options.corpus, config, options.column, options.rows or None, show)

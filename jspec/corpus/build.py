@@ -11,7 +11,7 @@ from pathlib import Path
 from jspec.build import build_decoder, describe, for_settings, random_bits
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import JspecError, require
-from jspec.core.protocols import Taps, verifier_flag
+from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
 from jspec.corpus.conversation import Conversations, Source, Written
 from jspec.corpus.endpoint import ServerReplier
@@ -34,19 +34,21 @@ from jspec.data.tally import BadRows, Tally
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
-from jspec.models.checkpoint import read_weights
-from jspec.models.model import Model
+from jspec.hidden_states.local import LocalSource
+from jspec.hidden_states.store import FeatureStore, feature_cache
+from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint
 from jspec.storage.files import PathLike, read_json
 from jspec.storage.identity import Fields, Shelf, algorithms, folder_of, is_same, later_facts, later_option, options_of
 from jspec.storage.migrations.corpora import FORMAT
-from jspec.training.features import FeatureCache
 
-_PATIENCE = 256  # Unusable rows in a row before giving up.
+_PATIENCE = 256  # A run gives up after this many consecutive rows with no sample.
+
+Results = Iterator[tuple[int, Written]]  # Each with the index of its source.
 
 
 def build_corpus(
-    target: Model,
+    target: Outline,
     tokens: int | None = None,
     prompts: PromptSource | None = None,
     config: CorpusConfig | None = None,
@@ -88,22 +90,23 @@ def build_corpus(
     config, (part, parts) = config or CorpusConfig(), shard
     require(tokens is None or tokens >= 1, f"tokens must be at least 1, not {tokens}.")
     require(parts >= 1 and 0 <= part <= parts, f"shard must be I/N, with I from 0 to N - 1, not {part}/{parts}.")
-    require(tokens or prompts is not None, "Give prompts to answer, or tokens for how much the target should write.")
+    require(tokens or prompts is not None, "Give prompts to reply to, or tokens for how much the target should write.")
     require(
         prompts is not None or not (config.own_prompts or config.keep_replies or column),
         "own_prompts, keep_replies and column need prompts.",
     )
     require(feature_folder is not None or feature_taps is None, "feature_taps need a feature_folder.")
     require(
-        endpoint is None or (decoder, batch_size, prefill_chunk, feature_folder, kernel) == (None,) * 4 + ("auto",),
-        "With an endpoint, the target does not run here, so a drafter, batch_size, prefill_chunk, kernel and "
-        "feature_folder are idle.",
+        endpoint is None or (decoder, batch_size, prefill_chunk, kernel) == (None, None, None, "auto"),
+        "With an endpoint, the target does not write here. Give no drafter, batch_size, prefill_chunk or kernel.",
     )
     require(
         decoder is None or (decoder.target is target and kernel == "auto"),
         "decoder must be for this target, and has its own kernel.",
     )
     decoder = None if decoder is None else for_settings(decoder, config.settings())
+    taps = () if feature_folder is None else _taps_to_store(target, feature_taps)
+    local = decoder or build_decoder(target, kernel="xla" if endpoint else kernel)
     part, wanted = part % parts, -(-tokens // parts) if tokens else math.inf
 
     with contextlib.ExitStack() as stack:
@@ -111,20 +114,16 @@ def build_corpus(
         if prompts is not None:
             say("Reading the prompts.")
             tally = read_prompts(prompts, store.add, column, bad_rows)
-            _check_use_of(store, config, endpoint or decoder or feature_folder)
+            _check_use_of(store, config, endpoint or decoder)
         identity_of = functools.partial(_identity, target, store=store, parts=parts, decoder=decoder, endpoint=endpoint)
         defaulted = [name for name in LENGTHS if getattr(config, name) is None]
         config = _with_lengths(config, target, out, identity_of)
-        features = _feature_cache(target, feature_folder, feature_taps)
-        conversations = Conversations(target, config, bad_rows, features)
+        conversations = Conversations(target, config, bad_rows)
         replier: Replier = (
             stack.enter_context(contextlib.closing(ServerReplier(endpoint, target)))
             if endpoint
-            else LocalReplier(
-                decoder or build_decoder(target, kernel=kernel), batch_size, prefill_chunk, conversations.max_length,
-                features.taps if features else (),
-            )
-        )  # fmt: skip
+            else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length)
+        )
         identity, settings = target.identity(), identity_of(config)
         folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)
         header = {"settings": settings, "target": identity, "defaulted": defaulted}
@@ -132,10 +131,11 @@ def build_corpus(
             if part == 0 and not writer.shards:
                 writer.add(-1, [], tally)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
-                if features and tokens:
-                    features.reserve(int(wanted) - writer.tokens)
                 writers = conversations.writers(_sources(store, config, bool(tokens), writer.next, part, parts))
                 results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
+                if feature_folder is not None:
+                    cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
+                    results = _with_features(results, cache, taps, int(wanted) - writer.tokens if tokens else 0)
                 unusable = _gather(results, writer, wanted, len(store))
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
@@ -149,7 +149,7 @@ def build_corpus(
 
 
 def _with_lengths(
-    config: CorpusConfig, target: Model, out: PathLike | None, identity_of: Callable[[CorpusConfig], Fields]
+    config: CorpusConfig, target: Outline, out: PathLike | None, identity_of: Callable[[CorpusConfig], Fields]
 ) -> CorpusConfig:
     """Lengths that are unset follow the target, unless this corpus is stored already with other defaults."""
     paths = [] if out is None else sorted(out.root.glob("*")) if isinstance(out, Shelf) else [Path(out)]
@@ -163,7 +163,7 @@ def _with_lengths(
     return config.for_target(target)
 
 
-def _gather(results: Iterator[tuple[int, Written]], writer: ShardWriter, wanted: float, rows: int) -> Tally:
+def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int) -> Tally:
     """Write until there are `wanted` tokens. It returns what was wrong with the last rows that gave no sample."""
     by_tokens, unusable, misses = wanted < math.inf, Tally(), 0
     with progress(
@@ -173,7 +173,7 @@ def _gather(results: Iterator[tuple[int, Written]], writer: ShardWriter, wanted:
             unusable, misses = (Tally(), 0) if written.samples else (unusable, misses + 1)
             unusable.update(written.tally)
             if misses == _PATIENCE:
-                raise JspecError("\n".join([f"{_PATIENCE} rows in a row gave no sample.", *unusable.lines()]))
+                raise JspecError("\n".join([f"{_PATIENCE} consecutive rows gave no sample.", *unusable.lines()]))
             writer.add(index, written.samples, written.tally)
             update(writer.tokens if by_tokens else min(index + 1, rows))
             if writer.tokens >= wanted:
@@ -185,21 +185,26 @@ def _check_use_of(store: PromptStore, config: CorpusConfig, way_to_write: object
     require(not config.keep_replies or store.has_replies, "keep_replies is set, but no prompt has replies.")
     if not store.needs_replies and not config.own_prompts:
         idle = [name for name in SAMPLING if getattr(config, name) != getattr(CorpusConfig, name)]
-        for name in idle + ["An endpoint, a drafter or a feature_folder"] * bool(way_to_write):
+        for name in idle + ["An endpoint or a drafter"] * bool(way_to_write):
             warn(f"{name} has no effect, since every reply is kept from the prompts.")
 
 
-def _feature_cache(target: Model, folder: PathLike | None, taps: Taps | None) -> FeatureCache | None:
-    if folder is None:
-        return None
-    layers = len(target.layers)
-    taps = taps or tuple(tap for tap in default_taps(layers) if 0 <= tap <= layers)
+def _taps_to_store(target: Outline, taps: Taps | None) -> Taps:
+    taps = taps or tuple(tap for tap in default_taps(len(target.layers)) if 0 <= tap <= len(target.layers))
     target.check_taps(taps)
-    return FeatureCache(folder, read_weights(target), taps)
+    return *taps, FINAL_TAP
+
+
+def _with_features(results: Results, cache: FeatureStore, taps: Taps, tokens: int) -> Results:
+    """Store each sample's features as it passes, if there is room for those of `tokens` tokens."""
+    cache.reserve(tokens, taps)
+    for index, written in results:
+        cache.fill([sample.token_ids for sample in written.samples], taps)
+        yield index, written
 
 
 def _identity(
-    target: Model,
+    target: Outline,
     config: CorpusConfig,
     store: PromptStore,
     parts: int,
@@ -212,7 +217,7 @@ def _identity(
     }
     steps = ["sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])]
     method = None
-    if decoder is not None and not verifier_flag(decoder.verifier, "same_text"):  # Its text depends on the drafter.
+    if decoder is not None and not decoder.verifier.same_text:  # Its text depends on the drafter.
         method = {key: value for key, value in describe(decoder).items() if key in ("drafter", "verifier", "tree")}
     later = later_facts(dtype=None if endpoint else target.dtype.name) | algorithms(*steps) | random_bits()
     return (

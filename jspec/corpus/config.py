@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jspec.common.errors import require
 from jspec.core.settings import Settings
-from jspec.models.model import Model
+from jspec.models.checkpoint import Checkpoint
+from jspec.models.outline import Outline
 from jspec.models.weights import named_variables
 
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "end_tokens")
@@ -32,7 +34,7 @@ class CorpusConfig:
     own_prompts: float = 0.0
     """With a prompt file, the share of samples whose user turn the target writes."""
     keep_replies: bool = False
-    """Use the answers in the prompt file where there are some, in place of the target's."""
+    """Use the replies in the prompt file where there are some, in place of the target's."""
     seed: int = 0
     """For the order of the prompts, and for sampling."""
     top_k: int = 0
@@ -56,11 +58,11 @@ class CorpusConfig:
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}.")
         object.__setattr__(self, "stop", self.settings().stop)
 
-    def for_target(self, target: Model) -> "CorpusConfig":
+    def for_target(self, target: Outline) -> "CorpusConfig":
         """This config, with the lengths that are unset chosen for `target`."""
         tokenizer = target.origin.tokenizer
         reasons = bool(tokenizer and tokenizer.reasoning and tokenizer.thinking is not False)
-        size = sum(math.prod(variable.shape) for variable in named_variables(target).values())
+        size = sum(math.prod(variable.shape) for variable in named_variables(with_all_shapes(target)).values())
         reply, room = _LARGE if reasons or size >= _LARGE_FROM else _SMALL
         least = max(_REASONING_LENGTH if reasons else reply + room, _KEPT_LENGTH if self.keep_replies else 0)
         length = self.max_length or max(least, (self.max_new_tokens or 0) + room)
@@ -70,3 +72,8 @@ class CorpusConfig:
         """What replies are sampled with."""
         values = {name: getattr(self, name) for name in SAMPLING}
         return Settings(seed=self.seed, **{name: value for name, value in values.items() if value is not None})
+
+
+def with_all_shapes(target: Outline) -> Any:
+    """A model whose layers have their sizes, with no need to load them."""
+    return target.shapes if isinstance(target, Checkpoint) else target

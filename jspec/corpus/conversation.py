@@ -21,9 +21,8 @@ from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.segments import Ids, SegmentEncoder
 from jspec.data.tally import BadRow, BadRows, Tally
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.tokenizer import Message, user
-from jspec.training.features import FeatureCache
 
 _MAX_USER_TOKENS = 96
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000  # Tokenised together.
@@ -34,13 +33,12 @@ Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a
 
 @dataclass
 class Written:
-    """What has come of one row so far."""
+    """The samples of one row so far, and what was left out of it."""
 
     place: str
-    name: str = ""
+    prompt_hash: str = ""
     samples: list[CorpusSample] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    features: dict[int, np.ndarray | None] = field(default_factory=dict)  # By the sample's place.
 
     def count(self, cause: str, times: int = 1) -> None:
         self.tally.add(cause, self.place, times)
@@ -50,32 +48,22 @@ class Written:
         for one in omitted:
             self.count(one.counted_as, one.counted_as not in self.tally.counts)
 
-    def add_turn(self, context: Ids, reply: Ids, features: np.ndarray | None = None) -> None:
+    def add_turn(self, context: Ids, reply: Ids) -> None:
         """A turn joins the last sample if its context begins with that. A template may have rewritten the history."""
         ids, spans = np.concatenate([context, reply], dtype=np.int32), ((len(context), len(context) + len(reply)),)
         if self.samples and np.array_equal(before := self.samples[-1].token_ids, ids[: len(context)][: len(before)]):
             spans = self.samples.pop().spans + spans  # type: ignore[assignment]
-        self.features[len(self.samples)] = features
-        self.samples.append(CorpusSample(ids, spans, self.name))
+        self.samples.append(CorpusSample(ids, spans, self.prompt_hash))
 
 
 Writer = Generator[Turn, Reply, Written]  # It yields what it wants generated, and is sent the reply.
 
 
-@dataclass
 class Conversations:
-    target: Model
-    config: CorpusConfig
-    bad_rows: BadRows = "refuse"
-    cache: FeatureCache | None = None
-
-    @functools.cached_property
-    def max_length(self) -> int:
-        return min(self.config.for_target(self.target).max_length or 0, self.target.max_positions)
-
-    @functools.cached_property
-    def settings(self) -> Settings:
-        return self.config.for_target(self.target).settings()
+    def __init__(self, target: Outline, config: CorpusConfig, bad_rows: BadRows = "refuse"):
+        self.target, self.config, self._bad_rows = target, config.for_target(target), bad_rows
+        self.max_length = min(self.config.max_length or 0, target.max_positions)
+        self.settings = self.config.settings()
 
     @functools.cached_property
     def _user_ends(self) -> tuple[int, ...] | None:
@@ -161,7 +149,7 @@ class Conversations:
                 return written
             prompt = Prompt(index, (asked.message["content"].strip(),))
         given = prompt.labelled[0] if prompt.labelled else prompt.prompt_ids or (0,)
-        written.name = prompt_digest(prompt.turns[0] if prompt.turns else given)
+        written.prompt_hash = prompt_digest(prompt.turns[0] if prompt.turns else given)
         try:
             if isinstance(kept, BadRow):
                 raise kept
@@ -174,11 +162,7 @@ class Conversations:
                 yield from self._add_generated(written, index, prompt, replies)
         except BadRow as fault:
             written = Written(place)
-            written.tally.reject(fault, place, self.bad_rows)
-        for number, features in written.features.items():
-            if self.cache is not None and features is not None:
-                self.cache.add(written.samples[number].token_ids, features)
-        written.features.clear()
+            written.tally.reject(fault, place, self._bad_rows)
         return written
 
     def _add_whole(self, written: Written, prompt: Prompt, encoder: SegmentEncoder | None) -> None:
@@ -198,7 +182,7 @@ class Conversations:
             # Nothing comes before a sample's first token, so it cannot be predicted.
             bounds = np.flatnonzero(np.diff(np.r_[False, mask[part][1:], False])) + 1
             if spans := tuple(map(tuple, bounds.reshape(-1, 2).tolist())):
-                written.samples.append(CorpusSample(ids[part], spans, written.name))  # type: ignore[arg-type]
+                written.samples.append(CorpusSample(ids[part], spans, written.prompt_hash))  # type: ignore[arg-type]
         written.count("rows left out: no supervised token lies within max_length", not written.samples)
 
     def _has_room(self, written: Written, context: Ids, turns_left: int) -> bool:
@@ -245,12 +229,12 @@ class Conversations:
             elif sound == len(ids) > 0:
                 limit = "max_new_tokens" if self.settings.max_new_tokens <= room else "max_length"
                 written.count(f"replies cut at {limit}", reply.was_cut or len(reply.ids) > room)
-                written.add_turn(context, ids, reply.features)
+                written.add_turn(context, ids)
                 replies = [*replies, reply.message]
                 continue
             elif sound >= LOOP_TOKENS:
                 written.count("replies cut where they began to loop")
-                written.add_turn(context, ids[:sound], reply.features)
+                written.add_turn(context, ids[:sound])
             else:
                 written.count("replies left out: empty, or looping from the start")
             written.count("replies left out: an earlier one looped or failed", prompt.turn_count - turn - 1)

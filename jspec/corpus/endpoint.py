@@ -12,14 +12,14 @@ from jspec.data.messages import for_openai, read_messages
 from jspec.data.replies import exchange, reply_end
 from jspec.data.segments import SegmentEncoder
 from jspec.data.tally import BadRow
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.tokenizer import Message, assistant, user
 from jspec.servers.client import Client, Endpoint, Refused, TryAgain, Unavailable
 from jspec.storage.identity import digest
 
 
 class ServerReplier:
-    def __init__(self, endpoint: Endpoint, target: Model):
+    def __init__(self, endpoint: Endpoint, target: Outline):
         self._client, self._target, self._model = Client(endpoint), target, endpoint.model
         self._ends = {calls: reply_end(target, calls) for calls in (False, True)}
         self.capacity = endpoint.concurrency

@@ -15,7 +15,7 @@ from jspec.data.prompts import PromptSource, read_prompts
 from jspec.data.sample import CorpusSample
 from jspec.data.tally import Tally
 from jspec.models import hub
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.tokenizer import Tokenizer
 
 
@@ -69,7 +69,7 @@ class Preview:
 
 
 def preview(
-    target: Model, source: PromptSource, config: CorpusConfig, column: str | None, rows: int | None, show: range
+    target: Outline, source: PromptSource, config: CorpusConfig, column: str | None, rows: int | None, show: range
 ) -> Preview:
     """Nothing is generated: a conversation is followed as far as its first turn that has no reply."""
     found, tokenizer = Preview(), target.origin.tokenizer

@@ -8,47 +8,37 @@ from typing import Any
 
 import jax
 
-from jspec.build import plain
 from jspec.common.console import say
-from jspec.common.errors import require
 from jspec.common.memory import device_memory
 from jspec.common.sharding import DATA
-from jspec.core.protocols import Taps
-from jspec.core.tree import PLAIN
+from jspec.corpus.config import with_all_shapes
 from jspec.corpus.replier import Reply, Turn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
-from jspec.engine.features import feature_engine
 from jspec.engine.requests import Request
-from jspec.evaluation.recordings import with_layers
+from jspec.models.checkpoint import loaded
 from jspec.models.tokenizer import assistant
 
 
 class LocalReplier:
-    """With `taps`, each reply comes with the target's features there."""
-
-    def __init__(self, decoder: Decoder, batch_size: int | None, chunk: int | None, max_length: int, taps: Taps):
-        require(not taps or decoder.shape == PLAIN, "feature_folder works only with the drafter 'none'.")
+    def __init__(self, decoder: Decoder, batch_size: int | None, chunk: int | None, max_length: int):
         on_cpu = jax.default_backend() == "cpu"
         self.capacity = _rows_that_fit(32 if on_cpu else 64, decoder, max_length) if batch_size is None else batch_size
         if chunk is None and on_cpu:
             chunk = 32  # Most prompts are short.
         self._config = EngineConfig(batch_size=self.capacity, max_length=max_length, prefill_chunk=chunk)
-        self._decoder, self._taps = decoder, taps
+        self._decoder = decoder
         self._asked: list[Turn] = []
         self._running: dict[Turn, Request] = {}
 
     @functools.cached_property
     def _engine(self) -> Engine:
-        with_layers(self._decoder.target)
         say("The target writes replies. The first are slow, while it compiles.")
         # What the first batch's prompts share is the template's opening, and perhaps a system prompt or examples.
         columns = zip(*(turn.ids for turn in self._asked), strict=False)
         shared = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
-        if self._decoder.shape == PLAIN:
-            return feature_engine(plain(self._decoder), self._config, self._taps, shared)
-        return Engine(self._decoder, self._config, shared_prefix=shared)
+        return Engine(loaded(self._decoder), self._config, shared_prefix=shared)
 
     def submit(self, turn: Turn) -> None:
         self._asked.append(turn)
@@ -68,11 +58,11 @@ def _rows_that_fit(most: int, decoder: Decoder, max_length: int) -> int:
     def size(arrays: Any) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
-    on_device, mesh = device_memory(), decoder.mesh
+    on_device, mesh, target = device_memory(), decoder.mesh, with_all_shapes(decoder.target)
     memory = on_device[1] if on_device else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     devices, least = (mesh.size, mesh.shape[DATA]) if mesh else (1, 1)
-    room = (memory * (devices if on_device else 1) - size(decoder.target) * least) / 2
-    cache = size(jax.eval_shape(lambda: decoder.target.init_cache(decoder.spec(least, max_length)))) / least
+    room = (memory * (devices if on_device else 1) - size(target) * least) / 2
+    cache = size(jax.eval_shape(lambda: target.init_cache(decoder.spec(least, max_length)))) / least
     while most * cache > room and most % (2 * least) == 0:
         most //= 2
     return most
@@ -81,4 +71,4 @@ def _rows_that_fit(most: int, decoder: Decoder, max_length: int) -> int:
 def _reply(request: Request) -> Reply:
     tokenizer, ids = request.tokenizer, request.token_ids
     message = tokenizer.reply_in(request.prompt_ids, ids, request.text) if tokenizer else assistant("")
-    return Reply(ids, message, request.finish_reason == "length", request.features, request.error)
+    return Reply(ids, message, request.finish_reason == "length", request.error)

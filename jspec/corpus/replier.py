@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from jspec.core.settings import Settings
 from jspec.models.tokenizer import Message, Options
 
@@ -25,7 +23,6 @@ class Reply:
     ids: list[int]
     message: Message
     was_cut: bool = False  # By a limit on length.
-    features: np.ndarray | None = None
     failure: str | None = None
 
 

@@ -8,7 +8,7 @@ from jspec.common.errors import JspecError
 from jspec.data.messages import check_characters
 from jspec.data.omissions import Omission, missing_parts, omissions
 from jspec.data.tally import BadRow
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.reasoning import THINK_TAGS
 from jspec.models.text_limits import TOO_LONG, is_too_long
 from jspec.models.tokenizer import Message, Options, Tokenizer, assistant
@@ -68,7 +68,7 @@ def exchange(
     return Exchange(context, text[: text.rindex(words) + len(words)] if has_words else text, losses, omitted)
 
 
-def reply_end(target: Model, calls_tools: bool = False) -> int | None:
+def reply_end(target: Outline, calls_tools: bool = False) -> int | None:
     """The token that ends a whole reply. One that calls tools may end otherwise."""
     closing = target.tokenizer.call_end() if calls_tools else None
     closing = target.tokenizer.turn_end() if closing is None else closing

@@ -104,6 +104,3 @@ class SampleTable(Sequence[CorpusSample]):
         for start in range(0, len(self), _CHUNK):
             found.extend(digests[start : start + _CHUNK].to_pylist())
         return found.digest()
-
-
-LazySamples = SampleTable.of

@@ -9,8 +9,7 @@ from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
 from jspec.data.corpus import Corpus
 from jspec.data.tally import BadRows
-from jspec.models.checkpoint import read_weights
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint
 from jspec.storage.files import PathLike
 from jspec.workflows.options import MethodOptions
@@ -77,7 +76,7 @@ class CorpusOptions:
     feature_taps: tuple[int, ...] | None = None
     """The layers to store. The default is EAGLE-3's."""
 
-    def build(self, target: Model, out: PathLike) -> Corpus:
+    def build(self, target: Outline, out: PathLike) -> Corpus:
         if not (shard := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", self.shard)):
             raise JspecError(f"shard must be I/N, such as 0/4, not {self.shard!r}.")
         is_plain = self.method == WritingMethod(kernel=self.method.kernel)
@@ -86,5 +85,5 @@ class CorpusOptions:
             kernel=self.method.kernel if is_plain else "auto", feature_folder=self.feature_folder,
             feature_taps=self.feature_taps, column=self.column, bad_rows=self.bad_rows,
             shard=(int(shard[1]), int(shard[2])), endpoint=self.server.server(), prefill_chunk=self.prefill_chunk,
-            decoder=None if is_plain else self.method.build_decoder(read_weights(target)),
+            decoder=None if is_plain else self.method.build_decoder(target),
         )  # fmt: skip

@@ -3,6 +3,7 @@ import re
 import statistics
 from dataclasses import replace
 
+import jax
 import pytest
 
 import jspec
@@ -134,6 +135,10 @@ def test_lengths_follow_the_target_and_what_is_given_wins(target, reasoner, monk
     assert lengths(target, max_new_tokens=2048) == (2048, 2880) and lengths(target, keep_replies=True) == (192, 4096)
     monkeypatch.setattr("jspec.corpus.config._LARGE_FROM", 1000)
     assert lengths(target) == (1024, 4096)
+    size = sum(leaf.size for leaf in jax.tree.leaves(target))
+    for least, expected in ((size, (1024, 4096)), (size + 1, (192, 1024))):
+        monkeypatch.setattr("jspec.corpus.config._LARGE_FROM", least)
+        assert lengths(jspec.load_target(checkpoint(), layers=False)) == expected  # Its unread layers count.
 
 
 @pytest.mark.parametrize("on_shelf", [False, True])
@@ -156,7 +161,7 @@ def test_the_default_batch_shrinks_until_its_cache_fits(target, monkeypatch):
     row = 2 * 3 * 16 * 4 * 8192  # Keys and values, layers, their width, bytes, tokens.
     for memory, rows in ((100 * row, 32), (20 * row, 8), (row, 1)):
         monkeypatch.setattr("jspec.corpus.local.device_memory", lambda memory=memory: (0, memory))
-        assert LocalReplier(decoder, None, None, 8192, ()).capacity == rows
+        assert LocalReplier(decoder, None, None, 8192).capacity == rows
 
 
 def test_a_dropped_system_message_is_counted_though_the_template_has_the_same_words(tmp_path, capsys):

@@ -1,1 +1,0 @@
-"""Moved to jspec.corpus."""

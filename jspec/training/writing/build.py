@@ -1,1 +1,0 @@
-from jspec.corpus.build import build_corpus as build_corpus

@@ -1,1 +1,0 @@
-from jspec.corpus.config import CorpusConfig as CorpusConfig

@@ -1,1 +1,0 @@
-from jspec.corpus.endpoint import Endpoint as Endpoint
