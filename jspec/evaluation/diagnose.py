@@ -15,10 +15,11 @@ from jspec.drafters.growth.following import UNSAYABLE
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.quality import local_source, with_likelihood
+from jspec.evaluation.quality import with_likelihood
 from jspec.evaluation.replay import Lookup
 from jspec.evaluation.results import Results
 from jspec.evaluation.survey import Stops, parts_of, survey
+from jspec.hidden_states.local import LocalSource
 
 CAUSES = ("depth", "pruned", "width", "vocabulary", "stop")
 CALIBRATION_BINS, MISSED_TOKENS = 10, 30
@@ -39,7 +40,7 @@ def diagnosed(
 
     def from_target(key: SampleKey) -> tuple[list[int], np.ndarray]:
         ids = samples[key].prompt_ids + samples[key].token_ids
-        return ids, next(local_source(decoder, config).read([ids], decoder.taps))
+        return ids, next(LocalSource(decoder.target, config.max_length, decoder.kernel).read([ids], decoder.taps))
 
     findings, rows = Findings(decoder), {}
     with progress("Diagnosing", len(samples)) as update:

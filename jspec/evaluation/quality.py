@@ -19,17 +19,12 @@ from jspec.hidden_states.local import LocalSource
 from jspec.models.tokenizer import Tokenizer
 
 
-def local_source(decoder: Decoder, config: EngineConfig) -> LocalSource:
-    return LocalSource(decoder.target, config.max_length or decoder.target.max_positions, decoder.kernel)
-
-
 def with_likelihood(samples: Sequence[Sample], decoder: Decoder, config: EngineConfig) -> list[Sample]:
-    found, source = [], local_source(decoder, config)
+    found, source = [], LocalSource(decoder.target, config.max_length, decoder.kernel)
     with progress("Measuring likelihood", len(samples)) as update:
         for sample in samples:
             if sample.ok and sample.logprobs is None:
-                logprobs = source.logprobs(sample.prompt_ids + sample.token_ids)
-                sample = replace(sample, logprobs=logprobs[len(sample.prompt_ids) - 1 :].tolist())
+                sample = replace(sample, logprobs=source.logprobs(sample.prompt_ids, sample.token_ids))
             found.append(sample)
             update(len(found))
     return found
