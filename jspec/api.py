@@ -15,7 +15,6 @@ from jspec.core.settings import Settings
 from jspec.core.tree import DraftShape, Tree, TreeShape
 from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.endpoint import Endpoint
 from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
@@ -59,6 +58,7 @@ from jspec.report import write_report
 from jspec.report.diagnosis import Diagnosis
 from jspec.report.drawing import plot
 from jspec.report.paper import PaperTable, paper_table
+from jspec.servers.client import Endpoint
 from jspec.training.config import TrainConfig
 from jspec.training.losses import Prediction
 from jspec.training.train import train
