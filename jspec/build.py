@@ -1,7 +1,7 @@
 """Put a decoder together from names or objects, and refuse what cannot work before anything compiles."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -12,27 +12,24 @@ from jspec.common.errors import require, unknown
 from jspec.common.pytrees import Notes, as_pytree
 from jspec.core import plugins
 from jspec.core.growth import Growth
-from jspec.core.protocols import Drafter, Verifier, default_depth_of, drafter_hook, taps_of, verifier_flag
-from jspec.core.settings import Settings
+from jspec.core.protocols import Drafter, Verifier, check_method, claims_lossless, default_depth_of
 from jspec.core.tree import DEFAULT_DEPTH, DEFAULT_NODES, PLAIN, TreeShape
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, resolve_kernel
-from jspec.devices.tuning_file import tuning_digest, tuning_for
-from jspec.drafters.block import BlockDrafter
-from jspec.drafters.combining import merged_factory
-from jspec.drafters.eagle import EagleDrafter
+from jspec.devices.tuning_file import tuning_for
+from jspec.drafters.combining import DrafterFactory
 from jspec.drafters.growth import GROWTH_RULES, Beam
-from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter, load_model_drafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
-from jspec.heads.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
-from jspec.heads.head import Head
-from jspec.heads.shipped import is_shipped_name
-from jspec.models.model import Model
-from jspec.models.weights import weights_digest
-from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import Fields, algorithms, later_facts, later_option, options_of
+from jspec.heads.files.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
+from jspec.identity import describe as describe
+from jspec.identity import for_settings as for_settings
+from jspec.identity import random_bits as random_bits
+from jspec.models.checkpoint import loaded
+from jspec.models.target import Target
+from jspec.storage.fingerprints import source_digest
+from jspec.storage.identity import options_of
 from jspec.verifiers import VERIFIERS
 
 ControlFlowName = Literal["auto", "loops", "unrolled"]
@@ -64,20 +61,20 @@ def drafter_parts(name: str) -> list[plugins.Factory]:
     return [plugins.find("drafter", one, DRAFTERS) for one in drafter_names(name)]
 
 
-def find_drafter(name: str) -> plugins.Factory:
-    parts = drafter_parts(name)
-    return parts[0] if len(parts) == 1 else merged_factory(*parts)
+def find_drafter(name: str) -> DrafterFactory:
+    return DrafterFactory(tuple(drafter_parts(name)))
 
 
-_FINDERS: dict[str, Callable[[str], plugins.Factory]] = {
-    "drafter": find_drafter,
-    "verifier": find_verifier,
-    "growth": find_growth,
+# For each kind of method: how to find one by name, and its base class.
+_KINDS: dict[str, tuple[Callable[[str], Any], type]] = {
+    "drafter": (find_drafter, Drafter),
+    "verifier": (find_verifier, Verifier),
+    "growth": (find_growth, Growth),
 }
 
 
 def build_decoder(
-    target: Model,
+    target: Target,
     drafter: str | Drafter = "none",
     verifier: str | Verifier = "match",
     *,
@@ -121,15 +118,15 @@ def build_decoder(
         raise unknown("control_flow", control_flow, get_args(ControlFlowName))
     if control_flow == "auto":
         control_flow = "loops" if jax.default_backend() == "cpu" else "unrolled"
-    built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target, ("verify",))
-    built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target, ("init", "observe", "propose"))
-    target.check_taps(taps_of(built_drafter))
-    drafter_hook(built_drafter, "check")(target)
+    built_verifier, verifier_notes = _build("verifier", verifier, verifier_options, target)
+    built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target)
+    target.check_taps(tuple(built_drafter.taps))
+    built_drafter.check(target)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes, asked_to_couple=coupled)
     require(growth is not None or not growth_options, "growth_options need a growth rule's name.")
     if growth is not None:
-        rule = _build("growth", growth, growth_options, target, ("priority",))[0]
-        built_drafter = drafter_hook(built_drafter, "with_growth")(rule)
+        rule = _build("growth", growth, growth_options, target)[0]
+        built_drafter = built_drafter.with_growth(rule)
     shape = _shape_for(built_drafter, built_verifier, depth, width, nodes, coupled)
     kernel = resolve_kernel(kernel, target)
     return Decoder(
@@ -152,11 +149,11 @@ def _shape_for(
         if coupled or (depth, width, nodes) != (None, None, None):
             warn("depth, width, nodes and coupled have no effect with the drafter 'none'.")
         return PLAIN
-    rule, most = getattr(drafter, "growth", None), getattr(drafter, "max_depth", None)
+    rule, most = drafter.growth, drafter.max_depth
     if coupled is None:
-        coupled = _can_couple(drafter) and all(verifier_flag(verifier, flag) for flag in ("same_text", "lossless"))
+        coupled = drafter.can_couple() and verifier.same_text and bool(claims_lossless(verifier))
     require(
-        _can_couple(drafter) or not coupled,
+        drafter.can_couple() or not coupled,
         f"The drafter {name_of(drafter)} grows no tree with `grow`, so it cannot be coupled.",
     )
     largest_asked, has_paths = max(depth or 0, width or 0), getattr(rule, "paths", None)
@@ -178,34 +175,29 @@ def _shape_for(
     return shape
 
 
-def _can_couple(drafter: Drafter) -> bool:
-    if isinstance(drafter, MergedDrafter):
-        return any(map(_can_couple, drafter.parts))
-    return getattr(drafter, "growth", None) is not None
-
-
 def tree_shape(
     verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, growth: Growth | None = None,
     coupled: bool = False,
 ) -> TreeShape:  # fmt: skip
-    shape = getattr(growth, "shape", Beam().shape)(depth, width, nodes)  # A rule need not subclass `Growth`.
+    shape = (growth or Beam()).shape(depth, width, nodes)
     require(
-        shape.width == 1 or not verifier_flag(verifier, "chains_only"),
+        shape.width == 1 or not verifier.chains_only,
         f"This verifier takes chains only: set width 1, not {shape.width}.",
     )
     require(
-        not coupled or verifier_flag(verifier, "same_text"),
+        not coupled or verifier.same_text,
         "coupled needs the verifier 'match'. Any other draws with noise that the drafter has then seen, which biases "
         "the text.",
     )
-    return dataclasses.replace(shape, sampled=verifier_flag(verifier, "samples_children"), coupled=coupled)
+    return dataclasses.replace(shape, sampled=verifier.samples_children, coupled=coupled)
 
 
 def name_of(method: Any) -> str:
     """An object of a built-in class has the name that builds one. Any other has its class's."""
-    if type(method) is MergedDrafter:
+    is_built_in = type(method).__module__.startswith("jspec.")
+    if is_built_in and hasattr(method, "parts"):
         return "+".join(map(name_of, method.parts))
-    if type(method) in (EagleDrafter, BlockDrafter):
+    if is_built_in and hasattr(method, "head"):
         return _name_of_head(method)
     built_in = {cls: name for name, cls in (DRAFTERS | VERIFIERS | {"model": ModelDrafter}).items()}
     return built_in.get(type(method), type(method).__name__)
@@ -215,12 +207,12 @@ def _name_of_head(drafter: Any) -> str:
     return getattr(getattr(drafter, "head", None), "drafter_name", "head")
 
 
-def _build(
-    kind: str, method: Any, options: Mapping[str, Any] | None, target: Model | None, needs: tuple[str, ...]
-) -> tuple[Any, dict[str, Any]]:
+def _build(kind: str, method: Any, options: Mapping[str, Any] | None, target: Target | None) -> tuple[Any, Any]:
+    """The method, and notes for the manifest on how it was built."""
+    find, base = _KINDS[kind]
     if isinstance(method, str):
-        factory = _FINDERS[kind](method)
-        name, config, method = factory.name, factory.config(options), factory(options, target=target)
+        factory = find(method)
+        name, values, method = factory.name, factory.values(options), factory(options, target=target)
         sources = [factory.build, type(method)]
         if kind == "drafter" and "head" in name.split("+"):  # The head says what it is.
             parts = zip(name.split("+"), getattr(method, "parts", [method]), strict=False)
@@ -228,79 +220,17 @@ def _build(
     else:
         require(not options, f"{kind}_options go with a {kind}'s name. An object carries its own.")
         require(not isinstance(method, type), f"The {kind} must be an instance, not the class {method!r}.")
-        name, config, sources = name_of(method), getattr(method, "config", None), [type(method)]
-    for needed in needs:
-        require(callable(getattr(method, needed, None)), f"The {kind} {name} has no method {needed!r}.")
-    described = options_of(config) if config and dataclasses.is_dataclass(type(config)) else {}
-    # The weights say which head it is, so a run is the same whether it named a shipped head or got it by default.
-    unnamed = {key: None for key, value in described.items() if key.endswith("draft") and is_shipped_name(value)}
-    return as_pytree(method), {
-        "name": name,
-        "options": described | unnamed,
-        "source": sorted({found for source in sources if (found := plugins.source_digest(source))}),
-    }
+        config = getattr(method, "config", None)
+        name, sources = name_of(method), [type(method)]
+        values = options_of(config) if dataclasses.is_dataclass(type(config)) else {}
+    check_method(method, base)
+    source = sorted(filter(None, set(map(source_digest, sources))))
+    return loaded(as_pytree(method)), {"name": name, "options": values, "source": source}
 
 
 def plain(decoder: Decoder) -> Decoder:
     """Plain decoding with the same target and kernel."""
-    drafter, drafter_notes = _build("drafter", "none", None, None, ())
-    verifier, verifier_notes = _build("verifier", "match", None, None, ())
+    drafter, drafter_notes = _build("drafter", "none", None, None)
+    verifier, verifier_notes = _build("verifier", "match", None, None)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
     return decoder.replace(drafter=drafter, verifier=verifier, shape=PLAIN, notes=notes)
-
-
-def for_settings(decoder: Decoder, settings: Settings) -> Decoder:
-    """The decoder for a run whose requests all have these `settings`. Greedy ones have no noise to couple with, so
-    coupling that nobody asked for is left out of their program and their identity.
-    """
-    if settings.temperature > 0 or decoder.notes.get("asked_to_couple"):
-        return decoder
-    return decoder.replace(shape=dataclasses.replace(decoder.shape, coupled=False))
-
-
-def describe(decoder: Decoder, settings: Settings | None = None) -> Fields:
-    """Everything about a decoder that can change a result, or only what can under `settings`."""
-    decoder = decoder if settings is None else for_settings(decoder, settings)
-    shape, drafter, verifier = decoder.shape, decoder.drafter, decoder.verifier
-    described = {
-        "target": decoder.target.identity(),
-        "drafter": _describe_method(decoder.notes["drafter"], drafter) | {"weights": weights_digest(drafter)},
-        "verifier": _describe_method(decoder.notes["verifier"], verifier)
-        | later_facts(lossless=verifier_flag(verifier, "lossless")),
-        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes}
-        | ({"coupled": True} if shape.coupled else {}),
-        "dtype": decoder.target.dtype.name,
-        "kernel": decoder.kernel,
-        "tuning": tuning_digest(decoder.tuning),
-        "device": jax.devices()[0].device_kind,
-        "mesh": decoder.mesh and dict(decoder.mesh.shape),
-    }
-    form = later_facts(control_flow=decoder.control_flow)  # It changes only the speed that a run reports.
-    return Fields(described) | form | algorithms(*_algorithms_of(decoder, settings)) | random_bits()
-
-
-def _algorithms_of(decoder: Decoder, settings: Settings | None) -> Iterator[str]:
-    """Only those that the run goes through, so that a change to another leaves its folder finished."""
-    shape, drafter, temperature = decoder.shape, decoder.drafter, settings and settings.temperature
-    yield from ("sampling", "decoding")
-    if shape.coupled and temperature != 0:
-        yield "coupling"
-    # Budgets for each level change neither a chain nor a fixed tree, and these two drafters never sample children.
-    is_dynamic = shape.width > 1 and not getattr(getattr(drafter, "growth", None), "ignores_tokens", False)
-    if shape.sampled and is_dynamic and not temperature and not isinstance(drafter, NgramDrafter | MergedDrafter):
-        yield "greedy_rejection"
-
-
-def random_bits() -> Fields:
-    """JAX's one setting that changes the text of a seed."""
-    return later_option("jax_threefry_partitionable", jax.config.values.get("jax_threefry_partitionable", True), True)
-
-
-def _describe_method(notes: Mapping[str, Any], method: Any) -> Fields:
-    """How it was built, and what it is now."""
-    corrections = sorted({one for head in _heads_in(method) for one in head.notes.get("corrections", ())})
-    return Fields(notes) | later_facts(**fingerprint(method)) | later_option("corrections", corrections, [])
-
-
-def _heads_in(method: Any) -> list[Head]:
-    return [leaf for leaf in jax.tree.leaves(method, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]

@@ -22,15 +22,16 @@ import scipy.sparse
 from flax import nnx
 
 import jspec
-from jspec.build import describe
 from jspec.cli import main
-from jspec.common.option_groups import flat_fields
+from jspec.common.options import flat_fields
 from jspec.heads.eagle import Eagle1
-from jspec.models.families import FAMILIES
+from jspec.identity import describe
+from jspec.models.family_table import FAMILIES
 from jspec.storage import identity
 from jspec.storage.files import Format
 from jspec.storage.fingerprints import fingerprint
-from jspec.workflows.bench import BenchOptions
+from jspec.storage.migrations.identities import upgrade_method, upgrade_target
+from jspec.workflows.options import Run
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
 
@@ -139,7 +140,9 @@ def test_an_attribute_of_any_type_counts(kind, capsys):
 
 def test_a_run_stays_finished_if_its_jspec_knew_an_attribute_only_by_class():
     now = fingerprint(Holder(re.compile("a")))
-    assert identity.is_same({"state": {"class": "Holder", "value": "Pattern"}, "code": now["code"]}, now)
+    stored = {"state": {"class": "Holder", "value": "Pattern"}, "code": now["code"]}
+    upgrade_method({"drafter": stored})
+    assert identity.is_same(stored, now)
 
 
 def test_an_attribute_that_cannot_be_hashed_is_never_taken_to_be_unchanged(capsys):
@@ -176,7 +179,8 @@ def test_a_users_own_model_counts_by_its_code_and_attributes(target, monkeypatch
     assert is_same(mine, load(layers=False)) and not is_same(target, own_activation)
     for other in (target, load(OWN_MODEL.replace("2 *", "3 *")), with_attribute):
         assert not is_same(mine, other) and not is_same(other, mine)
-    earlier = mine.identity() | {"config": mine.architecture().without("own_parts")}
+    earlier = mine.identity() | {"config": identity.without(mine.architecture(), "own_parts")}
+    upgrade_target(earlier)
     assert identity.is_same(earlier, mine.identity())
 
 
@@ -194,10 +198,10 @@ def test_an_architecture_given_as_a_class_is_stored_by_name():
 
 
 def test_a_new_option_orphans_nothing_unless_it_is_set():
-    newer = dataclasses.make_dataclass("Newer", [("added", int, 3)], bases=(jspec.Settings,), frozen=True)
+    newer = dataclasses.make_dataclass("Newer", [("added", int | None, None)], bases=(jspec.Settings,), frozen=True)
     stored = json.loads(json.dumps(identity.options_of(jspec.Settings())))
     assert identity.differences(stored, identity.options_of(newer())) == []
-    assert identity.differences(stored, identity.options_of(newer(added=4))) == ["added was 3 and is now 4"]
+    assert identity.differences(stored, identity.options_of(newer(added=0))) == ["added was None and is now 0"]
 
 
 def change_a_weight(folder):
@@ -239,7 +243,7 @@ FILES = {
 }
 FLAGS = {
     "target": "./other", "dtype": "bfloat16", "data_parallel": "2", "tensor_parallel": "2", "system": "be",
-    "chat_template": "none", "thinking": "True", "drafter": "eagle", "draft": "./head", "depth": "2", "width": "3",
+    "chat_template": "none", "thinking": "True", "drafter": "eagle", "draft": "other-head", "depth": "2", "width": "3",
     "nodes": "5", "verifier": "typical", "kernel": "pallas", "drafter_options": "--drafter.min-match 2",
     "temperature": "1", "top_k": "2", "top_p": "0.5", "repetition_penalty": "2", "seed": "1", "max_new_tokens": "3",
     "stop": "a", "end_tokens": "9", "logprobs": "", "batch_size": "2", "max_length": "32", "prefill_chunk": "4",
@@ -268,6 +272,7 @@ def finished(tmp_path_factory):
             template.write("{{ 'a' if enable_thinking }}")
         edit_json(Path("target/generation_config.json"), repetition_penalty=1.2)
         jspec.save_head(random_head(jspec.load_target("target")), "head")
+        jspec.save_head(random_head(jspec.load_target("target"), seed=1), "other-head")
         rows = [{"prompt": "Hi", "category": "a", "answer": "1"}, {"prompt": "a Big cab", "category": "b"}]
         write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
         Path("rule.py").write_text(RULE)
@@ -298,7 +303,7 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 def test_every_option_is_tried():
     """But for those that change no result."""
-    assert flat_fields(BenchOptions).keys() - FLAGS.keys() == {"recordings", "bad_rows", "smaller_batches"}
+    assert flat_fields(Run).keys() - FLAGS.keys() == {"recordings", "bad_rows", "smaller_batches"}
 
 
 @pytest.mark.slow
@@ -313,6 +318,7 @@ def test_a_changed_option_is_refused_by_name(name, capsys):
         "verifier_options": "delta",
         "growth_options": "bonus",
         "rope_scaling": "rope",
+        "draft": "drafter.weights",
     }
     aliases |= dict.fromkeys(("limit", "subset", "spread", "category", "column"), "prompts") | dict.fromkeys(
         ("data_parallel", "tensor_parallel"), "mesh"

@@ -1,16 +1,17 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from jspec.cli.parsing import parse
+from jspec.cli.parsing import read_flags
 from jspec.common.console import say
 from jspec.common.errors import require
-from jspec.evaluation.report.contents import headline, labelled, stages
-from jspec.workflows.bench import BenchOptions, bench, repeat
+from jspec.report.contents import headline, labelled, stages
+from jspec.workflows.bench import bench, repeat
+from jspec.workflows.options import Run, resolve
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bench(BenchOptions):
+class Bench(Run):
     """Measure acceptance and speed on a set of prompts."""
 
     out: Path
@@ -22,15 +23,16 @@ class Bench(BenchOptions):
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Bench, "bench", arguments)
-    if options.repeat is None:
-        results = bench(options, options.out, profile=options.profile)
+    given = read_flags(Bench, "bench", arguments)
+    command = resolve(Bench, given)
+    if command.repeat is None:
+        results = bench(command, command.out, profile=command.profile)
     else:
-        bare = parse(Bench, "bench", [f"--out={options.out}", f"--repeat={options.repeat}"])
-        require(replace(options, profile=None) == bare, "--repeat takes no other options than --out and --profile.")
-        results = repeat(options.repeat, options.out, options.profile)
+        others = given.keys() - {"repeat", "out", "profile"}
+        require(not others, "--repeat takes no other options than --out and --profile.")
+        results = repeat(command.repeat, command.out, command.profile)
     runs = labelled({"": results})
     for table in (headline(runs), stages(runs)):
         if table.rows:
             table.print()
-    say(f"The results are in {options.out}. For a page of them: jspec report {options.out}")
+    say(f"The results are in {command.out}. For a page of them: jspec report {command.out}")

@@ -6,24 +6,24 @@ from pathlib import Path
 
 import tyro
 
-from jspec.build import for_settings
 from jspec.cli.parsing import parse
 from jspec.common.console import printable, say, warn
 from jspec.common.profiling import profiled
-from jspec.core.protocols import verifier_flag
+from jspec.core.protocols import claims_lossless
 from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
 from jspec.engine.reply_parts import Part, reply_parts
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.idle_options import warn_of_idle_options
-from jspec.workflows.options import DecodingOptions
+from jspec.identity import for_settings
+from jspec.workflows.options import Decoding
 
 _VERIFIER_NOTES = {True: "", False: " (lossy verifier)", None: " (verifier not declared lossless)"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(DecodingOptions):
-    """Answer one prompt. On a CPU, with no --depth, --width or --nodes, the tree is a small one that is fast there.
+class Generate(Decoding):
+    """Reply to one prompt. On a CPU, with no --depth, --width or --nodes, the tree is a small one that is fast there.
 
     Any reasoning goes to standard error.
     """
@@ -31,26 +31,26 @@ class Generate(DecodingOptions):
     prompt: tyro.conf.Positional[str]
     """The user's message."""
     profile: Path | None = None
-    """Write a trace of the answer for JAX's profiler to this folder."""
+    """Write a trace of the reply for JAX's profiler to this folder."""
 
     shipped_drafter = "eagle+ngram"
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Generate, "generate", arguments)
-    options = replace(options, method=options.method.fastest_here())
-    settings = options.settings
-    decoder = for_settings(options.load(), settings)
-    prompts = [Prompt(0, (options.prompt,))]
-    max_length = check_prompts(decoder.target, prompts, settings, options.engine.max_length)
-    warn_of_idle_options(decoder, settings, options.engine, prompts)
-    engine = Engine(decoder, replace(options.engine, max_length=max_length))
-    if options.profile:
+    command = parse(Generate, "generate", arguments)
+    command = replace(command, method=command.method.fastest_here())
+    settings = command.settings
+    decoder = for_settings(command.load(), settings)
+    prompts = [Prompt(0, (command.prompt,))]
+    max_length = check_prompts(decoder.target, prompts, settings, command.engine.max_length)
+    warn_of_idle_options(decoder, settings, command.engine, prompts)
+    engine = Engine(decoder, replace(command.engine, max_length=max_length))
+    if command.profile:
         engine.warm_up()
-    request = engine.submit(options.prompt, settings)
+    request = engine.submit(command.prompt, settings)
     if request.truncated:
         warn(f"The prompt was too long for the limit of {max_length}, and lost {request.truncated} tokens.")
-    with profiled(options.profile):
+    with profiled(command.profile):
         _show(reply_parts(decoder.target.origin.require_tokenizer("text"), request, engine.stream(request)))
     if settings.logprobs:
         print(" ".join(f"{logprob:.4f}" for logprob in request.logprobs))
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
     if request.rounds:
         rate = sum(request.rounds) / engine.stats.decode_seconds
         summary += f", {rate:.1f} tokens/s, acceptance length {stats.acceptance_length:.2f}"
-    say(summary + _VERIFIER_NOTES[verifier_flag(decoder.verifier, "lossless")])
+    say(summary + _VERIFIER_NOTES[claims_lossless(decoder.verifier)])
 
 
 def _show(pieces: Iterable[tuple[Part, str]]) -> None:

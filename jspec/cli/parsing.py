@@ -1,66 +1,86 @@
-"""Flags from dataclasses, with a method's own options as --drafter.NAME and the like."""
+"""The flags of a record of options. A method's own options are --drafter.NAME and the like."""
 
 import argparse
+import ast
 import dataclasses
-import typing
+import functools
+import inspect
+import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NotRequired, TypedDict, TypeVar
 
 import tyro
 
-from jspec.common.option_groups import flat_fields, from_flat, groups_of, to_flat
-from jspec.models.hub import DEFAULT_TARGET
-from jspec.workflows.options import METHODS, DecodingOptions, with_generation_config
+from jspec.common.options import Option, flat_fields
+from jspec.workflows.options import METHODS, options_of_methods, resolve
 
 T = TypeVar("T")
 
 
 def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
-    configs = _configs_of_methods(cls, command, arguments)
-    parsed = tyro.cli(_flags(cls, configs), args=list(arguments), prog=f"jspec {command}", description=cls.__doc__)
-    values = to_flat(parsed)
-    options = from_flat(
-        cls, values | {table: dataclasses.asdict(values[table]) if values[table] else {} for table in configs}
-    )
-    return with_generation_config(options, given_flags(arguments))
+    return resolve(cls, read_flags(cls, command, arguments))
+
+
+def read_flags(cls: Any, command: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """The options that were typed, and no others."""
+    flags = _flags({name: option for name, option in flat_fields(cls).items() if name not in METHODS})
+    if "stop" in flags:  # One string for each flag, so that a prompt may follow.
+        described = tyro.conf.arg(default=(), metavar="TEXT", help="End when the text contains this. May be repeated.")
+        flags["stop"] = Annotated[tuple[str, ...], tyro.conf.UseAppendAction, described]
+    for table, options in options_of_methods(cls, _named_methods(command, arguments)).items():
+        flags[table] = Annotated[_typed_dict(_flags(options)), tyro.conf.arg(name=METHODS[table][0])]
+    typed = tyro.cli(_typed_dict(flags), args=list(arguments), prog=f"jspec {command}", description=inspect.getdoc(cls))
+    return {name: value for name, value in typed.items() if value != {} and (name, value) != ("stop", ())}
+
+
+def _named_methods(command: str, arguments: Sequence[str]) -> dict[str, str]:
+    """A first pass, since the methods decide which other flags there are."""
+    parser = argparse.ArgumentParser(f"jspec {command}", add_help=False, allow_abbrev=False)
+    for name in ("target", "draft", *(kind for kind, _ in METHODS.values())):
+        parser.add_argument(f"--{name}", nargs="?")
+    return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value}
+
+
+def _flags(options: Mapping[str, Option]) -> dict[str, Any]:
+    return {name: _flag(option) for name, option in options.items()}
+
+
+def _flag(option: Option) -> Any:
+    """Its type in a TypedDict. tyro leaves a key that is NotRequired out of its result, unless the flag is typed."""
+    if isinstance(option.hint, type) and dataclasses.is_dataclass(option.hint):  # Its flags have its name as a prefix.
+        return _typed_dict(_flags(flat_fields(option.hint)))
+    is_required = option.default is dataclasses.MISSING
+    hint = "(required)" if is_required else "" if option.default in (None, ()) else f"(default: {option.default})"
+    described = tyro.conf.arg(help=_description(option), help_behavior_hint=hint)
+    flag: Any = Annotated[option.hint, described]
+    if option.name == "coupled":  # A pair of flags, --coupled and --no-coupled.
+        flag = Annotated[flag, tyro.conf.DisallowNone]
+    return flag if is_required else NotRequired[flag]
+
+
+def _typed_dict(flags: dict[str, Any]) -> Any:
+    return TypedDict("Flags", flags)  # type: ignore[operator]
+
+
+def _description(option: Option) -> str:
+    found = (_docstrings(cls).get(option.name) for cls in option.record.__mro__)
+    return next(filter(None, found), "")
+
+
+@functools.cache
+def _docstrings(cls: type) -> dict[str, str]:
+    """The string under each field of a class, which Python keeps only in the source."""
+    try:
+        statements = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0].body  # type: ignore[attr-defined]
+    except (OSError, TypeError):
+        return {}
+    return {
+        ast.unparse(field.target): " ".join(str(below.value.value).split())
+        for field, below in itertools.pairwise(statements)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant)
+    }
 
 
 def given_flags(arguments: Sequence[str]) -> set[str]:
-    """The names of the flags that were typed, with underscores."""
     return {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-
-
-def _configs_of_methods(cls: Any, command: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """For each table of options, its method's config class or None. Which flags exist depends on the methods named."""
-    fields = flat_fields(cls)
-    tables = {table: method for table, method in METHODS.items() if table in fields}
-    first_pass = argparse.ArgumentParser(f"jspec {command}", add_help=False, allow_abbrev=False)
-    for kind, _ in tables.values():
-        first_pass.add_argument(f"--{kind}", default=fields[kind][1])
-    first_pass.add_argument("--target", nargs="?", default=DEFAULT_TARGET)
-    first_pass.add_argument("--draft", nargs="?")
-    names = vars(first_pass.parse_known_args(arguments)[0])
-    if issubclass(cls, DecodingOptions):
-        names["drafter"] = cls.drafter_for(names["drafter"], names["target"] or "", names["draft"])
-    return {table: names[kind] and find(names[kind]).config_type for table, (kind, find) in tables.items()}
-
-
-def _flags(cls: Any, configs: Mapping[str, Any]) -> Any:
-    """A subclass for tyro, in which groups have no prefix and each table of options is its method's config."""
-    fields: list[Any] = []
-    for name, inner in groups_of(cls).items():
-        field = dataclasses.field(kw_only=True, metadata={"group": True})
-        fields.append((name, Annotated[_flags(inner, configs), tyro.conf.arg(name="")], field))
-    own = typing.get_type_hints(cls)
-    for table in own.keys() & configs.keys():
-        if configs[table]:
-            prefix = tyro.conf.arg(name=METHODS[table][0])
-            fields.append((table, Annotated[configs[table], prefix], dataclasses.field(kw_only=True)))
-        else:
-            fields.append((table, Annotated[Any, tyro.conf.Suppress], None))
-    if own.get("coupled") == bool | None:  # A pair of flags, --coupled and --no-coupled.
-        fields.append(("coupled", Annotated[bool | None, tyro.conf.DisallowNone], None))
-    if "stop" in own:  # One string per flag, so that a prompt may follow.
-        flag = tyro.conf.arg(metavar="TEXT", help="End when the text contains this. May be repeated.")
-        fields.append(("stop", Annotated[tuple[str, ...], tyro.conf.UseAppendAction, flag], ()))
-    return dataclasses.make_dataclass(cls.__name__, fields, bases=(cls,), frozen=True, namespace={"__doc__": ""})

@@ -6,12 +6,12 @@ import tyro
 
 from jspec.cli.parsing import parse
 from jspec.common.console import say
-from jspec.evaluation.report.contents import headline, labelled
+from jspec.report.contents import headline, labelled
 from jspec.workflows.experiment import run_experiment
 
 
 @dataclass(frozen=True)
-class Run:
+class Command:
     """Run an experiment file. Run again, it runs only new or changed cells."""
 
     experiment: tyro.conf.Positional[Path]
@@ -20,6 +20,6 @@ class Run:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Run, "run", arguments)
-    headline(labelled(run_experiment(options.experiment, options.out))).print()
-    say(f"The results are in {options.out}. For a page of them: jspec report {options.out}")
+    command = parse(Command, "run", arguments)
+    headline(labelled(run_experiment(command.experiment, command.out))).print()
+    say(f"The results are in {command.out}. For a page of them: jspec report {command.out}")

@@ -14,8 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from jspec.common.errors import JspecError, require, unknown
-from jspec.common.schema import from_mapping
-from jspec.storage.identity import digest
+from jspec.common.options import Option, flat_fields, from_flat
+from jspec.storage.fingerprints import source_digest as source_digest
+from jspec.storage.identity import digest, options_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +50,15 @@ class Factory:
         return kinds[0]
 
     @property
-    def option_names(self) -> list[str]:
-        return [field.name for field in dataclasses.fields(self.config_type)]
+    def options(self) -> Mapping[str, Option]:
+        return flat_fields(self.config_type)
 
     def config(self, options: Mapping[str, Any] | None) -> Any:
-        return from_mapping(self.config_type, options or {}, f"option of {self.name}")
+        return from_flat(self.config_type, options or {}, f"option of {self.name}")
+
+    def values(self, options: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The value of every option, given or not."""
+        return options_of(self.config(options))
 
     def __call__(self, options: Mapping[str, Any] | None = None, **context: Any) -> Any:
         """Build the method, passing on whichever of `config` and `context` it names."""
@@ -99,12 +104,3 @@ def _import_file(path: Path, source: bytes) -> ModuleType:
     sys.modules[module.__name__] = module
     exec(compile(source, path, "exec"), vars(module))
     return module
-
-
-def source_digest(method: Any) -> str | None:
-    """A hash of the file that defines a user's class or function. None for jspec's own."""
-    module = sys.modules.get(getattr(method, "__module__", ""))
-    path = getattr(module, "__file__", None)
-    if module is None or path is None or module.__name__.partition(".")[0] == "jspec" or not Path(path).is_file():
-        return None
-    return digest(Path(path).read_bytes().hex())

@@ -1,45 +1,63 @@
 """Any two drafters by one name, A+B."""
 
-import dataclasses
-import functools
-import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from jspec.core.plugins import Factory, NoOptions
+from jspec.common.errors import unknown
+from jspec.common.options import Option
+from jspec.core.plugins import Factory
 from jspec.drafters.merged import MergedDrafter
-from jspec.models.model import Model
 
 
-def _second_names(first: Factory, second: Factory) -> dict[str, str]:
-    """What each option of the second drafter is called beside the first's."""
-    return {name: f"second_{name}" if name in first.option_names else name for name in second.option_names}
+@dataclass(frozen=True)
+class DrafterFactory:
+    """Builds one drafter, or merges two. An option of the second that the first has too is called second_NAME."""
+
+    parts: tuple[Factory, ...]
+
+    @property
+    def name(self) -> str:
+        return "+".join(part.name for part in self.parts)
+
+    @property
+    def build(self) -> Any:
+        return self.parts[0].build if len(self.parts) == 1 else MergedDrafter
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {name: part.options[own] for part, names in self._names() for name, own in names.items()}
+
+    def _names(self) -> list[tuple[Factory, dict[str, str]]]:
+        """Each part, with its own name for each option that it takes."""
+        first, *others = self.parts
+        return [(first, {name: name for name in first.options})] + [
+            (part, {f"second_{name}" if name in first.options else name: name for name in part.options})
+            for part in others
+        ]
+
+    def split(self, options: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+        """The options of each part, under its own names."""
+        given = options or {}
+        for name in given.keys() - self.options.keys():
+            raise unknown(f"option of {self.name}", name, self.options)
+        return [{own: given[name] for name, own in names.items() if name in given} for _, names in self._names()]
+
+    def values(self, options: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The value of every option, given or not."""
+        found: dict[str, Any] = {}
+        for (part, names), given in zip(self._names(), self.split(options), strict=True):
+            values = part.values(given)
+            found |= {name: values[own] for name, own in names.items()}
+        return found
+
+    def config(self, options: Any) -> Any:
+        return self.split(options)
+
+    def __call__(self, options: Mapping[str, Any] | None, **context: Any) -> Any:
+        built = [part(given, **context) for part, given in zip(self.parts, self.split(options), strict=True)]
+        return built[0] if len(built) == 1 else MergedDrafter(*built)
 
 
-def split_options(first: Factory, second: Factory, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    return (
-        {name: getattr(config, name) for name in first.option_names},
-        {name: getattr(config, shared) for name, shared in _second_names(first, second).items()},
-    )
-
-
-@functools.cache
-def merged_factory(first: Factory, second: Factory) -> Factory:
-    """Its options are those of both."""
-    fields: list[Any] = []
-    for part, names in ((first, {name: name for name in first.option_names}), (second, _second_names(first, second))):
-        hints = typing.get_type_hints(part.config_type)
-        for one in dataclasses.fields(part.config_type):
-            default = dataclasses.field(default=one.default, default_factory=one.default_factory)
-            fields.append((names[one.name], hints[one.name], default))
-    # The bases give the command line the options' descriptions.
-    bases = dict.fromkeys(part.config_type for part in (first, second) if part.config_type is not NoOptions)
-    frozen = tuple(base for base in bases if base.__dataclass_params__.frozen)
-
-    def build(config: Any, target: Model) -> MergedDrafter:
-        options = split_options(first, second, config)
-        return MergedDrafter(first(options[0], target=target), second(options[1], target=target))
-
-    build.__annotations__["config"] = dataclasses.make_dataclass(
-        "Options", fields, bases=frozen, frozen=True, kw_only=True
-    )
-    return Factory(f"{first.name}+{second.name}", build)
+def split_options(first: Any, second: Any, config: Any) -> Any:
+    return config

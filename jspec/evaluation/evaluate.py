@@ -7,11 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from jspec.build import describe, for_settings, plain
+from jspec.build import plain
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import require
 from jspec.common.versions import version_of
-from jspec.core.protocols import drafter_hook, verifier_flag
+from jspec.core.protocols import claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.prompt import Prompt
@@ -23,16 +23,18 @@ from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
 from jspec.evaluation import quality, timing
 from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of, turn_ids
-from jspec.evaluation.diagnosis.diagnose import diagnosed
+from jspec.evaluation.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures
-from jspec.evaluation.recordings import open_recording, recall_weights, with_layers
+from jspec.evaluation.recordings import import_checksums, open_recording
 from jspec.evaluation.replay import check_replayable, replaying
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results, write_results
 from jspec.evaluation.scorers import Scorer
 from jspec.evaluation.speed import ratios, repeated, speed_of
+from jspec.identity import describe, for_settings
+from jspec.models.checkpoint import loaded
 from jspec.storage.files import PathLike, append_line, locked, read_json, resume_lines
-from jspec.storage.identity import Fields, claim, differences, digest, options_of
+from jspec.storage.identity import by_content, claim, differences, digest, options_of, without
 from jspec.storage.migrations.results import FORMAT
 
 PROGRESS_FILE = "progress.jsonl"
@@ -81,50 +83,49 @@ def evaluate(
     Returns:
         The samples and their metrics.
     """
-    loaded, settings, config = load_prompts(prompts), settings or Settings(), config or EngineConfig()
+    prompts, settings, config = load_prompts(prompts), settings or Settings(), config or EngineConfig()
     decoder = for_settings(decoder, settings)
     require(trace >= 0, f"trace must be 0 or more, not {trace}.")
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
     measures = Measures(repeats, scorer, likelihood, diagnose)  # type: ignore[arg-type]
     if replay:
-        recall_weights(decoder.target, recordings)
+        import_checksums(decoder.target, recordings)
     else:
-        with_layers(decoder.target)
-    asked, (config, identity) = (
-        config,
-        plan_run(decoder, loaded, settings, config, replay, trace, bool(baseline), measures),
-    )
-    warn_of_idle_options(decoder, settings, asked, loaded)
+        decoder = loaded(decoder)
+    asked = config
+    config, described = plan_run(decoder, prompts, settings, asked, replay, trace, bool(baseline), measures)
+    warn_of_idle_options(decoder, settings, asked, prompts)
     versions = {name: version_of(name) for name in _PACKAGES} | {"python": platform.python_version()}
-    notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, loaded)}
-    manifest = identity.without("baseline") | notes
+    notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, prompts)}
+    manifest = without(described, "baseline") | notes
 
     with contextlib.ExitStack() as stack:
         folder = None if out is None else Path(out)
         if folder is not None:
             stack.enter_context(locked(folder))
-            if claim_run(folder, identity):
+            if claim_run(folder, described):
                 say(f"{folder} is already finished.")
                 return Results.load(folder)
         if replay:
-            recording = stack.enter_context(open_recording(decoder, loaded, settings, config, recordings))
+            recording = stack.enter_context(open_recording(decoder, prompts, settings, config, recordings))
             manifest |= {"recorded_on": recording.device}
         engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config)
         engine.warm_up()
-        results = _run(engine, loaded, settings, trace, folder and folder / PROGRESS_FILE, manifest)
+        results = _run(engine, prompts, settings, trace, folder and folder / PROGRESS_FILE, manifest)
         engine.release_memory()
-        results = _with_quality(replace(results, speed={}) if replay else results, decoder, loaded, config, measures)
+        results = _with_quality(replace(results, speed={}) if replay else results, decoder, prompts, config, measures)
         if baseline is True:
             is_plain = decoder.shape == PLAIN
-            baseline = results if is_plain else evaluate(plain(decoder), loaded, settings, plain_config(config))
+            baseline = results if is_plain else evaluate(plain(decoder), prompts, settings, plain_config(config))
         if baseline:
-            results = beside_plain(results, _with_quality(baseline, decoder, loaded, config, measures))
+            results = beside_plain(results, _with_quality(baseline, decoder, prompts, config, measures))
             if decoder.shape != PLAIN:
-                results = _with_stage_times(results, decoder)
+                stages = timing.stage_seconds(decoder, results)
+                results = replace(results, speed=results.speed | {"stage_seconds": stages})
         if repeats > 1:
             rivals = [Engine(plain(decoder), plain_config(config))] if baseline and decoder.shape != PLAIN else []
-            results = replace(results, speed=results.speed | repeated([engine, *rivals], loaded, settings, repeats))
+            results = replace(results, speed=results.speed | repeated([engine, *rivals], prompts, settings, repeats))
         if diagnose != "off" and decoder.shape != PLAIN:
             lookup = recording.lookup if replay else None
             results = diagnosed(results, decoder, settings, config, lookup, everywhere=diagnose == "all")
@@ -142,8 +143,8 @@ def evaluate(
 def plan_run(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, replay: bool = False,
     trace: int = 0, baseline: bool = False, measures: Measures | None = None,
-) -> tuple[EngineConfig, Fields]:  # fmt: skip
-    """The config with its sizes settled, and the run's identity."""
+) -> tuple[EngineConfig, dict[str, Any]]:  # fmt: skip
+    """The config with its sizes settled, and all that the run depends on. `by_content` makes that an identity."""
     measures = measures or Measures()
     measures.check(prompts, replay)
     if measures.scorer:
@@ -156,20 +157,20 @@ def plan_run(
     run: dict[str, Any] = {
         "prompts": describe_prompts(prompts),
         "settings": options_of(settings),
-        "engine": options_of(config).without("smaller_batches"),
+        "engine": without(options_of(config), "smaller_batches"),
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline}
     return config, describe(decoder, settings) | run | measures.identity(prompts)
 
 
-def claim_run(folder: Path, identity: Fields) -> bool:
+def claim_run(folder: Path, described: Mapping[str, Any]) -> bool:
     """Mark `folder` as this run's, or refuse one that is another's. Returns whether the run is finished."""
+    identity = by_content(described)
     claim(folder / RUN_FILE, FORMAT, identity)
     if not (folder / SUMMARY_FILE).exists():
         return False
-    # What a verifier declares changes no sample, and an old manifest may not know it.
-    expected = identity.without("baseline") | {"verifier": identity["verifier"].without("lossless")}
-    changes = differences(read_json(folder / SUMMARY_FILE, FORMAT).get("manifest", {}), expected)
+    manifest = read_json(folder / SUMMARY_FILE, FORMAT).get("manifest", {})
+    changes = differences(by_content(manifest), without(identity, "baseline"))
     require(
         not changes,
         f"The results in {folder} were put there from another run: {'; '.join(changes)}. Move that folder away.",
@@ -186,7 +187,7 @@ def plain_config(config: EngineConfig) -> EngineConfig:
 
 
 def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
-    seen: set[str] = drafter_hook(decoder.drafter, "training_prompts")()
+    seen = decoder.drafter.training_prompts()
 
     def forms(prompt: Prompt) -> set[str]:
         """A corpus may know a prompt by its text or by its ids."""
@@ -246,23 +247,17 @@ def _with_quality(
     results: Results, decoder: Decoder, prompts: Sequence[Prompt], config: EngineConfig, measures: Measures
 ) -> Results:
     samples = results.samples
-    if measures.likelihood or not verifier_flag(decoder.verifier, "lossless"):
-        with_layers(decoder.target)
-        samples = quality.with_likelihood(samples, decoder, config)
+    if measures.likelihood or not claims_lossless(decoder.verifier):
+        samples = quality.with_likelihood(samples, loaded(decoder), config)
     if scorer := measures.find_scorer():
         samples = quality.with_scores(samples, prompts, scorer, decoder.target.origin.require_tokenizer("a scorer"))
     return replace(results, samples=samples)
 
 
 def beside_plain(results: Results, baseline: Results) -> Results:
+    theirs, ours = by_content(baseline.manifest), by_content(results.manifest)
     for part in ("prompts", "settings", "target"):
-        changes = differences(baseline.manifest[part], results.manifest[part])
+        changes = differences(theirs[part], ours[part])
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
     samples = [quality.beside_plain(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
     return replace(results, samples=samples, speed=results.speed | ratios(results.speed, baseline.speed))
-
-
-def _with_stage_times(results: Results, decoder: Decoder) -> Results:
-    stages = timing.stage_seconds(decoder, results)
-    parts = {"draft": stages["draft"], "verify": stages["verify"] + stages["accept"], "gather": stages["gather"]}
-    return replace(results, speed=results.speed | {"stage_seconds": stages, "round_seconds": parts})

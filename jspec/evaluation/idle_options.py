@@ -5,7 +5,6 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.common.sharding import DATA
-from jspec.core.protocols import Target
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.prompt import Prompt
@@ -13,6 +12,7 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.evaluation.conversations import turn_ids
 from jspec.models.generation_config import requested_settings, unsupported_settings
+from jspec.models.target import Target
 from jspec.verifiers.match import Match
 
 

@@ -22,7 +22,7 @@ from jax import lax
 
 from jspec.common.console import warn
 from jspec.common.pytrees import Notes
-from jspec.storage.identity import Fields, digest, later_facts, later_option, options_of
+from jspec.storage.identity import Fields, digest, options_of
 from jspec.storage.pickle_hash import pickle_hash
 
 _OWN_PACKAGES = ("jspec", "pallas_kernels")
@@ -48,7 +48,12 @@ def fingerprint(*values: Any) -> Fields:
     return _Walk().fingerprint(*values)
 
 
-def own_parts(module: nnx.Module, without: Collection[str]) -> Fields | None:
+def source_digest(definition: Any) -> str | None:
+    """A hash of the file that defines a user's class or function. None for jspec's own."""
+    return None if _package(definition) in _OWN_PACKAGES else _file_digest(_file(definition))
+
+
+def own_parts(module: nnx.Module, without: Collection[str]) -> dict[str, str] | None:
     """The user's code in a module, and the attributes of its parts other than weights. None if it is all jspec's."""
     walk, parts = _Walk(_package(type(module))), {}
     for path, part in nnx.iter_modules(module):
@@ -62,7 +67,8 @@ def own_parts(module: nnx.Module, without: Collection[str]) -> Fields | None:
         if attributes or not is_built_in:
             parts[".".join(map(str, path))] = [type(part), attributes]
     found = walk.fingerprint(parts)
-    return Fields({"code": found["code"], "attributes": digest(found.without("code"))}) if found["code"] else None
+    code = found.pop("code")
+    return {"code": code, "attributes": digest(found)} if code else None
 
 
 class _Walk:
@@ -80,7 +86,7 @@ class _Walk:
         code = digest(sorted(self.code)) if self.code else None
         found = Fields({"state": state[0] if len(state) == 1 else state, "code": code})
         hashes = {name: digest(each) for name, each in self._library_objects.items()}
-        return found | later_facts(library_objects=hashes) if hashes else found
+        return found | {"library_objects": hashes} if hashes else found
 
     def plain(self, value: Any) -> Any:
         if value is None or isinstance(value, bool | int | str):
@@ -97,8 +103,6 @@ class _Walk:
     def _compound(self, value: Any) -> Any:
         if isinstance(value, nnx.Variable | np.ndarray | jax.Array):
             return self._array(value.get_value() if isinstance(value, nnx.Variable) else value)
-        if isinstance(value, Fields):
-            return Fields({key: self.plain(item) for key, item in value.items()}, value.defaults)
         if isinstance(value, Mapping):
             return _short({str(key): self.plain(item) for key, item in value.items()})
         if isinstance(value, list | tuple | set | frozenset):
@@ -156,9 +160,11 @@ class _Walk:
             own or (hasattr(cls, "propose") and _package(cls.describe) not in _OWN_PACKAGES)
         )
         if describes:
-            return self.plain(Fields({"class": cls.__name__}) | value.describe() | _growth_of(value))
+            # A drafter's rule counts only if it was given one, in place of its class's default.
+            rule = {"growth": vars(value).get("growth")} if hasattr(value, "growth") else {}
+            return self._by_key({"class": cls.__name__, **value.describe(), **rule}, nested=own)
         if dataclasses.is_dataclass(cls) and own:
-            return self.plain(options_of(value))
+            return self._by_key(options_of(value), nested=True)
         if self._is_library(cls) and not isinstance(value, nnx.Module | SimpleNamespace):
             self._add_library_object(cls.__name__, value)
             return cls.__name__
@@ -170,6 +176,13 @@ class _Walk:
             name: self.plain(item) for name, item in attributes.items() if not name.startswith(("_pytree__", "__"))
         }
         return {"class": cls.__name__} | ({"attributes": digest(found)} if isinstance(value, nnx.Module) else found)
+
+    def _by_key(self, values: Mapping[str, Any], nested: bool) -> dict[str, Any]:
+        """Never shortened to a hash, so that a refusal can name the key that changed, and a new key changes nothing."""
+        return {
+            key: self._by_key(item, nested) if nested and isinstance(item, dict) else self.plain(item)
+            for key, item in values.items()
+        }
 
     def _is_library(self, definition: Any) -> bool:
         return _package(definition) not in _OWN_PACKAGES and not self.is_users(definition)
@@ -220,13 +233,12 @@ class _Walk:
         self.code.add(digest([name, self.plain(value)]))
 
     def _add_file(self, path: str | None) -> None:
-        if path and Path(path).is_file():
-            self.code.add(digest(Path(path).read_bytes().hex()))
+        if found := _file_digest(path):
+            self.code.add(found)
 
 
-def _growth_of(drafter: Any) -> Fields:
-    """A rule that it was given, in place of its class's default."""
-    return later_option("growth", vars(drafter).get("growth"), None) if hasattr(drafter, "growth") else Fields()
+def _file_digest(path: str | None) -> str | None:
+    return digest(Path(path).read_bytes().hex()) if path and Path(path).is_file() else None
 
 
 def _short(collection: Any) -> Any:

@@ -1,7 +1,7 @@
 """Whether two runs, heads, corpora or recordings are the same.
 
 An identity is a tree of plain values that holds everything a result depends on. A folder stores the identity that it
-was made with. A later jspec has more to say, so comparing first fills in what the stored identity lacks.
+was made with. A missing key equals None, so a new option that is left unset changes no identity.
 """
 
 import contextlib
@@ -28,7 +28,9 @@ ALGORITHMS = {
     "kept_replies": 2,  # Version 1 cut them where they looped, and could differ from what serving gives the target.
     "training": 1,
 }
-UNKNOWN = object()  # The default of a fact that an earlier jspec did not record, and so could have been anything.
+NOT_RECORDED = "(not recorded)"  # What a migration gives a fact that it cannot know. It matches any value.
+UNKNOWN = NOT_RECORDED
+DATA_OPTIONS = ("draft", "corpus")  # A method's options that say where its weights lie.
 
 
 class Fields(dict[str, Any]):
@@ -61,6 +63,31 @@ def _plain(value: Any) -> Any:
     return options_of(value) if dataclasses.is_dataclass(type(value)) else value
 
 
+def without(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def label(name: str) -> str:
+    """The name of a method, without the folder of any file in it."""
+    return re.sub(r"[^+]*/", "", name)
+
+
+def by_content(described: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest, or a decoder's description, without where its inputs lie. Their hashes say what they are."""
+    found = dict(described)
+    if "target" in found:
+        found["target"] = without(found["target"], "name", "revision", "corrections")
+    for kind in found.keys() & {"drafter", "verifier"}:
+        options = {
+            name: label(value) if name.endswith("arch") and isinstance(value, str) else value
+            for name, value in found[kind].get("options", {}).items()
+            if name.removeprefix("second_") not in DATA_OPTIONS
+        }
+        # Whether a verifier claims to be lossless changes no sample.
+        found[kind] = without(found[kind], "lossless") | {"name": label(found[kind]["name"]), "options": options}
+    return found
+
+
 def later_facts(**facts: Any) -> Fields:
     """Facts that the first release did not record."""
     return Fields(facts, dict.fromkeys(facts, UNKNOWN))
@@ -81,9 +108,9 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def differences(stored: Any, current: Any) -> list[str]:
-    """Each way in which `current` differs from `stored`, in words."""
-    found = (one for one in _compare(stored, current, ()) if one[1] is not UNKNOWN)
+def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Each way in which `current` differs from `stored`, in words. At the top level, only its own keys count."""
+    found = (one for one in _changes(stored, current) if one[1] != NOT_RECORDED)
     return list(dict.fromkeys(_in_words(*one) for one in found))
 
 
@@ -93,27 +120,30 @@ def _in_words(name: str, old: Any, new: Any) -> str:
     return f"{name} was {old!r:.60} and is now {new!r:.60}"
 
 
-def is_same(stored: Any, current: Any) -> bool:
-    return all(old is UNKNOWN for _, old, _ in _compare(stored, current, ()))
+def is_same(stored: Any, current: Mapping[str, Any]) -> bool:
+    return isinstance(stored, Mapping) and all(old == NOT_RECORDED for _, old, _ in _changes(stored, current))
 
 
-def _compare(stored: Any, current: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+def _changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The dotted name, the old value and the new one, for each value that differs."""
+    for key in current:
+        yield from _compare(stored.get(key, getattr(current, "defaults", {}).get(key)), current[key], key)
+
+
+def _compare(stored: Any, current: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(stored, Mapping) and isinstance(current, Mapping):
         defaults = getattr(current, "defaults", {})
-        # A key that Fields no longer has was retired because results do not depend on it.
         for key in current if isinstance(current, Fields) else {**stored, **current}:
-            yield from _compare(stored.get(key, defaults.get(key)), current.get(key), (*path, str(key)))
-    elif stored is UNKNOWN:
-        yield ".".join(path), UNKNOWN, current
+            yield from _compare(stored.get(key, defaults.get(key)), current.get(key), f"{name}.{key}")
     elif stored != current:
-        old, new = (json.loads(json.dumps(value, default=str)) for value in (stored, current))
+        old, new = (json.loads(json.dumps(value, default=str)) for value in (stored, current))  # A tuple is a list.
         if old != new:
-            yield ".".join(path), old, new
+            yield name, old, new
 
 
-def warn_of_unknowns(stored: Any, current: Any, what: PathLike) -> bool:
-    """Say what an earlier jspec did not record, if there is any such thing."""
-    names = [name for name, old, _ in _compare(stored, current, ()) if old is UNKNOWN]
+def warn_of_unrecorded(stored: Mapping[str, Any], current: Mapping[str, Any], what: PathLike) -> bool:
+    """Name the facts that `what` did not record, and return whether there are any."""
+    names = [name for name, old, new in _changes(stored, current) if old == NOT_RECORDED and new is not None]
     if names:
         warn(f"The jspec that made {what} did not record {', '.join(names)}. They are taken to be unchanged.")
     return bool(names)
@@ -136,7 +166,7 @@ def claim(path: Path, kind: Format, identity: Mapping[str, Any], **notes: Any) -
         not changes,
         f"{path.parent} was made with other settings: {'; '.join(changes)}. Restore them, or use another folder.",
     )
-    if warn_of_unknowns(stored, identity, path.parent) and not is_read_only(path.parent):
+    if warn_of_unrecorded(stored, identity, path.parent) and not is_read_only(path.parent):
         write_json(path, header | {"settings": {**stored, **identity}})  # From now on a change to them shows.
 
 
@@ -157,7 +187,7 @@ def stored_identities(root: Path, header: str, kind: Format) -> Iterable[tuple[P
 
 
 @dataclasses.dataclass
-class Shelf:
+class ResultStore:
     """A folder of results of one kind. Given as a job's `out`, it finds the job's own folder, or names a new one."""
 
     root: Path
@@ -170,17 +200,17 @@ class Shelf:
     def choose(self, header: str, kind: Format, identity: Mapping[str, Any]) -> Path:
         words = re.findall(r"[a-z0-9.]+", re.sub(r"\S*/", "", self.label.lower()))
         self.chosen = self.root / f"{'-'.join(words)[:80]}-{digest(identity)}".lstrip("-.")
-        if not self.chosen.exists():  # An earlier jspec, or another experiment, may have given it another name.
+        if not self.chosen.exists():  # It may have been made under another name.
             stored = stored_identities(self.root, header, kind)
             self.chosen = next((folder for folder, found in stored if is_same(found, identity)), self.chosen)
         return self.chosen
 
 
 def folder_of(out: PathLike, header: str, kind: Format, identity: Mapping[str, Any]) -> Path:
-    return out.choose(header, kind, identity) if isinstance(out, Shelf) else Path(out)
+    return out.choose(header, kind, identity) if isinstance(out, ResultStore) else Path(out)
 
 
-def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+def disk_cached(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     """The JSON value of `compute()`, kept in the cache under a hash of all the `inputs` that it depends on."""
     path = cache_home() / kind / f"{digest(inputs)}.json"
     with contextlib.suppress(JspecError, KeyError, OSError):
@@ -189,3 +219,6 @@ def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
         write_json(path, Format(1).header(value=value))
     return value
+
+
+Shelf, remembered = ResultStore, disk_cached

@@ -1,152 +1,123 @@
-"""A benchmark from options, and its repeat from a manifest."""
+"""Measure a `Run`, or repeat one from its manifest."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from jspec.build import describe, for_settings
 from jspec.common.console import say
 from jspec.common.errors import require
-from jspec.common.option_groups import changed, flat_fields, from_flat, group, to_flat
-from jspec.data.prompt import Prompt
-from jspec.data.prompts import load_prompts, spread_over_categories
-from jspec.data.tally import BadRows
+from jspec.common.options import changed, flat_fields, to_flat
 from jspec.decode import Decoder
 from jspec.evaluation.evaluate import describe_prompts, evaluate
-from jspec.evaluation.measures import Measures
-from jspec.evaluation.recordings import recall_weights
+from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
 from jspec.heads.shipped import heads_for
-from jspec.models.model import Model
+from jspec.identity import describe, for_settings
+from jspec.models.outline import Outline
 from jspec.models.weights import weights_digest
 from jspec.storage.files import PathLike, read_json
-from jspec.storage.identity import Fields, differences, warn_of_unknowns
-from jspec.storage.migrations.results import FORMAT
-from jspec.workflows.options import DecodingOptions
+from jspec.storage.identity import by_content, differences, warn_of_unrecorded
+from jspec.storage.migrations.results import FORMAT, kept_defaults
+from jspec.workflows.locations import Finder, located, moved_with
+from jspec.workflows.options import Run, options_of_methods, resolve
 
 # What a repeat must share with its original. The device and the kernel may differ.
 _INPUTS = ("target", "drafter", "verifier", "prompts", "algorithms", "jax_threefry_partitionable")
 
 
-@dataclass(frozen=True)
-class BenchOptions(DecodingOptions):
-    prompts: str = "builtin"
-    """A file, a folder, a pattern or an hf://datasets/ path. Or a set: spec-bench, mt-bench, gsm8k, math500,
-    humaneval, mbpp, alpaca, or builtin for 20 model-written prompts."""
-    column: str | None = None
-    """Where a row's prompt or conversation is, if the usual names do not say."""
-    bad_rows: BadRows = "refuse"
-    """skip leaves out the rows that cannot be used, and counts them by cause."""
-    limit: int | None = None
-    """A second spelling of subset."""
-    subset: int | None = None
-    """Take this many prompts, with each of the set's groups in its true proportion."""
-    spread: bool = False
-    """With subset, take the first prompt of each category, then the second, and so on, whatever their proportions."""
-    category: tuple[str, ...] = ()
-    """Take only these categories or groups."""
-    replay: bool = False
-    """Record the target once, and compute the rounds from that. Gives no speed."""
-    recordings: str | None = None
-    """The folder for recordings. The default is in the user's cache."""
-    trace: int = 0
-    """Store every round's tree for this many samples."""
-    baseline: bool = True
-    """In a live run, also time plain decoding and the stages of a round."""
-    measures: Measures = group(Measures)
-
-    def load_prompts(self) -> list[Prompt]:
-        load = partial(load_prompts, self.prompts, category=self.category, column=self.column, bad_rows=self.bad_rows)
-        if not self.spread:
-            return load(self.limit, subset=self.subset)
-        counts = {self.limit, self.subset} - {None}
-        require(len(counts) == 1, "spread needs one number of prompts. Give subset.")
-        return spread_over_categories(load(), cast(int, counts.pop()))
-
-
-def with_stored_defaults(options: BenchOptions, header: Path) -> BenchOptions:
-    """If the folder of `header` was made when some defaults were different, options that are unset take those."""
-    stored, method = read_json(header, FORMAT).get("defaults", {}) if header.exists() else {}, options.method
-    is_unset = {
-        "depth": method.depth is None and method.drafter != "none" and not method.growth_options.get("paths"),
-        "coupled": method.coupled is None,
-        "spread": options.limit is not None,
-    }
-    kept = {name: value for name, value in stored.items() if is_unset[name]}
+def with_stored_defaults(run: Run, header: Path) -> Run:
+    """In a folder that was begun with other defaults, options that are unset take those."""
+    kept = kept_defaults(read_json(header, FORMAT), to_flat(run)) if header.exists() else {}
     if "depth" in kept:
-        kept["depth"] = min(kept["depth"], method.predicted_tokens() or kept["depth"])
+        kept["depth"] = run.method.reachable(kept["depth"])
     if kept:
         say(f"{header.parent} keeps the defaults that it was made with: {kept}.")
-    return changed(options, **kept) if kept else options
+    return changed(run, **kept)
 
 
 def bench(
-    options: BenchOptions,
+    run: Run,
     out: PathLike,
     decoder: Decoder | None = None,
     baseline: Results | None = None,
     profile: PathLike | None = None,
 ) -> Results:
-    """`decoder` and `baseline` save loading or running again what the options describe."""
-    require(not (profile and options.replay), "A replay never runs the target, so it takes no profile.")
+    """Pass the run's `decoder`, or its plain `baseline`, if it is at hand already."""
+    require(not (profile and run.replay), "A replay never runs the target, so it takes no profile.")
     if decoder is None:
-        options = with_stored_defaults(options, Path(out) / RUN_FILE)
-    prompts = options.load_prompts()
-    options.measures.check(prompts, options.replay)
-    decoder = decoder or options.load(layers=not options.replay)
-    origin = decoder.target.origin
-    pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else options.model.target
-    own = flat_fields(BenchOptions)  # A command adds options of its own, such as where to write.
-    flat = to_flat(options) | {"target": pinned, "dtype": decoder.target.dtype.name}
+        run = with_stored_defaults(run, Path(out) / RUN_FILE)
+    prompts = run.load_prompts()
+    run.measures.check(prompts, run.replay)
+    decoder = decoder or run.load(layers=not run.replay)
     results = evaluate(
         decoder,
         prompts,
-        options.settings,
-        options.engine,
-        replay=options.replay,
-        recordings=options.recordings,
-        baseline=options.baseline and not options.replay and (baseline or True),
-        trace=options.trace,
+        run.settings,
+        run.engine,
+        replay=run.replay,
+        recordings=run.recordings,
+        baseline=run.baseline and not run.replay and (baseline or True),
+        trace=run.trace,
         out=out,
-        options={key: value for key, value in flat.items() if key in own},
-        **asdict(options.measures),
+        options=_for_manifest(run, decoder),
+        **asdict(run.measures),
     )
     if profile is not None:
-        profile_rounds(for_settings(decoder, options.settings), results, profile)
+        profile_rounds(for_settings(decoder, run.settings), results, profile)
     return results
 
 
-def repeat(run: PathLike, out: PathLike, profile: PathLike | None = None) -> Results:
+def _for_manifest(run: Run, decoder: Decoder) -> dict[str, Any]:
+    """Every option of a `Run`, with the target's revision and dtype pinned."""
+    origin = decoder.target.origin
+    pinned = f"{origin.name.partition('@')[0]}@{origin.revision}" if origin.revision else run.model.name
+    values = to_flat(run) | {"target": pinned, "dtype": decoder.target.dtype.name}
+    return {name: values[name] for name in flat_fields(Run)}  # A command adds others, such as where to write.
+
+
+def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) -> Results:
     """Run again what a summary.json, or the folder that holds one, describes."""
-    path = Path(run) / SUMMARY_FILE if Path(run).is_dir() else Path(run)
+    path = Path(earlier) / SUMMARY_FILE if Path(earlier).is_dir() else Path(earlier)
     manifest = read_json(path, FORMAT).get("manifest", {})
     require(
         manifest.get("options"), f"{path} comes from objects in a Python script, so only that script can repeat it."
     )
-    options = from_flat(BenchOptions, manifest["options"])
-    decoder = options.load(layers=not options.replay)
-    recall_weights(decoder.target, options.recordings)
-    options, decoder = _with_the_head_it_had(options, decoder, manifest["drafter"]["weights"])
-    now = describe(decoder, options.settings) | {"prompts": describe_prompts(options.load_prompts())}
-    now["target"] = now["target"].without("name")  # The options name it with its revision.
-    now["verifier"] = now["verifier"].without("lossless")  # A claim changes no result.
-    inputs = Fields({key: now[key] for key in _INPUTS}, now.defaults)
-    changes = differences(manifest, inputs)
+    run = _run_of(manifest["options"], partial(moved_with, path))
+    decoder = run.load(layers=not run.replay)
+    import_checksums(decoder.target, run.recordings)
+    run, decoder = _with_the_head_it_had(run, decoder, manifest["drafter"]["weights"])
+    now = by_content(describe(decoder, run.settings)) | {"prompts": describe_prompts(run.load_prompts())}
+    then, inputs = by_content(manifest), {key: now[key] for key in _INPUTS}
+    changes = differences(then, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
-    warn_of_unknowns(manifest, inputs, path)
-    return bench(options, out, decoder, profile=profile)
+    warn_of_unrecorded(then, inputs, path)
+    return bench(run, out, decoder, profile=profile)
 
 
-def _with_the_head_it_had(options: BenchOptions, decoder: Decoder, weights: str) -> tuple[BenchOptions, Decoder]:
+def _run_of(stored: dict[str, Any], find: Finder) -> Run:
+    """The record that a manifest's options describe, with its files where they lie now."""
+
+    def found(values: dict[str, Any], known: Any) -> dict[str, Any]:
+        return values | {name: located(values[name], known[name], find) for name in values.keys() & known.keys()}
+
+    values = found(stored, flat_fields(Run))
+    tables = {table: found(values.get(table, {}), known) for table, known in options_of_methods(Run, values).items()}
+    return resolve(Run, values | tables)
+
+
+def _with_the_head_it_had(run: Run, decoder: Decoder, weights: str) -> tuple[Run, Decoder]:
     """A run that took the shipped head may have been made before a newer one shipped."""
-    took_it = describe(decoder)["drafter"]["options"].get("draft", "") is None
+    took_it = decoder.notes["drafter"]["options"].get("draft", "") in (None, "shipped")
     if took_it and weights_digest(decoder.drafter) != weights:
-        target = cast(Model, decoder.target)
+        target = cast(Outline, decoder.target)
         for name in list(heads_for(target))[1:]:
-            earlier = changed(options, draft=name)
+            earlier = changed(run, draft=name)
             if weights_digest((rebuilt := earlier.method.build_decoder(target)).drafter) == weights:
                 say(f"The run was made with the head {name}.")
                 return earlier, rebuilt
-    return options, decoder
+    return run, decoder
+
+
+BenchOptions = Run

@@ -15,9 +15,9 @@ from jspec.decode import Decoder
 from jspec.devices.driver import driver_version
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import card_generation, resolve_kernel, why_not
-from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.loading import DTypeName, load_target, resolve_dtype
 from jspec.models.model import Model

@@ -7,34 +7,36 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from flax import nnx
 
-from jspec.build import DRAFTERS, drafter_names, find_drafter, find_verifier, plain
+from jspec.build import DRAFTERS, drafter_names, find_drafter, plain
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
-from jspec.common.option_groups import changed
-from jspec.core.protocols import verifier_flag
+from jspec.common.options import changed
+from jspec.core import plugins
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.kernels import platform_line
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
 from jspec.evaluation.evaluate import claim_run, evaluate, plain_config, plan_run
-from jspec.evaluation.recordings import recall_weights
+from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import INDEX_FILE, RUN_FILE, SUMMARY_FILE, Results, load_all
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.drafting import HEAD_DRAFTERS
-from jspec.models.checkpoint import read_weights
-from jspec.models.model import Model
+from jspec.heads.files.drafting import HEAD_DRAFTERS
+from jspec.models.outline import Outline
 from jspec.storage.files import PathLike, is_read_only, locked, read_json, write_json
-from jspec.storage.identity import Shelf, claim, differences, digest
+from jspec.storage.identity import ResultStore, by_content, claim, differences, digest
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.features import delete_features
+from jspec.training.first_head import head_to_start_from
 from jspec.training.train import train
-from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
+from jspec.workflows.bench import bench, with_stored_defaults
 from jspec.workflows.corpus_options import CorpusOptions
-from jspec.workflows.grid import NAME, Experiment, Point, distinguish, options_of, read_experiment, within_limit
-from jspec.workflows.options import with_generation_config
+from jspec.workflows.grid import NAME, Experiment, Point, distinguish, read_experiment, record_of, within_limit
+from jspec.workflows.options import MethodOptions, Run
 
 # Each compiled program holds memory maps, and a long grid would use up the system's allowance.
 CELLS_IN_MEMORY = 8
@@ -54,19 +56,19 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     planned = within_limit(_with_heads(experiment))
     shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
     names = [_name(brief, shown) for brief in shown]
-    cells = [
-        (_options(cell, name), options_of(head, TrainConfig) if head else None)
-        for (cell, head), name in zip(planned, names, strict=True)
-    ]
-    corpus = options_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
+    corpus = record_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
+    runner, cells = _Runner(out, corpus), []
+    for (cell, head), name in zip(planned, names, strict=True):
+        try:  # A mistake in the last cell must not wait for the first to run.
+            cells.append(runner.plan(cell, head))
+        except JspecError as error:
+            raise JspecError(f"In the cell '{name}': {error}") from None
     with locked(out):
         claim(out / INDEX_FILE, FORMAT, {})
         header = read_json(out / INDEX_FILE, FORMAT)
+        require(not header["settings"], f"{out} holds the results of `jspec demo`. Use another folder.")
         before = {cell["name"]: out / cell["folder"] for cell in header.get("cells", [])}
-        runner, index = (
-            _Runner(out, corpus),
-            [{"name": name, "settings": brief} for name, brief in zip(names, shown, strict=True)],
-        )
+        index = [{"name": name, "settings": brief} for name, brief in zip(names, shown, strict=True)]
         for number, place in enumerate(_running_order(cells), start=1):
             say(f"Cell {number} of {len(cells)}: {names[place]}")
             folder = runner.run(*cells[place], names[place], before.get(names[place]))
@@ -80,10 +82,10 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     return load_all(out)
 
 
-def _running_order(cells: list[tuple[BenchOptions, TrainConfig | None]]) -> list[int]:
+def _running_order(cells: list[tuple[Run, TrainConfig | None]]) -> list[int]:
     """Target by target, with replayed heads first, since their recording also serves drafters that tap nothing."""
-    targets = [options.model for options, _ in cells]
-    runs_later = [not (options.replay and _may_tap(options.method.drafter)) for options, _ in cells]
+    targets = [run.model for run, _ in cells]
+    runs_later = [not (run.replay and _may_tap(str(run.method.drafter))) for run, _ in cells]
     return sorted(range(len(cells)), key=lambda place: (targets.index(targets[place]), runs_later[place]))
 
 
@@ -109,7 +111,7 @@ def _with_heads(experiment: Experiment) -> Iterator[tuple[Point, Point | None]]:
     """A cell whose drafter takes a head, and names none, runs once for each head that is trained."""
     used = False
     for cell in experiment.cells:
-        takes_head = {"draft", "arch"} <= set(find_drafter(cell["drafter"]).option_names)
+        takes_head = {"draft", "arch"} <= find_drafter(cell["drafter"]).options.keys()
         if takes_head and experiment.heads and "draft" not in cell:
             used = True
             heads = [{"arch": TrainConfig.arch} | head for head in experiment.heads]
@@ -133,18 +135,17 @@ def _runs(drafter: str, arch: str) -> bool:
     return not kinds or arch not in ARCHITECTURES or any(arch.startswith(kind) for kind in kinds)
 
 
-def _options(cell: Point, name: str) -> BenchOptions:
-    """A cell's options, checked now so that a mistake in the last cell does not wait for the first."""
-    try:
-        options = with_generation_config(options_of(cell, BenchOptions), given=cell)
-        options.method.check()
-        replayable = verifier_flag(find_verifier(options.method.verifier).build, "same_text")
-        replayable &= not (options.engine.adaptive or options.engine.speculate_up_to or options.settings.logprobs)
-        replay = cell.get("replay", replayable and options.measures.repeats == 1)
-        options.measures.check(options.load_prompts(), replay)
-    except JspecError as error:
-        raise JspecError(f"In the cell '{name}': {error}") from None
-    return replace(options, replay=replay, recordings=options.recordings if replay else None)
+def _trial_decoder(method: MethodOptions, training: TrainConfig | None, target: Outline) -> Decoder:
+    """A cell's decoder, in which a head that is yet to be trained has its first weights."""
+    if training is None:
+        return method.build_decoder(target)
+    find_drafter(str(method.drafter)).values(method.drafter_options)  # Refuses a bad value.
+    if training.init:
+        head = head_to_start_from(training, target)
+    else:
+        build = plugins.find("architecture", training.arch, ARCHITECTURES)
+        head = build(training.arch_options, target=target, vocabulary=np.arange(2), rngs=nnx.Rngs(0))
+    return method.build_decoder(target, drafter=head.drafter(), drafter_options=None)
 
 
 class _Runner:
@@ -152,36 +153,49 @@ class _Runner:
         self._out, self._corpus = out, corpus
         self.made_features = False  # In a folder of its own choosing. One that the user names is theirs to keep.
         self._baselines: dict[str, Results] = {}
+        self._is_replayable: dict[str, bool] = {}  # For each method that has been checked.
         # One target at a time, since two may not fit. Its layers are read when a cell first needs them.
-        self._target = functools.lru_cache(maxsize=1)(lambda options: options.load_target(layers=False))
+        self._target = functools.lru_cache(maxsize=1)(lambda model: model.load_target(layers=False))
 
-    def run(self, options: BenchOptions, head: TrainConfig | None, name: str, before: Path | None) -> Path:
-        """`before` is the folder that a cell of this name had in the last run."""
-        target = self._target(options.model)
+    def plan(self, cell: Point, head: Point | None) -> tuple[Run, TrainConfig | None]:
+        """The records of a cell and of its head, checked. A cell replays if it can, unless it says otherwise."""
+        run, training = record_of(cell, Run), record_of(head, TrainConfig) if head else None
+        key = repr((run.model, run.method, training and (training.arch, training.init, training.arch_options)))
+        if key not in self._is_replayable:
+            decoder = _trial_decoder(run.method, training, self._target(run.model))
+            self._is_replayable[key] = decoder.verifier.same_text and not decoder.drafter.reads_layers
+        needs_live = run.engine.adaptive or run.engine.speculate_up_to or run.settings.logprobs
+        replay = cell.get("replay", self._is_replayable[key] and not needs_live and run.measures.repeats == 1)
+        run.measures.check(run.load_prompts(), replay)
+        return replace(run, replay=replay, recordings=run.recordings if replay else None), training
+
+    def run(self, run: Run, head: TrainConfig | None, name: str, before: Path | None) -> Path:
+        """`before` is the folder that a cell of this name had the last time."""
+        target = self._target(run.model)
         if head is not None and self._corpus is not None:
             own_arch = {} if head.arch in ARCHITECTURES else {"arch": head.arch}
             draft = self._train(target, self._corpus, head)
-            options = changed(options, draft=str(draft), drafter_options=options.method.drafter_options | own_arch)
-        options = with_stored_defaults(options, self._out / INDEX_FILE)
-        recall_weights(target, options.recordings) if options.replay else read_weights(target)
-        decoder = options.method.build_decoder(target)
-        prompts, settings, config = options.load_prompts(), options.settings, options.engine
+            run = changed(run, draft=str(draft), drafter_options=run.method.drafter_options | own_arch)
+        run = with_stored_defaults(run, self._out / INDEX_FILE)
+        if run.replay:
+            import_checksums(target, run.recordings)
+        decoder = run.method.build_decoder(target)
+        prompts, settings, config = run.load_prompts(), run.settings, run.engine
         default_policy(decoder, config)
-        beside_plain = options.baseline and not options.replay
-        _, identity = plan_run(
-            decoder, prompts, settings, config, options.replay, options.trace, beside_plain, options.measures
-        )
-        folder = Shelf(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
-        if (folder / SUMMARY_FILE).exists() and claim_run(folder, identity):
+        beside_plain = run.baseline and not run.replay
+        _, described = plan_run(decoder, prompts, settings, config, run.replay, run.trace, beside_plain, run.measures)
+        identity = by_content(described)
+        folder = ResultStore(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
+        if (folder / SUMMARY_FILE).exists() and claim_run(folder, described):
             say("Already finished.")
             return folder
         if before is not None and before != folder and (before / RUN_FILE).exists():
             changes = differences(read_json(before / RUN_FILE, FORMAT)["settings"], identity)
             say(f"Running it again: {'; '.join(changes)}.")
         say(platform_line(target, decoder.kernel))
-        live = beside_plain and options.method.drafter != "none"
-        results = bench(options, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
-        if options.method.drafter == "none" and not options.replay:
+        live = beside_plain and run.method.drafter != "none"
+        results = bench(run, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
+        if run.method.drafter == "none" and not run.replay:
             self._baselines[digest(plan_run(decoder, prompts, settings, config)[1])] = results
         return folder
 
@@ -193,16 +207,12 @@ class _Runner:
             self._baselines[key] = evaluate(*run)
         return self._baselines[key]
 
-    def _train(self, target: Model, options: CorpusOptions, config: TrainConfig) -> Path:
-        corpus = options.build(target, Shelf(self._out / "corpora"))
-        corpus = corpus.first(options.tokens) if options.tokens else corpus  # An earlier run may have made it larger.
-        features = config.feature_folder or options.feature_folder or str(self._out / "features")
-        self.made_features |= not (config.feature_folder or options.feature_folder)
-        heads = Shelf(self._out / "heads")
-        train(
-            target,
-            corpus,
-            replace(config, feature_folder=None if config.features == "compute" else features),
-            out=heads,
-        )
+    def _train(self, target: Outline, writing: CorpusOptions, config: TrainConfig) -> Path:
+        corpus = writing.build(target, ResultStore(self._out / "corpora"))
+        corpus = corpus.first(writing.tokens) if writing.tokens else corpus  # An earlier run may have made it larger.
+        named = config.feature_folder or writing.feature_folder
+        self.made_features |= not named
+        features = None if config.features == "compute" else named or str(self._out / "features")
+        heads = ResultStore(self._out / "heads")
+        train(target, corpus, replace(config, feature_folder=features), out=heads)
         return Path(heads)

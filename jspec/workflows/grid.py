@@ -1,51 +1,33 @@
 """Read an experiment file, and expand its lists into cells."""
 
 import functools
-import glob
 import itertools
 import math
 import typing
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from jspec.build import find_verifier
 from jspec.common.errors import JspecError, require, unknown
-from jspec.common.option_groups import flat_fields, from_flat
-from jspec.core.plugins import Factory
-from jspec.core.protocols import verifier_flag
-from jspec.models.hub import DEFAULT_TARGET
+from jspec.common.options import Option, flat_fields
+from jspec.storage.identity import without
 from jspec.training.config import TrainConfig
-from jspec.workflows.bench import BenchOptions
 from jspec.workflows.corpus_options import CorpusOptions
-from jspec.workflows.options import METHODS
+from jspec.workflows.locations import Finder, beside, located
+from jspec.workflows.options import METHODS, Run, options_of_methods, resolve, with_drafter
 from jspec.workflows.toml_file import read_toml
 
 MAX_CELLS = 5000
 _TOO_MANY = f"The experiment has more than {MAX_CELLS:,} cells. Shorten its lists, or split it into several files."
 NAME = "name"  # The key of a [[bench]] table that names its cells.
 _STAGES = ("corpus", "train", "bench")
-_PATH_KEYS = (
-    "target",
-    "draft",
-    "prompts",
-    "validation_prompts",
-    "chat_template",
-    "init",
-    "drafter",
-    "verifier",
-    "arch",
-    "loss",
-    "corpus",
-    "growth",
-    "scorer",
-)
+_NEED_A_DRAFTER = ("depth", "width", "nodes", "growth", "coupled", "adaptive", "speculate_up_to")
 
 Point = dict[str, Any]  # One value for each key. A method's own options have dotted keys.
 T = TypeVar("T")
-_fields_of = functools.cache(flat_fields)
 
 
 @dataclass(frozen=True)
@@ -73,23 +55,19 @@ def within_limit(cells: Iterable[T]) -> list[T]:
 
 def _expand(document: dict[str, Any], base: Path) -> Experiment:
     shared = {key: value for key, value in document.items() if key not in _STAGES}
-    _check_keys(shared, BenchOptions, "key", also=_STAGES)
-
-    @functools.cache  # For this reading only, since a user may edit a method's file before the next.
-    def options_taken(find: Callable[[str], Factory], name: str) -> Mapping[str, Any]:
-        return typing.get_type_hints(find(name).config_type)
+    _check_keys(shared, Run, "key", also=_STAGES)
 
     def stage(name: str, cls: type, inherited: Mapping[str, Any]) -> Iterator[Point]:
         tables = document.get(name, [{}] if name == "bench" else [])
         for table in tables if isinstance(tables, list) else [tables]:
             require(isinstance(table, dict), f"{name} must be a table, written [{name}] or [[{name}]].")
-            _check_keys(table, cls, f"key in [{name}]", also=(NAME,) if cls is BenchOptions else ())
+            _check_keys(table, cls, f"key in [{name}]", also=(NAME,) if cls is Run else ())
             named = {NAME: table.pop(NAME)} if NAME in table else {}
             require(all(isinstance(one, str) and one.strip() for one in named.values()), "name must be some text.")
-            points = _points(_flatten(inherited) | _flatten(table), cls, base, options_taken)
+            points = _points(_flatten(inherited) | _flatten(table), cls, functools.partial(beside, base))
             yield from (named | point for point in points)
 
-    stages = stage("corpus", CorpusOptions, {}), stage("train", TrainConfig, {}), stage("bench", BenchOptions, shared)
+    stages = stage("corpus", CorpusOptions, {}), stage("train", TrainConfig, {}), stage("bench", Run, shared)
     corpora, heads, cells = (_distinct(within_limit(points)) for points in stages)
     require(len(corpora) <= 1, "An experiment has one corpus, so [corpus] takes no lists.")
     require(corpora or not heads, "[train] needs a [corpus] to train on.")
@@ -110,7 +88,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 def _check_keys(table: Mapping[str, Any], cls: type, what: str, also: tuple[str, ...] = ()) -> None:
-    known = [*_fields_of(cls), *also]
+    known = [*flat_fields(cls), *also]
     for key in table:
         if key not in known:
             raise unknown(what, key, known)
@@ -122,68 +100,50 @@ def _flatten(table: Mapping[str, Any]) -> Point:
     return {key: value for key, value in table.items() if key not in METHODS} | own
 
 
-def _points(table: Point, cls: type, base: Path, options_taken: Callable[..., Mapping[str, Any]]) -> Iterator[Point]:
+def _points(table: Point, cls: type, find: Finder) -> Iterator[Point]:
     """Every combination. An option is dropped for methods that lack it, but some method must have it."""
 
-    @functools.cache
-    def choices(key: str, hint: Any) -> list[Any]:
-        value = table[key]
-        require(value != [], f"{key} is an empty list.")
-        takes_list = any(typing.get_origin(kind) in (tuple, list) for kind in (hint, *typing.get_args(hint)))
-        swept = isinstance(value, list) and (not takes_list or all(isinstance(item, list) for item in value))
-        return [
-            _beside(base, item) if key.split(".")[-1] in _PATH_KEYS else item for item in (value if swept else [value])
-        ]
-
-    def product(hints: Mapping[str, Any]) -> Iterator[Point]:
-        lists = {key: choices(key, hints[key]) for key in table if key in hints}
+    def product(known: Mapping[str, Option]) -> Iterator[Point]:
+        lists = {key: _choices(key, table[key], known[key], find) for key in table if key in known}
         require(math.prod(map(len, lists.values())) <= MAX_CELLS, _TOO_MANY)
         return (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
 
     offered: set[str] = set()
-    fields = _fields_of(cls)
-    for point in product({name: hint for name, (hint, _) in fields.items()}):
-        hints: dict[str, Any] = {}
-        if cls is BenchOptions:
-            target = str(point.get("target", DEFAULT_TARGET))
-            point["drafter"] = BenchOptions.drafter_for(point.get("drafter", "auto"), target, point.get("draft"))
-        for options, (kind, find) in METHODS.items():
-            if options in fields and (name := point.get(kind, fields[kind][1])):
-                hints |= {f"{options}.{option}": hint for option, hint in options_taken(find, str(name)).items()}
-        unused = [] if "drafter_options.draft" in hints else ["draft"]
-        if point.get("drafter") == "none":
-            unused += ["depth", "width", "nodes", "growth", "coupled", "adaptive", "speculate_up_to"]
-        if cls is BenchOptions and not verifier_flag(find_verifier(point.get("verifier", "match")).build, "same_text"):
-            unused += ["coupled"]
-        kept = {key: value for key, value in point.items() if key not in unused}
-        offered |= {*hints, *kept}
-        yield from (kept | own for own in product(hints))
+    for point in product(flat_fields(cls)):
+        tables = options_of_methods(cls, point).items()
+        known = {f"{name}.{key}": option for name, options in tables for key, option in options.items()}
+        kept = _usable(with_drafter(cls, point), takes_draft="drafter_options.draft" in known)
+        offered |= {*known, *kept}
+        yield from (kept | own for own in product(known))
     for key in table.keys() - offered:
         require("." in key, f"{key} is set, but no drafter beside it takes it.")
         raise unknown("option", key, (name for name in offered if "." in name))
 
 
-def _beside(base: Path, value: Any) -> Any:
-    """A path is taken from the experiment file's folder if it is there, else as it stands."""
-    if not isinstance(value, str) or value in ("none", "builtin", "spec-bench"):
-        return value
-    path = value.rpartition(":")[0] if ".py:" in value else value
-    is_name = (
-        value.replace("+", "").isidentifier()
-        and not (base / path / "config.json").exists()
-        and not (base / path).is_file()
-    )
-    is_there = (base / path).exists() or glob.glob(path, root_dir=base, recursive=True)
-    return str(base / value) if not is_name and is_there else value
+def _choices(key: str, value: Any, option: Option, find: Finder) -> list[Any]:
+    """A list is swept. For an option that takes a list, a list of lists is."""
+    require(value != [], f"{key} is an empty list.")
+    takes_list = any(typing.get_origin(kind) in (tuple, list) for kind in (option.hint, *typing.get_args(option.hint)))
+    is_swept = isinstance(value, list) and (not takes_list or all(isinstance(item, list) for item in value))
+    return [located(item, option, find) for item in (value if is_swept else [value])]
 
 
-def options_of(point: Point, cls: type) -> Any:
-    nested: dict[str, Any] = {}
-    for key, value in point.items():
+def _usable(point: Point, takes_draft: bool) -> Point:
+    """Without the options that its drafter or its verifier has no use for."""
+    unused = [] if takes_draft else ["draft"]
+    if point.get("drafter") == "none":
+        unused += _NEED_A_DRAFTER
+    if "verifier" in point and not getattr(find_verifier(point["verifier"]).build, "same_text", False):
+        unused += ["coupled"]
+    return without(point, *unused)
+
+
+def record_of(point: Point, cls: type[T]) -> T:
+    given: dict[str, Any] = {}
+    for key, value in without(point, NAME).items():
         table, dot, name = key.partition(".")
-        nested[table] = nested.get(table, {}) | {name: value} if dot else value
-    nested.pop(NAME, None)
-    return from_flat(cls, nested, "key")
+        given[table] = given.get(table, {}) | {name: value} if dot else value
+    return resolve(cls, given, "key")
 
 
 def distinguish(points: list[Point]) -> list[Point]:

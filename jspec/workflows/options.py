@@ -1,55 +1,46 @@
-"""The options of a run, in groups. They are shared by flags, experiment files and manifests."""
+"""`Run`, the record that says what a run is, and its parts. Flags, experiment files and manifests are views of it."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import jax
 
-from jspec.build import (
-    ControlFlowName,
-    build_decoder,
-    drafter_names,
-    find_drafter,
-    find_growth,
-    find_verifier,
-    tree_shape,
-)
+from jspec.build import ControlFlowName, build_decoder, drafter_names, find_drafter, find_growth, find_verifier
 from jspec.common.console import say, warn
 from jspec.common.errors import require
-from jspec.common.option_groups import changed, group
+from jspec.common.options import Location, Option, changed, flat_fields, from_flat, group, to_flat
 from jspec.common.sharding import make_mesh
 from jspec.core import plugins
 from jspec.core.settings import Settings
-from jspec.core.tree import DEFAULT_DEPTH, MAX_NODES
+from jspec.data.prompt import Prompt
+from jspec.data.prompts import load_prompts, spread_over_categories
+from jspec.data.tally import BadRows
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, platform_line
-from jspec.drafters.eagle import HEAD_DEPTH
-from jspec.drafters.growth import GROWTH_RULES
-from jspec.drafters.ngram import NGRAM_DEPTH
 from jspec.engine.config import EngineConfig
+from jspec.evaluation.measures import Measures
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.drafting import HEAD_DRAFTERS
 from jspec.heads.files import predicted_tokens_of
+from jspec.heads.files.drafting import HEAD_DRAFTERS
 from jspec.heads.shipped import head_for, is_shipped_name
 from jspec.models import hub
-from jspec.models.checkpoint import holds_unread_weights, read_weights
+from jspec.models.checkpoint import loaded
 from jspec.models.generation_config import read_generation_config, requested_settings
-from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import DTypeName, load_target
-from jspec.models.model import Model
+from jspec.models.outline import Outline
+from jspec.storage.identity import without
 
-# Each table of a method's own options, with the key that names the method and the way to find it.
-METHODS: dict[str, tuple[str, Callable[[str], plugins.Factory]]] = {
+T = TypeVar("T")
+
+# Each table of a method's own options, with the option that names the method and the way to find it.
+METHODS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "drafter_options": ("drafter", find_drafter),
     "verifier_options": ("verifier", find_verifier),
     "growth_options": ("growth", find_growth),
-    "arch_options": ("arch", lambda name: plugins.find("architecture", name, ARCHITECTURES)),
+    "arch_options": ("arch", partial(plugins.find, "architecture", built_in=ARCHITECTURES)),
 }
-
-_KNOWN_DEPTHS = {"eagle": HEAD_DEPTH, "model": DEFAULT_DEPTH, "ngram": NGRAM_DEPTH}
 
 # At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
 CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
@@ -58,9 +49,10 @@ CPU_SHIPPED_VOCAB = 12_288
 
 
 @dataclass(frozen=True)
-class ModelOptions:
-    target: str = DEFAULT_TARGET
-    """A folder, a Hugging Face name, or name@revision."""
+class TargetOptions:
+    target: Location | None = None
+    """A folder, a Hugging Face name, or name@revision. The default is the one that a corpus or a head to train from
+    was made with, and otherwise SmolLM2-135M-Instruct."""
     dtype: DTypeName = "auto"
     """auto is float32 on a CPU and bfloat16 elsewhere."""
     data_parallel: int = 1
@@ -69,33 +61,32 @@ class ModelOptions:
     """Split the target and its cache over this many devices."""
     rope_scaling: float | str | None = None
     """Stretch the target's context by this factor, with YaRN. It also takes the JSON of a Qwen model card."""
-
-    def load_target(self, layers: bool = True, **chat: Any) -> Model:
-        mesh = make_mesh(self.data_parallel, self.tensor_parallel)
-        return load_target(
-            self.target, dtype=self.dtype, mesh=mesh, layers=layers, rope_scaling=self.rope_scaling, **chat
-        )
-
-
-@dataclass(frozen=True)
-class TargetOptions(ModelOptions):
     system: str | None = None
     """The system prompt, in place of the template's own."""
-    chat_template: str | None = None
+    chat_template: Location | None = None
     """A Jinja file, or 'none' for plain text. The default is the model's own."""
     thinking: bool | None = None
     """The thinking switch of templates that have one, such as Qwen3's."""
 
-    def load_target(self, layers: bool = True, **_: Any) -> Model:
-        return super().load_target(layers, system=self.system, chat_template=self.chat_template, thinking=self.thinking)
+    @property
+    def name(self) -> str:
+        return self.target or hub.DEFAULT_TARGET
+
+    def load_target(self, layers: bool = True) -> Any:
+        mesh = make_mesh(self.data_parallel, self.tensor_parallel)
+        others = without(to_flat(self), "target", "data_parallel", "tensor_parallel")
+        return load_target(self.name, mesh=mesh, layers=layers, **others)
 
 
 @dataclass(frozen=True)
 class MethodOptions:
-    drafter: str = "auto"
+    """The arguments of `build_decoder`. `draft` is short for the drafter's own option of that name."""
+
+    drafter: str | None = None
     """none, head (any head), eagle, dflash, dspark, mtp, model, ngram, path/file.py:attr, or any two as A+B. Its own
-    options are --drafter.NAME. auto is the drafter of --draft or of the head that ships, with ngram in generate."""
-    draft: str | None = None
+    options are --drafter.NAME. The default, auto, is the drafter of --draft or of the head that ships, with ngram in
+    generate."""
+    draft: Location | None = None
     """The head or the small model: a folder or a Hugging Face name. shipped@N is a certain one of those that ship."""
     depth: int | None = None
     """Draft levels below the root. The default is 6 for an EAGLE head, a block head's whole block, 10 for ngram, and
@@ -104,8 +95,9 @@ class MethodOptions:
     """Children per expanded node, and nodes expanded per level. 1 is a chain. The default is 4."""
     nodes: int | None = None
     """Tree size, root included. The default is 16, or all that depth and width can fill."""
-    verifier: str = "match"
-    """match, rejection, block, typical, relaxed, or path/file.py:attr. Its own options are --verifier.NAME."""
+    verifier: str | None = None
+    """match, which is the default, rejection, block, typical, relaxed, or path/file.py:attr. Its own options are
+    --verifier.NAME."""
     growth: str | None = None
     """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
     is best_first for a block head, and beam otherwise."""
@@ -120,11 +112,19 @@ class MethodOptions:
     verifier_options: dict[str, Any] = field(default_factory=dict)
     growth_options: dict[str, Any] = field(default_factory=dict)
 
-    def all_drafter_options(self) -> dict[str, Any]:
+    def check(self) -> None:
+        pass
+
+    def build_decoder(self, target: Outline, **instead: Any) -> Decoder:
+        arguments = without(to_flat(self), "draft")
+        arguments.update({"drafter_options": self._all_drafter_options()}, **instead)
+        return build_decoder(target, **{name: value for name, value in arguments.items() if value is not None})
+
+    def _all_drafter_options(self) -> dict[str, Any]:
         if self.draft is None:
             return self.drafter_options
         require(
-            "draft" in find_drafter(self.drafter).option_names,
+            self.takes("draft"),
             f"The drafter {self.drafter!r} takes no --draft. "
             "Use --drafter head for a head, or --drafter model for a small model.",
         )
@@ -133,70 +133,48 @@ class MethodOptions:
         )
         return self.drafter_options | {"draft": self.draft}
 
-    def check(self) -> None:
-        """Refuse what can be refused without the target, which may take minutes to load."""
-        find_drafter(self.drafter).config(self.all_drafter_options())
-        verifier = find_verifier(self.verifier)
-        verifier.config(self.verifier_options)
-        if self.growth is not None:
-            find_growth(self.growth).config(self.growth_options)
-        if self.drafter != "none":
-            # Until a head or a user's code is loaded, its rule is unknown, so the one that allows most is assumed.
-            names = drafter_names(self.drafter)
-            is_known = {*names} <= _KNOWN_DEPTHS.keys()
-            name = self.growth if self.growth in GROWTH_RULES else "beam" if is_known and not self.growth else None
-            rule = find_growth(name or "best_first")(self.growth_options if name else None)
-            depth = self.depth
-            if depth is None and not self.growth_options.get("paths"):  # Likewise for its default depth.
-                depth = min(map(_KNOWN_DEPTHS.__getitem__, names)) if is_known else MAX_NODES
-            tree_shape(verifier.build, depth, self.width, self.nodes, rule, bool(self.coupled))  # type: ignore[arg-type]
-
-    def predicted_tokens(self) -> int | None:
-        """The limit of a block head, without loading it. None for any other drafter."""
-        draft = self.draft or self.drafter_options.get("draft")
-        return predicted_tokens_of(draft) if draft and self._runs_a_head() else None
+    def takes(self, option: str) -> bool:
+        """Whether the drafter has this option."""
+        return option in find_drafter(self.drafter or "none").options
 
     def _runs_a_head(self) -> bool:
-        return bool({*drafter_names(self.drafter)} & HEAD_DRAFTERS.keys() - {"mtp"})
+        return bool({*drafter_names(self.drafter or "none")} & HEAD_DRAFTERS.keys() - {"mtp"})
+
+    def reachable(self, depth: int) -> int:
+        """`depth`, or less if the drafter is a block head that predicts fewer tokens. It loads no weights."""
+        draft = self._all_drafter_options().get("draft")
+        most = predicted_tokens_of(draft) if draft and self._runs_a_head() else None
+        return min(depth, most or depth)
 
     def fastest_here(self) -> "MethodOptions":
         """On a CPU, with no tree given: a small tree and cheap drafting, for one request at a time."""
         has_tree = (self.depth, self.width, self.nodes) != (None, None, None) or self.growth_options.get("paths")
         if has_tree or self.drafter == "none" or jax.default_backend() != "cpu":
             return self
-        options, known = dict(self.drafter_options), find_drafter(self.drafter).option_names
-        if "min_confidence" in known and not options.get("arch") and options.get("min_confidence") is None:
-            options["min_confidence"] = CPU_MIN_CONFIDENCE
-        is_shipped = is_shipped_name(draft) if (draft := self.draft or options.get("draft")) else True
-        if self._runs_a_head() and is_shipped and options.get("draft_vocab") is None:
-            options["draft_vocab"] = CPU_SHIPPED_VOCAB
-        reach = self.predicted_tokens() or CPU_TREE["depth"]
-        return changed(self, drafter_options=options, **CPU_TREE | {"depth": min(CPU_TREE["depth"], reach)})
-
-    def build_decoder(self, target: Model) -> Decoder:
-        """The layers of a target that was loaded without them are read only if a method turns out to use them."""
-        if (
-            not target.origin.has_layers
-            and ":" in f"{self.drafter}{self.verifier}{self.drafter_options.get('arch')}{self.growth}"
-        ):
-            with contextlib.suppress(Exception):  # A user's code may fail in any way on weights that are only shapes.
-                decoder = self._build(target)
-                if not holds_unread_weights((decoder.drafter, decoder.verifier)):
-                    return decoder
-            read_weights(target)
-        return self._build(target)
-
-    def _build(self, target: Model) -> Decoder:
-        return build_decoder(
-            target, self.drafter, self.verifier, depth=self.depth, width=self.width, nodes=self.nodes,
-            kernel=self.kernel, control_flow=self.control_flow, drafter_options=self.all_drafter_options(),
-            verifier_options=self.verifier_options, growth=self.growth, growth_options=self.growth_options,
-            coupled=self.coupled,
-        )  # fmt: skip
+        given, cheap = self._all_drafter_options(), dict[str, Any]()
+        if self.takes("min_confidence") and not given.get("arch"):
+            cheap["min_confidence"] = CPU_MIN_CONFIDENCE
+        if self._runs_a_head() and is_shipped_name(given.get("draft") or "shipped"):
+            cheap["draft_vocab"] = CPU_SHIPPED_VOCAB
+        tree = CPU_TREE | {"depth": self.reachable(CPU_TREE["depth"])}
+        return changed(self, drafter_options=cheap | self.drafter_options, **tree)
 
 
 @dataclass(frozen=True)
-class DecodingOptions:
+class PromptFile:
+    prompts: Location | None = None
+    """A file, a folder, a pattern or an hf://datasets/ path. Or a set: spec-bench, mt-bench, gsm8k, math500,
+    humaneval, mbpp, alpaca, or builtin for 20 model-written prompts."""
+    column: str | None = None
+    """Where a row's prompt or conversation is, if the usual names do not say."""
+    bad_rows: BadRows = "refuse"
+    """skip leaves out the rows that cannot be used, and counts them by cause."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The part of a run that every command which decodes has."""
+
     model: TargetOptions = group(TargetOptions)
     method: MethodOptions = group(MethodOptions)
     settings: Settings = group(Settings)
@@ -204,34 +182,82 @@ class DecodingOptions:
     generation_config: bool = False
     """Sample as the target's generation_config.json says. Options that are given still win."""
 
-    shipped_drafter: ClassVar[str] = "eagle"
-
-    @classmethod
-    def drafter_for(cls, drafter: str, target: str, draft: str | None = None) -> str:
-        """The drafter's name, with "auto" settled."""
-        if drafter == "auto" and draft:
-            return cls.shipped_drafter.replace("eagle", "head")
-        return drafter if drafter != "auto" else cls.shipped_drafter if head_for(target) else "none"
-
-    def __post_init__(self) -> None:
-        drafter = self.drafter_for(self.method.drafter, self.model.target, self.method.draft)
-        object.__setattr__(self, "method", dataclasses.replace(self.method, drafter=drafter))
+    shipped_drafter: ClassVar[str] = "eagle"  # The default, for a target that a head ships for.
 
     def load(self, layers: bool = True) -> Decoder:
-        """Check the options, load the models, and say where they will run."""
-        self.method.check()
-        target = self.model.load_target(layers)
-        decoder = self.method.build_decoder(target)
-        say(platform_line(target, decoder.kernel))
-        return decoder
+        """The method is built first, so that a mistake in it does not wait for the target's layers to load."""
+        decoder = self.method.build_decoder(self.model.load_target(layers=False))
+        say(platform_line(decoder.target, decoder.kernel))
+        return loaded(decoder) if layers else decoder
 
 
-def with_generation_config(options: Any, given: Container[str]) -> Any:
-    """If `options` ask for it, the target's own settings in place of those whose names are not `given`."""
-    if not getattr(options, "generation_config", False):
-        return options
-    target = options.model.target
+DecodingOptions = Decoding
+
+
+@dataclass(frozen=True)
+class Run(Decoding):
+    """What `jspec bench`, or one cell of an experiment, measures."""
+
+    file: PromptFile = group(PromptFile, prompts="builtin")
+    limit: int | None = None
+    """A second spelling of subset."""
+    subset: int | None = None
+    """Take this many prompts, with each of the set's groups in its true proportion."""
+    spread: bool = False
+    """With subset, take the first prompt of each category, then the second, and so on, whatever their proportions."""
+    category: tuple[str, ...] = ()
+    """Take only these categories or groups."""
+    replay: bool = False
+    """Record the target once, and compute the rounds from that. Gives no speed."""
+    recordings: Location | None = None
+    """The folder for recordings. The default is in the user's cache."""
+    trace: int = 0
+    """Store every round's tree for this many samples."""
+    baseline: bool = True
+    """In a live run, also time plain decoding and the stages of a round."""
+    measures: Measures = group(Measures)
+
+    def load_prompts(self) -> list[Prompt]:
+        reading = without(to_flat(self.file), "prompts")
+        load = partial(load_prompts, str(self.file.prompts), category=self.category, **reading)
+        if not self.spread:
+            return load(limit=self.limit, subset=self.subset)
+        counts = {count for count in (self.limit, self.subset) if count is not None}
+        require(len(counts) == 1, "spread needs one number of prompts. Give subset.")
+        return spread_over_categories(load(), counts.pop())
+
+
+def resolve(cls: type[T], given: Mapping[str, Any], what: str = "option") -> T:
+    """The record of the options that were `given`, and of the defaults that follow from them."""
+    values = with_drafter(cls, given)
+    record: Any = from_flat(cls, values, what)
+    if getattr(record, "generation_config", False):
+        record = from_flat(cls, _settings_of(record.model.name) | values, what)
+    return record
+
+
+def _settings_of(target: str) -> dict[str, Any]:
     asked = requested_settings(read_generation_config(hub.fetch(target, hub.SMALL_FILES)[0]))
     if not asked:
         warn(f"generation_config has no effect, since {target} asks for no sampling settings.", once=True)
-    return changed(options, **{name: value for name, value in asked.items() if name not in given})
+    return asked
+
+
+def with_drafter(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, and the drafter that follows from the target and from `draft`, if it names none."""
+    shipped = getattr(cls, "shipped_drafter", None)
+    if shipped is None or given.get("drafter") not in (None, "auto"):
+        return dict(given)
+    if given.get("draft"):
+        return {**given, "drafter": "+".join(["head", *drafter_names(shipped)[1:]])}
+    return {**given, "drafter": shipped if head_for(str(given.get("target") or hub.DEFAULT_TARGET)) else "none"}
+
+
+def options_of_methods(cls: type, given: Mapping[str, Any]) -> dict[str, Mapping[str, Option]]:
+    """For each table such as drafter_options, the options that it takes beside those `given`."""
+    known, values = flat_fields(cls), with_drafter(cls, given)
+    return {
+        table: find(str(name)).options
+        for table, (kind, find) in METHODS.items()
+        if table in known and (name := values.get(kind, known[kind].default))
+    }

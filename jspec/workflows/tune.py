@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.common.errors import require
+from jspec.common.sharding import DATA, MODEL
 from jspec.core.tree import MAX_NODES, USUAL_SCRATCH
 from jspec.devices.kernels import why_not
 from jspec.devices.tuning_file import add_tuning, tuning_for
 from jspec.models.model import Model
-from jspec.workflows.options import ModelOptions
 from pallas_kernels.back_ends import BACK_ENDS, Kernel
+from pallas_kernels.checks.tuning import Tuned, Workload, tune
 from pallas_kernels.common import round_up
-from pallas_kernels.gather_path import gather_path
-from pallas_kernels.tree_attention.tuning import Tuned, Workload, tune
+from pallas_kernels.gather_path import gather_paths
 
 
 @dataclass(frozen=True)
-class TuneOptions(ModelOptions):
-    """Check and time both GPU back ends for a target, and keep the fastest block sizes for later runs."""
+class TuneOptions:
+    """The shapes to tune for."""
 
     batch_sizes: tuple[int, ...] = (1, 16)
     max_lengths: tuple[int, ...] = (896, 1920)
@@ -37,17 +37,18 @@ class TuneOptions(ModelOptions):
         require(self.trials >= 1, f"trials must be at least 1, not {self.trials}.")
 
 
-def tune_kernels(target: Model, options: TuneOptions) -> Iterator[Tuned]:
+def tune_kernels(target: Model, shapes: TuneOptions) -> Iterator[Tuned]:
     """Each result is stored as it comes."""
     kernels = [kernel for kernel in BACK_ENDS if kernel != "xla" and not why_not(kernel, target)]
     require(kernels, f"There is nothing to tune, since the kernels need {why_not('pallas', target)}.")
-    layer, parts = target.layer_config, options.tensor_parallel
-    for batch, length, nodes in itertools.product(options.batch_sizes, options.max_lengths, options.nodes):
-        rows, slots = max(1, batch // options.data_parallel), round_up(length + round_up(nodes, USUAL_SCRATCH), 64)
+    layer, devices = target.layer_config, target.mesh.shape if target.mesh else {}
+    replicas, parts = devices.get(DATA, 1), devices.get(MODEL, 1)
+    for batch, length, nodes in itertools.product(shapes.batch_sizes, shapes.max_lengths, shapes.nodes):
+        rows, slots = max(1, batch // replicas), round_up(length + round_up(nodes, USUAL_SCRATCH), 64)
         heads = layer.heads // parts, layer.kv_heads // parts, layer.head_size
         workload = Workload.random(rows, slots, nodes, *heads, target.dtype)
         for kernel in kernels:
-            found = tune(kernel, workload, options.trials, tuning_for(kernel))
+            found = tune(kernel, workload, shapes.trials, tuning_for(kernel))
             found = found if _gather_is_right(kernel, workload) else replace(found, seconds=None)
             add_tuning(found)
             yield found
@@ -55,5 +56,5 @@ def tune_kernels(target: Model, options: TuneOptions) -> Iterator[Tuned]:
 
 def _gather_is_right(kernel: Kernel, workload: Workload) -> bool:
     path = jnp.tile(jnp.array([0, 2, 3, 7, 0]), (len(workload.prefix), 1))  # Slot 2 is both read and written.
-    operands = *workload.caches[0], workload.prefix - 8, path
-    return all(map(np.array_equal, gather_path(*operands, kernel), gather_path(*operands, "xla")))
+    operands = (workload.caches[0],), workload.prefix - 8, path
+    return all(map(np.array_equal, gather_paths(*operands, kernel), gather_paths(*operands, "xla")))

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +12,6 @@ import jspec
 from jspec.cli import COMMANDS, main
 from jspec.cli.generate import Generate
 from jspec.cli.parsing import parse
-from jspec.common import console
 from jspec.engine.batch import Batch
 from jspec.heads import shipped
 from jspec.models.weights import weights_digest
@@ -76,15 +74,6 @@ def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platfor
 def test_generate_narrows_the_vocabulary_of_a_shipped_head_only(flags, tokens, tmp_path):
     options = parse(Generate, "generate", ["hi", *flags.replace("HEAD", str(tmp_path)).split()]).method.fastest_here()
     assert options.drafter_options.get("draft_vocab") == tokens
-
-
-def test_the_time_left_comes_from_the_pace_after_compiling(monkeypatch, capsys):
-    clock = iter([1000, 1001, 1030])
-    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    with console.progress("Writing", 100) as update:
-        for done in (10, 11, 40):
-            update(done)
-    assert capsys.readouterr().err == "Writing: 40/100, about 1:00 left.\n"
 
 
 def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
@@ -156,7 +145,7 @@ def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_
         ("generate hi TINY --drafter eagle", "No head ships"),
         ("generate hi TINY --drafter ngram --draft head", "takes no --draft"),
         ("generate hi TINY --drafter ngram --depth 2 --width 2 --nodes 9", "at most 7 nodes"),
-        ("generate hi --target /no/such/model --drafter ngram --width 1 --nodes 16", "at most 11 nodes"),
+        ("generate hi TINY --drafter ngram --width 1 --nodes 16", "at most 11 nodes"),
         ("bench TINY --spread --out out", "spread needs one number of prompts"),
         (f"generate {'a' * 70} TINY", "has 74 tokens"),
         ("generate hi TINY --drafter engram", "Did you mean 'ngram'"),

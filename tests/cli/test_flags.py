@@ -11,7 +11,7 @@ import jspec
 from jspec.cli import main
 from jspec.cli.corpus import Corpus
 from jspec.cli.train import Train
-from jspec.common.option_groups import flat_fields
+from jspec.common.options import flat_fields
 from jspec.heads import shipped
 from jspec.heads.eagle import Eagle3Config
 from jspec.models.generation_config import requested_settings

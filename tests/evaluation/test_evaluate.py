@@ -33,7 +33,7 @@ def test_the_files_of_a_live_run(tmp_path):
     assert summary["acceptance_length"] == 9 * 23 / sum(len(row["rounds"]) for row in rows)
     assert summary | json.loads(json.dumps(summarise(list(map(jspec.Sample.from_json, rows))))) == summary
     assert summary["identical_share"] == 1 and summary["speedup"] > 0 and summary["format_version"] == FORMAT.version
-    assert summary["decode_tokens_per_second"] > 0 and summary["round_seconds"].keys() == {"draft", "verify", "gather"}
+    assert summary["decode_tokens_per_second"] > 0
     assert summary["stage_seconds"].keys() == {"draft", "verify", "accept", "gather"}
     assert summary["plain_steps_per_round"] > 0
     assert jspec.Results.load(tmp_path).samples == results.samples

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 import jspec
+from jspec import report
 from jspec.cli import main
-from jspec.evaluation import report
 from jspec.evaluation.evaluate import claim_run
 from jspec.storage import files
-from jspec.storage.identity import Fields, later_facts
+from jspec.storage.identity import NOT_RECORDED, by_content
+from jspec.storage.migrations.results import FORMAT
 from tests.support.faults import interrupted
+from tests.support.paths import edit_json
 from tests.support.runs import simulated
 
 EAGLE, NGRAM = (simulated({"drafter": name}, [chance] * 4) for name, chance in (("eagle", 0.7), ("ngram", 0.3)))
@@ -21,7 +23,8 @@ EAGLE, NGRAM = (simulated({"drafter": name}, [chance] * 4) for name, chance in (
 
 @pytest.fixture(autouse=True)
 def two_runs(tmp_path, monkeypatch):
-    def quick_plots(study, runs):  # Drawing takes seconds, and test_report.py covers it.
+    def quick_plots(study):  # Drawing takes seconds, and test_report.py covers it.
+        runs = study.names()
         return {name: {"png": f"{name} of {len(runs)}".encode(), "pdf": b"%PDF"} for name in runs}, []
 
     monkeypatch.setattr(report, "_draw_plots", quick_plots)
@@ -35,10 +38,6 @@ def contents(folder):
 
 def put(path, text="mine"):
     files.write_text(Path(path), text)
-
-
-def identity_of(results):
-    return Fields(results.manifest) | {"verifier": Fields(results.manifest["verifier"])}
 
 
 def run(line):
@@ -83,7 +82,7 @@ def test_a_report_that_was_cut_short_can_be_made_again(monkeypatch):
 
 
 def test_results_are_never_saved_into_the_folder_of_another_run():
-    identity = identity_of(EAGLE)
+    identity = EAGLE.manifest
     Path("run").mkdir()
     assert not claim_run(Path("run"), identity)
     for finished in (False, True):
@@ -134,11 +133,12 @@ def test_costs_replace_only_costs(capsys):
 
 
 def test_finished_results_open_and_report_from_read_only_storage(monkeypatch, capsys):
-    put("a/run.json", json.dumps({"format_version": 1, "settings": EAGLE.manifest}))
+    put("a/run.json", json.dumps(FORMAT.header(settings=by_content(EAGLE.manifest) | {"new": NOT_RECORDED})))
+    edit_json(Path("a/summary.json"), manifest=EAGLE.manifest | {"new": NOT_RECORDED})
     before = contents("a")
     monkeypatch.setattr(files.os, "access", lambda path, mode: Path(path).name != "a")  # Modes do not bind root.
     with files.locked(Path("a")):
-        assert claim_run(Path("a"), identity_of(EAGLE) | later_facts(new=1))
+        assert claim_run(Path("a"), EAGLE.manifest | {"new": 1})
     assert run("report a") == 2 and "--out" in capsys.readouterr().err
     assert run("report a --out paper") == 0 and contents("a") == before
 

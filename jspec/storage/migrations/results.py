@@ -3,12 +3,15 @@
 from typing import Any
 
 from jspec.storage.files import Format
-
-_NAMES_OF_CLASSES = {
-    "NoDrafter": "none", "NgramDrafter": "ngram", "ModelDrafter": "model", "Match": "match", "Rejection": "rejection",
-    "Block": "block", "Typical": "typical", "Relaxed": "relaxed",
-}  # fmt: skip
-_NAMES_OF_HEADS = {"Eagle1": "eagle", "Eagle3": "eagle", "Mtp": "mtp"}
+from jspec.storage.identity import NOT_RECORDED, by_content
+from jspec.storage.migrations.identities import (
+    add_missing,
+    rename_methods,
+    upgrade_method,
+    upgrade_settings,
+    upgrade_target,
+)
+from jspec.storage.migrations.identities import built_in_name as built_in_name
 
 
 def _to_version_2(header: dict[str, Any]) -> None:
@@ -17,9 +20,9 @@ def _to_version_2(header: dict[str, Any]) -> None:
     """
     if "settings" in header:  # A run or an experiment, which may yet go on. Options that are unset take these.
         header["defaults"] = {"depth": 4, "coupled": False, "spread": True}
-        upgrade_method(header["settings"])
+        rename_methods(header["settings"])
     if manifest := header.get("manifest"):
-        upgrade_method(manifest)
+        rename_methods(manifest)
         if "verifier" in manifest:
             header["lossless"] = manifest["verifier"].setdefault("lossless", None)
         _state_defaults(manifest)
@@ -35,26 +38,35 @@ def _state_defaults(manifest: dict[str, Any]) -> None:
         options["depth"] = manifest["tree"]["depth"]
 
 
-def upgrade_method(described: dict[str, Any]) -> None:
-    """Version 1 named an object by its class, and called a user's verifier lossless unless it said otherwise."""
-    for method in (described[kind] for kind in ("drafter", "verifier") if kind in described):
-        if not method.get("source") and method.get("name", "").isidentifier():
-            method["name"] = built_in_name(method["name"], method.get("state"))
-    verifier = described.get("verifier", {})
-    if verifier.get("lossless") and verifier.get("name") not in ("match", "rejection", "block"):
-        del verifier["lossless"]
+def _to_version_3(header: dict[str, Any]) -> None:
+    """An identity held the names and paths of its inputs, and a summary had a second table of a round's stages."""
+    if "tree" in header.get("settings", {}):  # A run, and not an experiment.
+        _complete(header["settings"])
+        header["settings"] = by_content(header["settings"])
+    if "tree" in header.get("manifest", {}):
+        _complete(header["manifest"])
+        coarse_stages = header.pop("round_seconds", None)
+        header["stage_seconds"] = header.get("stage_seconds") or coarse_stages
 
 
-def built_in_name(stored: str, state: dict[str, Any] | None = None) -> str:
-    """The name of a method that was stored under its class's. That of a merge or a block head needs its `state`."""
-    state = state or {}
-    if stored == "MergedDrafter" and "first" in state:
-        return "+".join(built_in_name(state[part]["class"], state[part]) for part in ("first", "second"))
-    if stored == "EagleDrafter":
-        return _NAMES_OF_HEADS.get(state.get("head", {}).get("class", "Eagle3"), "head")
-    if stored == "BlockDrafter" and "head" in state:
-        return "dspark" if state["head"]["options"].get("markov_rank") else "dflash"
-    return _NAMES_OF_CLASSES.get(stored, stored)
+def _complete(run: dict[str, Any]) -> None:
+    upgrade_method(run)
+    upgrade_target(run.get("target", {}))
+    upgrade_settings(run.get("settings", {}))
+    add_missing(run, control_flow=NOT_RECORDED, algorithms={"sampling": 1, "decoding": 1})
+    add_missing(run, jax_threefry_partitionable=True, repeats=1, likelihood=False, diagnose="causes")
+    if (run.get("scorer") or {}).get("code"):
+        add_missing(run["scorer"], library_objects=NOT_RECORDED)
 
 
-FORMAT = Format(2, {1: _to_version_2})
+def kept_defaults(header: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that a run or an experiment was begun with, for those of a command's `options` that are unset."""
+    is_unset = {
+        "depth": options["depth"] is None and options["drafter"] != "none" and "paths" not in options["growth_options"],
+        "coupled": options["coupled"] is None,
+        "spread": options["limit"] is not None,
+    }
+    return {name: value for name, value in header.get("defaults", {}).items() if is_unset[name]}
+
+
+FORMAT = Format(3, {1: _to_version_2, 2: _to_version_3})

@@ -1,0 +1,64 @@
+"""All that can change a decoder's results, as the plain values of a manifest."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jspec.core.protocols import claims_lossless
+from jspec.core.settings import Settings
+from jspec.decode import Decoder
+from jspec.devices.tuning_file import tuning_digest
+from jspec.models.weights import weights_digest
+from jspec.storage.fingerprints import fingerprint
+from jspec.storage.identity import algorithms, later_option
+
+
+def for_settings(decoder: Decoder, settings: Settings) -> Decoder:
+    """The decoder for a run whose requests all have these `settings`.
+
+    Greedy requests have no noise to couple with, so coupling is left out of their program and their identity, unless
+    the user asked for it.
+    """
+    if settings.temperature > 0 or decoder.notes.get("asked_to_couple"):
+        return decoder
+    return decoder.replace(shape=dataclasses.replace(decoder.shape, coupled=False))
+
+
+def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, Any]:
+    """Everything about a decoder that can change a result, or only what can under `settings`."""
+    decoder = decoder if settings is None else for_settings(decoder, settings)
+    shape, drafter, verifier, notes = decoder.shape, decoder.drafter, decoder.verifier, decoder.notes
+    coupled = {"coupled": True} if shape.coupled else {}
+    return {
+        "target": decoder.target.identity(),
+        "drafter": {**notes["drafter"], **fingerprint(drafter), "weights": weights_digest(drafter)},
+        "verifier": {**notes["verifier"], **fingerprint(verifier), "lossless": claims_lossless(verifier)},
+        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled},
+        "dtype": decoder.target.dtype.name,
+        "kernel": decoder.kernel,
+        "tuning": tuning_digest(decoder.tuning),
+        "device": jax.devices()[0].device_kind,
+        "mesh": decoder.mesh and dict(decoder.mesh.shape),
+        "control_flow": decoder.control_flow,
+        **algorithms(*_algorithms_of(decoder, settings)),
+        **random_bits(),
+    }
+
+
+def _algorithms_of(decoder: Decoder, settings: Settings | None) -> Iterator[str]:
+    """Only those that the run goes through, so that a change to another leaves its folder finished."""
+    shape, drafter, temperature = decoder.shape, decoder.drafter, settings and settings.temperature
+    yield from ("sampling", "decoding")
+    if shape.coupled and temperature != 0:
+        yield "coupling"
+    # Budgets for each level change neither a chain nor a fixed tree.
+    is_dynamic = shape.width > 1 and not (drafter.growth and drafter.growth.ignores_tokens)
+    if shape.sampled and is_dynamic and not temperature and drafter.draws_children:
+        yield "greedy_rejection"
+
+
+def random_bits() -> dict[str, bool]:
+    """JAX's one setting that changes the text of a seed."""
+    return later_option("jax_threefry_partitionable", jax.config.values.get("jax_threefry_partitionable", True), True)

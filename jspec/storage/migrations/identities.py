@@ -1,0 +1,75 @@
+"""Steps for the parts that several kinds of header share. Each works in place, on a part of any older version."""
+
+from typing import Any
+
+from jspec.storage.identity import NOT_RECORDED
+
+_NAMES_OF_CLASSES = {
+    "NoDrafter": "none", "NgramDrafter": "ngram", "ModelDrafter": "model", "Match": "match", "Rejection": "rejection",
+    "Block": "block", "Typical": "typical", "Relaxed": "relaxed",
+}  # fmt: skip
+_NAMES_OF_HEADS = {"Eagle1": "eagle", "Eagle3": "eagle", "Mtp": "mtp"}
+
+
+def add_missing(stored: dict[str, Any], **values: Any) -> None:
+    for key, value in values.items():
+        stored.setdefault(key, value)
+
+
+def upgrade_target(target: dict[str, Any]) -> None:
+    add_missing(target, config=NOT_RECORDED, end_tokens=NOT_RECORDED, tokenizer_steps=NOT_RECORDED)
+    target.pop("corrections", None)
+    upgrade_architecture(target["config"])
+
+
+def upgrade_architecture(architecture: Any) -> None:
+    if isinstance(architecture, dict):
+        add_missing(architecture, own_parts=NOT_RECORDED)
+
+
+def upgrade_settings(settings: dict[str, Any]) -> None:
+    add_missing(settings, truncate=False)
+
+
+def upgrade_method(described: dict[str, Any]) -> None:
+    """For the `drafter` and the `verifier` of a run, or of a corpus that they wrote."""
+    for method in _methods_in(described):
+        add_missing(method, state=NOT_RECORDED, code=NOT_RECORDED)
+        if method["code"]:
+            add_missing(method, library_objects=NOT_RECORDED)
+        method.pop("corrections", None)
+        _drop_path_of_corpus(method["state"])
+
+
+def _drop_path_of_corpus(state: Any) -> None:
+    if isinstance(state, dict):
+        if state.get("class") == "NgramDrafter":
+            state.pop("corpus", None)
+        for part in state.values():
+            _drop_path_of_corpus(part)
+
+
+def rename_methods(described: dict[str, Any]) -> None:
+    """The releases named an object by its class, and called a user's verifier lossless unless it said otherwise."""
+    for method in _methods_in(described):
+        if not method.get("source") and method.get("name", "").isidentifier():
+            method["name"] = built_in_name(method["name"], method.get("state"))
+    verifier = described.get("verifier", {})
+    if verifier.get("lossless") and verifier.get("name") not in ("match", "rejection", "block"):
+        del verifier["lossless"]
+
+
+def built_in_name(stored: str, state: dict[str, Any] | None = None) -> str:
+    """The name of a method that was stored under its class's. That of a merge or a block head needs its `state`."""
+    state = state or {}
+    if stored == "MergedDrafter" and "first" in state:
+        return "+".join(built_in_name(state[part]["class"], state[part]) for part in ("first", "second"))
+    if stored == "EagleDrafter":
+        return _NAMES_OF_HEADS.get(state.get("head", {}).get("class", "Eagle3"), "head")
+    if stored == "BlockDrafter" and "head" in state:
+        return "dspark" if state["head"]["options"].get("markov_rank") else "dflash"
+    return _NAMES_OF_CLASSES.get(stored, stored)
+
+
+def _methods_in(described: dict[str, Any]) -> list[dict[str, Any]]:
+    return [described[kind] for kind in ("drafter", "verifier") if kind in described]
