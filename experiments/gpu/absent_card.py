@@ -14,7 +14,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.common.sharding import DATA, MODEL
-from jspec.storage.identity import remembered
+from jspec.storage.identity import disk_cached
 
 _READERS = "absent_card.py", "hlo_text.py", "launches.py"
 # The machine code is never run, and neither the schedule nor the PTX depends on how well `ptxas` polishes it.
@@ -83,7 +83,7 @@ def findings(read, architecture: str, function, arguments, static=(), mesh=None,
         with tempfile.TemporaryDirectory() as dump:
             return read(Path(dump), _compiled(lowered, dump, _UNPOLISHED | options))
 
-    return remembered("absent-card", about, compile_and_read)
+    return disk_cached("absent-card", about, compile_and_read)
 
 
 @cache

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from jspec.common.memory import device_memory, gigabytes, memory_advice
+from jspec.common.memory import device_memory, memory_advice, readable_size
 
 
 class JspecError(ValueError):
@@ -36,7 +36,7 @@ def out_of_memory(doing: str, way_out: str) -> Iterator[None]:
         if isinstance(error, JspecError) or "out of memory" not in str(error).lower():
             raise
         size = _bytes_asked_for(str(error))
-        needed = f"It needed {gigabytes(size)} more, in one piece." if size else ""
+        needed = f"It needed {readable_size(size)} more, in one piece." if size else ""
         parts = f"The device ran out of memory while {doing}.", way_out, needed, memory_advice()
         raise JspecError(" ".join(filter(None, parts))) from error
 
@@ -50,7 +50,7 @@ def _bytes_asked_for(message: str) -> float | None:
 def require_memory(size: float, what: str, way_out: str) -> None:
     """Refuse at once to put `size` more bytes on each device, if they cannot fit. A CPU is not checked."""
     if (memory := device_memory()) and size > memory[1] - memory[0]:
-        raise JspecError(f"{what} needs {gigabytes(size)} on each device. {way_out} {memory_advice()}")
+        raise JspecError(f"{what} needs {readable_size(size)} on each device. {way_out} {memory_advice()}")
 
 
 def full_disk_behind(error: BaseException) -> str | None:

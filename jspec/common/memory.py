@@ -40,8 +40,8 @@ def memory_advice() -> str:
         )
     else:
         advice = f"{variable} sets that share of the card, and can be as high as {SHARE_OF_CARD}."
-    return f"JAX holds {gigabytes(in_use)} of the {gigabytes(limit)} that it may use. {advice}"
+    return f"JAX holds {readable_size(in_use)} of the {readable_size(limit)} that it may use. {advice}"
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.{1 if size >= 1e9 else 3}f} GB"
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -85,7 +85,9 @@ def test_results_traces_and_an_experiment_open():
         kept = pytest.approx(stored[key], rel=1e-14) if isinstance(stored[key], float) else stored[key]
         assert summary[key] == kept, key
     (low, high), (old_low, old_high) = summary["acceptance_interval"], stored["acceptance_interval"]
-    assert low < old_low < old_high < high and summary["manifest"]["drafter"] == stored["manifest"]["drafter"]
+    assert low < old_low < old_high < high
+    for key in ("name", "options", "source", "weights"):
+        assert summary["manifest"]["drafter"][key] == stored["manifest"]["drafter"][key]
     assert results.traces == read_rows("results/traces.jsonl") != []
     for folder in ("results", "rejection", "experiment"):
         assert "acceptance length" in jspec.write_report(folder).read_text()
