@@ -8,11 +8,11 @@ from jspec.common.errors import require
 from jspec.engine.config import EngineConfig
 from jspec.evaluation.costs import RoundCosts, require_replaceable
 from jspec.evaluation.tables import Cell, Table
-from jspec.workflows.options import DecodingOptions
+from jspec.workflows.options import Decoding
 
 
 @dataclass(frozen=True, kw_only=True)
-class Costs(DecodingOptions):
+class Costs(Decoding):
     """Time a round at several batch sizes and budgets of nodes, so that a report can name the fastest tree."""
 
     out: Path

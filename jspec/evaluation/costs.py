@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jspec import decode
-from jspec.build import describe, for_settings, plain
+from jspec.build import plain
 from jspec.common.console import progress
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.core.settings import Settings
@@ -23,6 +23,7 @@ from jspec.data.prompts import PromptSource, load_prompts
 from jspec.decode import Decoder
 from jspec.engine.batch import Flat, jitted_rounds
 from jspec.evaluation.results import Results
+from jspec.identity import describe, for_settings
 from jspec.storage.files import PathLike, read_json, write_json
 from jspec.storage.migrations.costs import FORMAT
 

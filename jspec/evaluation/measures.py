@@ -9,7 +9,7 @@ from jspec.core import plugins
 from jspec.data.prompt import Prompt
 from jspec.evaluation.scorers import SCORERS, Scorer, numeric_fault
 from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import Fields, digest, options_of
+from jspec.storage.identity import digest, options_of
 
 Diagnose = Literal["off", "causes", "all"]
 MAX_REPEATS = 1000
@@ -22,7 +22,7 @@ class Measures:
     scorer: str | None = None
     """Score each last turn against the prompt's answer: exact, number, or path/file.py:function."""
     likelihood: bool = False
-    """Also measure the target's log-likelihood of each output. A lossy verifier's is always measured."""
+    """Also measure the target's log-likelihood of each reply. A lossy verifier's is always measured."""
     diagnose: Diagnose = "causes"
     """causes notes why each replayed or traced round ended. all needs --replay, and also drafts at every position,
     for ceilings and for every smaller budget of nodes."""
@@ -44,10 +44,9 @@ class Measures:
             for id, answer in answers.items() if self.scorer == "number" else ():
                 require(not (fault := numeric_fault(answer)), f"The answer of prompt {id!r} {fault}.")
 
-    def identity(self, prompts: Sequence[Prompt]) -> Fields:
+    def identity(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         found: Any = options_of(self)
         if scorer := self.find_scorer():
             answers = digest([prompt.answer for prompt in prompts])
-            named = Fields({"name": getattr(scorer, "__name__", None), "answers": answers})
-            found["scorer"] = named | fingerprint(scorer)
+            found["scorer"] = {"name": getattr(scorer, "__name__", None), "answers": answers, **fingerprint(scorer)}
         return found

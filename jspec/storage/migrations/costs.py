@@ -3,7 +3,7 @@
 from typing import Any
 
 from jspec.storage.files import Format
-from jspec.storage.migrations.results import built_in_name
+from jspec.storage.migrations.identities import built_in_name
 
 
 def _name_the_drafter_as_results_do(header: dict[str, Any]) -> None:

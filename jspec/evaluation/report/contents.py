@@ -1,3 +1,0 @@
-"""Goes once its callers import from the new place."""
-
-from jspec.report.contents import headline, labelled, stages  # noqa: F401
