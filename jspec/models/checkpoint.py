@@ -13,7 +13,6 @@ from jspec.common.errors import JspecError
 from jspec.common.pytrees import Notes
 from jspec.models.checksums import layer_checksums
 from jspec.models.family_table import family_of
-from jspec.models.fused_mlp import fuse_mlps
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.outline import Outline
@@ -52,7 +51,7 @@ class Checkpoint(Outline):
             with jax.core.eval_context():  # A user's head may ask for a layer while it is being traced.
                 model = _copy(self.shapes)
                 read_into(model, is_in_a_layer)
-                self.ends.layers = fuse_mlps(model).layers
+                self.ends.layers = model.layers
             self._model = self.ends
         return self._model
 
