@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from jspec.core.protocols import claims_lossless
+from jspec.core.protocols import Drafter, claims_lossless
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.tuning_file import tuning_digest
+from jspec.heads.head import Head
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import algorithms, later_option
@@ -33,7 +34,7 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
     coupled = {"coupled": True} if shape.coupled else {}
     return {
         "target": decoder.target.identity(),
-        "drafter": {**notes["drafter"], **fingerprint(drafter), "weights": weights_digest(drafter)},
+        "drafter": {**notes["drafter"], **fingerprint(drafter), **_weights_of(drafter)},
         "verifier": {**notes["verifier"], **fingerprint(verifier), "lossless": claims_lossless(verifier)},
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled},
         "dtype": decoder.target.dtype.name,
@@ -45,6 +46,13 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
         **algorithms(*_algorithms_of(decoder, settings)),
         **random_bits(),
     }
+
+
+def _weights_of(drafter: Drafter) -> dict[str, Any]:
+    """Their hash, and whether another tool's config says which taps and norms they are for."""
+    heads = [leaf for leaf in jax.tree.leaves(drafter, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]
+    from_config = any(head.notes.get("layout_from_config") for head in heads)
+    return {"weights": weights_digest(drafter), "layout_from_config": from_config or None}
 
 
 def _algorithms_of(decoder: Decoder, settings: Settings | None) -> Iterator[str]:

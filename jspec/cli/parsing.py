@@ -1,21 +1,20 @@
 """The flags of a record of options. A method's own options are --drafter.NAME and the like."""
 
 import argparse
-import ast
 import dataclasses
 import functools
 import inspect
-import itertools
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NotRequired, TypedDict, TypeVar
 
+import docstring_parser
 import tyro
 
 from jspec.common.options import Option, flat_fields
 from jspec.workflows.options import METHODS, options_of_methods, resolve
 
 T = TypeVar("T")
+_parse_docstrings = functools.cache(docstring_parser.parse_from_object)
 
 
 def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
@@ -64,22 +63,10 @@ def _typed_dict(flags: dict[str, Any]) -> Any:
 
 
 def _description(option: Option) -> str:
-    found = (_docstrings(cls).get(option.name) for cls in option.record.__mro__)
-    return next(filter(None, found), "")
-
-
-@functools.cache
-def _docstrings(cls: type) -> dict[str, str]:
-    """The string under each field of a class, which Python keeps only in the source."""
-    try:
-        statements = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0].body  # type: ignore[attr-defined]
-    except (OSError, TypeError):
-        return {}
-    return {
-        ast.unparse(field.target): " ".join(str(below.value.value).split())
-        for field, below in itertools.pairwise(statements)
-        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant)
-    }
+    """The string under its field, in its record or in a base class."""
+    bases = filter(dataclasses.is_dataclass, option.record.__mro__)
+    texts = (one.description for cls in bases for one in _parse_docstrings(cls).params if one.arg_name == option.name)
+    return " ".join(next(filter(None, texts), "").split())
 
 
 def given_flags(arguments: Sequence[str]) -> set[str]:

@@ -14,6 +14,7 @@ from jspec.common.versions import version_of
 from jspec.core.protocols import claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
+from jspec.data.encoding import encode
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.data.sample import prompt_digest
@@ -22,7 +23,7 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
 from jspec.evaluation import quality, timing
-from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of, turn_ids
+from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of
 from jspec.evaluation.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures
@@ -96,8 +97,7 @@ def evaluate(
     asked = config
     config, described = plan_run(decoder, prompts, settings, asked, replay, trace, bool(baseline), measures)
     warn_of_idle_options(decoder, settings, asked, prompts)
-    versions = {name: version_of(name) for name in _PACKAGES} | {"python": platform.python_version()}
-    notes = {"versions": versions, "options": options, "in_training_corpus": _trained_on(decoder, prompts)}
+    notes = {"versions": versions(), "options": options, "in_training_corpus": _trained_on(decoder, prompts)}
     manifest = without(described, "baseline") | notes
 
     with contextlib.ExitStack() as stack:
@@ -178,6 +178,10 @@ def claim_run(folder: Path, described: Mapping[str, Any]) -> bool:
     return True
 
 
+def versions() -> dict[str, Any]:
+    return {name: version_of(name) for name in _PACKAGES} | {"python": platform.python_version()}
+
+
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
     return {"count": len(prompts), "digest": digest([prompt.identity() for prompt in prompts])}
 
@@ -193,7 +197,7 @@ def _trained_on(decoder: Decoder, prompts: Sequence[Prompt]) -> list[int | str]:
         """A corpus may know a prompt by its text or by its ids."""
         return {
             *map(prompt_digest, prompt.turns[:1]),
-            prompt_digest(turn_ids(decoder.target, prompt, [])),
+            prompt_digest(encode(decoder.target.origin, prompt)),
         }
 
     ids = [prompt.id for prompt in prompts if seen and forms(prompt) & seen]

@@ -7,10 +7,10 @@ from jspec.common.console import warn
 from jspec.common.sharding import DATA
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
+from jspec.data.encoding import encode
 from jspec.data.prompt import Prompt
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.evaluation.conversations import turn_ids
 from jspec.models.generation_config import requested_settings, unsupported_settings
 from jspec.models.target import Target
 from jspec.verifiers.match import Match
@@ -68,6 +68,6 @@ def _of_prompts(target: Target, settings: Settings, config: EngineConfig, prompt
     if tokenizer and tokenizer.system is not None and any(prompt.system is not None for prompt in prompts):
         yield "system replaces the system messages that the prompts have."
     room = min(config.max_length or target.max_positions, target.max_positions) - settings.max_new_tokens
-    if cut := sum(len(turn_ids(target, prompt, [])) > room for prompt in prompts):
+    if cut := sum(len(encode(target.origin, prompt)) > room for prompt in prompts):
         limit = room + settings.max_new_tokens
         yield f"The limit of {limit} tokens leaves {cut} of {len(prompts)} prompts less room than max_new_tokens."

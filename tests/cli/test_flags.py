@@ -1,7 +1,9 @@
 """Every flag of the commands that make things, given on the command line. test_identity.py has those of `bench`."""
 
+import dataclasses
 import inspect
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -10,16 +12,19 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.cli.corpus import Corpus
+from jspec.cli.generate import Generate
+from jspec.cli.parsing import parse, read_flags
 from jspec.cli.train import Train
-from jspec.common.options import flat_fields
+from jspec.common.options import flat_fields, group, to_flat
 from jspec.heads import shipped
 from jspec.heads.eagle import Eagle3Config
 from jspec.models.generation_config import requested_settings
 from jspec.models.weights import weights_digest
 from jspec.workflows.corpus_options import ServerOptions, WritingMethod
+from jspec.workflows.grid import record_of
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head
-from tests.support.paths import write_rows
+from tests.support.paths import edit_json, write_rows
 from tests.support.training import tiny_corpus
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
@@ -124,6 +129,37 @@ def test_each_flag_reaches_what_is_stored():
         and any(Path("head/tensorboard").iterdir())
         and any(Path("features").iterdir())
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    size: int = 1
+    added: float | None = None
+    """A new option."""
+    hidden: int = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    part: Part = group(Part, "size", "added", size=3)
+
+
+def test_a_field_is_all_that_a_flag_a_key_and_a_manifest_need(capsys):
+    assert read_flags(Command, "try", []) == {} and read_flags(Command, "try", ["--size", "3"]) == {"size": 3}
+    command = parse(Command, "try", ["--added", "0.5"])
+    assert command == Command(Part(3, 0.5)) == record_of({"added": 0.5}, Command)
+    assert to_flat(command) == {"size": 3, "added": 0.5}
+    with pytest.raises(SystemExit):
+        parse(Command, "try", ["--help"])
+    shown = capsys.readouterr().out
+    assert "A new option." in shown and "(default: 3)" in shown and "hidden" not in shown
+
+
+def test_a_default_that_is_typed_wins_over_the_targets_generation_config():
+    edit_json(shutil.copytree(checkpoint(), Path("target")) / "generation_config.json", repetition_penalty=1.2)
+    line = ["hi", "--target", "target", "--generation-config"]
+    for flags, expected in (([], 1.2), (["--repetition_penalty=1"], 1)):
+        assert parse(Generate, "generate", line + flags).settings.repetition_penalty == expected
 
 
 def test_a_corpus_takes_a_drafters_flags():

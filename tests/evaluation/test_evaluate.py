@@ -49,7 +49,7 @@ def test_only_decoding_is_timed(tmp_path, monkeypatch):
     """The clock jumps by an hour whenever text is made or a file is written."""
     clock, hours = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
-    for owner, name in ((jspec.Request, "sample"), (conversations, "turn_ids"), (evaluating, "append_line")):
+    for owner, name in ((jspec.Request, "sample"), (conversations, "encode"), (evaluating, "append_line")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, original=original: hours.append(1) or original(*args))
     run = decoder_for("ngram"), PROMPTS, ENDLESS, CONFIG

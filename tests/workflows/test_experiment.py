@@ -1,3 +1,4 @@
+import shutil
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 NGRAM = 'drafter = "ngram"\ncoupled = false\n'  # One program then serves every temperature.
+TRAINED = '[corpus]\n[train]\narch_options.taps = [0, 1, 2]\n[bench]\ndrafter = "eagle"\n'
 DRAFTER = """
 import dataclasses, jax.numpy as jnp, jspec
 
@@ -44,9 +46,9 @@ def write(tmp_path):
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The options of each cell that really runs."""
+    """The record of each cell that really runs."""
     cells, bench = [], experiment.bench
-    monkeypatch.setattr(experiment, "bench", lambda options, *rest: cells.append(options) or bench(options, *rest))
+    monkeypatch.setattr(experiment, "bench", lambda run, *rest: cells.append(run) or bench(run, *rest))
     return cells
 
 
@@ -72,6 +74,8 @@ def test_only_new_or_changed_cells_run_and_a_users_source_counts(write, ran, tmp
     assert [cell.manifest["drafter"]["options"] for cell in first.values()] == [{"token": 6}, {"token": 7}]
     assert all(options.replay for options in ran)
     assert len(run([7, 6, 6])) == 2 and not ran
+    copy = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy"))
+    assert len(jspec.run_experiment(copy / "x.toml", copy / "out")) == 2 and not ran
     (tmp_path / "mine.py").write_text(DRAFTER + "# Changed.")
     assert len(run([6])) == len(ran) == 1
 
@@ -122,6 +126,8 @@ def test_a_finished_experiment_writes_nothing_and_keeps_the_users_files(write, t
         ('drafter = "ngram"\ndrafter_options.bredth = 2', "Did you mean 'drafter_options.breadth'"),
         ('drafter = "ngram"\ndepth = "four"', "'depth' must be int"),
         ('drafter = "ngram"\ndepth = 4\nwidth = [4, 1]\nnodes = 16', "cell 'ngram, width 1'.*at most 5 nodes"),
+        (TRAINED + "depth = 2\nwidth = 2\nnodes = 9", "cell 'eagle'.*at most 7 nodes"),
+        (TRAINED + "drafter_options.draft_vocab = 0", "draft_vocab must be at least 1"),
         ("depth = 3", "no drafter beside it takes it"),
         ("seed = []", "empty list"),
         ("seed = ", "not valid UTF-8 TOML"),

@@ -18,7 +18,12 @@ def add_missing(stored: dict[str, Any], **values: Any) -> None:
 
 def upgrade_target(target: dict[str, Any]) -> None:
     add_missing(target, config=NOT_RECORDED, end_tokens=NOT_RECORDED, tokenizer_steps=NOT_RECORDED)
-    target.pop("corrections", None)
+    # 6d2745a misread targets that have these two facts. It stored neither, so its results with them are stale.
+    corrections = target.pop("corrections", ())
+    if "ends at the template's closing token" in corrections:
+        target["template_adds_end_token"] = True
+    if "keeps the first space of a continuation" in corrections:
+        target["keeps_first_space"] = True
     upgrade_architecture(target["config"])
 
 
@@ -37,7 +42,8 @@ def upgrade_method(described: dict[str, Any]) -> None:
         add_missing(method, state=NOT_RECORDED, code=NOT_RECORDED)
         if method["code"]:
             add_missing(method, library_objects=NOT_RECORDED)
-        method.pop("corrections", None)
+        if method.pop("corrections", None):  # Likewise for heads that have this one.
+            method["layout_from_config"] = True
         _drop_path_of_corpus(method["state"])
 
 
