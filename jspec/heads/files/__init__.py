@@ -158,7 +158,7 @@ def write_head(head: Head, folder: Path, compact: bool = False) -> None:
     arch = head.notes.get("arch") or next((key for key, cls in ARCHITECTURES.items() if type(head) is cls), None)
     config: Any = getattr(head, "config", None)
     options = dataclasses.asdict(config) if dataclasses.is_dataclass(type(config)) else None
-    notes = {key: value for key, value in head.notes.items() if key not in ("trained", "corrections")}
+    notes = {key: value for key, value in head.notes.items() if key not in ("trained", "layout_from_config")}
     if "target" in notes:  # It holds all that built_for does.
         notes.pop("built_for", None)
     notes |= {"arch": arch or type(head).__qualname__, "options": options or notes.get("options", {})}

@@ -4,12 +4,10 @@ Each has `recognises(config)` and `read(files)`. One that jspec exports to also 
 target)`, and `write(head, target)`, which gives a config and tensors.
 """
 
-from dataclasses import replace
 from types import ModuleType
 
 from jspec.heads.formats import dflash, mtp, native, safeailab, specforge, speculators, vllm
 from jspec.heads.formats.reading import HeadDescription, HeadFiles
-from jspec.storage.migrations import heads
 
 # The first that recognises a config reads it.
 FORMATS: dict[str, ModuleType] = {
@@ -28,6 +26,4 @@ def format_of(files: HeadFiles) -> str:
 
 
 def describe_head(files: HeadFiles) -> HeadDescription:
-    format = format_of(files)
-    found = FORMATS[format].read(files)
-    return replace(found, notes=found.notes | heads.notes_for(format, files.config))
+    return FORMATS[format_of(files)].read(files)

@@ -24,7 +24,11 @@ def read(files: HeadFiles) -> HeadDescription:
             f"{files.folder} sets norm_output, which is read as SGLang and vLLM read it: whether the normalised state "
             "is fed back. If SpecForge 0.2 or older trained this head, it meant a norm before the logits."
         )
-    return eagle3.read(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
+    found = eagle3.read(files, files.nested_taps or config.get(TAPS_KEY), later_norm="hidden_norm")
+    has_only_top_level_taps = config.get(TAPS_KEY) and not files.nested_taps
+    if "norm_output" in config or config.get("norm_before_residual") or has_only_top_level_taps:
+        found.notes["layout_from_config"] = True  # SpecForge's own code would not read these as the servers do.
+    return found
 
 
 def obstacles(head: Head, target: Outline) -> dict[str, Any]:

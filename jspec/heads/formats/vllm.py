@@ -17,4 +17,6 @@ def read(files: HeadFiles, layer: LayerConfig | None = None) -> HeadDescription:
     files.require_known(eagle3.KEYS | Keys("target_layer_ids num_target_layers"), eagle_config=eagle3.EAGLE_CONFIG_KEYS)
     after_layers = [layer + 1 for layer in files.config.get("target_layer_ids") or ()]
     found = eagle3.read(files, files.config.get(TAPS_KEY) or files.nested_taps or after_layers, layer)
+    if any(found.options[key] for key in ("taps", "norm_output", "norm_before_residual")):
+        found.notes["layout_from_config"] = True  # EAGLE's own code would ignore these.
     return replace(found, target_layers=files.config.get("num_target_layers"))

@@ -1,6 +1,5 @@
-"""The versions of a head's config.json, and what earlier releases made of other tools' configs."""
+"""The versions of a head's config.json."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,3 @@ def read_config(folder: Path, is_export: bool) -> dict[str, Any]:
         # Only 6d2745a wrote this key in SpecForge's format, where it meant the final norm.
         config["norm_logits"] = config.pop("norm_output")
     return config
-
-
-def notes_for(format: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """6d2745a misread some keys. A head that has one gets a note in its identity, so that those results are stale."""
-    taps = "eagle_aux_hidden_state_layer_ids"
-    nested_taps = (config.get("eagle_config") or {}).get(taps)
-    if format == "specforge":
-        misread = ["norm_output" in config, config.get("norm_before_residual"), config.get(taps) and not nested_taps]
-    elif format in ("vllm", "safeailab"):
-        misread = [nested_taps, *map(config.get, (taps, "target_layer_ids", "norm_output", "norm_before_residual"))]
-    else:
-        misread = []
-    return {"corrections": ["reads its config as the servers do"]} if any(misread) else {}
