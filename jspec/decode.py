@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import causal_mask
-from jspec.cache.keys_values import experts_used
+from jspec.cache.keys_values import KVCache, LayerView, experts_used
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static
@@ -26,6 +26,8 @@ from jspec.core.sampling import draft_key, draw, only_if
 from jspec.core.sequences import Emitted, Sequences, check_prompt, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
+from jspec.data.encoding import PromptLike, encode
+from jspec.data.prompt import Prompt
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu
 from pallas_kernels.tree_attention.blocks import Tuning
@@ -167,13 +169,19 @@ def unchecked_proposal(decoder: Decoder, state: State, truth: Array | None = Non
     noise = Noise(sequences.key, cache.length, sequences.sampling, decoder.target.vocab_size, form)
     context = DraftContext.of(sequences.sampling).replace(
         live=sequences.active,
-        target_layers=tuple(cache.view(layer) for layer in decoder.drafter.reads_layers),
+        target_layers=_layers_read(decoder, cache),
         noise=noise if shape.coupled else None,
         truth=truth,
         control_flow=form,
     )
     keys = jax.vmap(draft_key)(sequences.key, cache.length)
     return decoder.drafter.propose(keys, state.drafter, shape.for_drafters(), context)
+
+
+def _layers_read(decoder: Decoder, cache: Any) -> tuple[LayerView, ...]:
+    layers = decoder.drafter.reads_layers
+    require(not layers or isinstance(cache, KVCache), "The drafter has reads_layers, but this target has no KVCache.")
+    return tuple(cache.view(layer) for layer in layers)
 
 
 @jax.named_scope("verify")
@@ -324,6 +332,7 @@ def allocate(decoder: Decoder, sequences: Sequences) -> State:
 
 def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> State:
     spec = decoder.spec(*sequences.tokens.shape)
+    _layers_read(decoder, empty_cache)  # To refuse a wrong layer before anything compiles.
     of_one_row = decoder.verifier and decoder.verifier.initial_state()
     verifier_state = jax.tree.map(
         lambda value: jnp.repeat(jnp.asarray(value, jnp.result_type(value))[None], spec.batch, axis=0), of_one_row
@@ -331,14 +340,13 @@ def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> Sta
     return lay_out(State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state), decoder.mesh)
 
 
-def start(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings, max_length: int | None = None
-) -> State:
+def start(decoder: Decoder, prompts: Sequence[PromptLike], settings: Settings, max_length: int | None = None) -> State:
     """Allocate a batch.
 
     Args:
         decoder: The method and its weights.
-        prompts: The token ids of each row. Row i has the sample id i.
+        prompts: One for each row, in any form that `Engine.submit` takes. Of several turns, this is the first. Row i
+            has the sample id i, unless it is a `Prompt` with its own.
         settings: Sampling and stopping, for all rows.
         max_length: The longest prompt plus output. The default fits the prompts.
 
@@ -346,11 +354,13 @@ def start(
         A state that is ready for `prefill`.
     """
     target = decoder.target
-    max_length = length_limit(target.max_positions, max_length, max(map(len, prompts)) + settings.max_new_tokens)
+    require(not isinstance(prompts, str) and len(prompts), "start takes a list of one or more prompts.")
+    encoded = [encode(target.origin, prompt) for prompt in prompts]
+    max_length = length_limit(target.max_positions, max_length, max(map(len, encoded)) + settings.max_new_tokens)
     settings = settings.ending_with(target.end_tokens)
     rows = []
-    for index, prompt in enumerate(prompts):
-        prompt = fitted(list(prompt), settings, max_length)
-        check_prompt(prompt, settings, target.vocab_size, max_length, f"Prompt {index}")
-        rows.append(Sequences.of(prompt, settings, max_length, index, turn=0))
+    for index, (prompt, whole) in enumerate(zip(prompts, encoded, strict=True)):
+        id, ids = prompt.id if isinstance(prompt, Prompt) else index, fitted(whole, settings, max_length)
+        check_prompt(ids, settings, target.vocab_size, max_length, f"Prompt {id!r}")
+        rows.append(Sequences.of(ids, settings, max_length, id, turn=0))
     return allocate(decoder, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows))

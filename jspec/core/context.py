@@ -1,9 +1,8 @@
 """What the round tells a drafter when it asks for a tree."""
 
-from typing import Any
-
 from jaxtyping import Array, Bool, Int
 
+from jspec.cache.keys_values import LayerView
 from jspec.common.pytrees import static
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
@@ -17,7 +16,7 @@ class DraftContext(Sampling):
 
     live: Bool[Array, "B"] | None = None
     """Which rows are still decoding. The trees of the others are ignored."""
-    target_layers: tuple[Any, ...] = ()
+    target_layers: tuple[LayerView, ...] = ()
     """A `LayerView` for each of the drafter's `reads_layers`, in that order."""
     noise: Noise | None = None
     """For `grow`: the noise that the target will sample with, if the tree is coupled."""

@@ -63,9 +63,8 @@ class ModelDrafter(Drafter):
         return {"model": self.model.architecture(), "min_confidence": self.min_confidence}
 
     def trees_nest(self, shape: TreeShape) -> bool:
-        return (
-            super().trees_nest(shape) and not shape.coupled
-        )  # A coupled tree keeps its drawn path, whatever it scores.
+        # A coupled tree keeps its drawn path, whatever that scores.
+        return super().trees_nest(shape) and not shape.coupled
 
     def init(self, spec: StateSpec) -> NeuralState:
         return NeuralState.empty(self.model.init_cache(spec), self.model.hidden_size, self.model.dtype)

@@ -1,37 +1,35 @@
 """From what a caller submits to token ids that can be decoded."""
 
-import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Target
 from jspec.core.sequences import check_prompt
 from jspec.core.settings import Settings
-from jspec.models.tokenizer import Message, Options
+from jspec.data.encoding import PromptLike, encode
+from jspec.data.layouts import prompt_from
+from jspec.data.prompt import Prompt
+from jspec.engine.requests import Sample
 
-PromptLike = str | Sequence[Message] | Sequence[int]  # A user message, a conversation, or token ids.
-MAX_PROMPT_IDS = 2**24
-_FORMS = "A prompt is a string, a list of {role, content} messages, or a list of token ids."
 
-
-def encode(target: Target, prompt: PromptLike, options: Options = None) -> list[int]:
+def turn_count(prompt: PromptLike) -> int:
+    """How many replies it asks for. One that cannot be read counts as 1, and fails when it is submitted."""
     try:
-        items: Any = prompt if isinstance(prompt, str) else _items_of(prompt)
-        if isinstance(items, str) or (items and all(isinstance(item, Mapping) for item in items)):
-            return target.origin.require_tokenizer("text").encode_chat(items, options)
-        require(bool not in set(map(type, items)), _FORMS)
-        return list(map(operator.index, items))
-    except (TypeError, KeyError):
-        raise JspecError(_FORMS) from None
+        prompt = prompt_from(prompt, 0) if isinstance(prompt, Mapping) else prompt
+    except JspecError:
+        return 1
+    return prompt.turn_count if isinstance(prompt, Prompt) else 1
 
 
-def _items_of(prompt: Any) -> Sequence[Any]:
-    require(len(prompt) <= MAX_PROMPT_IDS, f"A prompt has at most {MAX_PROMPT_IDS:,} ids, not {len(prompt):,}.")
-    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    # Bytes would pass for ids, and a set has no order.
-    require(isinstance(items, Sequence) and not isinstance(prompt, bytes | bytearray | memoryview), _FORMS)
-    return items
+def next_turn_ids(target: Target, prompt: PromptLike, earlier: Sequence[Sample]) -> list[int]:
+    """What the target is given after these samples of its own. Its template decides whether their reasoning stays."""
+    if not earlier:
+        return encode(target.origin, prompt)
+    require(len(earlier) < turn_count(prompt), f"The prompt has no turn after these {len(earlier)}.")
+    require(earlier[-1].ok, "An earlier turn failed.")
+    tokenizer = target.origin.require_tokenizer("text")
+    replies = [tokenizer.reply_in(one.prompt_ids, one.token_ids, one.text) for one in earlier]
+    return encode(target.origin, prompt, replies)
 
 
 def check_request(target: Target, ids: Sequence[int], settings: Settings, max_length: int, name: str) -> None:

@@ -28,6 +28,17 @@ class BlockState(Record):
     root: Int[Array, "B"]
 
 
+class _BlockAttention(CachedAttention):
+    """Within the block, each layer is causal or not, as the head says."""
+
+    def __init__(self, cache: KVCache, head: "BlockHead"):
+        self.cache, self.head = cache, head
+
+    def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
+        self.mask = causal_mask(*keys.shape[:2]) | (not self.head.is_causal(layer))
+        return super().__call__(layer, queries, keys, values, sinks)
+
+
 class BlockDrafter(Drafter):
     """Drafts with a DFlash head (arXiv:2602.06036) or a DSpark head (arXiv:2607.05147).
 
@@ -66,16 +77,8 @@ class BlockDrafter(Drafter):
         """From the drafter's `state`: the hidden state [B, P, H] that predicts each token after the root, and the
         cache with the block in its scratch.
         """
-        cache = state.cache
-
-        def attend(layer: int, queries: Array, keys: Array, values: Array) -> Array:
-            nonlocal cache
-            attention = CachedAttention(cache, causal_mask(*keys.shape[:2]) | (not self.head.is_causal(layer)))
-            mixed = attention(layer, queries, keys, values)
-            cache = attention.cache
-            return mixed
-
-        return self.head.block(state.root, cache.length, attend), cache
+        attend = _BlockAttention(state.cache, self.head)
+        return self.head.block(state.root, state.cache.length, attend), attend.cache
 
     def propose(
         self, key: Array, state: BlockState, shape: TreeShape, context: DraftContext

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jspec.cache.attention import Attend
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes
-from jspec.core.protocols import Attend, Drafter, Taps
+from jspec.core.protocols import Drafter, Taps
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.model import Model

@@ -8,7 +8,7 @@ import pytest
 
 import jspec
 from jspec.common.pytrees import take_rows
-from jspec.evaluation.audit import check_tree
+from jspec.evaluation.audit_checks import check_tree
 from tests.support.decoding import RewardsDepth, Scripted, greedy_context, likeliest_paths, row_paths
 from tests.support.models import make_drafter
 

@@ -10,7 +10,7 @@ import jspec
 from jspec.cli import main
 from jspec.core.sequences import Sequences
 from tests.support.decoding import ENDLESS, engine_for, greedy
-from tests.support.models import checkpoint
+from tests.support.models import checkpoint, tiny_target
 
 HUGE = "a b c" * 3_000_000
 NO_NUMBERS = [None, "1", b"1", [1], {}, 1j, True, float("nan"), float("inf"), -float("inf"), np.ones(2)]
@@ -46,9 +46,10 @@ def test_settings_may_come_from_numpy_and_are_kept_as_plain_values():
 def test_a_bad_request_comes_back_at_once_and_disturbs_no_other():
     engine = engine_for("ngram")
     good = engine.submit(np.array([6, 7]), ENDLESS, turn=np.int64(1))
-    prompts = [None, 3, b"\x06", {6}, {6: 7}, iter([6]), [6.0], [True], ["a"], [[6]], np.ones((1, 2), int), np.array(6)]
-    prompts += [{"role": "user", "content": "a"}, [{"role": "user", "content": "a"}, 6]]
+    prompts = [None, 3, b"\x06", {6}, iter([6]), [6.0], [True], ["a"], [[6]], np.ones((1, 2), int), np.array(6)]
+    prompts += [[{"role": "user", "content": "a"}, 6]]
     bad = [(engine.submit(prompt), "A prompt is") for prompt in prompts]
+    bad += [(engine.submit(row), "no prompt") for row in ({6: 7}, {"role": "user", "content": "a"})]
     bad += [(engine.submit([id]), "outside 0 to 23") for id in (-1, 24, 2**70)]
     bad += [(engine.submit([6], jspec.Settings(end_tokens=[id])), "end_tokens has") for id in (-1, 24, 2**70)]
     bad += [(engine.submit([6], settings), "jspec.Settings") for settings in ({"seed": 1}, {}, 5)]
@@ -65,3 +66,67 @@ def test_generate_refuses_a_huge_prompt_even_to_truncate_it(capsys):
     assert main(["generate", HUGE, "--target", str(checkpoint()), "--truncate"]) == 2
     said = capsys.readouterr().err
     assert "MB of text" in said and len(said) < 1000
+
+
+BRIEF = jspec.Settings(max_new_tokens=5, end_tokens=())
+ASKED = [0, 2, 7, 8, 1, 3]  # <s><user>ab<end><bot>
+FORMS = {
+    "text": lambda: "ab",
+    "messages": lambda: [{"role": "user", "content": "ab"}],
+    "ids": lambda: ASKED,
+    "array": lambda: np.array(ASKED),
+    "row": lambda: {"prompt": "ab"},
+    "Prompt": lambda: jspec.Prompt("mine", ("ab",)),
+    "Prompt of ids": lambda: jspec.Prompt(3, prompt_ids=tuple(ASKED)),
+    "load_prompts": lambda: jspec.load_prompts([{"turns": ["ab"]}])[0],
+}
+
+
+def _by_submit(engine, prompt):
+    request = engine.submit(prompt, BRIEF)
+    while engine.busy:
+        engine.step()
+    return request.text
+
+
+def _by_start(engine, prompt):
+    row = jspec.start(engine.decoder, [prompt], BRIEF).sequences
+    return tiny_target().tokenizer.decode(greedy(row.tokens[0, : row.length[0]].tolist(), 5))
+
+
+TAKERS = {
+    "submit": _by_submit,
+    "generate": lambda engine, prompt: engine.generate(iter([prompt]), BRIEF)[0].text,
+    "stream": lambda engine, prompt: "".join(engine.stream(prompt, BRIEF)),
+    "start": _by_start,
+    "evaluate": lambda engine, prompt: jspec.evaluate(engine.decoder, [prompt], BRIEF, engine.config).samples[0].text,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("taker", TAKERS)
+def test_whatever_takes_prompts_takes_every_form(taker, form):
+    engine = engine_for("ngram", max_length=64)
+    assert TAKERS[taker](engine, FORMS[form]()) == tiny_target().tokenizer.decode(greedy(ASKED, 5))
+
+
+def test_generate_replies_to_every_turn_as_evaluate_does():
+    engine, settings = engine_for("ngram", max_length=64), dataclasses.replace(BRIEF, temperature=1)
+    prompts = [jspec.Prompt("two", ("ab", "cd"), "talk"), jspec.Prompt("one", ("ef",))]
+    samples = engine.generate(prompts, settings)
+    assert [(one.id, one.turn, one.category) for one in samples] == [
+        ("two", 0, "talk"),
+        ("two", 1, "talk"),
+        ("one", 0, None),
+    ]
+    assert samples == jspec.evaluate(engine.decoder, prompts, settings, engine.config).samples
+    assert "as `earlier`" in engine.submit(prompts[0], turn=1).error
+    assert "no turn after" in engine.submit(prompts[1], earlier=samples[2:]).error
+
+
+def test_closing_the_stream_of_a_prompt_cancels_it():
+    engine = engine_for("ngram")
+    stream = engine.stream("ab", ENDLESS)
+    assert next(stream)
+    stream.close()
+    assert not engine.busy

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import jspec
-from jspec.evaluation.audit import CHECKS
+from jspec.evaluation.audit_checks import CHECKS
 from tests.support.audits import AlwaysFirstChild, PrunedByOwnScore, audit_only
 from tests.support.marks import slow
 

@@ -5,7 +5,7 @@ from unittest import mock
 import jax.numpy as jnp
 
 import jspec
-from jspec.evaluation.audit import CHECKS
+from jspec.evaluation.audit_checks import CHECKS
 from jspec.evaluation.toy import toy_model
 from jspec.verifiers import Match, Rejection
 

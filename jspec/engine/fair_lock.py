@@ -9,14 +9,14 @@ T = TypeVar("T")
 _HANDOVER_SECONDS = 0.0005  # Long enough for a waiting thread to wake and take the lock.
 
 
-class Turns:
+class FairLock:
     """A re-entrant lock that gives way. Under a plain one, a thread that steps in a loop keeps all others out."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting: set[int] = set()
 
-    def take(self, work: Callable[[], T]) -> T:
+    def run(self, work: Callable[[], T]) -> T:
         """This is no context manager, since Ctrl-C inside a Python `__enter__` would leave the lock held."""
         thread = threading.get_ident()
         if self._waiting - {thread}:
