@@ -21,13 +21,14 @@ from jspec.core.context import DraftContext
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
 from jspec.core.node_probs import NodeProbs
-from jspec.core.protocols import Commit, Drafter, Taps, Target, Verifier
+from jspec.core.protocols import Commit, Drafter, Taps, Verifier
 from jspec.core.sampling import draft_key, draw, only_if
 from jspec.core.sequences import Emitted, Sequences, check_prompt, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
 from jspec.data.encoding import PromptLike, encode
 from jspec.data.prompt import Prompt
+from jspec.models.target import Target
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu
 from pallas_kernels.tree_attention.blocks import Tuning

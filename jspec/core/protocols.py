@@ -1,12 +1,12 @@
-"""What the decoding loop asks of a target, a drafter and a verifier."""
+"""What the round asks of a drafter and of a verifier."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
@@ -15,20 +15,12 @@ from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
 from jspec.core.node_probs import NodeProbs
 from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
-from jspec.storage.identity import Fields
-
-if TYPE_CHECKING:
-    from jspec.models.origin import Origin
 
 SampleKey = tuple[str, int]  # A sample's id as a string, and its turn.
 
 # Tap i is the residual stream entering layer i, and tap L the last layer's output.
 Taps = tuple[int, ...]
 FINAL_TAP = -1  # The last hidden state, after the final norm.
-
-# (layer index, queries [B T Hq D], keys [B T Hkv D], values) -> [B T Hq D]. A model is handed this
-# function, which is how one definition serves decoding, with a cache, and training, without one.
-Attend = Callable[[int, Array, Array, Array], Array]
 
 
 class Commit(Record):
@@ -53,64 +45,7 @@ class Commit(Record):
         return jnp.where(self.count[:, None] > 0, pick(values, jnp.maximum(self.count - 1, 0)), otherwise)
 
 
-class Cache(Protocol):
-    """What one kind of layer remembers. A pass writes only scratch, and `length` never goes back but by `reset`."""
-
-    @property
-    def length(self) -> Int[Array, "B"]:
-        """The tokens that are final in each row."""
-
-    def gather(self, path: Int[Array, "B P"]) -> Self:
-        """Keep, of the last pass, only the nodes on `path`, as if they had been run in a row."""
-
-    def advance(self, count: Int[Array, "B"]) -> Self:
-        """Make the first `count` tokens of the last pass final."""
-
-    def reset(self) -> Self:
-        """The same memory, with every row empty."""
-
-
-class Target(Protocol):
-    """The model whose output is wanted, or a recording of it."""
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def hidden_size(self) -> int: ...
-
-    @property
-    def max_positions(self) -> int: ...
-
-    @property
-    def dtype(self) -> Any: ...
-
-    @property
-    def end_tokens(self) -> tuple[int, ...]: ...
-
-    @property
-    def origin(self) -> "Origin":
-        """Its name and tokenizer."""
-
-    def identity(self) -> Fields:
-        """All about it that can change a result."""
-
-    def init_cache(self, spec: StateSpec) -> Cache: ...
-
-    def prepare_row(self, cache: Any, sample: SampleKey) -> Any:
-        """A one-row cache, made ready for this sample. The engine calls it on the host, and then resets the cache."""
-
-    def __call__(
-        self,
-        tokens: Int[Array, "B T"],
-        positions: Int[Array, "B T"],
-        mask: Bool[Array, "B T T"],
-        cache: Any,
-        taps: Taps,
-    ) -> tuple[Float[Array, "B T H"], Float[Array, "B T F"], Any]:
-        """Hidden states, tapped features, and the cache with these tokens in its scratch slots."""
-
-    def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]: ...
+Target = Any  # Until its callers import the one in models.
 
 
 class Drafter:

@@ -17,7 +17,7 @@ from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier
 from jspec.drafters.growth.levels import grow
-from jspec.models.model import Model
+from jspec.models.target import Target
 
 
 class MergedDrafter(Drafter):
@@ -61,7 +61,7 @@ class MergedDrafter(Drafter):
     def describe(self) -> dict[str, Any]:
         return {"first": self.first, "second": self.second}
 
-    def check(self, target: Model) -> None:
+    def check(self, target: Target) -> None:
         for part in self.parts:
             part.check(target)
 

@@ -19,6 +19,7 @@ from jspec.drafters.growth.choices import Choices, Frontier, choices_from
 from jspec.drafters.growth.levels import checked_confidence, grow
 from jspec.models.loading import load_target
 from jspec.models.model import Model
+from jspec.models.target import Target
 
 
 class NeuralState(Record):
@@ -50,7 +51,7 @@ class ModelDrafter(Drafter):
 
     growth: Growth | None = Beam()
 
-    def __init__(self, model: Model, target: Model, min_confidence: float | None = None):
+    def __init__(self, model: Model, target: Target, min_confidence: float | None = None):
         ours, theirs = model.origin.tokenizer, target.origin.tokenizer
         require(
             ours.agrees_with(theirs) if ours and theirs else model.vocab_size == target.vocab_size,
@@ -109,6 +110,6 @@ class ModelConfig:
     """Draft no further level once every new path is less likely than this."""
 
 
-def load_model_drafter(config: ModelConfig, target: Model) -> ModelDrafter:
+def load_model_drafter(config: ModelConfig, target: Target) -> ModelDrafter:
     require(config.draft, "The drafter 'model' needs a small model. Name one with --draft.")
     return ModelDrafter(load_target(str(config.draft), dtype=target.dtype.name), target, config.min_confidence)

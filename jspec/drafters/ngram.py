@@ -21,7 +21,7 @@ from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier
 from jspec.drafters.growth.levels import grow
 from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
-from jspec.models.model import Model
+from jspec.models.target import Target
 from jspec.storage.identity import options_of
 
 NGRAM_DEPTH = 10  # A level runs no network, and a long match is worth following far.
@@ -72,7 +72,7 @@ class NgramDrafter(Drafter):
     default_depth = NGRAM_DEPTH
     draws_children = False
 
-    def __init__(self, config: NgramConfig | None = None, target: Model | None = None, corpus: Any = None):
+    def __init__(self, config: NgramConfig | None = None, target: Target | None = None, corpus: Any = None):
         self.config = config = config or NgramConfig()
         if config.corpus:
             from jspec.data.corpus import Corpus  # It imports pyarrow, which `jspec generate` should not wait for.

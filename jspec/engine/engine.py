@@ -11,7 +11,7 @@ import jax
 from jspec.common.console import announced
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.pytrees import as_pytree
-from jspec.core.protocols import Drafter, Target
+from jspec.core.protocols import Drafter
 from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings, whole_number
 from jspec.core.tree import PLAIN
@@ -25,6 +25,8 @@ from jspec.engine.policy import Bandit, Fixed, Policy
 from jspec.engine.prompting import check_request, next_turn_ids, turn_count
 from jspec.engine.requests import Request, Sample
 from jspec.engine.runner import OnFinish, Runner
+from jspec.models.checkpoint import loaded
+from jspec.models.target import Target
 
 DEFAULT_LENGTH = 2048
 LOWER_MEMORY = "Lower batch_size, max_length, prefill_chunk or nodes."
@@ -85,7 +87,7 @@ class Engine:
             batch_size=config.compiled_sizes[-1], max_length=self.max_length,
             prefill_chunk=min(config.chunk, self.max_length), nodes=decoder.shape.nodes,
         )  # fmt: skip
-        self._runner = Runner(decoder, config, self.policy, self.max_length, on_finish, shared_prefix)
+        self._runner = Runner(loaded(decoder), config, self.policy, self.max_length, on_finish, shared_prefix)
         self.stats, self._scheduler, self._inbox = self._runner.stats, self._runner.scheduler, self._runner.inbox
         self._lock = FairLock()
         self._ids = itertools.count()
@@ -287,7 +289,7 @@ class Engine:
     def update_weights(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Swap in a `target` or a `drafter` of the same structure, and flush. Nothing compiles."""
         decoder = self.decoder
-        for name, new in (("target", target), ("drafter", drafter)):
+        for name, new in (("target", loaded(target)), ("drafter", drafter)):
             if new is not None:
                 require(
                     _structure(as_pytree(new)) == _structure(getattr(decoder, name)),

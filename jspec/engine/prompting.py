@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from jspec.common.errors import JspecError, require
-from jspec.core.protocols import Target
 from jspec.core.sequences import check_prompt
 from jspec.core.settings import Settings
 from jspec.data.encoding import PromptLike, encode
 from jspec.data.layouts import prompt_from
 from jspec.data.prompt import Prompt
 from jspec.engine.requests import Sample
+from jspec.models.target import Target
 
 
 def turn_count(prompt: PromptLike) -> int:

@@ -64,9 +64,7 @@ class BlockDrafter(Drafter):
         return {name: getattr(self, name) for name in ("head", "min_confidence", "confidence_threshold")}
 
     def init(self, spec: StateSpec) -> BlockState:
-        head, config = self.head, self.head.layer_config
-        cache = KVCache.empty(spec, head.cache_layers, config.kv_heads, config.head_size, head.dtype)
-        return BlockState(cache.replace(windows=head.windows), jnp.zeros_like(cache.length))
+        return BlockState(self.head.empty_cache(spec), jnp.zeros(spec.batch, jnp.int32))
 
     def observe(self, state: BlockState, commit: Commit) -> BlockState:
         positions = state.cache.length[:, None] + jnp.arange(commit.tokens.shape[1])

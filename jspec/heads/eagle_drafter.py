@@ -50,10 +50,7 @@ class EagleDrafter(Drafter):
         return {"head": self.head, "min_confidence": self.min_confidence}
 
     def init(self, spec: StateSpec) -> NeuralState:
-        head, config = self.head, self.head.layer_config
-        cache = KVCache.empty(spec, head.cache_layers, config.kv_heads, config.head_size, head.dtype)
-        cache = cache.replace(windows=head.windows)
-        return NeuralState.empty(cache, config.hidden_size, head.dtype)
+        return NeuralState.empty(self.head.empty_cache(spec), self.head.layer_config.hidden_size, self.head.dtype)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
         def run(cache: KVCache, tokens: Array, fused: Array) -> tuple[Array, KVCache]:

@@ -10,12 +10,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import Attend
+from jspec.cache.keys_values import KVCache
+from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes
 from jspec.core.protocols import Drafter, Taps
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.models.layers import Embedding, LayerConfig
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.storage.identity import Fields, options_of
 
 
@@ -82,7 +84,7 @@ class Head(nnx.Module):
     audit_options: ClassVar[Mapping[str, Any]] = {}
     """The options to build it with for the audit's toy target, which has 3 layers of size 32."""
 
-    def __init__(self, target: Model, vocabulary: Int[Array, "C"] | None, layer_config: LayerConfig | None = None):
+    def __init__(self, target: Outline, vocabulary: Int[Array, "C"] | None, layer_config: LayerConfig | None = None):
         self.layer_config = layer_config or target.layer_config
         self.target_sizes = (target.hidden_size, target.vocab_size)
         self.target_positions = target.max_positions
@@ -134,6 +136,13 @@ class Head(nnx.Module):
         """The drafter that runs this head. Leave `min_confidence` out of your own if it has no such option."""
         return EagleDrafter(self, min_confidence)
 
+    def empty_cache(self, spec: StateSpec) -> KVCache:
+        """For its drafter's `init`: a cache for its attention layers, with the rows that `spec` asks for."""
+        cache = KVCache.empty(
+            spec, self.cache_layers, self.layer_config.kv_heads, self.layer_config.head_size, self.dtype
+        )
+        return cache.replace(windows=self.windows)
+
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B C"]:
         """Float32 logits [..., C] over the draft vocabulary, from `hidden` [..., H]."""
         return self.lm_head.logits(hidden)
@@ -146,7 +155,7 @@ class Head(nnx.Module):
         """Keep only these `columns` of the logits. Training calls it on a copy, for `sampled_vocab`."""
         self.lm_head = Embedding(Borrowed(self.lm_head.weight[...][columns]))
 
-    def take_weights_from(self, target: Model) -> bool:
+    def take_weights_from(self, target: Outline) -> bool:
         """If the checkpoint of `target` holds weights for this head, take them and return True. Training then
         fine-tunes those.
         """
@@ -163,7 +172,7 @@ class Head(nnx.Module):
         """The dtype that it computes in."""
         return self.embed_tokens.weight.dtype
 
-    def rows_of(self, target: Model) -> Float[Array, "C H"]:
+    def rows_of(self, target: Outline) -> Float[Array, "C H"]:
         """[C, H], the output rows of `target` for the draft vocabulary."""
         rows = target.output_head.weight[...]
         return rows if self.vocabulary is None else rows[self.vocabulary[...]]
@@ -174,13 +183,13 @@ class Head(nnx.Module):
         options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
         return Fields({"taps": self.taps, "layer": options_of(self.layer_config), "options": options})
 
-    def check_fits(self, target: Model) -> None:
+    def check_fits(self, target: Outline) -> None:
         """Raise a `JspecError` unless `target` has the sizes and the layers that the head was built for."""
         check_sizes(self.target_sizes, target, "The head")
         target.check_taps(self.taps)
 
 
-def check_sizes(sizes: tuple[int, int], target: Model, what: str) -> None:
+def check_sizes(sizes: tuple[int, int], target: Outline, what: str) -> None:
     require(
         sizes == (target.hidden_size, target.vocab_size),
         f"{what} is for a target of hidden size {sizes[0]} and vocabulary {sizes[1]}, but {target.origin.name} "

@@ -63,6 +63,3 @@ def follow(
         (_, carry), lower = lax.scan(descend, (column, carry), jnp.arange(1, levels))
         ranks = jnp.concatenate([ranks, lower.T], axis=1)
     return Followed(chain.tokens, chain.parents, chain.valid, chain.scores, ranks=ranks), carry
-
-
-Follow: Any = None  # Until the survey calls `follow`.

@@ -234,6 +234,3 @@ def _keep_best(
         probs = pick(pool.draft_probs, jnp.argmax(kept[..., None] == pool.expanded[:, None], axis=-1))
         draft_probs = jnp.zeros((batch, shape.nodes, vocab_size)).at[..., token_ids].set(probs, unique_indices=True)
     return Tree(pick(with_root(root, pool.tokens), kept), parents, valid, scores, draft_probs)
-
-
-is_by_score: Any = None  # Until the survey asks the drafter.
