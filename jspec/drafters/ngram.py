@@ -22,7 +22,7 @@ from jspec.drafters.growth.choices import Choices, Frontier
 from jspec.drafters.growth.levels import grow
 from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
 from jspec.models.target import Target
-from jspec.storage.identity import options_of
+from jspec.storage.identity import options_of, without
 
 NGRAM_DEPTH = 10  # A level runs no network, and a long match is worth following far.
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
@@ -84,7 +84,7 @@ class NgramDrafter(Drafter):
         self.notes = Notes(prompts=corpus.prompt_digests() if corpus else set())
 
     def describe(self) -> dict[str, Any]:
-        return options_of(self.config)
+        return without(options_of(self.config), "corpus")  # Its tokens count, as weights, and not its path.
 
     def training_prompts(self) -> set[str]:
         return self.notes["prompts"]

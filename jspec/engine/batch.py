@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jspec import decode
 from jspec.cache.spec import lay_out
 from jspec.common.errors import JspecError
-from jspec.common.memory import device_memory, memory_advice
+from jspec.common.memory import device_memory, memory_advice, readable_size
 from jspec.common.pytrees import Record, static, take_rows
 from jspec.common.sharding import place
 from jspec.core.protocols import Commit, SampleKey, Taps
@@ -25,7 +25,6 @@ from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import BACKLOG, Backlogged
 from jspec.engine.config import EngineConfig
-from jspec.storage.files import readable_size
 from pallas_kernels.common import on_cpu
 
 # Loading a program evicts every CUDA graph. A graph's next run is launch by launch, and the run after that builds it.

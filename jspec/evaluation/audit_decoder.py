@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jspec.build import build_decoder, drafter_parts, find_drafter, find_verifier
+from jspec.build import build_decoder, find_drafter, find_verifier
 from jspec.common.errors import require
 from jspec.core import plugins
+from jspec.core.protocols import Drafter, Verifier, check_method
 from jspec.decode import Decoder
-from jspec.drafters.combining import split_options
 from jspec.drafters.merged import MergedDrafter
 from jspec.drafters.model import ModelDrafter
 from jspec.evaluation.toy import toy_model
@@ -31,6 +31,7 @@ def toy_decoder(
     target = toy_model(family=family)
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _toy_drafter(drafter, drafter_options, target)
+    check_method(verifier, Verifier)
     chain = verifier.chains_only
     tree: dict[str, Any] = {"depth": 3, "width": 1 if chain else 3, "nodes": 4 if chain else 8}
     decoder = build_decoder(
@@ -48,18 +49,16 @@ def toy_decoder(
 def _build(method: Any, find: Callable[[str], plugins.Factory], options: Any, target: Model) -> Any:
     if isinstance(method, str):
         return find(method)(options, target=target)
-    is_factory = isinstance(method, type) or not (hasattr(method, "propose") or hasattr(method, "verify"))
+    is_factory = isinstance(method, type) or (callable(method) and not isinstance(method, Drafter | Verifier))
     return plugins.Factory(repr(method), method)(options, target=target) if is_factory else method
 
 
 def _toy_drafter(drafter: Any, options: Any, target: Model) -> Any:
     if not isinstance(drafter, str):
         return _build(drafter, find_drafter, options, target)
-    parts, config = drafter_parts(drafter), find_drafter(drafter).config(options)
-    if len(parts) == 1:
-        return _stand_in(parts[0], options, target)
-    first, second = split_options(parts[0], parts[1], config)
-    return MergedDrafter(_stand_in(parts[0], first, target), _stand_in(parts[1], second, target))
+    factory = find_drafter(drafter)
+    parts = [_stand_in(part, own, target) for part, own in zip(factory.parts, factory.split(options), strict=True)]
+    return parts[0] if len(parts) == 1 else MergedDrafter(*parts)
 
 
 def _stand_in(factory: plugins.Factory, options: Any, target: Model) -> Any:

@@ -14,8 +14,8 @@ from jspec.cache.spec import StateSpec
 from jspec.common.errors import unknown
 from jspec.core.sampling import draw
 from jspec.core.settings import Settings
+from jspec.models.checkpoint import shapes_of
 from jspec.models.config import complete_config
-from jspec.models.loading import shapes_of
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.weights import named_variables

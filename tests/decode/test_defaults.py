@@ -7,15 +7,17 @@ from pathlib import Path
 import pytest
 
 import jspec
-from jspec.build import describe, for_settings
 from jspec.cli.bench import Bench
 from jspec.cli.parsing import parse
-from jspec.common.option_groups import changed, from_flat, to_flat
+from jspec.common.options import changed, from_flat, to_flat
+from jspec.identity import describe, for_settings
 from jspec.storage.files import read_json
-from jspec.storage.identity import differences
-from jspec.storage.migrations.results import FORMAT, upgrade_method
+from jspec.storage.identity import differences, without
+from jspec.storage.migrations.identities import rename_methods
+from jspec.storage.migrations.results import FORMAT
 from jspec.verifiers import Match, Rejection, Typical
-from jspec.workflows.bench import BenchOptions, with_stored_defaults
+from jspec.workflows.bench import with_stored_defaults
+from jspec.workflows.options import Run
 from tests.support.audits import AlwaysFirstChild, NoResidual
 from tests.support.blocks import random_block_head
 from tests.support.decoding import Scripted
@@ -40,7 +42,7 @@ def test_a_drafter_has_its_own_depth_is_coupled_and_has_its_name_as_an_object(na
     assert (described["drafter"]["name"], described["verifier"]["name"]) == (name, "match")
     for kind in ("drafter", "verifier"):  # As the last release stored it.
         described[kind]["name"] = type(getattr(decoder, kind)).__name__
-    upgrade_method(described)
+    rename_methods(described)
     assert described == stored(decoder)
 
 
@@ -120,9 +122,7 @@ def test_an_old_run_is_taken_for_a_new_one_only_if_its_rounds_are_the_same(metho
 
 
 def test_an_old_manifest_states_the_defaults_that_it_had():
-    options = from_flat(
-        BenchOptions, read_json(RELEASE / "with-shipped-head/summary.json", FORMAT)["manifest"]["options"]
-    )
+    options = from_flat(Run, read_json(RELEASE / "with-shipped-head/summary.json", FORMAT)["manifest"]["options"])
     assert (options.method.depth, options.method.coupled, options.spread) == (4, False, True)
     assert [prompt.id for prompt in options.load_prompts()] == [jspec.load_prompts("builtin")[0].id]
 
@@ -136,7 +136,7 @@ def test_an_old_run_of_a_users_verifier_is_no_longer_called_lossless(target, tmp
         path.write_text(path.read_text().replace('"name": "rejection"', '"name": "Declared"'))
     assert jspec.Results.load(folder).lossless is None
     old, now = read_json(folder / "run.json", FORMAT)["settings"]["verifier"], describe(decoder)["verifier"]
-    assert differences(old, now.without("source")) == []
+    assert differences(old, without(now, "source")) == []
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_an_old_run_of_a_users_verifier_is_no_longer_called_lossless(target, tmp
     ],
 )
 def test_an_old_folder_keeps_its_defaults_for_options_that_are_unset(given, kept):
-    options = changed(BenchOptions(), **{"drafter": "ngram"} | given)
+    options = changed(Run(), **{"drafter": "ngram"} | given)
     for header in ("results/run.json", "experiment/experiment.json"):
         assert to_flat(with_stored_defaults(options, RELEASE / header)) == to_flat(options) | kept
     assert with_stored_defaults(options, Path("new/run.json")) == options

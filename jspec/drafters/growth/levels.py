@@ -90,7 +90,7 @@ def grow(
             draw = jax.vmap(partial(_draw_children, budget=budgets[index], width=fan, form=form))
             scores, columns, draft_probs = draw(keys, log_probs, parent_scores, sampling)
         else:
-            if needs_noise:
+            if noise and needs_noise:
                 ids = jnp.broadcast_to(choices.tokens, log_probs.shape)
                 log_probs = jax.vmap(partial(Noise.add_to_log_probs, depth=index + 1))(noise, log_probs, ids)
             in_order = log_probs[..., :fan], jnp.broadcast_to(jnp.arange(fan), (*log_probs.shape[:2], fan))
