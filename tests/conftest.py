@@ -83,9 +83,9 @@ def optimised():
 @pytest.fixture
 def optimised_audit(monkeypatch):
     """An audit runs its round thousands of times, and its other programs only a few."""
-    from jspec.evaluation.audit import _Runs
+    from jspec.evaluation.audit_checks import Runs
 
-    monkeypatch.setattr(_Runs, "checked_step", optimising()(_Runs.checked_step))
+    monkeypatch.setattr(Runs, "checked_step", optimising()(Runs.checked_step))
 
 
 @pytest.fixture(scope="module")
