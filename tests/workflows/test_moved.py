@@ -32,9 +32,7 @@ def moved(request, tmp_path, monkeypatch):
 
 def test_a_moved_experiment_runs_nothing_again(moved, monkeypatch):
     def work():
-        return sorted(
-            folder for kind in ("cells", "heads", "corpora") for folder in (moved / "renamed" / kind).iterdir()
-        )
+        return sorted((moved / "renamed").glob("*/*"))
 
     before = work()
     monkeypatch.setattr(Batch, "__init__", None)
