@@ -3,9 +3,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jspec.cli.parsing import parse
+from jspec.common.memory import readable_size
 from jspec.evaluation.recordings import clear_recordings, list_recordings, recordings_folder
 from jspec.evaluation.tables import Table
-from jspec.storage.files import readable_size
 
 
 @dataclass(frozen=True)

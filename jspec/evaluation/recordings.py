@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.build import plain, random_bits
+from jspec.build import plain
 from jspec.common.console import progress, say
 from jspec.common.errors import JspecError
+from jspec.common.memory import readable_size
 from jspec.core.protocols import SampleKey, Taps, select_taps, taps_of
 from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
@@ -23,6 +24,7 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns, next_turn_ids
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import FeatureStore, delete_store
+from jspec.identity import random_bits
 from jspec.models.checkpoint import Checkpoint, loaded
 from jspec.models.checksums import read_checksums, write_checksums
 from jspec.models.model import Model
@@ -35,12 +37,11 @@ from jspec.storage.files import (
     locked,
     read_json,
     read_lines,
-    readable_size,
     require_space,
     write_json,
     write_lines,
 )
-from jspec.storage.identity import Fields, algorithms, digest, options_of, stored_identities
+from jspec.storage.identity import algorithms, digest, options_of, stored_identities, without
 from jspec.storage.migrations.recordings import FORMAT, features_by_sample, is_same_recording
 from jspec.storage.tensor_files import read_sound
 
@@ -88,9 +89,6 @@ def import_checksums(target: Target, folder: PathLike | None) -> None:
         read_checksums(target.shapes, sorted(recordings_folder(folder).glob(f"*/{CHECKSUMS_FILE}")))
 
 
-recall_weights, with_layers = import_checksums, loaded
-
-
 def _recordings_in(folder: PathLike | None) -> list[tuple[Path, dict[str, Any]]]:
     """Each one's folder and identity. Another program's recording.json is passed over."""
     found = stored_identities(recordings_folder(folder), HEADER_FILE, FORMAT)
@@ -114,7 +112,7 @@ def open_recording(
     known = {path: stored for path, stored in _recordings_in(root) if set(taps) <= set(stored["taps"])}
     own = [path for path, stored in known.items() if is_same_recording(stored, identity)]
     # One from another kind of device has that device's text, so it is used only whole, and is never added to.
-    anywhere = identity.without("device", "kernel", "batching")
+    anywhere = without(identity, "device", "kernel", "batching")
     foreign = [path for path, stored in known.items() if stored["device"] != identity["device"] and folder is not None]
     for path in own or [path for path in foreign if is_same_recording(known[path], anywhere)]:
         if len((recording := read(path, known[path])).samples) == turns and not recording.without_features():
@@ -141,7 +139,7 @@ def open_recording(
         yield recording
 
 
-def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig) -> Fields:
+def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig) -> dict[str, Any]:
     target = decoder.target
     run = {
         "dtype": target.dtype.name,
@@ -153,7 +151,7 @@ def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, c
         # In float32 these can only tip a near-tie, but in bfloat16 they change the text.
         "batching": None if target.dtype.name == "float32" else [config.batch_size, config.chunk],
     }
-    return target.identity().without("name", "revision") | run | algorithms("sampling", "features") | random_bits()
+    return without(target.identity(), "name", "revision") | run | algorithms("sampling", "features") | random_bits()
 
 
 def _usable_samples(folder: Path, target: Target, prompts: Sequence[Prompt]) -> dict[SampleKey, Sample]:

@@ -21,7 +21,6 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.models.origin import Origin
 from jspec.models.target import Target
-from jspec.storage.identity import Fields
 from jspec.verifiers.match import Match
 
 # A sample's prompt and reply, and the features at the drafter's taps for all but its last token.
@@ -73,7 +72,7 @@ class ReplayTarget(Target, Record):
     dtype: Any = static(None)
     end_tokens: tuple[int, ...] = static(())
 
-    def identity(self) -> Fields:
+    def identity(self) -> dict[str, Any]:
         return self.sources["identity"]()
 
     def prepare_row(self, cache: ReplayCache, sample: SampleKey) -> ReplayCache:

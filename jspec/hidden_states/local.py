@@ -17,7 +17,7 @@ from jspec.core.protocols import Taps
 from jspec.hidden_states.source import TokenIds
 from jspec.models.checkpoint import loaded
 from jspec.models.target import Target
-from jspec.storage.identity import Fields, algorithms
+from jspec.storage.identity import algorithms
 from pallas_kernels.back_ends import Kernel
 
 
@@ -30,7 +30,7 @@ class LocalSource:
         self._chunk = min(max_length, 64 if jax.default_backend() == "cpu" else 512)
         self._spec = StateSpec(1, max_length + self._chunk, kernel, target.mesh, longest_pass=self._chunk)
 
-    def identity(self) -> Fields:
+    def identity(self) -> dict[str, Any]:
         target = self.target
         facts = {"weights": target.weights_digest(), "config": target.architecture(), "dtype": target.dtype.name}
         return algorithms("features") | facts

@@ -1,13 +1,12 @@
 """What training and replay ask of whatever gives them the target's hidden states."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from jspec.core.protocols import Taps
 from jspec.models.target import Target
-from jspec.storage.identity import Fields
 
 TokenIds = Sequence[int] | np.ndarray  # A sample's prompt and reply.
 
@@ -18,5 +17,5 @@ class Source(Protocol):
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         """For each sample in turn, its taps side by side, [T - 1, F]. Nothing follows a last token, so it has none."""
 
-    def identity(self) -> Fields:
+    def identity(self) -> dict[str, Any]:
         """All that the states depend on. It holds no path or address."""

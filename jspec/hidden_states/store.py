@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 from jspec.core.protocols import Taps
 from jspec.hidden_states.source import Source, TokenIds
 from jspec.storage.files import Format, PathLike, require_space, write_json
-from jspec.storage.identity import Fields, Shelf, digest
+from jspec.storage.identity import ResultStore, digest
 from jspec.storage.migrations.recordings import unmarked_feature_cache
 from jspec.storage.tensor_files import read_sound, write_checked
 
@@ -28,7 +29,7 @@ class FeatureStore:
     def __init__(self, folder: Path, source: Source, dtype: DTypeLike):
         self.folder, self.source, self.target, self._dtype = folder, source, source.target, jnp.dtype(dtype)
 
-    def identity(self) -> Fields:
+    def identity(self) -> dict[str, Any]:
         return self.source.identity()
 
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
@@ -75,7 +76,7 @@ class FeatureStore:
 def feature_cache(root: PathLike, source: Source) -> FeatureStore:
     """The store for training, in bfloat16. In `root`, each target has a folder of its own, with a header."""
     identity = source.identity()
-    folder = Shelf(Path(root)).choose(HEADER_FILE, FORMAT, identity)
+    folder = ResultStore(Path(root)).choose(HEADER_FILE, FORMAT, identity)
     if not folder.exists():
         folder = unmarked_feature_cache(Path(root), identity) or folder
     write_json(folder / HEADER_FILE, FORMAT.header(settings=identity))

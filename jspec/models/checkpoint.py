@@ -19,7 +19,7 @@ from jspec.models.outline import Outline
 from jspec.models.reading import is_in_a_layer, read_into, variables_of, warn_of_widening
 from jspec.models.weights import check_shapes, dtype_of, named_variables, stored_shapes
 from jspec.storage.fingerprints import checksum
-from jspec.storage.identity import Fields, digest
+from jspec.storage.identity import digest
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class Checkpoint(Outline):
         self.max_positions, self.layer_config = shapes.max_positions, shapes.layer_config
         self.mtp, self.next_plan = shapes.mtp, shapes.next_plan
         self._model: Model | None = None
+        self._to_compare: list[tuple[Mapping[str, Any], str]] = []
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.shapes!r})"
@@ -53,6 +54,8 @@ class Checkpoint(Outline):
                 read_into(model, is_in_a_layer)
                 self.ends.layers = model.layers
             self._model = self.ends
+            for recorded, what in self._to_compare:
+                self._warn_of_other_weights(recorded, what)
         return self._model
 
     @functools.cached_property
@@ -79,7 +82,7 @@ class Checkpoint(Outline):
     def init_cache(self, *_: Any) -> Any:
         raise JspecError(f"{self.origin.name} was loaded without its layers, so it cannot be run. Use its `load()`.")
 
-    def architecture(self) -> Fields:
+    def architecture(self) -> dict[str, Any]:
         return (self._model or self.shapes).architecture()
 
     def weights_digest(self) -> str:
@@ -92,9 +95,11 @@ class Checkpoint(Outline):
         stored |= {name: (variable.shape, int(checksum(variable[...]))) for name, variable in ends.items()}
         return digest([stored[name] for name in stored_shapes(layers | ends)])
 
-    def _has_other_weights(self, recorded: Mapping[str, Any]) -> bool:
-        # A warning is not worth reading the layers.
-        return self._model is not None and super()._has_other_weights(recorded)
+    def _warn_of_other_weights(self, recorded: Mapping[str, Any], what: str) -> None:
+        if self._model is None:  # A warning is not worth reading the layers, so it waits until they are read.
+            self._to_compare.append((recorded, what))
+        else:
+            super()._warn_of_other_weights(recorded, what)
 
     def tree_flatten(self) -> tuple[tuple[Model], Notes]:
         return (self.ends,), Notes(vars(self), ends=None, _model=None)
@@ -146,7 +151,3 @@ def _copy(model: Model) -> Model:
 
 def read_weights(target: Any) -> Any:
     return target.load()
-
-
-def holds_unread_weights(tree: Any) -> bool:
-    return False

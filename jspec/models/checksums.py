@@ -13,7 +13,7 @@ from jspec.models.reading import is_in_a_layer, stored_tensors
 from jspec.models.weights import dtype_of, named_variables, weight_files
 from jspec.storage.files import read_json, write_json
 from jspec.storage.fingerprints import checksum
-from jspec.storage.identity import remembered
+from jspec.storage.identity import disk_cached
 
 Checksums = dict[str, tuple[Sequence[int], int]]  # Each tensor's shape and checksum, by name.
 
@@ -29,7 +29,7 @@ def layer_checksums(model: Model, known: Checksums | None = None) -> Checksums:
             for name, tensor in stored_tensors(model, is_in_a_layer).items()
         }
 
-    return remembered("layer-checksums", _inputs(model), lambda: known or compute())
+    return disk_cached("layer-checksums", _inputs(model), lambda: known or compute())
 
 
 def write_checksums(model: Model, path: Path) -> None:

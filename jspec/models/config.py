@@ -8,7 +8,7 @@ from typing import Any
 from jspec.common.errors import JspecError, require
 from jspec.models.family_table import FAMILIES
 from jspec.models.quantisation import quantisation_of
-from jspec.storage.identity import remembered
+from jspec.storage.identity import disk_cached
 
 RopeScaling = float | str | Mapping[str, Any]
 _DEFAULTS_OF = {"mimo": "qwen2"}  # Its config class comes with the checkpoint, and jspec runs no such code.
@@ -19,7 +19,7 @@ def complete_config(stored: Mapping[str, Any], name: str, rope_scaling: RopeScal
     family = stored.get("model_type")
     require(family in FAMILIES, f"{name} has the architecture {family!r}. jspec supports: {', '.join(FAMILIES)}.")
     quantisation_of(stored, name)
-    whole = remembered("configs", [metadata.version("transformers"), stored], lambda: _with_defaults(stored, name))
+    whole = disk_cached("configs", [metadata.version("transformers"), stored], lambda: _with_defaults(stored, name))
     config = whole | {"model_type": family}
     if text := whole.get("text_config"):
         config = text | {"model_type": family, "architectures": whole.get("architectures")}
@@ -34,7 +34,7 @@ def _is_a_head(stored: Mapping[str, Any]) -> bool:
 
 
 def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING, AutoConfig  # Slow to import, so the result is remembered.
+    from transformers import CONFIG_MAPPING, AutoConfig  # Slow to import, so the result is cached.
 
     family = _DEFAULTS_OF.get(stored["model_type"], stored["model_type"])
     if family not in CONFIG_MAPPING:

@@ -76,6 +76,3 @@ def open_checkpoint(
         f"key-value heads of {name}. Use a divisor of {layer.kv_heads}.",
     )
     return checkpoint
-
-
-outline_of = open_checkpoint

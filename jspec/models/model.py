@@ -15,7 +15,7 @@ from jspec.core.protocols import Taps
 from jspec.models.layers import cache_for
 from jspec.models.outline import Outline
 from jspec.models.weights import Stored
-from jspec.storage.identity import Fields, options_of
+from jspec.storage.identity import options_of
 
 
 class Model(Outline, nnx.Module):
@@ -79,7 +79,7 @@ class Model(Outline, nnx.Module):
         """Itself, since it has its layers."""
         return self
 
-    def architecture(self) -> Fields:
+    def architecture(self) -> dict[str, Any]:
         """What the model computes with, apart from its weights."""
         return options_of(self.layer_config) | {"layers": len(self.layers)} | super().architecture()
 

@@ -32,10 +32,8 @@ class Origin:
     """The ids that end a reply."""
     architectures: tuple[str, ...] = ()
     generation: Mapping[str, Any] = field(default_factory=dict)  # Its generation_config.json.
-    # Where jspec now reads these files otherwise than its first release did, which makes that one's results stale.
-    corrections: tuple[str, ...] = ()
+    template_adds_end_token: bool = False  # Whether one of `end_tokens` comes from the chat template alone.
     folder: Path = Path()
-    has_layers = True
 
     @classmethod
     def load(
@@ -71,11 +69,12 @@ class Origin:
 def read_origin(
     name: str, folder: Path, revision: str | None, config: Mapping[str, Any], tokenizer: Tokenizer | None
 ) -> Origin:
-    generation, corrections = read_generation_config(folder), []
+    generation = read_generation_config(folder)
     declared = (generation if (folder / "generation_config.json").exists() else config).get("eos_token_id")
     if declared is None and tokenizer is not None:
         declared = tokenizer.end_token
     end_tokens = () if declared is None else tuple(declared) if isinstance(declared, list) else (declared,)
+    declared_count = len(end_tokens)
     if tokenizer and (closing := tokenizer.turn_end()) is not None and closing not in end_tokens:
         warn(
             f"The chat template ends a reply with {tokenizer.piece(closing)!r}, which {name} does not list as an end "
@@ -83,8 +82,5 @@ def read_origin(
             once=True,
         )
         end_tokens += (closing,)
-        corrections.append("ends at the template's closing token")
-    if tokenizer and tokenizer.keeps_first_space:
-        corrections.append("keeps the first space of a continuation")
-    architectures = tuple(config.get("architectures") or ())
-    return Origin(name, revision, tokenizer, end_tokens, architectures, generation, tuple(corrections), folder)
+    architectures, is_added = tuple(config.get("architectures") or ()), len(end_tokens) > declared_count
+    return Origin(name, revision, tokenizer, end_tokens, architectures, generation, is_added, folder)

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jspec.common.console import warn
 from jspec.common.errors import out_of_memory, require_memory
+from jspec.common.memory import readable_size
 from jspec.common.sharding import MODEL, place
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
@@ -16,7 +17,7 @@ from jspec.models.layers import Embedding
 from jspec.models.model import Model
 from jspec.models.quantisation import quantisation_of, widened
 from jspec.models.weights import Stored, fill, named_variables
-from jspec.storage.files import read_json, readable_size
+from jspec.storage.files import read_json
 
 _OUTPUT_ROWS, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 

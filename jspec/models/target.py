@@ -19,7 +19,6 @@ from jspec.models.origin import Origin
 from jspec.models.tokenizer import Tokenizer
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import own_parts
-from jspec.storage.identity import Fields, later_facts, later_option
 
 
 class Target:
@@ -97,19 +96,17 @@ class Target:
         """A hash of all its weights, as they are now."""
         return weights_digest(self)
 
-    def architecture(self) -> Fields:
+    def architecture(self) -> dict[str, Any]:
         """What it computes with, apart from its weights. The code and attributes of your own modules count."""
         if not isinstance(self, nnx.Module):
             raise JspecError(f"{type(self).__name__} must subclass nnx.Module as well as Target.")
         own = own_parts(self, without=("origin", "mesh"))
-        # An earlier jspec did not record a user's own code.
-        users = later_facts(own_parts=own) if own else later_option("own_parts", None, None)
-        return Fields({"family": type(self).__name__, "max_positions": self.max_positions}) | users
+        return {"family": type(self).__name__, "max_positions": self.max_positions, "own_parts": own}
 
-    def identity(self) -> Fields:
+    def identity(self) -> dict[str, Any]:
         """What corpora, heads, recordings and results record about their target."""
         tokenizer = self.origin.tokenizer
-        first = {
+        return {
             "name": self.origin.name,
             "revision": self.origin.revision,
             "weights": self.weights_digest(),
@@ -117,10 +114,12 @@ class Target:
             "chat_template": tokenizer and tokenizer.template,
             "system": tokenizer and tokenizer.system,
             "thinking": tokenizer and tokenizer.thinking,
+            "tokenizer_steps": tokenizer and tokenizer.steps,
+            "keeps_first_space": (tokenizer and tokenizer.keeps_first_space) or None,
+            "end_tokens": self.end_tokens,
+            "template_adds_end_token": self.origin.template_adds_end_token or None,
+            "config": self.architecture(),
         }
-        steps = tokenizer and tokenizer.steps
-        later = later_facts(config=self.architecture(), end_tokens=self.end_tokens, tokenizer_steps=steps)
-        return Fields(first) | later | later_option("corrections", list(self.origin.corrections), [])
 
     def check_provenance(self, recorded: Mapping[str, Any] | None, what: str) -> None:
         """Refuse `what` if its `recorded` identity has another tokenizer, and warn of other weights or template."""
@@ -131,12 +130,12 @@ class Target:
             recorded["tokenizer"] == (tokenizer and tokenizer.digest),
             f"{what} was made with the tokenizer of {recorded['name']}, and {self.origin.name} has a different one.",
         )
-        if self._has_other_weights(recorded):
-            warn(f"{what} was made with other weights ({recorded['name']}), so acceptance may be lower.")
-        elif recorded["chat_template"] != (tokenizer and tokenizer.template):
+        self._warn_of_other_weights(recorded, what)
+        if recorded["chat_template"] != (tokenizer and tokenizer.template):
             warn(f"{what} was made with another chat template, so acceptance may be lower.")
 
-    def _has_other_weights(self, recorded: Mapping[str, Any]) -> bool:
+    def _warn_of_other_weights(self, recorded: Mapping[str, Any], what: str) -> None:
         # A warning is not worth hashing the weights of the same commit.
         same_commit = self.origin.revision is not None and self.origin.revision == recorded["revision"]
-        return not same_commit and recorded["weights"] != self.weights_digest()
+        if not same_commit and recorded["weights"] != self.weights_digest():
+            warn(f"{what} was made with other weights ({recorded['name']}), so acceptance may be lower.")
