@@ -41,7 +41,7 @@ from jspec.storage.files import (
     write_json,
     write_lines,
 )
-from jspec.storage.identity import algorithms, digest, options_of, stored_identities, without
+from jspec.storage.identity import NOT_RECORDED, algorithms, digest, options_of, stored_identities, without
 from jspec.storage.migrations.recordings import FORMAT, features_by_sample, is_same_recording
 from jspec.storage.tensor_files import read_sound
 
@@ -108,13 +108,20 @@ def open_recording(
         store, samples = FeatureStore(path / "features", source, target.dtype), _usable_samples(path, target, prompts)
         return Recording(path, store, tuple(stored["taps"]), taps, stored["device"], samples)
 
+    def is_same_run(path: Path, identity: dict[str, Any]) -> bool:
+        if not is_same_recording(known[path], identity):
+            return False
+        # Where the header does not say how the tokenizer worked, the samples have to show that it is the same.
+        is_vague = known[path].get("tokenizer_steps") == NOT_RECORDED
+        return not is_vague or _usable_samples(path, target, prompts) == _stored_samples(path)
+
     # A recording with more taps than this drafter needs serves just as well.
     known = {path: stored for path, stored in _recordings_in(root) if set(taps) <= set(stored["taps"])}
-    own = [path for path, stored in known.items() if is_same_recording(stored, identity)]
+    own = [path for path in known if is_same_run(path, identity)]
     # One from another kind of device has that device's text, so it is used only whole, and is never added to.
     anywhere = without(identity, "device", "kernel", "batching")
     foreign = [path for path, stored in known.items() if stored["device"] != identity["device"] and folder is not None]
-    for path in own or [path for path in foreign if is_same_recording(known[path], anywhere)]:
+    for path in own or [path for path in foreign if is_same_run(path, anywhere)]:
         if len((recording := read(path, known[path])).samples) == turns and not recording.without_features():
             if not own:
                 say(f"Using the recording {path}, which was made on {recording.device}.")
