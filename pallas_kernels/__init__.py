@@ -1,1 +1,1 @@
-"""The operations that a speculative round adds to a transformer, each with an XLA reference."""
+"""The operations that a speculative round adds to a transformer, each with an XLA reference. See docs/kernels.md."""

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 Kernel = Literal["xla", "pallas", "mosaic"]  # "pallas" is Pallas's Triton back end, and "mosaic" its Mosaic GPU one.
 Operation = Literal["tree_attention", "gather_path", "span_attention", "top_k", "grouped_product"]
-MOSAIC_HEAD_SIZES = (64, 80, 96, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
         "mosaic": BackEnd(
             "mosaic",
             _without_mosaic,
-            range(9, 10),
-            "a Hopper GPU",
-            MOSAIC_HEAD_SIZES,
-            ("bfloat16",),
+            generations=range(9, 10),
+            cards="a Hopper GPU",
+            head_sizes=(64, 80, 96, 128, 256),
+            dtypes=("bfloat16",),
             lacks=("top_k", "grouped_product"),
         ),
         "pallas": BackEnd("triton", _without_triton, range(8, 100), "an NVIDIA GPU from Ampere on"),

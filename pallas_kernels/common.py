@@ -14,6 +14,12 @@ def precision_for(dtype: DTypeLike) -> lax.Precision | None:
     return lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
 
 
+def dot(first: jax.Array, second: jax.Array) -> jax.Array:
+    """A matrix product in the dtype of `second`, which is summed and returned in float32."""
+    precision = precision_for(second.dtype)
+    return jnp.dot(first.astype(second.dtype), second, precision=precision, preferred_element_type=jnp.float32)
+
+
 def on_cpu() -> bool:
     """Whether the code being traced is for a CPU. An abstract mesh can name a GPU that is not there."""
     device = jax.sharding.get_abstract_mesh().abstract_device

@@ -12,7 +12,7 @@ from jspec.common.errors import require, unknown
 from jspec.common.sharding import on_any_host, spans_hosts
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.tuning_file import read_tuning
-from jspec.models.model import Model
+from jspec.models.target import Target
 from pallas_kernels.back_ends import BACK_ENDS, Kernel, unmet_need
 from pallas_kernels.checks.tuning import Tuned
 
@@ -27,14 +27,14 @@ def card_generation() -> int | None:
     return int(capability) if capability.isdigit() else 0
 
 
-def why_not(kernel: Kernel, target: Model) -> str | None:
+def why_not(kernel: Kernel, target: Target) -> str | None:
     """What a kernel needs and lacks here. A CPU can interpret any of them."""
     if target.layer_config is None:
         return None if kernel == "xla" else "a target that is built from jspec's layers"
     return unmet_need(kernel, target.layer_config.head_size, target.dtype, card_generation())
 
 
-def resolve_kernel(kernel: KernelName, target: Model, training: bool = False) -> Kernel:
+def resolve_kernel(kernel: KernelName, target: Target, training: bool = False) -> Kernel:
     """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check.
 
     If the target spans several hosts, all of them must call this, and all get the same one.
@@ -52,7 +52,7 @@ def resolve_kernel(kernel: KernelName, target: Model, training: bool = False) ->
         need = need_of(kernel)
         require(need is None, f"The kernel {kernel!r} needs {need}. Use the kernel 'auto'.")
         return kernel
-    if card_generation() is None:
+    if card_generation() is None or target.layer_config is None:
         return "xla"
     candidates = [name for name in BACK_ENDS if not need_of(name)]
     if "pallas" in candidates and not training and mosaic_lost(read_tuning(target.mesh), target.layer_config.head_size):
@@ -73,7 +73,7 @@ def mosaic_lost(tuned: Sequence[Tuned], head_size: int) -> bool:
     return not all(own for own, _ in pairs) or sum(math.log(own / other) for own, other in pairs if own and other) > 0
 
 
-def platform_line(target: Model, kernel: Kernel) -> str:
+def platform_line(target: Target, kernel: Kernel) -> str:
     interpreted = kernel != "xla" and jax.default_backend() == "cpu"
     note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
     mesh = "".join(f" x {size} {axis}" for axis, size in target.mesh.shape.items()) if target.mesh else ""

@@ -3,8 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +12,7 @@ import jax
 
 from jspec.common.console import say
 from jspec.common.errors import require
+from jspec.devices.driver import ask_each_gpu
 from jspec.storage.identity import digest
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -49,12 +48,8 @@ def own_gpus(count: int) -> Iterator[None]:
 def _visible_gpus() -> dict[str, str]:
     """The UUID of each GPU that JAX would use, under its name in CUDA_VISIBLE_DEVICES."""
     jax_uses_gpus = jax.config.values["jax_platforms"] != "cpu" and importlib.util.find_spec("jax_plugins")
-    if not (jax_uses_gpus and shutil.which("nvidia-smi")):
+    if not (jax_uses_gpus and (uuids := ask_each_gpu("uuid"))):
         return {}
-    listing = subprocess.run(
-        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
-    )
-    uuids = [word for word in listing.stdout.split() if word.startswith("GPU-")]
     by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
     names = os.environ[_VISIBLE].replace(",", " ").split() if _VISIBLE in os.environ else uuids
     return {name: by_index.get(name, name) for name in names}

@@ -18,7 +18,7 @@ from jspec.heads.block_wiring import wire_block
 from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.rope import Rope
 
 
@@ -85,7 +85,7 @@ def default_taps(target_layers: int, layers: int) -> Taps:
     return tuple(round(float(layer)) + 1 for layer in outputs)
 
 
-def _unused_token(target: Model) -> int:
+def _unused_token(target: Outline) -> int:
     """The first padding row of the embedding, or else the last special token that ends nothing."""
     tokenizer = target.origin.tokenizer
     if tokenizer is None or tokenizer.core.get_vocab_size() < target.vocab_size:
@@ -117,7 +117,7 @@ class BlockHead(ScaledTaps, Head):
     audit_options: ClassVar = {"taps": (0, 1, 2), "layers": 2, "block_size": 4, "windows": (6, 0), "mask_token": 2}
 
     def __init__(
-        self, config: DFlashConfig, target: Model, vocabulary: Array | None, rngs: nnx.Rngs,
+        self, config: DFlashConfig, target: Outline, vocabulary: Array | None, rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,
     ):  # fmt: skip
         fresh = layer_config is None  # A stored head brings its own layer, and weights to replace these.
@@ -216,13 +216,13 @@ class DSpark(BlockHead):
     audit_options: ClassVar = {"taps": (0, 1, 2), "layers": 1, "block_size": 3, "markov_rank": 4, "mask_token": 2}
 
     def __init__(
-        self, config: DSparkConfig, target: Model, vocabulary: Array | None, rngs: nnx.Rngs,
+        self, config: DSparkConfig, target: Outline, vocabulary: Array | None, rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,
     ):  # fmt: skip
         super().__init__(config, target, vocabulary, rngs, layer_config)
 
 
-def _qwen3_layer(config: DFlashConfig, target: Model) -> LayerConfig:
+def _qwen3_layer(config: DFlashConfig, target: Outline) -> LayerConfig:
     """Every block format has Qwen3's layer, whatever the target's family."""
     layer = target.layer_config
     require(not config.wired or layer.heads >= 3, "wired needs 3 heads or more.")

@@ -15,7 +15,7 @@ from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
 from jspec.heads.wiring import wire
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.rope import Rope
 
 
@@ -23,7 +23,7 @@ def default_taps(layers: int, wired: bool = False) -> Taps:
     return 0 if wired else 2, layers // 2, layers - 3
 
 
-def _plain_layer(target: Model) -> LayerConfig:
+def _plain_layer(target: Outline) -> LayerConfig:
     """Llama's layer with unscaled RoPE whatever the target has, since every head format can express that."""
     rope = Rope(target.layer_config.rope.theta)
     return replace(target.layer_config, rope=rope, qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False)
@@ -57,12 +57,12 @@ class Eagle3Config:
     """For each layer, how many of the latest tokens it sees. 0 is all of them, which is the default."""
 
 
-def can_be_wired(config: Eagle3Config, target: Model, draft_tokens: int) -> bool:
+def can_be_wired(config: Eagle3Config, target: Outline, draft_tokens: int) -> bool:
     heads = _plain_layer(target).heads
     return (config.kv_heads or heads) == heads >= 3 and draft_tokens >= target.hidden_size
 
 
-def _eagle3_layer(config: Eagle3Config, target: Model) -> LayerConfig:
+def _eagle3_layer(config: Eagle3Config, target: Outline) -> LayerConfig:
     layer = _plain_layer(target)
     kv_heads = config.kv_heads or (layer.heads if config.wired else layer.kv_heads)
     require(kv_heads > 0 and layer.heads % kv_heads == 0, f"kv_heads must divide the {layer.heads} heads.")
@@ -86,7 +86,7 @@ class Eagle3(ScaledTaps, Head):
     def __init__(
         self,
         config: Eagle3Config,
-        target: Model,
+        target: Outline,
         vocabulary: Array | None,
         rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,
@@ -176,7 +176,7 @@ class Eagle1(Head):
     def __init__(
         self,
         config: Eagle1Config,
-        target: Model,
+        target: Outline,
         vocabulary: Array | None,
         rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,

@@ -17,9 +17,9 @@ from jspec.heads.head import Head
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
 from jspec.models.layers import DecoderLayer, Linear
-from jspec.models.model import Model
 from jspec.models.mtp_layout import Convention
 from jspec.models.origin import Origin
+from jspec.models.outline import Outline
 from jspec.models.parts import norm_for
 from jspec.models.plans import LayerPlan
 from jspec.models.quantisation import widened
@@ -39,7 +39,7 @@ class Mtp(Head):
 
     drafter_name = "mtp"
 
-    def __init__(self, config: MtpConfig, target: Model, rngs: nnx.Rngs):
+    def __init__(self, config: MtpConfig, target: Outline, rngs: nnx.Rngs):
         super().__init__(target, vocabulary=None)
         layout, size, self.config = target.mtp, target.hidden_size, config
         plan = target.next_plan or LayerPlan(target.layer_config)
@@ -52,7 +52,7 @@ class Mtp(Head):
         self.fc.weight[...] = 0.3 * self.fc.weight[...] + jnp.eye(size, 2 * size, 0 if self.hidden_first else size)
         self.norm.weight[...] += 0.3 * target.final_gain - self.norm.gain()
 
-    def take_weights_from(self, target: Model) -> bool:
+    def take_weights_from(self, target: Outline) -> bool:
         stored = tensors_in_checkpoint(target)
         if not stored or target.mtp is None:
             return False
@@ -85,7 +85,7 @@ class Mtp(Head):
         return self.norm(self.layer(joined, positions, attend))
 
 
-def tensors_in_checkpoint(target: Model) -> dict[str, Stored]:
+def tensors_in_checkpoint(target: Outline) -> dict[str, Stored]:
     """The first MTP layer's tensors, as the target's checkpoint names and stores them. No other shard is fetched."""
     layout, origin = target.mtp, target.origin
     if layout is None or origin.folder == Origin.folder:  # The second is a model that was made in memory.
@@ -98,7 +98,7 @@ def tensors_in_checkpoint(target: Model) -> dict[str, Stored]:
     return hub.fetch_tensors(origin.name, origin.folder, origin.revision, is_wanted)
 
 
-def load_own_mtp(config: MtpConfig, target: Model) -> Mtp:
+def load_own_mtp(config: MtpConfig, target: Outline) -> Mtp:
     # Built from shapes, since random experts would take gigabytes.
     head = nnx.eval_shape(lambda: Mtp(config, target, nnx.Rngs(0)))
     head.embed_tokens.weight.set_value(target.embed_tokens.weight[...])

@@ -42,19 +42,10 @@ class _MLPOf(MLP):
         self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, activation
 
 
-def fuse_mlps(module: Any) -> Any:
-    """Fuse a model's MLPs in place, one at a time, so that only one is ever held twice."""
-    for owner in _owners(module, MLP):
-        owner.mlp = FusedMLP(owner.mlp)
-    return module
-
-
-def separate_mlps(module: Any) -> Any:
-    """Undo `fuse_mlps` in place. A head is trained and stored unfused, even one built from a target's layers."""
-    for owner in _owners(module, FusedMLP):
-        owner.mlp = owner.mlp.separated()
-    return module
-
-
-def _owners(module: nnx.Module, kind: type) -> list[Any]:
-    return [owner for _, owner in nnx.iter_modules(module) if type(getattr(owner, "mlp", None)) is kind]
+def separate_mlps(head: Any) -> Any:
+    """Unfuse, in place, any MLP that a head took from a target, since a head is trained and stored unfused."""
+    modules: list[Any] = [module for _, module in nnx.iter_modules(head)]
+    for layer in modules:
+        if isinstance(getattr(layer, "mlp", None), FusedMLP):
+            layer.mlp = layer.mlp.separated()
+    return head

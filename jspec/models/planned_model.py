@@ -14,12 +14,19 @@ from jspec.models.model import Model
 from jspec.models.parts import Embedding, norm_for
 from jspec.models.plans import LayerConfig, LayerPlan
 from jspec.models.weights import Stored, stored_names
-from jspec.storage.identity import Fields, later_option, options_of
+from jspec.storage.identity import options_of
 
 Config = Mapping[str, Any]
 
 
 class PlannedModel(Model):
+    """A model of `DecoderLayer`s. A family subclasses it, and defines `plan`.
+
+    Args:
+        config: The family's Hugging Face config.
+        rngs: For random weights.
+    """
+
     split_outputs = (
         "q_proj",
         "k_proj",
@@ -33,8 +40,11 @@ class PlannedModel(Model):
     )
     split_inputs = ("o_proj", "down_proj", "out_proj")
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
-    fixed: ClassVar[Config] = {}  # Keys of the config that would change the mathematics, with the one value allowed.
-    renamed: ClassVar[Mapping[str, str]] = {}  # Parts of tensors' names: theirs, and ours.
+    """What the config's `layer_types` may hold."""
+    fixed: ClassVar[Config] = {}
+    """Keys of the config that would change the mathematics, each with the one value that is supported."""
+    renamed: ClassVar[Mapping[str, str]] = {}
+    """Parts of tensors' names: the checkpoint's, and the attribute that each stands for."""
     unused: ClassVar[tuple[str, ...]] = ()  # How the names of tensors that play no part in text begin.
     rotates_part: ClassVar[bool] = False  # Whether it reads partial_rotary_factor. In transformers, most do not.
     input_scale: float = 1.0
@@ -65,7 +75,7 @@ class PlannedModel(Model):
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
-        """Layer `index`, whose layer type is `kind`. Its window is added afterwards."""
+        """From `config`, the plan of layer `index`, whose layer type is `kind`. Its window is added afterwards."""
         return LayerPlan(LayerConfig.from_json(config))
 
     def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
@@ -89,17 +99,14 @@ class PlannedModel(Model):
     def windows(self) -> tuple[int, ...]:
         return tuple(plan.window for plan in self.plans) if any(plan.window for plan in self.plans) else ()
 
-    def architecture(self) -> Fields:
-        is_llama, plans = all(plan.is_llama for plan in self.plans), list(dict.fromkeys(self.plans))
-        layers = {f"plan {place}": _described(plan) for place, plan in enumerate(plans)}
-        layers |= {"order": [plans.index(plan) for plan in self.plans], "input_scale": self.input_scale}  # type: ignore[dict-item]
-        return (
-            super().architecture()
-            | later_option("windows", self.windows, ())
-            | later_option("layer_plans", None if is_llama else layers, None)
-        )
+    def architecture(self) -> dict[str, Any]:
+        plans = list(dict.fromkeys(self.plans))
+        layers: dict[str, Any] = {f"plan {place}": _described(plan) for place, plan in enumerate(plans)}
+        layers |= {"order": [plans.index(plan) for plan in self.plans], "input_scale": self.input_scale}
+        is_llama = all(plan.is_llama for plan in plans)
+        return super().architecture() | {"windows": self.windows, "layer_plans": None if is_llama else layers}
 
 
-def _described(plan: LayerPlan) -> Fields:
-    fields = options_of(plan)
-    return fields.without("mixer") | {"recurrent": fields["mixer"]}  # The key under which identities store it.
+def _described(plan: LayerPlan) -> dict[str, Any]:
+    """Identities store the mixer under the key "recurrent"."""
+    return {"recurrent" if key == "mixer" else key: value for key, value in options_of(plan).items()}

@@ -17,7 +17,7 @@ _BYTE_VALUES = np.stack([np.arange(256) & 15, np.arange(256) >> 4], axis=-1).ast
 
 
 def quantisation_of(config: Mapping[str, Any], name: Any) -> str | None:
-    """ "FP8", "MXFP4" or None. Any other kind is refused."""
+    """The kind: "FP8", "MXFP4" or None. Any other is refused."""
     if not (stated := config.get("quantization_config")):
         return None
     method = str(stated.get("quant_method", "an unnamed method")).lower()
@@ -30,7 +30,7 @@ def quantisation_of(config: Mapping[str, Any], name: Any) -> str | None:
 
 
 def widened(tensors: Mapping[str, Stored], config: Mapping[str, Any], source: Any) -> dict[str, Stored]:
-    """Each quantised tensor joined with its scales. Whether one is quantised is told by whether it has any."""
+    """Each quantised tensor joined with its scales. A tensor that has scales is quantised."""
     found, block = dict(tensors), _stated_block(config.get("quantization_config") or {})
     for name, tensor in tensors.items():
         scales = next((name + ending for ending in _SCALES if name + ending in tensors), None)

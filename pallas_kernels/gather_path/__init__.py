@@ -24,8 +24,3 @@ def gather_paths(
     flat = [cache.reshape(shape[0], -1, *shape[-2:]) for cache in caches]  # Keys and values move alike.
     moved = implementation("gather_path", kernel).gather(flat, prefix, path, ring)
     return tuple(cache.reshape(shape) for cache in moved)
-
-
-def gather_path(keys: Array, values: Array, prefix: Array, path: Array, kernel: Kernel = "xla") -> Caches:
-    """`gather_paths` for one layer's keys and values."""
-    return gather_paths((keys, values), prefix, path, kernel)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.common import on_cpu, precision_for
+from pallas_kernels.common import dot, on_cpu, precision_for
 
 
 def _turns(tiles: Array, used: Array) -> Array | int:
@@ -22,9 +22,7 @@ def product(tiles: Array, weights: Array, groups: Array, used: Array) -> Array:
 
 def weight_gradient(tiles: Array, d_out: Array, count: int, groups: Array, used: Array) -> Array:
     def one(index: Array, total: Array) -> Array:
-        found = jnp.dot(
-            d_out[index].T, tiles[index], precision=precision_for(tiles.dtype), preferred_element_type=jnp.float32
-        )
+        found = dot(d_out[index].T, tiles[index])
         return total.at[groups[index]].add(jnp.where(index < used, found, 0))
 
     zeros = jnp.zeros((count, d_out.shape[2], tiles.shape[2]))

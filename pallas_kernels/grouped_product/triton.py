@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from pallas_kernels.common import on_cpu, power_of_2_from, precision_for, round_up
+from pallas_kernels.common import dot, on_cpu, power_of_2_from, round_up
 
 LEAST = 16  # Triton multiplies no smaller blocks.
 
@@ -22,7 +22,7 @@ def _kernel(tile_ref: Any, weights_ref: Any, groups_ref: Any, used_ref: Any, out
     def add(turn: Array, total: Array) -> Array:
         part = pl.ds(turn * step, step)
         tile, weights = tile_ref[:, part], weights_ref[group, own, part]
-        return total + jnp.dot(tile, weights.T, precision=precision_for(tile.dtype), preferred_element_type=jnp.float32)
+        return total + dot(tile, weights.T)
 
     turns = (index < used_ref[0]).astype(jnp.int32) * (tile_ref.shape[1] // step)
     out_ref[...] = lax.fori_loop(0, turns, add, jnp.zeros((rows, columns), jnp.float32)).astype(out_ref.dtype)

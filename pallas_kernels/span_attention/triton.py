@@ -15,15 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from pallas_kernels.common import MASKED, on_cpu, power_of_2_from, precision_for
+from pallas_kernels.common import MASKED, dot, on_cpu, power_of_2_from
 from pallas_kernels.span_attention.padding import padded, unpadded
 
 STEP = 32  # Rows for each turn of a program's loop. More would spill registers.
-
-
-def _dot(first: Array, second: Array) -> Array:
-    first = first.astype(second.dtype)
-    return jnp.dot(first, second, precision=precision_for(second.dtype), preferred_element_type=jnp.float32)
 
 
 def _visible(first: Array, last: Array, slots: Array) -> Array:
@@ -48,10 +43,10 @@ def _forward_kernel(
 
     def add(carry: tuple[Array, Array, Array], keys: Array, values: Array, visible: Array) -> tuple[Array, ...]:
         peak, total, out = carry
-        scores = jnp.where(visible, _dot(queries, keys.T), MASKED)
+        scores = jnp.where(visible, dot(queries, keys.T), MASKED)
         new_peak = jnp.maximum(peak, jnp.max(scores, axis=1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        return new_peak, total * decay + jnp.sum(weights, axis=1), out * decay[:, None] + _dot(weights, values)
+        return new_peak, total * decay + jnp.sum(weights, axis=1), out * decay[:, None] + dot(weights, values)
 
     zeros = jnp.zeros(len(queries), jnp.float32)
     empty = zeros + MASKED, zeros, jnp.zeros(queries.shape, jnp.float32)
@@ -67,8 +62,8 @@ def _queries_kernel(
     queries, d_out, lse, shift = queries_ref[...], d_out_ref[...], lse_ref[...], shift_ref[...]
 
     def add(d_queries: Array, keys: Array, values: Array, visible: Array) -> Array:
-        weights = jnp.where(visible, jnp.exp(_dot(queries, keys.T) - lse[:, None]), 0)
-        return d_queries + _dot(weights * (_dot(d_out, values.T) - shift[:, None]), keys)
+        weights = jnp.where(visible, jnp.exp(dot(queries, keys.T) - lse[:, None]), 0)
+        return d_queries + dot(weights * (dot(d_out, values.T) - shift[:, None]), keys)
 
     zeros = jnp.zeros(queries.shape, jnp.float32)
     d_queries = _over_keys(first_ref[...], last_ref[...], keys_ref, values_ref, add, zeros)
@@ -90,9 +85,9 @@ def _keys_kernel(
         def add(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             queries, d_out = queries_ref[rows, :], d_out_ref[rows, :]
             visible = _visible(first[None, :], last[None, :], start + jnp.arange(block)[:, None])
-            weights = jnp.where(visible, jnp.exp(_dot(keys, queries.T) - lse_ref[rows][None, :]), 0)
-            d_scores = weights * (_dot(values, d_out.T) - shift_ref[rows][None, :])
-            return carry[0] + _dot(d_scores, queries), carry[1] + _dot(weights, d_out)
+            weights = jnp.where(visible, jnp.exp(dot(keys, queries.T) - lse_ref[rows][None, :]), 0)
+            d_scores = weights * (dot(values, d_out.T) - shift_ref[rows][None, :])
+            return carry[0] + dot(d_scores, queries), carry[1] + dot(weights, d_out)
 
         return lax.cond((jnp.min(first) < start + block) & (jnp.max(last) >= start), add, lambda same: same, carry)
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from pallas_kernels.common import MASKED, on_cpu, power_of_2_from, precision_for
+from pallas_kernels.common import MASKED, dot, on_cpu, power_of_2_from
 from pallas_kernels.tree_attention.splits import WORD, Division, Softmax, score_scale
 
 
@@ -19,7 +19,6 @@ def _kernel(
 ) -> None:  # fmt: skip
     blocks, (rows, width) = division.blocks, queries_ref.shape
     prefix, split = prefix_ref[0], pl.program_id(2) % blocks.splits
-    dot = partial(jnp.dot, precision=precision_for(queries_ref.dtype), preferred_element_type=jnp.float32)
     real_columns = None if width == size else jnp.arange(width)[None, :] < size
 
     def load(ref: Any, start: Array | int, count: int, wanted: Array | None = None) -> Array:
@@ -34,7 +33,7 @@ def _kernel(
             peak, total, out = carry
             new_peak = jnp.maximum(peak, jnp.max(scores, axis=1))
             weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-            out = out * decay[:, None] + dot(weights.astype(values.dtype), values)
+            out = out * decay[:, None] + dot(weights, values)
             return new_peak, total * decay + jnp.sum(weights, axis=1), out
 
         def add_block(index: Array, carry: Softmax) -> Softmax:

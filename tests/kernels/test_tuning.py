@@ -4,9 +4,9 @@ import pytest
 from flax import nnx
 
 import jspec
-from jspec.build import describe
 from jspec.devices import kernels
 from jspec.devices.tuning_file import add_tuning, read_tuning, tuning_file
+from jspec.identity import describe
 from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels

@@ -1,5 +1,8 @@
 """Experts, windows, sinks and recurrent layers against transformers: in chunks, over trees and in packed rows."""
 
+import json
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +10,19 @@ import pytest
 import torch
 
 import jspec
-from jspec.cache.keys_values import experts_used
+from jspec.cache.keys_values import blank_keys_values, experts_used
 from jspec.evaluation.toy import toy_model
+from jspec.models.checkpoint import shapes_of
 from jspec.models.delta_net import DeltaInputs, over_tree
-from jspec.models.weights import cast, weights_digest
+from jspec.models.family_table import family_of
+from jspec.models.weights import cast, named_variables, stored_shapes, weights_digest, write_tensors
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
 from tests.support.decoding import ENDLESS, engine_for
+from tests.support.examples import examples_of
 from tests.support.families import NAMES, assert_greedy, family, logits_of, target_of
 from tests.support.models import VOCAB, make_drafter, random_prompts
+from tests.support.paths import ROOT
 
 NODES, QUICK = 12, ("qwen3_5_moe_text", "gpt_oss")
 EVERY = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
@@ -138,3 +145,47 @@ def test_bfloat16_keeps_what_is_too_fine_for_it_and_hashes_alike_from_the_files(
     for model in (target, cast(target_of("glm4_moe"), "bfloat16")):
         assert model.layers[1].mlp.gate.e_score_correction_bias.dtype == np.float32
     assert jspec.load_target(folder, dtype="bfloat16", layers=False).identity()["weights"] == weights_digest(target)
+
+
+@pytest.mark.parametrize(("window", "longest_pass"), [(0, None), (5, None), (5, 4)])
+def test_a_view_shows_the_final_tokens_that_the_root_sees(window, longest_pass):
+    """Each key is its token's position. The last case is a ring, which the second row has gone round."""
+    spec, lengths = jspec.StateSpec(2, 128, longest_pass=longest_pass), [3, 66]
+    cache = jspec.KVCache.of_entries(spec, 1, lambda _, spec: blank_keys_values(spec, 1, 1, "float32"), (window,))
+    keys = np.full(cache.layers[0].shape, np.nan, np.float32)
+    for row, length in enumerate(lengths):
+        for position in range(length + 4):  # The last four are scratch.
+            keys[row, :, :, position % keys.shape[3]] = position
+    view = cache.replace(layers=(keys,), length=np.array(lengths)).view(0)
+    assert cache.ring == bool(longest_pass)
+    for row, length in enumerate(lengths):
+        expected = list(range(length))[1 - window if window else 0 :]
+        assert sorted(view.keys[row, np.asarray(view.visible[row])].ravel()) == expected
+
+
+def test_a_recurrent_layer_has_no_view_and_needs_its_own_cache():
+    target, spec = toy_model(family="qwen3_5_text"), jspec.StateSpec(1, 8)
+    with pytest.raises(jspec.JspecError, match="Layer 0 is recurrent"):
+        target.init_cache(spec).view(0)
+    tokens, cache = np.zeros((1, 1), int), jspec.KVCache.empty(spec, 3, 1, 16, "float32")
+    with pytest.raises(jspec.JspecError, match="make its cache with"):
+        jax.eval_shape(lambda: target(tokens, tokens, jspec.causal_mask(1, 1), cache))
+
+
+def test_a_family_from_outside_loads_from_a_folder(tmp_path, monkeypatch):
+    """With the mixer and the family of docs/layers.md."""
+    mixer, _, family_and_use = (code for _, code in examples_of(ROOT / "docs/layers.md"))
+    source = tmp_path / "hybrid.py"
+    source.write_text(mixer + family_and_use.partition("model = Hybrid")[0])
+    monkeypatch.setitem(jspec.FAMILIES, "hybrid", f"{source}:Hybrid")
+    config = sys.modules[family_of("hybrid").__module__].config
+    shapes, rng = stored_shapes(named_variables(shapes_of(config, "float32"))), np.random.default_rng(0)
+    tensors = {f"model.{name}": rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    write_tensors(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    target = jspec.load_target(tmp_path)
+    np.testing.assert_array_equal(
+        target.layers[0].mean.in_proj.weight[...], tensors["model.layers.0.mean.in_proj.weight"]
+    )
+    architecture = target.architecture()
+    assert architecture["layer_plans"]["plan 0"]["recurrent"] == {"size": 8} and architecture["own_parts"]["code"]

@@ -13,10 +13,10 @@ import jax
 import pytest
 from flax import nnx
 
-from jspec.heads.formats.shared import stored_variables
+from jspec.heads.formats.writing import stored_variables
 from jspec.heads.mtp import Mtp, MtpConfig
+from jspec.models.checkpoint import shapes_of
 from jspec.models.config import complete_config
-from jspec.models.loading import shapes_of
 from jspec.models.weights import Stored, named_variables
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())

@@ -1,6 +1,6 @@
 """Granite 3 with experts, which scales its embedding, scores, residuals and logits by constants."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from flax import nnx
 from jaxtyping import Array
@@ -8,7 +8,6 @@ from jaxtyping import Array
 from jspec.models.layers import LayerConfig, RMSNorm
 from jspec.models.planned_model import Config, PlannedModel
 from jspec.models.plans import ExpertPlan, LayerPlan
-from jspec.storage.identity import Fields
 
 
 class _ScaledNorm(RMSNorm):
@@ -47,5 +46,5 @@ class GraniteMoe(PlannedModel):
             residual_scale=config["residual_multiplier"],
         )
 
-    def architecture(self) -> Fields:
+    def architecture(self) -> dict[str, Any]:
         return super().architecture() | {"output_scale": self.norm.scale}
