@@ -25,12 +25,12 @@ class Costs(Decoding):
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Costs, "costs", arguments)
-    require(options.engine == EngineConfig(), "costs takes no options of the engine. For batches, give --batch-sizes.")
-    require_replaceable(options.out)
-    costs = RoundCosts.measure(options.load(), options.batch_sizes, options.budgets, options.prompts, options.settings)
-    costs.save(options.out)
+    command = parse(Costs, "costs", arguments)
+    require(command.engine == EngineConfig(), "costs takes no options of the engine. For batches, give --batch-sizes.")
+    require_replaceable(command.out)
+    costs = RoundCosts.measure(command.load(), command.batch_sizes, command.budgets, command.prompts, command.settings)
+    costs.save(command.out)
     budgets = next(iter(costs.seconds.values()))
     rows: list[list[Cell]] = [[size, *(1000 * time for time in own.values())] for size, own in costs.seconds.items()]
     Table("Milliseconds in a round, by nodes", ["batch size", *map(str, budgets)], rows).print()
-    say(f"For the fastest trees: jspec report DIR --costs {options.out}")
+    say(f"For the fastest trees: jspec report DIR --costs {command.out}")

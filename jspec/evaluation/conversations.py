@@ -17,10 +17,9 @@ from jspec.data.omissions import omissions
 from jspec.data.prompt import Prompt
 from jspec.data.tally import Tally
 from jspec.engine.engine import Engine
-from jspec.engine.prompting import check_request
+from jspec.engine.prompting import check_request, next_turn_ids  # noqa: F401
 from jspec.engine.requests import Request, Sample
 from jspec.models.target import Target
-from jspec.models.tokenizer import Message
 
 
 @dataclass
@@ -38,17 +37,6 @@ def key_of(sample: Sample | Request | dict[str, Any]) -> SampleKey:
     """A dict is a stored row about a sample, such as its trace."""
     fields = sample if isinstance(sample, dict) else vars(sample)
     return str(fields["id"]), fields["turn"]
-
-
-def turn_ids(target: Target, prompt: Prompt, replies: Sequence[str | Message]) -> list[int]:
-    return encode(target.origin, prompt, replies)
-
-
-def next_turn_ids(target: Target, prompt: Prompt, earlier: Sequence[Sample]) -> list[int]:
-    """The ids of the turn that follows the `earlier` samples. The template decides whether their reasoning stays."""
-    tokenizer = target.origin.require_tokenizer("text") if earlier else None
-    replies = [tokenizer.reply_in(one.prompt_ids, one.token_ids, one.text) for one in earlier if tokenizer]
-    return encode(target.origin, prompt, replies)
 
 
 def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
@@ -110,14 +98,7 @@ def converse(
                 earlier.append(done[str(prompt.id), len(earlier)])
             if (turn := len(earlier)) == prompt.turn_count:
                 continue
-            try:
-                ids, failure = next_turn_ids(engine.decoder.target, prompt, earlier), None
-            except JspecError as error:
-                ids, failure = [], str(error)
-            request = engine.submit(ids, settings, id=prompt.id, turn=turn, trace=(str(prompt.id), turn) in traced)
-            if failure := "An earlier turn failed." if earlier and not earlier[-1].ok else failure:
-                engine.cancel(request)
-                request.finish("error", failure)
+            request = engine.submit(prompt, settings, earlier=earlier, trace=(str(prompt.id), turn) in traced)
             running[request] = prompt, earlier
         with (watch or Stopwatch()).running():
             while running and not any(request.done for request in running):

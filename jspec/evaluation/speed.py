@@ -20,10 +20,8 @@ NOISY = 0.1  # An interval that reaches further than this share from its figure 
 
 def speed_of(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
     tokens, stats = sum(len(sample.token_ids) for sample in samples), engine.stats
-    decoded = tokens - len(samples)
     return {
-        "tokens_per_second": tokens / seconds if tokens else None,
-        "decode_tokens_per_second": decoded / (seconds - stats.prefill_seconds) if decoded else None,
+        **_rates(tokens, len(samples), seconds, stats.prefill_seconds),
         "seconds_per_round": stats.seconds_per_round,
         "compile_seconds": stats.compile_seconds,
         "timed_samples": len(samples),
@@ -31,11 +29,19 @@ def speed_of(engine: Engine, samples: Sequence[Sample], seconds: float) -> dict[
     }
 
 
+def _rates(tokens: float, samples: float, seconds: float, prefill_seconds: float) -> dict[str, Any]:
+    decoded = tokens - samples  # Each sample's first token comes from prefill.
+    return {
+        "tokens_per_second": tokens / seconds if tokens else None,
+        "decode_tokens_per_second": decoded / (seconds - prefill_seconds) if decoded else None,
+    }
+
+
 def ratios(speed: dict[str, Any], plain: dict[str, Any]) -> dict[str, float]:
     found = {}
     for ratio, rate in RATIOS.items():
         # Rates from a resumed run cover other samples than the baseline's, and do not compare.
-        if speed.get(rate) and plain.get(rate) and speed["timed_samples"] == plain["timed_samples"]:
+        if speed.get(rate) and plain.get(rate) and speed.get("timed_samples") == plain.get("timed_samples"):
             found[ratio] = speed[rate] / plain[rate]
     if speed.get("seconds_per_round") and plain.get("seconds_per_round"):
         found["plain_steps_per_round"] = speed["seconds_per_round"] / plain["seconds_per_round"]
@@ -56,28 +62,24 @@ def repeated(engines: Sequence[Engine], prompts: Sequence[Prompt], settings: Set
             for turn, share in enumerate(shares, start=repeat):
                 for side in range(len(engines))[:: -1 if turn % 2 else 1]:
                     totals[side] += _timed(engines[side], share, settings)
-            rates = [[tokens / seconds, decoded / decoding] for tokens, seconds, decoded, decoding in totals.tolist()]
-            timing = dict(zip(RATIOS.values(), rates[0], strict=True))
-            for ratio, ours, theirs in zip(RATIOS, *rates, strict=True) if len(rates) > 1 else ():
-                timing[ratio] = theirs and ours / theirs
-            timings.append(timing)
+            ours, *plain = (_rates(*side) for side in totals.tolist())
+            timings.append(ours | (ratios(ours, plain[0]) if plain else {}))
             update(len(timings))
     return summarise_timings(timings)
 
 
-def _timed(engine: Engine, prompts: Sequence[Prompt], settings: Settings) -> tuple[int, float, int, float]:
-    """Tokens and seconds, with prefill and without."""
+def _timed(engine: Engine, prompts: Sequence[Prompt], settings: Settings) -> tuple[int, int, float, float]:
+    """The arguments of `_rates`."""
     jax.block_until_ready(engine.regain_memory().state)
     prefill, watch = engine.stats.prefill_seconds, Stopwatch()
     lengths = [len(one.token_ids) for one, _ in converse(engine, prompts, settings, {}, watch=watch) if one.ok]
-    decoding = watch.seconds - (engine.stats.prefill_seconds - prefill)
     engine.release_memory()  # Two sets of caches may not fit.
-    return sum(lengths), watch.seconds, sum(lengths) - len(lengths), decoding
+    return sum(lengths), len(lengths), watch.seconds, engine.stats.prefill_seconds - prefill
 
 
 def summarise_timings(timings: Sequence[dict[str, float]]) -> dict[str, Any]:
     """Each figure's geometric mean, and Student's 95% interval around it."""
-    keys = [key for key in timings[0] if all(timing[key] > 0 for timing in timings)]
+    keys = [key for key in timings[0] if all(timing.get(key) for timing in timings)]
     found = {key: geometric_mean([timing[key] for timing in timings]) for key in keys}
     means: dict[str, Any] = {key: one.value for key, one in found.items()}
     intervals = {key: list(one.interval) for key, one in found.items() if one.interval}

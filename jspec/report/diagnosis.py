@@ -23,7 +23,11 @@ _COLUMNS = (
     "id", "turn", "category", "round", "position", "emitted", "cause", "token", "rank", "proposed_by", "target_prob",
     "node", "parent", "depth", "node_token", "score", "accepted",
 )  # fmt: skip
-_EVERYWHERE = "--replay --diagnose all"
+FLAGS_FOR = {  # What a run needs for each of its findings.
+    "causes": "--replay or --trace N, and no --diagnose off",
+    "calibration": "--trace N, or --replay --diagnose all",
+    "by_nodes": "--replay --diagnose all",
+}
 
 
 class Diagnosis:
@@ -40,12 +44,10 @@ class Diagnosis:
     def __repr__(self) -> str:
         return f"Diagnosis({self.results!r})"
 
-    def _found(self, key: str, flags: str = "--replay or --trace N, and no --diagnose off") -> Any:
-        require(
-            self.results.findings.get(key),
-            f"This run has no {key.replace('_', ' ')}. Run it again in a new folder, with a drafter and {flags}.",
-        )
-        return self.results.findings[key]
+    def _found(self, key: str) -> Any:
+        found, what = self.results.findings.get(key), "figures for other trees" if key == "by_nodes" else key
+        require(found, f"This run has no {what}. Run it again in a new folder, with a drafter and {FLAGS_FOR[key]}.")
+        return found
 
     def causes(self, by: Literal["depth", "category"] | None = None) -> Rows:
         """The `rounds` counted, and the share that ended by each cause: in one row, or in one for each value of `by`.
@@ -70,7 +72,7 @@ class Diagnosis:
 
     def calibration(self) -> Rows:
         """For each tenth of the range of chances, its `nodes`, their mean `score`, and the share `accepted`."""
-        return self._found("calibration", f"--trace N, or {_EVERYWHERE}")
+        return self._found("calibration")
 
     def ceilings(self) -> dict[str, float]:
         """The acceptance length as `measured`, and as limits are lifted one after another, at the same depth and width.
@@ -86,9 +88,7 @@ class Diagnosis:
         """The acceptance length of each budget of nodes, up to the run's own. It is what separate runs give under
         "beam" and "best_first". For merged drafters and other rules it is an estimate.
         """
-        self._found("causes", _EVERYWHERE)
-        require("by_nodes" in self.results.findings, f"This run tried only its own tree. Run it with {_EVERYWHERE}.")
-        return dict(enumerate(self.results.findings["by_nodes"], start=1))
+        return dict(enumerate(self._found("by_nodes"), start=1))
 
     def fastest_trees(self, costs: RoundCosts) -> Rows:
         """For each batch size in `costs`, the `nodes` that would decode fastest there, and the `speedup` over plain."""

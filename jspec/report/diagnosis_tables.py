@@ -7,7 +7,7 @@ from jspec.common.errors import require
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.metrics import heading
 from jspec.evaluation.tables import Table
-from jspec.report.diagnosis import Diagnosis, Rows
+from jspec.report.diagnosis import FLAGS_FOR, Diagnosis, Rows
 from jspec.report.study import Entry, Runs, Study
 
 SHOWN_TOKENS, SHOWN_PAIRS = 10, 3
@@ -48,11 +48,9 @@ def tables(runs: Runs, costs: RoundCosts | None) -> dict[str, Table]:
 def hints(runs: Runs) -> list[str]:
     """What was left out, with the flags that would add it."""
     drafted = [run for run in runs.values() if run.manifest["drafter"]["name"] != "none"]
-    needs = {
-        "causes": "To see why rounds end, run in a new folder with --replay or --trace N, and no --diagnose off.",
-        "by_nodes": "For ceilings and every smaller budget of nodes, run with --replay --diagnose all.",
-    }
-    return [hint for key, hint in needs.items() if drafted and not any(key in run.findings for run in drafted)]
+    wanted = {"causes": "To see why rounds end", "by_nodes": "For ceilings and every smaller budget of nodes"}
+    missing = [key for key in wanted if drafted and not any(key in run.findings for run in drafted)]
+    return [f"{wanted[key]}, run in a new folder with {FLAGS_FOR[key]}." for key in missing]
 
 
 def passages(study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> list[dict[str, Any]]:

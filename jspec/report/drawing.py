@@ -12,6 +12,7 @@ from jspec.evaluation import plots
 from jspec.evaluation.diagnose import CAUSES
 from jspec.evaluation.estimates import Estimate
 from jspec.report.charts import Chart, Curve, charts, methods
+from jspec.report.diagnosis import FLAGS_FOR
 from jspec.report.factors import DEFAULT, Factors, words
 from jspec.report.study import NEEDS, Runs, Study
 
@@ -24,12 +25,7 @@ COLUMN_INCHES, PAGE_INCHES, MOST_PANELS = 3.25, 6.75, 12
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#F0E442")
 _MARKERS, _DASHES = "os^Dv<>PX", ("-", "--", ":", "-.")
 _OF_CAUSES = dict(zip(CAUSES, ("#332288", "#88CCEE", "#DDCC77", "#882255", "#DDDDDD"), strict=True))  # Paul Tol's.
-_NEEDS = NEEDS | {
-    "causes": "--replay or --trace N",
-    "calibration": "--trace N, or --replay --diagnose all",
-    "by_nodes": "--replay --diagnose all",
-    "choices": "--adaptive",
-}
+_NEEDS = NEEDS | FLAGS_FOR | {"choices": "--adaptive"}
 Styles = Mapping[str, dict[str, Any]]
 
 

@@ -11,7 +11,7 @@ import transformers
 from scipy import stats
 
 import jspec
-from jspec.evaluation import evaluate, speed
+from jspec.evaluation import speed, timing
 from jspec.evaluation.scorers import exact, number
 from jspec.verifiers import Match
 from jspec.verifiers.relaxed import Relaxed, RelaxedConfig
@@ -26,7 +26,7 @@ ROWS = [{"prompt": text, "answer": answer} for text, answer in [("ab ab", "a"), 
 @pytest.fixture(autouse=True)
 def no_stage_times(monkeypatch):
     """A baseline would compile each stage of each decoder apart, to time it. test_evaluate.py checks that."""
-    monkeypatch.setattr(evaluate, "_with_stage_times", lambda results, decoder: results)
+    monkeypatch.setattr(timing, "stage_seconds", lambda decoder, results: None)
 
 
 def raw_logprobs(sample):
@@ -135,7 +135,7 @@ def test_repeated_timings_take_turns_with_their_baseline(monkeypatch):
     config = replace(CONFIG, batch_size=1)
     summary = jspec.evaluate(decoder_for("ngram"), ROWS[:2], ENDLESS, config, baseline=True, repeats=3).summary
     assert order == [12, 1, 1, 12, 1, 12, 12, 1, 12, 1, 1, 12]
-    logs = np.log([timing["speedup"] for timing in summary["timings"]])
+    logs = np.log([one["speedup"] for one in summary["timings"]])
     assert summary["speedup"] == pytest.approx(np.exp(logs.mean()))
     expected = np.exp(stats.ttest_1samp(logs, 0).confidence_interval())
     assert summary["speed_intervals"]["speedup"] == pytest.approx(expected)
