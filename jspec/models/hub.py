@@ -50,23 +50,15 @@ def fetch_tensors(
     name: PathLike, folder: Path, revision: str | None, wanted: Callable[[str], bool] = lambda _: True
 ) -> dict[str, Stored]:
     """The tensors of a model whose small files are in `folder`. A shard with no `wanted` one is not downloaded."""
-    if revision is not None:
-        index = folder / f"{WEIGHTS_FILE}.index.json"
-        shards = read_json(index).get("weight_map", {}).items() if index.exists() else ()
-        files = {WEIGHTS_FILE, *(shard for tensor, shard in shards if wanted(tensor))}
-        if shards and len(files) == 1 and not (folder / WEIGHTS_FILE).exists():  # No shard has a wanted tensor.
-            return {}
-        if not any(folder.glob("pytorch_model*.bin")):
-            _fetch_files(name, folder, revision, files)
-        if not any(folder.glob("*.safetensors")):
-            _fetch_files(name, folder, revision, set(weight_files(folder) or [TORCH_FILE]))
+    for single in (WEIGHTS_FILE, TORCH_FILE) if revision else ():
+        index = folder / f"{single}.index.json"
+        shards = read_json(index).get("weight_map", {}) if index.exists() else {}
+        files = {file for tensor, file in shards.items() if wanted(tensor)} if shards else {single}
+        if not (folder / single).exists() and not all((folder / file).exists() for file in files):
+            fetch(name, tuple(map(glob.escape, {single, *files})), revision, quiet=False)  # The index may be stale.
+        if shards or (folder / single).exists():
+            break
     return open_tensors(folder, wanted)
-
-
-def _fetch_files(name: PathLike, folder: Path, revision: str, files: set[str]) -> None:
-    missing = [file for file in sorted(files) if not (folder / file).exists()]
-    if missing and (missing != [WEIGHTS_FILE] or len(files) == 1):  # A sharded model need not have the single file.
-        fetch(name, tuple(map(glob.escape, missing)), revision, quiet=False)
 
 
 def tensor_shapes(name: PathLike, folder: Path, revision: str | None) -> dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Load a target by Hugging Face name or folder."""
 
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -53,17 +54,7 @@ def load_target(
     Returns:
         The `Model`, or without `layers` its `Checkpoint`.
     """
-    checkpoint = open_checkpoint(
-        name, dtype, system=system, chat_template=chat_template, thinking=thinking, mesh=mesh, rope_scaling=rope_scaling
-    )
-    return checkpoint.load() if layers else checkpoint
-
-
-def open_checkpoint(
-    name: PathLike, dtype: DTypeName = "auto", *, system: str | None = None, chat_template: str | None = None,
-    thinking: bool | None = None, mesh: Mesh | None = None, rope_scaling: RopeScaling | None = None,
-) -> Checkpoint:  # fmt: skip
-    """Only the small files are fetched, so an unsupported model costs no large download."""
+    # The small files come first, so that an unsupported model costs no large download.
     resolved = resolve_dtype(dtype)
     folder, revision = hub.fetch(name, hub.SMALL_FILES)
     config = complete_config(read_json(folder / "config.json"), str(name), rope_scaling)
@@ -75,4 +66,7 @@ def open_checkpoint(
         f"Tensor parallelism over {parts} devices does not divide the {layer.heads} heads and {layer.kv_heads} "
         f"key-value heads of {name}. Use a divisor of {layer.kv_heads}.",
     )
-    return checkpoint
+    return checkpoint.load() if layers else checkpoint
+
+
+open_checkpoint = partial(load_target, layers=False)

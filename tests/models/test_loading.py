@@ -12,7 +12,6 @@ import safetensors.numpy
 import torch
 
 import jspec
-from jspec.models.loading import open_checkpoint
 from jspec.models.rope import Rope
 from jspec.models.weights import named_variables, weights_digest
 from tests.support.families import family
@@ -169,7 +168,7 @@ def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024} | sizes))
     header, end = {}, 0
-    for name, variable in named_variables(open_checkpoint(tmp_path).shapes).items():
+    for name, variable in named_variables(jspec.load_target(tmp_path, layers=False).shapes).items():
         start, end = end, end + 2 * math.prod(variable.shape)
         header[name] = {"dtype": "BF16", "shape": variable.shape, "data_offsets": (start, end)}
     with (tmp_path / "model.safetensors").open("wb") as file:
