@@ -14,14 +14,15 @@ from jspec.build import plain
 from jspec.common.console import progress, say
 from jspec.common.errors import JspecError
 from jspec.common.memory import readable_size
-from jspec.core.protocols import SampleKey, Taps, select_taps, taps_of
+from jspec.core.protocols import SampleKey, Taps, select_taps
 from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import converse, key_of, longest_turns, next_turn_ids
+from jspec.evaluation.conversations import converse, key_of, longest_turns
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import FeatureStore, delete_store
 from jspec.identity import random_bits
@@ -100,7 +101,7 @@ def open_recording(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, folder: PathLike | None
 ) -> Iterator[Recording]:
     """The recording for this run, made or finished first if need be. A finished one is only read, with no lock."""
-    root, taps, target = recordings_folder(folder), taps_of(decoder.drafter), decoder.target
+    root, taps, target = recordings_folder(folder), decoder.taps, decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
     source = LocalSource(target, config.max_length, decoder.kernel)
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, as_pytree, pick, static
-from jspec.core.protocols import SampleKey, Taps, taps_of, verifier_flag
+from jspec.core.protocols import SampleKey, Taps
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
@@ -99,7 +99,11 @@ class ReplayTarget(Target, Record):
 
 def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig) -> None:
     require(
-        verifier_flag(decoder.verifier, "same_text"),
+        not decoder.drafter.reads_layers,
+        "This drafter reads the target's keys and values, which a recording does not hold. Leave replay out.",
+    )
+    require(
+        decoder.verifier.same_text,
         "replay needs the verifier 'match', whose text is the same for every drafter.",
     )
     require(
@@ -112,7 +116,7 @@ def check_replayable(decoder: Decoder, settings: Settings, config: EngineConfig)
 def replaying(decoder: Decoder, lookup: Lookup) -> Decoder:
     """The same decoder, with a recording for its target."""
     target = decoder.target
-    features = len(taps_of(decoder.drafter)) * target.hidden_size
+    features = len(decoder.taps) * target.hidden_size
     sizes = target.vocab_size, target.hidden_size, target.max_positions, features
     sources = Notes(lookup=lookup, identity=target.identity)
     recorded = ReplayTarget(*sizes, sources, target.origin, target.dtype, target.end_tokens)
