@@ -22,15 +22,15 @@ class Check:
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = parse(Check, "check", arguments)
-    found = check_head(options.head, options.target, options.server)
+    command = parse(Check, "check", arguments)
+    found = check_head(command.head, command.target, command.server)
     lines = [f"{name}: {value}" for name, value in found.facts.items()]
     if found.problems:
         lines += [
-            f"Problems{f' for {options.server}' if options.server else ''}:",
+            f"Problems{f' for {command.server}' if command.server else ''}:",
             *(f"- {one}" for one in found.problems),
         ]
     else:
-        lines.append("jspec will load it" + (f", and {options.server} will read it alike." if options.server else "."))
+        lines.append("jspec will load it" + (f", and {command.server} will read it alike." if command.server else "."))
     print(printable("\n".join(lines)))
     return int(bool(found.problems))

@@ -29,8 +29,8 @@ class Export:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Export, "export", arguments)
-    with loading_target_of(options.head, options.target) as name:
-        target = load_target(name, dtype=options.dtype, layers=False)
-    export_head(load_head(options.head, target), target, options.format, options.out)
-    print(options.out)
+    command = parse(Export, "export", arguments)
+    with loading_target_of(command.head, command.target) as name:
+        target = load_target(name, dtype=command.dtype, layers=False)
+    export_head(load_head(command.head, target), target, command.format, command.out)
+    print(command.out)

@@ -21,7 +21,7 @@ from jspec.heads.formats.writing import stored_variables
 from jspec.heads.shipped import located
 from jspec.models import hub
 from jspec.models.expert_tensors import stacked
-from jspec.models.loading import open_checkpoint
+from jspec.models.loading import load_target
 from jspec.models.outline import Outline
 from jspec.models.rope import Rope
 from jspec.models.weights import Stored, check_shapes
@@ -39,7 +39,7 @@ class HeadCheck:
 def check_head(name: PathLike, target: str | None = None, server: Server | None = None) -> HeadCheck:
     """`target` defaults to the one that the head names, and then to jspec's default."""
     with loading_target_of(name, target, hub.DEFAULT_TARGET) as target:
-        model = open_checkpoint(target).shapes
+        model = load_target(target, layers=False).shapes
     name = located(name, target)
     files = open_head(name, len(model.layers))
     facts: dict[str, Any] = {"target": model.origin.name, "format": format_of(files)}
