@@ -5,10 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from jspec.build import build_decoder, describe, for_settings, random_bits
+from jspec.build import build_decoder
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import FINAL_TAP, Taps
@@ -36,10 +37,11 @@ from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import FeatureStore, feature_cache
+from jspec.identity import describe, for_settings, random_bits
 from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint
 from jspec.storage.files import PathLike, read_json
-from jspec.storage.identity import Fields, Shelf, algorithms, folder_of, is_same, later_facts, later_option, options_of
+from jspec.storage.identity import ResultStore, algorithms, by_content, folder_of, is_same, without
 from jspec.storage.migrations.corpora import FORMAT
 
 _PATIENCE = 256  # A run gives up after this many consecutive rows with no sample.
@@ -149,10 +151,10 @@ def build_corpus(
 
 
 def _with_lengths(
-    config: CorpusConfig, target: Outline, out: PathLike | None, identity_of: Callable[[CorpusConfig], Fields]
+    config: CorpusConfig, target: Outline, out: PathLike | None, identity_of: Callable[[CorpusConfig], dict[str, Any]]
 ) -> CorpusConfig:
     """Lengths that are unset follow the target, unless this corpus is stored already with other defaults."""
-    paths = [] if out is None else sorted(out.root.glob("*")) if isinstance(out, Shelf) else [Path(out)]
+    paths = [] if out is None else sorted(out.root.glob("*")) if isinstance(out, ResultStore) else [Path(out)]
     for path in paths:
         with contextlib.suppress(JspecError):  # It is no corpus yet.
             header = read_json(path / HEADER_FILE, FORMAT)
@@ -210,20 +212,22 @@ def _identity(
     parts: int,
     decoder: Decoder | None,
     endpoint: Endpoint | None,
-) -> Fields:
-    made_with = {
-        "target": target.identity().without("name", "revision"),
-        "prompts": store.hash.digest() if store else None,
-    }
-    steps = ["sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])]
+) -> dict[str, Any]:
     method = None
     if decoder is not None and not decoder.verifier.same_text:  # Its text depends on the drafter.
-        method = {key: value for key, value in describe(decoder).items() if key in ("drafter", "verifier", "tree")}
-    later = later_facts(dtype=None if endpoint else target.dtype.name) | algorithms(*steps) | random_bits()
-    return (
-        options_of(config) | made_with | later | later_option("parts", parts, 1) | later_option("method", method, None)
-        | later_option("server", endpoint and (endpoint.model or True), None)
-    )  # fmt: skip
+        described = by_content(describe(decoder))
+        method = {key: described[key] for key in ("drafter", "verifier", "tree")}
+    return {
+        **asdict(config),
+        "target": without(target.identity(), "name", "revision"),
+        "prompts": store.hash.digest() if store else None,
+        "dtype": None if endpoint else target.dtype.name,
+        "parts": parts,
+        "method": method,
+        "server": endpoint and (endpoint.model or True),
+        **algorithms("sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])),
+        **random_bits(),
+    }
 
 
 def _sources(

@@ -20,7 +20,7 @@ from jspec.models import chat_template
 from jspec.models.hub import SMALL_FILES
 from jspec.models.reasoning import THINK_TAGS, ReasoningForm, form_of
 from jspec.models.text_limits import TOO_DEEP, TOO_LONG, is_too_deep, is_too_long
-from jspec.storage.identity import digest, remembered
+from jspec.storage.identity import digest, disk_cached
 
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
 Options = Mapping[str, Any] | None  # More variables for the template, such as `tools`.
@@ -53,7 +53,7 @@ class Tokenizer:
         files = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
         inputs = [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
         versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
-        parts = remembered("tokenizers", [versions, inputs], lambda: _parts_of(folder))
+        parts = disk_cached("tokenizers", [versions, inputs], lambda: _parts_of(folder))
         if template is None:
             text = parts["template"]
         elif template == "none":

@@ -92,7 +92,7 @@ def test_only_what_the_target_would_generate_is_supervised(folder, template, row
     target = load(folder, template)
     corpus = jspec.build_corpus(target, None, [row], KEEP)
     assert_contexts_are_served(folder, template, row, corpus)
-    assert (len(corpus), supervised_texts(target, corpus)) == (samples, replies) and not target.origin.has_layers
+    assert (len(corpus), supervised_texts(target, corpus)) == (samples, replies) and target._model is None
     assert ("1 replies whose reasoning is left out" in capsys.readouterr().err) == ("enable_thinking" in row)
 
 

@@ -14,7 +14,7 @@ from jspec.corpus.replier import Reply
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
 from jspec.evaluation.conversations import check_prompts
-from jspec.storage.identity import Shelf
+from jspec.storage.identity import ResultStore
 from tests.support.decoding import greedy
 from tests.support.faults import interrupted
 from tests.support.models import SPECIAL, TEMPLATE, checkpoint, random_prompts
@@ -141,12 +141,12 @@ def test_lengths_follow_the_target_and_what_is_given_wins(target, reasoner, monk
         assert lengths(jspec.load_target(checkpoint(), layers=False)) == expected  # Its unread layers count.
 
 
-@pytest.mark.parametrize("on_shelf", [False, True])
-def test_a_stored_corpus_keeps_the_default_lengths_that_it_had(on_shelf, reasoner, tmp_path):
+@pytest.mark.parametrize("in_a_store", [False, True])
+def test_a_stored_corpus_keeps_the_default_lengths_that_it_had(in_a_store, reasoner, tmp_path):
     target, rows = reasoner(), [{"prompt": "a", "completion": letter} for letter in "bcd"]
 
     def build(tokens, **given):
-        out = Shelf(tmp_path / "corpora") if on_shelf else tmp_path / "corpora/one"
+        out = ResultStore(tmp_path / "corpora") if in_a_store else tmp_path / "corpora/one"
         return jspec.build_corpus(target, tokens, rows, jspec.CorpusConfig(keep_replies=True, **given), out=out)
 
     assert len(build(1, max_new_tokens=192, max_length=1024)) == 1

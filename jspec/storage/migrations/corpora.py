@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from jspec.storage.files import Format, read_json, read_lines, write_json
-from jspec.storage.migrations.results import upgrade_method
+from jspec.storage.identity import NOT_RECORDED, by_content
+from jspec.storage.migrations.identities import add_missing, rename_methods, upgrade_method, upgrade_target
 
 _SAMPLES_FILE = "samples.jsonl"
 
 
-def _name_the_samples_file(header: dict[str, Any]) -> None:
-    """Format 1 had no shards. A writer that adds to such a corpus turns the file into one, and drops this key."""
+def _to_version_2(header: dict[str, Any]) -> None:
+    """Version 1 had no shards, and fewer options. A writer turns its file into a shard, and drops `samples_file`."""
     header["samples_file"] = _SAMPLES_FILE
+    settings = header.get("settings", {})
+    add_missing(settings, top_k=0, top_p=1.0, repetition_penalty=1.0, stop=[], loop_filter=True, parts=1)
+    algorithms = {"sampling": 1, "corpus": 1} | ({"kept_replies": 1} if settings.get("keep_replies") else {})
+    add_missing(settings, dtype=NOT_RECORDED, algorithms=algorithms, jax_threefry_partitionable=True)
 
 
 def _to_version_3(header: dict[str, Any]) -> None:
@@ -21,10 +26,19 @@ def _to_version_3(header: dict[str, Any]) -> None:
     settings, defaults = header.get("settings", {}), {"max_new_tokens": 192, "max_length": 1024}
     header["defaulted"] = [name for name, value in defaults.items() if settings.get(name) == value]
     if settings.get("method"):
+        rename_methods(settings["method"])
+
+
+def _to_version_4(header: dict[str, Any]) -> None:
+    """A drafter was known by its path as well as its content."""
+    settings = header.get("settings", {})
+    upgrade_target(settings.get("target", {}))
+    if settings.get("method"):
         upgrade_method(settings["method"])
+        settings["method"] = by_content(settings["method"])
 
 
-FORMAT = Format(3, {1: _name_the_samples_file, 2: _to_version_3})
+FORMAT = Format(4, {1: _to_version_2, 2: _to_version_3, 3: _to_version_4})
 
 
 def unsharded_rows(path: Path) -> list[dict[str, Any]]:
