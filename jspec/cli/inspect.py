@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +8,14 @@ import tyro
 from jspec.cli.parsing import parse
 from jspec.common.console import printable
 from jspec.common.errors import require
+from jspec.common.options import changed, group
 from jspec.corpus.config import CorpusConfig
 from jspec.corpus.inspection import marked_sample, preview, vocabulary_coverage
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import HEADER_FILE, read_tally
-from jspec.data.sample_table import SampleTable
 from jspec.evaluation.tables import Cell, Table
-from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.loading import open_checkpoint
+from jspec.workflows.options import PromptFile, TargetOptions
 
 _SHOWN = 3
 
@@ -28,22 +28,11 @@ class Inspect:
     """A corpus, or anything that --prompts takes."""
     sample: int = 0
     """Which sample to show. For data, the first of three."""
-    target: str | None = None
-    """Where the tokenizer is. The default is the target that wrote the corpus, or for data the default target."""
     rows: int = 10_000
     """For data: look at this many rows. 0 is all of them."""
-    column: str | None = None
-    """For data, as in `jspec corpus`."""
-    keep_replies: bool = True
-    """For data: show the rows' own replies, as `jspec corpus --keep-replies` takes them."""
-    max_length: int | None = None
-    """For data, as in `jspec corpus`."""
-    system: str | None = None
-    """For data, as in `jspec corpus`."""
-    chat_template: str | None = None
-    """For data, as in `jspec corpus`."""
-    thinking: bool | None = None
-    """For data, as in `jspec corpus`."""
+    model: TargetOptions = group(TargetOptions, "target", "system", "chat_template", "thinking")
+    file: PromptFile = group(PromptFile, "column")
+    config: CorpusConfig = group(CorpusConfig, "keep_replies", "max_length", keep_replies=True)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -53,27 +42,27 @@ def main(arguments: Sequence[str]) -> None:
 
 def _show_corpus(options: Inspect) -> None:
     require(
-        replace(options, sample=0, target=None) == Inspect(options.corpus),
+        changed(options, sample=0, target=None) == Inspect(options.corpus),
         f"{options.corpus} is a corpus already, so it takes only --sample and --target.",
     )
     corpus = Corpus.load(options.corpus)
-    table = SampleTable.of(corpus.samples)
-    print(printable(marked_sample(corpus, options.sample, options.target)), end="\n\n")
+    print(printable(marked_sample(corpus, options.sample, options.model.target)), end="\n\n")
     print(f"{corpus.tokens} supervised tokens in {len(corpus)} samples. Supervised spans are in ⟦ ⟧.")
-    for line in read_tally(table.shards).lines():
+    for line in read_tally(corpus.samples.shards).lines():
         print(printable(line))
-    _print_lengths(table.lengths, table.supervised_between())
+    _print_lengths(corpus.samples.lengths, corpus.samples.supervised_between())
     rows: list[list[Cell]] = [[size, f"{share:.1%}"] for size, share in vocabulary_coverage(corpus).items()]
     Table("", ["draft vocabulary", "held-out tokens covered"], rows).print()
 
 
 def _show_data(options: Inspect) -> None:
     require(min(options.rows, options.sample) >= 0, "rows and sample must be 0 or more.")
-    chat = {"system": options.system, "chat_template": options.chat_template, "thinking": options.thinking}
-    target = open_checkpoint(options.target or DEFAULT_TARGET, **chat)  # type: ignore[arg-type]
-    config = CorpusConfig(max_length=options.max_length, keep_replies=options.keep_replies)
+    model, config = options.model, options.config
+    target = open_checkpoint(
+        model.name, system=model.system, chat_template=model.chat_template, thinking=model.thinking
+    )
     show = range(options.sample, options.sample + _SHOWN)
-    found = preview(target, options.corpus, config, options.column, options.rows or None, show)
+    found = preview(target, options.corpus, config, options.file.column, options.rows or None, show)
     require(options.sample == 0 or found.shown, f"sample must be below {len(found.lengths)}, not {options.sample}.")
     for place, text in found.shown:
         print(printable(f"{place}:\n{text}"), end="\n\n")
@@ -86,7 +75,7 @@ def _show_data(options: Inspect) -> None:
         print(f"{found.needing_reply:,} rows need a reply from the target, which their lengths here leave out.")
     if found.lengths:
         _print_lengths(found.lengths, found.supervised)
-    needs = ["--keep-replies"] * (options.keep_replies and any(found.supervised))
+    needs = ["--keep-replies"] * (config.keep_replies and any(found.supervised))
     if needs := needs + ["--bad-rows skip"] * bool(found.skipped_rows):
         print(f"To get this from `jspec corpus`, give it {' and '.join(needs)}.")
 
