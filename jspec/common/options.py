@@ -40,6 +40,11 @@ def group(cls: type, *only: str, **defaults: Any) -> Any:
     return dataclasses.field(default_factory=factory, metadata={"group": (cls, only, defaults)})
 
 
+def optional_group(cls: type, **names: str) -> Any:
+    """A field that holds a record if that record's first option is given, and else None. `names` renames options."""
+    return dataclasses.field(default=None, metadata={"optional": (cls, {n: names.get(n, n) for n in flat_fields(cls)})})
+
+
 @functools.cache
 def flat_fields(cls: Any) -> Mapping[str, Option]:
     """Every option that a record offers, by name."""
@@ -48,6 +53,11 @@ def flat_fields(cls: Any) -> Mapping[str, Option]:
     for field in dataclasses.fields(cls):
         if "group" in field.metadata:
             found |= _offered(*field.metadata["group"])
+        elif "optional" in field.metadata:
+            part, names = field.metadata["optional"]
+            first, *others = flat_fields(part).values()
+            first = dataclasses.replace(first, hint=first.hint | None, default=None)
+            found |= {names[option.name]: option for option in (first, *others)}
         elif field.init:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             found[field.name] = Option(cls, field.name, hints[field.name], default)
@@ -71,11 +81,23 @@ def from_flat(cls: type[T], values: Mapping[str, Any], what: str = "option") -> 
             part, _, defaults = field.metadata["group"]
             given = {name: values[name] for name in _offered(*field.metadata["group"]) if name in values}
             arguments[field.name] = from_flat(part, defaults | given, what)
+        elif "optional" in field.metadata:
+            arguments[field.name] = _optional_part(*field.metadata["optional"], values, what)
         elif field.name in values:
             arguments[field.name] = _checked(values[field.name], known[field.name], what)
         elif field.init:
             require(known[field.name].default is not dataclasses.MISSING, f"The {what} {field.name!r} is required.")
     return cls(**arguments)
+
+
+def _optional_part(cls: type, names: Mapping[str, str], values: Mapping[str, Any], what: str) -> Any:
+    given = {name: values[flat] for name, flat in names.items() if values.get(flat) is not None}
+    first = next(iter(names))
+    require(
+        first in given or not given,
+        f"{', '.join(map(names.__getitem__, given))} can be given only with {names[first]}.",
+    )
+    return from_flat(cls, given, what) if given else None
 
 
 def to_flat(record: Any) -> dict[str, Any]:
@@ -86,6 +108,8 @@ def to_flat(record: Any) -> dict[str, Any]:
         if "group" in field.metadata:
             inside = to_flat(value)
             found |= {name: inside[name] for name in _offered(*field.metadata["group"])}
+        elif "optional" in field.metadata:
+            found |= {flat: value and getattr(value, name) for name, flat in field.metadata["optional"][1].items()}
         else:
             found[field.name] = value
     return found

@@ -20,8 +20,8 @@ from jspec.heads import shipped
 from jspec.heads.eagle import Eagle3Config
 from jspec.models.generation_config import requested_settings
 from jspec.models.weights import weights_digest
-from jspec.workflows.corpus_options import ServerOptions, WritingMethod
 from jspec.workflows.grid import record_of
+from jspec.workflows.options import MethodOptions
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head
 from tests.support.paths import edit_json, write_rows
@@ -54,7 +54,7 @@ ARCH = {
 ELSEWHERE = {"target", "dtype", "out", "init", "arch_options", "data_parallel", "tensor_parallel", "hosts", "profile"}
 # tests/training and tests/models have these.
 ELSEWHERE |= {"rope_scaling", "epochs", "wandb", "recipe"}
-ELSEWHERE |= {*flat_fields(ServerOptions), *flat_fields(WritingMethod)} - {"kernel"}
+ELSEWHERE |= {"endpoint", "endpoint_model", *flat_fields(jspec.Endpoint), *flat_fields(MethodOptions)} - {"kernel"}
 
 
 def flags(values, prefix=""):
