@@ -23,7 +23,7 @@ import jspec
 from jspec.data.corpus_folder import part_name, shard_writer
 from jspec.evaluation.tables import Table
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.models.loading import open_checkpoint
+from jspec.models.loading import load_target
 from jspec.training import loop
 
 ROWS_PER_FILE = 50_000
@@ -40,7 +40,7 @@ def peak_gb():
 
 def write_conversations(path, target, seed, scale):
     """One to three turns of the tokenizer's own words, drawn by Zipf's law: 4 kB a row at a `scale` of 1."""
-    tokenizer, rng = open_checkpoint(target).tokenizer, np.random.default_rng(seed)
+    tokenizer, rng = load_target(target, layers=False).tokenizer, np.random.default_rng(seed)
     words = np.array(
         [word for id in range(tokenizer.core.get_vocab_size()) if re.fullmatch(" [a-z]+", word := tokenizer.piece(id))]
         or ["a"],
@@ -68,7 +68,7 @@ def write_conversations(path, target, seed, scale):
 
 def tokenise(files, target):
     """The baseline: format each conversation once, and tokenise in batches on all cores. Reading is not timed."""
-    tokenizer, seconds, roles = open_checkpoint(target).tokenizer, 0.0, {"human": "user", "gpt": "assistant"}
+    tokenizer, seconds, roles = load_target(target, layers=False).tokenizer, 0.0, {"human": "user", "gpt": "assistant"}
     for batch in (batch for file in files for batch in pq.ParquetFile(file).iter_batches(1000)):
         chats = [[{"role": roles[m["from"]], "content": m["value"]} for m in row] for row in batch[0].to_pylist()]
         started = time.perf_counter()
@@ -123,7 +123,7 @@ def write_tokens(folder, tokens):
 def time_first_batch(folder, target):
     """From `Corpus.load`, through all that `jspec.train` does before it compiles, to the rows of its first step."""
 
-    def first_rows(run, head):
+    def first_rows(run):
         run.packing.rows(run.batch(1))
         raise StopIteration
 

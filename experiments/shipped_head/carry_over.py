@@ -9,8 +9,7 @@ from flax import nnx
 import jspec
 from jspec.common.pytrees import Notes
 from jspec.heads.eagle import Eagle3
-from jspec.training.features import FeatureCache
-from jspec.training.packing import pack
+from jspec.hidden_states.source import Source
 from jspec.training.step import trainable, with_params
 
 
@@ -22,13 +21,13 @@ def carried_over(head: Eagle3, target: jspec.Model, taps: tuple[int, ...], vocab
     return new
 
 
-def refit(head: Eagle3, target: jspec.Model, cache: FeatureCache, samples: list[jspec.CorpusSample]) -> None:
+def refit(head: Eagle3, target: jspec.Model, source: Source, samples: list[jspec.CorpusSample]) -> None:
     """Change `fc`, whose first tap was the embedding, so that the new taps give nearly the same state."""
     weight, size = np.asarray(head.fc.weight[...]), target.hidden_size
     taps, embeddings = [], []
-    for sample in samples:
+    for sample, features in zip(samples, source.read([one.token_ids for one in samples], head.taps), strict=True):
         # The first token's state is far larger than any other, and the last has none.
-        taps.append(cache.read(pack([sample], len(sample.token_ids)))[0, 1:-1, :-size].astype(np.float32))
+        taps.append(features[1:].astype(np.float32))
         embeddings.append(np.asarray(target.embed_tokens.weight[...])[sample.token_ids[1:-1]])
     inputs, wanted = np.concatenate(taps), np.concatenate(embeddings) @ weight[:, :size].T
     gram = (inputs.T @ inputs).astype(np.float64)

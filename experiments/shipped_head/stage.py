@@ -16,8 +16,9 @@ from carry_over import carried_over, refit
 from prompts import LONG, SHORT, draw_prompts
 
 import jspec
+from jspec.hidden_states.local import LocalSource
+from jspec.hidden_states.store import feature_cache
 from jspec.storage.files import write_lines
-from jspec.training.features import FeatureCache
 
 TAPS = (1, 15, 27)  # SGLang cannot read tap 0, the embedding.
 VOCABULARY = 32_768
@@ -78,7 +79,9 @@ def carry_over(options: Options, target: jspec.Model, head: jspec.Head) -> None:
     counts = corpus.token_counts(target.vocab_size)
     counts[np.asarray(head.token_ids())] += 1
     head = carried_over(head, target, TAPS, np.sort(np.argsort(-counts, kind="stable")[:VOCABULARY]))
-    refit(head, target, FeatureCache(options.features, target, TAPS), [*short[:300], *long[:150]])
+    samples = [*short[:300], *long[:150]]
+    source = LocalSource(target, max(len(sample.token_ids) for sample in samples))
+    refit(head, target, feature_cache(options.features, source), samples)
     config = replace(TRAINING, feature_folder=options.features, lr_schedule="constant", unroll=2)
     jspec.train(target, corpus, config, init=head, out=options.out / "broad")
 

@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import jax
 from jspec.common.console import warn
 from jspec.common.sharding import on_any_host
 from jspec.storage.files import WriteError, require_space, writing
+from jspec.storage.migrations.training import join_checkpoint_parts
 from jspec.training.hosts import is_first_host
 from jspec.training.step import Learned
 
@@ -35,7 +35,7 @@ class Checkpoints:
         path = folder.resolve()
         if re.search(r"[\[\]*?]", str(path)):  # orbax would take these for a pattern, and not find its own files.
             path.mkdir(exist_ok=True)
-            _join_parts(path)
+            join_checkpoint_parts(path)
             self._links = tempfile.TemporaryDirectory(prefix="jspec-")
             (path := Path(self._links.name, folder.name)).symlink_to(folder.resolve())
         self._open = lambda: ocp.CheckpointManager(path, options=options)
@@ -110,10 +110,3 @@ def _without_tracebacks() -> Iterator[None]:
         sys.unraisablehook = earlier_hook  # After a failure it stays, since other arrays are still under way.
     finally:
         logging.disable(earlier_level)
-
-
-def _join_parts(folder: Path) -> None:
-    """Under such a path the first release left each checkpoint's one part where orbax does not look for it."""
-    for part in folder.glob("*/default/ocdbt.process_0"):
-        if not (part.parent / "manifest.ocdbt").exists() and not part.with_name("ocdbt.process_1").exists():
-            shutil.copytree(part, part.parent, dirs_exist_ok=True, copy_function=shutil.copyfile)

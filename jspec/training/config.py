@@ -1,7 +1,7 @@
 """How a head is trained."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -10,29 +10,52 @@ import optax
 from jspec.build import tree_shape
 from jspec.common.console import warn
 from jspec.common.errors import require
+from jspec.common.options import Location
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.drafters.growth.best_first import BestFirst
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
 
-DEFAULT_STEPS = 1000
+# What unset options get, unless a recipe, the target or the corpus calls for something else.
+DEFAULTS: dict[str, Any] = {
+    "steps": 1000,
+    "batch_tokens": 2048,
+    "unroll": 3,
+    "unroll_decay": 0.8,
+    "anchors": 512,
+    "optimizer": "adamw",
+    "weight_decay": 0.0,
+    "lr_schedule": "cosine",
+    "clip_norm": 1.0,
+    "betas": (0.9, 0.95),
+    "validate_every": 200,
+}
 _LEARNING_RATES = {"adamw": 1.5e-3, "muon": 1e-2}
 _WARM_START_RATES = {"adamw": 3e-4, "muon": 2e-3}  # The rates for a new head would wreck a trained one.
 _WARM_START_STEPS = 50  # Adam's first steps move every weight by the whole rate, however small its gradient.
 _FLOOR = 1 / 20  # Of the peak rate, where the warm-up begins and the decay ends.
+_CHOICES = {
+    "optimizer": ("adamw", "muon"),
+    "features": ("auto", "compute", "cache"),
+    "lr_schedule": ("cosine", "linear", "constant"),
+    "recipe": ("small", "large", "plain"),
+}
+_COUNTS = "anchors", "batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"
+_COUNTS_FROM_0 = "steps", "warmup_steps", "validation_samples", "seed"
+_WEIGHTS = "weight_decay", "input_noise", "unroll_decay", "clip_norm"
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """How `train` trains a head."""
+    """How `train` trains a head. An option that is None is unset, and gets its default when the run begins."""
 
     arch: str = "eagle3"
     """eagle3, eagle1, dflash, dspark, mtp, or your own as path/file.py:Class or module:Class. Its own options are
     --arch.NAME. In Python, it can also be the class itself."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     """The fields of the architecture's config."""
-    init: str | None = None
+    init: Location | None = None
     """Start from this head, or from 'shipped' for the one that ships, and keep its architecture and vocabulary."""
     steps: int | None = None
     """Optimiser steps. The default is 1000, or one pass over the corpus if that is more. More extend a stored run."""
@@ -45,8 +68,8 @@ class TrainConfig:
     """Tokens per packed row; longer samples are cut. The default fits the longest sample, as memory allows."""
     unroll: int | None = None
     """Steps of training-time test. 1 turns it off. The default is 3, or the recipe's."""
-    unroll_decay: float = 0.8
-    """Unroll step s has the weight decay ** s."""
+    unroll_decay: float | None = None
+    """Unroll step s has the weight decay ** s. The default is 0.8."""
     draft_vocab: int | None = None
     """The head drafts only this many of the corpus's most frequent tokens. The default is from 8192 to 32768, by the
     corpus, or all tokens where the head's formats need that."""
@@ -63,8 +86,8 @@ class TrainConfig:
     learning_rate: float | None = None
     """The peak rate. The default is the recipe's, or else 1.5e-3 for adamw and 1e-2 for muon, and in a warm start 3e-4
     and 2e-3. adamw's is lower in proportion for a hidden size above 1024."""
-    weight_decay: float = 0.0
-    """Decoupled weight decay."""
+    weight_decay: float | None = None
+    """Decoupled weight decay. The default is 0."""
     features: Literal["auto", "compute", "cache"] = "auto"
     """Run the target in every step, or once into a cache on disk. auto caches on a CPU, if rows recur."""
     feature_folder: str | None = None
@@ -75,8 +98,8 @@ class TrainConfig:
     """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     validation_samples: int = 0
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
-    validate_every: int = 200
-    """Steps between measurements of held-out acceptance."""
+    validate_every: int | None = None
+    """Steps between measurements of held-out acceptance. The default is 200."""
     checkpoint_every: int = 200
     """Steps between checkpoints."""
     tensorboard: bool = False
@@ -88,14 +111,14 @@ class TrainConfig:
     warmup_steps: int | None = None
     """Steps over which the rate rises to its peak. The default is a twentieth of all. In a warm start at AdamW's
     default rate it is at least 50, or a quarter of a shorter run."""
-    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """After the warm-up, the rate falls like this to a twentieth of its peak, or stays."""
-    clip_norm: float = 1.0
-    """Scale the gradient down to this norm. 0 is off."""
-    betas: tuple[float, float] = (0.9, 0.95)
-    """AdamW's decay of its two moments."""
-    validation_prompts: str | None = None
-    """Measure acceptance on the target's answers to these prompts, and hold nothing out of the corpus.
+    lr_schedule: Literal["cosine", "linear", "constant"] | None = None
+    """After the warm-up, the rate falls like this to a twentieth of its peak, or stays. The default is cosine."""
+    clip_norm: float | None = None
+    """Scale the gradient down to this norm. The default is 1, and 0 is off."""
+    betas: tuple[float, float] | None = None
+    """AdamW's decay of its two moments. The default is 0.9 and 0.95."""
+    validation_prompts: Location | None = None
+    """Measure acceptance on the target's replies to these prompts, and hold nothing out of the corpus.
     validation_samples then says how many of them to take."""
     validation_depth: int | None = None
     """The depth of the tree that validation drafts. The default tree is the one that bench gives this head."""
@@ -103,8 +126,8 @@ class TrainConfig:
     """Its width."""
     validation_nodes: int | None = None
     """Its nodes."""
-    anchors: int = 512
-    """For a block head, the most blocks that each step draws from each row."""
+    anchors: int | None = None
+    """For a block head, the most blocks that each step draws from each row. The default is 512."""
     wandb: str | None = None
     """Also send metrics to this PROJECT or ENTITY/PROJECT of Weights & Biases, which needs the wandb extra."""
     recipe: Literal["small", "large", "plain"] | None = None
@@ -118,51 +141,28 @@ class TrainConfig:
                 "." not in getattr(arch, "__qualname__", "."), "arch must be a name, or a class at the top of its file."
             )
             object.__setattr__(self, "arch", f"{arch.__module__}:{arch.__qualname__}")
-        for name in (
-            "anchors",
-            "batch_tokens",
-            "accumulate",
-            "unroll",
-            "draft_vocab",
-            "validate_every",
-            "checkpoint_every",
-        ):
+        for name in _COUNTS + _COUNTS_FROM_0 + _WEIGHTS:
+            value, least = getattr(self, name), int(name in _COUNTS)
+            require(value is None or value >= least, f"{name} must be at least {least}, not {value}.")
+        for name, choices in _CHOICES.items():
             value = getattr(self, name)
-            require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
-        for name in (
-            "steps",
-            "validation_samples",
-            "weight_decay",
-            "input_noise",
-            "unroll_decay",
-            "seed",
-            "warmup_steps",
-            "clip_norm",
-        ):
-            require((getattr(self, name) or 0) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
+            require(value is None or value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}.")
         require(not self.sampled_vocab or self.sampled_vocab >= 2, "sampled_vocab must be 0, or at least 2.")
         require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
         require(
             self.row_length is None or self.row_length > (self.unroll or 1) + 1, "row_length must exceed unroll + 1."
         )
-        require(self.optimizer in (None, *_LEARNING_RATES), f"optimizer must be adamw or muon, not {self.optimizer!r}.")
         require(self.epochs is None or 0 < self.epochs < math.inf, f"epochs must be above 0, not {self.epochs}.")
         require(self.epochs is None or self.steps is None, "Give steps or epochs, not both.")
-        require(self.lr_schedule in ("cosine", "linear", "constant"), "lr_schedule must be cosine, linear or constant.")
         require(
-            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
+            self.betas is None or (len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)),
             "betas must be two numbers from 0 to below 1.",
-        )
-        require(
-            self.recipe in (None, "small", "large", "plain"),
-            f"recipe must be small, large or plain, not {self.recipe!r}.",
         )
         require(
             self.recipe in (None, "plain") or (self.arch, self.init) == ("eagle3", None),
             f"The recipe {self.recipe} is for a new eagle3 head.",
         )
         tree_shape(Match(), **self.validation_tree(), growth=BestFirst())
-        require(self.features in ("auto", "compute", "cache"), "features must be auto, compute or cache.")
 
     def validation_tree(self) -> dict[str, Any]:
         """The `depth`, `width` and `nodes` of validation."""
@@ -170,16 +170,16 @@ class TrainConfig:
 
     def settled(self, steps_per_epoch: float, warm_start: bool) -> Self:
         """A copy with its steps, from `steps_per_epoch`, and its learning rate, which is lower in a `warm_start`."""
-        steps = self._steps() if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
+        steps = self._value("steps") if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
         is_gentle = warm_start and (self.warmup_steps, self.learning_rate) == (None, None) and self.optimizer != "muon"
         warm_up = max(min(_WARM_START_STEPS, steps // 4), steps // 20) if is_gentle else self.warmup_steps
         return replace(self, steps=steps, epochs=None, learning_rate=self._rate(warm_start), warmup_steps=warm_up)
 
-    def _steps(self) -> int:
-        return DEFAULT_STEPS if self.steps is None else self.steps
+    def _value(self, name: str) -> Any:
+        return DEFAULTS[name] if getattr(self, name) is None else getattr(self, name)
 
     def _rate(self, warm_start: bool = False) -> float:
-        return self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self.optimizer or "adamw"]
+        return self.learning_rate or (_WARM_START_RATES if warm_start else _LEARNING_RATES)[self._value("optimizer")]
 
     def warn_of_idle_options(self, vocabulary_size: int, warm_start: bool, own_optimizer: bool = False) -> None:
         """Warn of options that have no effect with this `vocabulary_size`, in a `warm_start`, or with an
@@ -199,16 +199,16 @@ class TrainConfig:
             "feature_folder": self.features == "compute" and "when features are computed",
         }
         for name, reason in reasons.items():
-            if reason and getattr(self, name) != getattr(TrainConfig, name):
+            if reason and getattr(self, name) is not None:
                 warn(f"{name} has no effect {reason}.")
 
-    def kernel_for(self, target: Model) -> Kernel:
+    def kernel_for(self, target: Outline) -> Kernel:
         """The back end that `kernel` means for `target` on this device."""
         return resolve_kernel(self.kernel, target, training=True)
 
     def schedule(self) -> Callable[[Any], Any]:
         """The learning rate as a function of the step."""
-        peak, steps = self._rate(), self._steps()
+        peak, steps = self._rate(), self._value("steps")
         warm_up = max(1, steps // 20) if self.warmup_steps is None else self.warmup_steps
         rest = max(steps - warm_up, 1)
         decays = {
@@ -217,22 +217,21 @@ class TrainConfig:
             "constant": optax.constant_schedule(peak),
         }
         rising = optax.linear_schedule(_FLOOR * peak, peak, max(warm_up, 1))
-        return optax.join_schedules([rising, decays[self.lr_schedule]], [warm_up])
+        return optax.join_schedules([rising, decays[self._value("lr_schedule")]], [warm_up])
 
     def build_optimizer(self) -> optax.GradientTransformation:
         """The optax optimiser, with its clipping. No recipe is applied: with no `optimizer` it is AdamW."""
+        weight_decay, clip_norm = self._value("weight_decay"), self._value("clip_norm")
         if self.optimizer == "muon":
-            update = optax.contrib.muon(self.schedule(), weight_decay=self.weight_decay)
+            update = optax.contrib.muon(self.schedule(), weight_decay=weight_decay)
         else:
-            update = optax.adamw(self.schedule(), *self.betas, weight_decay=self.weight_decay)
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(), update)
+            update = optax.adamw(self.schedule(), *self._value("betas"), weight_decay=weight_decay)
+        return optax.chain(optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(), update)
 
 
-@dataclass(frozen=True)
-class RunConfig(TrainConfig):
-    """A `TrainConfig` with its defaults filled in."""
-
-    batch_tokens: int = 2048
-    unroll: int = 3
-    draft_vocab: int = 8192
-    optimizer: Literal["adamw", "muon"] = "adamw"
+def with_defaults(config: TrainConfig, defaults: Mapping[str, Any]) -> TrainConfig:
+    """`config`, with these values for the options that it leaves unset. Steps and epochs count as one option."""
+    unset = {name for name, value in vars(config).items() if value is None}
+    if not {"steps", "epochs"} <= unset:
+        unset -= {"steps", "epochs"}
+    return replace(config, **{name: value for name, value in defaults.items() if name in unset})

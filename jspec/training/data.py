@@ -8,14 +8,14 @@ from jspec.common.errors import require
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
 from jspec.heads.head import Head
-from jspec.models.model import Model
-from jspec.training.config import RunConfig, TrainConfig
+from jspec.models.outline import Outline
+from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing
 
 _FIRST_LABEL = 2  # The head reads the state of token 0 and token 1, so token 2 is the first that it can predict.
 
 
-def split(table: SampleTable, count: int, target: Model) -> tuple[SampleTable, list[CorpusSample]]:
+def split(table: SampleTable, count: int, target: Outline) -> tuple[SampleTable, list[CorpusSample]]:
     """Hold out the first `count` samples, which stay the same when a corpus is extended, and all that repeat them."""
     require(count < len(table), f"validation_samples is {count}, but the corpus has only {len(table)}.")
     largest = table.largest_id
@@ -33,7 +33,7 @@ def split(table: SampleTable, count: int, target: Model) -> tuple[SampleTable, l
     return rest, list(table.take(slice(count)))
 
 
-def packed(table: SampleTable, config: RunConfig, target: Model, head: Head, longest_row: int) -> Packing:
+def packed(table: SampleTable, config: TrainConfig, target: Outline, head: Head, longest_row: int) -> Packing:
     # Unrolled attention has no window, so a row must fit inside the head's.
     windows = filter(None, head.windows if head.trains_on == "anchors" else ())
     length = min([row_length(table, config, target, longest_row), *windows])
@@ -46,10 +46,10 @@ def packed(table: SampleTable, config: RunConfig, target: Model, head: Head, lon
     if cut := np.sum(is_useful & (table.lengths > length)):
         lost = table.supervised_between(length)[is_useful].sum()
         warn(f"{cut} of {len(table)} samples are cut to the row_length of {length}, losing {lost} supervised tokens.")
-    return Packing(table.take(is_useful), length, config.unroll)
+    return Packing(table.take(is_useful), length, config.unroll or 1)
 
 
-def row_length(table: SampleTable, config: TrainConfig, target: Model, longest_row: int) -> int:
+def row_length(table: SampleTable, config: TrainConfig, target: Outline, longest_row: int) -> int:
     """The one in `config`, or else one that fits the longest sample, up to `longest_row`."""
     longest = int(table.lengths.max())
     roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.

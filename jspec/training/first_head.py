@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +13,17 @@ from jspec.common.errors import require
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.data.corpus import Corpus
+from jspec.data.sample_table import SampleTable
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.eagle import Eagle3
 from jspec.heads.files import load_head
 from jspec.heads.head import Borrowed, Head
 from jspec.heads.shipped import head_for
 from jspec.heads.wiring import read_code_from_tap
+from jspec.models.fused_mlp import separate_mlps
 from jspec.models.layers import Embedding
-from jspec.models.model import Model
-from jspec.models.weights import weights_digest
-from jspec.storage.identity import Fields, options_of
-from jspec.training.config import RunConfig, TrainConfig
+from jspec.models.outline import Outline
+from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows, rows_for_step
 from jspec.training.step import trainable, with_params
 
@@ -33,34 +34,33 @@ def _architecture(config: TrainConfig) -> plugins.Factory:
     return plugins.find("architecture", config.arch, ARCHITECTURES)
 
 
-def arch_options_of(config: TrainConfig, has_init: bool) -> Fields:
-    """All the options of the architecture. A head to start from brings its own."""
-    return Fields() if has_init else options_of(_architecture(config).config(config.arch_options))
+def arch_config(config: TrainConfig) -> Any:
+    """All the options of the architecture."""
+    return _architecture(config).config(config.arch_options)
 
 
-def new_head(target: Model, corpus: Corpus, config: RunConfig) -> Head:
-    factory = _architecture(config)
-    vocabulary = corpus.draft_vocabulary(config.draft_vocab, target.vocab_size)
-    head = factory(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
+def new_head(target: Outline, samples: SampleTable, config: TrainConfig) -> Head:
+    vocabulary = Corpus(samples).draft_vocabulary(config.draft_vocab or 0, target.vocab_size)
+    head = _architecture(config)(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
     require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
     head.check_fits(target)
-    head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(factory.config(config.arch_options))))
+    head.notes = nnx.static(Notes(arch=config.arch, options=dataclasses.asdict(arch_config(config))))
     if head.take_weights_from(target):
         say(f"Fine-tuning the weights that {target.origin.name} has for this head.")
         head.notes["trained"] = True
-    return head
+    return separate_mlps(head)
 
 
-def head_to_start_from(config: TrainConfig, target: Model) -> Head:
-    name = head_for(target) if config.init == "shipped" else config.init  # Here the word wins over a folder's name.
+def head_to_start_from(config: TrainConfig, target: Outline) -> Head:
+    name = head_for(target) if config.init == "shipped" else config.init
     require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
     return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
 
 
-def copy_to_train(init: Head, target: Model, config: TrainConfig) -> Head:
+def copy_to_train(init: Head, target: Outline, config: TrainConfig) -> Head:
     """A copy of `init`, if `config` asks for nothing that it is not."""
     own = getattr(init, "config", None)
-    asked = _architecture(config).config(config.arch_options) if config.arch_options else None
+    asked = arch_config(config) if config.arch_options else None
     changed = [name for name in config.arch_options if getattr(asked, name) not in (None, getattr(own, name, None))]
     require(not changed, f"A warm start keeps the head's own options, so {', '.join(changed)} cannot be set.")
     if config.arch != TrainConfig.arch and type(init) is not ARCHITECTURES.get(config.arch, type(init)):
@@ -68,10 +68,10 @@ def copy_to_train(init: Head, target: Model, config: TrainConfig) -> Head:
     init.check_fits(target)
     head = with_params(init, trainable(init))
     head.notes = nnx.static(Notes(init.notes, trained=True))
-    return head
+    return separate_mlps(head)
 
 
-def borrow_from(target: Model, head: Head, stored_rows_too: bool) -> None:
+def borrow_from(target: Outline, head: Head, stored_rows_too: bool) -> None:
     """Have `head` use the embedding and the output rows of `target`, where it used those of an earlier target.
 
     A stored head holds a copy of the rows that it borrowed. Beside another target, they are loaded as its own.
@@ -82,7 +82,7 @@ def borrow_from(target: Model, head: Head, stored_rows_too: bool) -> None:
     if isinstance(head.lm_head.weight, Borrowed) or (
         stored_rows_too
         and not getattr(getattr(head, "config", None), "own_lm_head", True)
-        and made_for not in (None, weights_digest(target))
+        and made_for not in (None, target.weights_digest())
     ):
         head.lm_head = Embedding(Borrowed(head.rows_of(target)))
 

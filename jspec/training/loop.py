@@ -18,17 +18,16 @@ from jspec.common.pytrees import Notes
 from jspec.common.sharding import DATA, on_any_host, place, to_host
 from jspec.data.sample import CorpusSample
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.storage.files import PathLike
 from jspec.training.checkpoints import FOLDER as CHECKPOINTS
 from jspec.training.checkpoints import Checkpoints
-from jspec.training.config import RunConfig
-from jspec.training.features import choose_cache, compute_features
+from jspec.training.features import choose_cache, compute_features, fill_cache, read_features
 from jspec.training.first_head import show_features
 from jspec.training.hosts import is_first_host
 from jspec.training.log import Log, Metrics, MetricsLog, rows_until
-from jspec.training.objectives import Objective
-from jspec.training.packing import Packing, Rows, columns_for_step, rows_for_step
+from jspec.training.packing import Rows, columns_for_step, rows_for_step
+from jspec.training.plan import Plan
 from jspec.training.signals import deferred_signals
 from jspec.training.step import Learned, start_learning, train_step, with_params, without_params
 from jspec.training.validation import Scores, Validation
@@ -39,11 +38,8 @@ _keys_of_steps = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
 
 @dataclass
 class Run:
-    target: Model
-    config: RunConfig  # With its steps and its learning rate settled.
-    objective: Objective
-    packing: Packing
-    rows_per_step: int
+    target: Outline
+    plan: Plan
     held_out: list[CorpusSample]
     notes: Callable[[], Notes]  # For the heads that it stores.
     folder: Path
@@ -51,17 +47,17 @@ class Run:
     profile: PathLike | None = None
     on_metrics: Callable[[Metrics], None] | None = None
 
-    @property
-    def steps(self) -> int:
-        return self.config.steps or 0
+    def __post_init__(self) -> None:
+        self.config, self.packing, self.objective = self.plan.config, self.plan.packing, self.plan.objective
+        self.steps, self.rows_per_step = self.config.steps or 0, self.plan.rows_per_step
 
-    def fit(self, head: Head) -> Head:
+    def fit(self) -> Head:
         """The trained head, whole on every host."""
-        config, total, length = self.config, len(self.packing), self.packing.length
+        head, config, total, length = self.plan.head, self.config, len(self.packing), self.packing.length
         epochs = self.steps * self.rows_per_step / total
         say(f"Training {self.steps} steps of {self.rows_per_step} x {length} tokens: {epochs:.1f} epochs.")
         recur = (self.steps - 1) * self.rows_per_step >= total  # Filling the last step of one epoch does not count.
-        self._cache = choose_cache(self.target, head.taps, config, self.folder, total * length, recur)
+        self._cache = choose_cache(self.target, head.taps, config, self.folder, self.packing, recur)
         self._prepare(head)
         learned = start_learning(head, self.objective.optimizer, self.target.mesh)
         head = place(without_params(head), self.target.mesh)
@@ -74,7 +70,7 @@ class Run:
         with contextlib.closing(log):
             if self._cache and first < self.steps:
                 needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, self.steps + 1)]))
-                self._cache.fill(self.packing, needed)
+                fill_cache(self._cache, self.packing, needed, head.taps)
             learned = self._take_steps(first, learned, head, log)
         self._scores.conclude()
         head = with_params(head, place(to_host(learned.params), self.target.mesh))
@@ -135,8 +131,8 @@ class Run:
                     raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
         return learned
 
-    def _is_due(self, step: int, every: int) -> bool:
-        return step % every == 0 or step == self.steps
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return bool(every and step % every == 0) or step == self.steps
 
     def _validate(self, head: Head, learned: Learned, step: int) -> Metrics:
         assert self._validation is not None
@@ -150,9 +146,10 @@ class Run:
         target, cache = self.target, self._cache
 
         def taps_in(row: Rows) -> np.ndarray:
-            features = (
-                cache.read(row) if cache else to_host(compute_features(target, row, head.taps, self.objective.kernel))
-            )
+            if cache:
+                features = read_features(cache, row, head.taps)
+            else:
+                features = to_host(compute_features(target, row, head.taps, self.objective.kernel))
             return features[0, :, : -target.hidden_size].astype(target.dtype)
 
         show_features(head, self.packing, taps_in, self.config.seed)
@@ -172,7 +169,8 @@ class Run:
         if config.sampled_vocab:
             in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
             columns = columns_for_step(step, config.sampled_vocab, self._frequency, in_batch, config.seed)
-        rows, features = place((rows, self._cache and self._cache.read(rows)), self.target.mesh, DATA)
+        features = self._cache and read_features(self._cache, rows, self.plan.head.taps)
+        rows, features = place((rows, features), self.target.mesh, DATA)
         return rows, features, columns
 
     def _checked(self, step: int, on_device: Metrics) -> Metrics:

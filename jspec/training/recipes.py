@@ -1,8 +1,7 @@
 """The values that a run's unset options get. They follow the target and the corpus."""
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from jspec.core import plugins
 from jspec.data.sample_table import SampleTable
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.eagle import can_be_wired, default_taps
-from jspec.models.model import Model
-from jspec.training.config import DEFAULT_STEPS, RunConfig, TrainConfig
+from jspec.models.outline import Outline
+from jspec.training.config import DEFAULTS, TrainConfig, with_defaults
 from jspec.training.data import row_length
 from pallas_kernels.common import power_of_2_from
 
@@ -45,86 +44,65 @@ class Defaults:
     """The limit on a row length that is left to follow the samples."""
     rate_factor: float = 1.0
     """On the optimiser's own default rate."""
-    gentle_warm_start: bool = True
-    """Whether a warm start has a lower default rate than a new head."""
     least_warmup: int = 0
     """In steps, however short the run."""
-    validation_tree: dict[str, int] = field(default_factory=dict)
-    """In place of the decoder's own defaults."""
     follows_target: bool = True
     """Whether a warm start gives up output rows that were a copy of another target's."""
 
-    def fill(self, config: TrainConfig) -> RunConfig:
+    def fill(self, config: TrainConfig) -> TrainConfig:
         """`config`, with these values for the options that it leaves unset."""
-        given: dict[str, Any] = {one.name: getattr(config, one.name) for one in dataclasses.fields(TrainConfig)}
-        values = given | {name: self.options[name] for name in self._used_by(config)}
+        filled = with_defaults(config, self.options)
         of_head = {name: value for name, value in self.arch_options.items() if config.arch_options.get(name) is None}
-        values |= {"arch_options": config.arch_options | of_head, "recipe": None}
-        values["sampled_vocab"] = values["sampled_vocab"] or None
-        return RunConfig(**values)
+        return replace(filled, arch_options=config.arch_options | of_head, sampled_vocab=filled.sampled_vocab or None)
 
-    def _used_by(self, config: TrainConfig) -> list[str]:
-        has_length = config.steps is not None or config.epochs is not None
-        return [
-            name
-            for name in self.options
-            if getattr(config, name) is None and not (has_length and name in ("steps", "epochs"))
-        ]
-
-    def settle(self, config: RunConfig, steps_per_epoch: float, warm_start: bool) -> RunConfig:
-        """`config`, with its steps, its learning rate, its warm-up and its tree for validation."""
-        settled = config.settled(steps_per_epoch, warm_start and self.gentle_warm_start)
-        changes: dict[str, Any] = {
-            f"validation_{name}": size
-            for name, size in self.validation_tree.items()
-            if config.validation_tree()[name] is None
-        }
-        if config.learning_rate is None:
-            changes["learning_rate"] = self.rate_factor * (settled.learning_rate or 0)
-        if config.warmup_steps is None and self.least_warmup:
-            changes["warmup_steps"] = max(self.least_warmup, settled.warmup_steps or 0)
-        return dataclasses.replace(settled, **changes)
+    def settle(self, config: TrainConfig, steps_per_epoch: float, warm_start: bool) -> TrainConfig:
+        """`config`, with its steps, its learning rate and its warm-up."""
+        settled = config.settled(steps_per_epoch, warm_start)
+        rate = self.rate_factor * (settled.learning_rate or 0)
+        warm_up = max(self.least_warmup, settled.warmup_steps or 0) or settled.warmup_steps
+        config = replace(config, steps=settled.steps, epochs=None)
+        return with_defaults(config, {"learning_rate": rate, "warmup_steps": warm_up})
 
 
-def best_defaults(config: TrainConfig, target: Model, samples: SampleTable, has_init: bool) -> Defaults:
+def best_defaults(config: TrainConfig, target: Outline, samples: SampleTable, has_init: bool) -> Defaults:
     """The best known values for what `config` leaves unset, when training on `samples`."""
     tokens = int(samples.lengths.sum())
     recipe = config.recipe or _recipe_for(config, target, tokens, has_init)
-    options: dict[str, Any] = {"batch_tokens": RunConfig.batch_tokens, "unroll": RunConfig.unroll, "optimizer": "adamw"}
-    options |= _RECIPES[recipe]
+    values = DEFAULTS | _RECIPES[recipe]
 
-    # Whoever gives a rate with no word on the optimiser means AdamW, and a recipe's rate suits only its own.
-    means_adamw = config.recipe is None and (config.learning_rate or config.betas != TrainConfig.betas)
-    optimizer = config.optimizer or ("adamw" if means_adamw else options["optimizer"])
-    if optimizer != options["optimizer"]:
-        options.pop("learning_rate", None)
-    options["optimizer"] = optimizer
+    # A rate or betas given with no optimiser and no recipe mean AdamW. A recipe's rate suits only its own optimiser.
+    means_adamw = config.recipe is None and (config.learning_rate or config.betas)
+    optimizer = config.optimizer or ("adamw" if means_adamw else values["optimizer"])
+    if optimizer != values["optimizer"]:
+        values.pop("learning_rate", None)
+    values["optimizer"] = optimizer
 
     longest_row = _longest_row(config, target)
     length = row_length(samples, config, target, longest_row)
     rows_at_once = config.accumulate * (1 if target.mesh is None else target.mesh.shape[DATA])
-    if rows_at_once > 1 or length > options["batch_tokens"]:
-        options["batch_tokens"] = rows_at_once * length * max(1, round(options["batch_tokens"] / length / rows_at_once))
-    batch_tokens = config.batch_tokens or options["batch_tokens"]
-    options |= {"epochs": 1.0} if tokens > DEFAULT_STEPS * batch_tokens else {"steps": DEFAULT_STEPS}
+    if rows_at_once > 1 or length > values["batch_tokens"]:
+        values["batch_tokens"] = rows_at_once * length * max(1, round(values["batch_tokens"] / length / rows_at_once))
+    batch_tokens = config.batch_tokens or values["batch_tokens"]
+    if tokens > values["steps"] * batch_tokens:
+        values |= {"steps": None, "epochs": 1.0}
 
     if has_init or config.arch == "mtp":  # Such a head has its vocabulary already.
-        options["draft_vocab"] = target.vocab_size
+        values["draft_vocab"] = target.vocab_size
     elif config.arch in _WHOLE_VOCABULARY:
-        options |= {"draft_vocab": target.vocab_size, "sampled_vocab": _vocabulary_size(target, samples)}
-    elif "draft_vocab" not in options:
-        options["draft_vocab"] = _vocabulary_size(target, samples)
-    vocabulary = min(config.draft_vocab or options["draft_vocab"], target.vocab_size)
+        values |= {"draft_vocab": target.vocab_size, "sampled_vocab": _vocabulary_size(target, samples)}
+    elif "draft_vocab" not in values:
+        values["draft_vocab"] = _vocabulary_size(target, samples)
+    vocabulary = min(config.draft_vocab or values["draft_vocab"], target.vocab_size)
     # The sample must have room for all of a batch's own tokens.
-    if (sampled := options.pop("sampled_vocab", None)) and max(sampled, batch_tokens) < vocabulary:
-        options["sampled_vocab"] = max(sampled, batch_tokens)
+    if (sampled := values.pop("sampled_vocab", None)) and max(sampled, batch_tokens) < vocabulary:
+        values["sampled_vocab"] = max(sampled, batch_tokens)
 
     of_head = _wired_start(config, target, vocabulary) if recipe == "small" else {}
     rate_factor = min(1.0, _ADAMW_WIDTH / target.hidden_size) if optimizer == "adamw" else 1.0
-    return Defaults(recipe, options, of_head, longest_row, rate_factor)
+    return Defaults(recipe, values, of_head, longest_row, rate_factor)
 
 
-def _recipe_for(config: TrainConfig, target: Model, tokens: int, has_init: bool) -> str:
+def _recipe_for(config: TrainConfig, target: Outline, tokens: int, has_init: bool) -> str:
     if has_init or config.arch != "eagle3":
         return "plain"
     if config.steps is not None:
@@ -133,20 +111,20 @@ def _recipe_for(config: TrainConfig, target: Model, tokens: int, has_init: bool)
     return "large" if is_long and target.hidden_size >= _LARGE_HIDDEN_SIZE else "small"
 
 
-def _longest_row(config: TrainConfig, target: Model) -> int:
+def _longest_row(config: TrainConfig, target: Outline) -> int:
     if config.kernel_for(target) != "xla":
         return _LONGEST_ROW
     return min(math.isqrt(_DENSE_SCORES // target.layer_config.heads) // 1024 * 1024, _LONGEST_ROW)
 
 
-def _vocabulary_size(target: Model, samples: SampleTable) -> int:
+def _vocabulary_size(target: Outline, samples: SampleTable) -> int:
     """Twice the tokens that the corpus has, since new text brings new ones, and twice the hidden size."""
     seen = np.count_nonzero(samples.token_counts(target.vocab_size))
     least, most = _VOCABULARY_SIZES
     return min(max(power_of_2_from(2 * max(int(seen), target.hidden_size)), least), most)
 
 
-def _wired_start(config: TrainConfig, target: Model, vocabulary: int) -> dict[str, Any]:
+def _wired_start(config: TrainConfig, target: Outline, vocabulary: int) -> dict[str, Any]:
     """On EAGLE-3's own taps, which every server reads."""
     given = plugins.find("architecture", config.arch, ARCHITECTURES).config(config.arch_options)
     if not config.arch_options.get("wired", True) or not can_be_wired(given, target, vocabulary):

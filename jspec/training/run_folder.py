@@ -12,48 +12,52 @@ from jspec.common.console import say
 from jspec.common.errors import JspecError, require
 from jspec.common.sharding import on_any_host
 from jspec.storage.files import PathLike, is_read_only, read_json, write_json
-from jspec.storage.identity import Fields, Shelf, folder_of, is_same, options_of, stored_identities
+from jspec.storage.identity import ResultStore, folder_of, is_same, label, options_of, stored_identities, without
 from jspec.storage.migrations.training import FORMAT
 from jspec.training.checkpoints import FOLDER as CHECKPOINTS
 from jspec.training.config import TrainConfig
-from jspec.training.first_head import arch_options_of
+from jspec.training.first_head import arch_config
 from jspec.training.hosts import claimed, is_first_host
 from jspec.training.recipes import Defaults
 
 RUN_FILE = "training.json"
 _FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder", "recipe")
+_KNOWN_BY_CONTENT = ("init", "validation_prompts")  # The identity has hashes of what they name.
 _LENGTH = ("steps", "epochs")
 
 
-def deciding_options(config: TrainConfig, has_init: bool) -> Fields:
-    """The options that the trained head depends on."""
-    return options_of(config).without(*_FREE_TO_CHANGE) | {"arch_options": arch_options_of(config, has_init)}
+def deciding_options(config: TrainConfig, has_init: bool) -> dict[str, Any]:
+    """The options that the trained head depends on. A head to start from brings its own `arch_options`."""
+    options = without(options_of(config), *_FREE_TO_CHANGE, *_KNOWN_BY_CONTENT, "arch_options")
+    options |= {"arch": label(config.arch), "loss": config.loss and label(config.loss)}
+    return options if has_init else options | {"arch_options": options_of(arch_config(config))}
 
 
-def stored_defaults(out: PathLike | None, config: TrainConfig, corpus: str, has_init: bool) -> Defaults | None:
-    """Those of the run in `out` that `config` began, if there is one. `corpus` is the digest of its samples."""
+def stored_defaults(out: PathLike | None, given: TrainConfig, inputs: dict[str, str]) -> Defaults | None:
+    """Those of the run in `out` that began with these options, and these hashes of its `inputs`, if there is one."""
     may_differ: tuple[str, ...]
-    if isinstance(out, Shelf):
+    if isinstance(out, ResultStore):
         folders, may_differ = [folder for folder, _ in stored_identities(out.root, RUN_FILE, FORMAT)], ()
     else:
         folders, may_differ = [Path(out)] if out is not None and Path(out, RUN_FILE).exists() else [], _LENGTH
+    has_init = "first_weights" in inputs
     for folder in folders:
         header = read_json(folder / RUN_FILE, FORMAT)
-        stored = header.get("defaults", {}).get(config.recipe or "auto")
+        stored = header.get("defaults", {}).get(given.recipe or "auto")
         # Defaults depend on the options beside them, so they do not serve once one of those is taken away.
-        if stored and set(header["given"]) <= set(_given(config)):
+        if stored and set(header["given"]) <= set(_names_given(given, has_init)):
             with contextlib.suppress(JspecError):  # They may not go with an option that is new.
-                # Some heads settle `unroll` themselves, so it is left to the full comparison, when the run is claimed.
-                asked = deciding_options(Defaults(**stored).fill(config), has_init).without("unroll", *may_differ)
-                if is_same(header["settings"], asked | {"corpus": corpus}):
+                # Some heads fix `unroll` themselves, so it is left to the full comparison, when the run is claimed.
+                asked = without(deciding_options(Defaults(**stored).fill(given), has_init), "unroll", *may_differ)
+                if is_same(header["settings"], asked | inputs):
                     return Defaults(**stored)
     return None
 
 
-def _given(config: TrainConfig) -> list[str]:
-    unset_by_default = (one.name for one in dataclasses.fields(TrainConfig) if one.default is None)
-    names = {name for name in unset_by_default if getattr(config, name) is not None} - {*_FREE_TO_CHANGE, *_LENGTH}
-    return sorted(names) + sorted(f"arch.{name}" for name in config.arch_options)
+def _names_given(config: TrainConfig, has_init: bool) -> list[str]:
+    can_be_unset = (one.name for one in dataclasses.fields(TrainConfig) if one.default is None)
+    names = {name for name in can_be_unset if getattr(config, name) is not None} - {*_FREE_TO_CHANGE, *_LENGTH}
+    return sorted(names | {f"arch.{name}" for name in config.arch_options} | ({"init"} if has_init else set()))
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class RunFolder:
 
 @contextlib.contextmanager
 def run_folder(
-    out: PathLike, settings: Fields, given: TrainConfig, defaults: Defaults, steps_per_epoch: float
+    out: PathLike, settings: dict[str, Any], given: TrainConfig, defaults: Defaults, steps_per_epoch: float
 ) -> Iterator[RunFolder]:
     """Hold the folder of the run with these `settings`. One that differs only by having fewer steps is extended."""
 
@@ -87,7 +91,7 @@ def run_folder(
     with claimed(path, FORMAT, settings | length):
         stored = read_json(path, FORMAT)
         header: dict[str, Any] = {
-            "given": _given(given),
+            "given": _names_given(given, has_init="arch_options" not in settings),
             "defaults": {given.recipe or "auto": dataclasses.asdict(defaults)},
         }
         header |= stored

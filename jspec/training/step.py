@@ -17,7 +17,7 @@ from jaxtyping import Array, Int
 from jspec.common.pytrees import Record
 from jspec.common.sharding import DATA, MODEL, constrain, place, scatter
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.objectives import MEASURES, Objective, Pass
@@ -55,7 +55,7 @@ def start_learning(head: Head, optimizer: optax.GradientTransformation, mesh: Me
 
 @partial(jax.jit, static_argnames="objective", donate_argnames="learned")
 def train_step(
-    learned: Learned, head: Head, target: Model, rows: Rows, features: Array | None, key: Array, objective: Objective,
+    learned: Learned, head: Head, target: Outline, rows: Rows, features: Array | None, key: Array, objective: Objective,
     columns: Int[Array, "C"] | None = None,
 ) -> tuple[Learned, dict[str, Array]]:  # fmt: skip
     """`head` gives the structure and the frozen arrays. With no `features` the target computes them.

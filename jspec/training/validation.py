@@ -21,7 +21,7 @@ from jspec.evaluation.metrics import acceptance_length
 from jspec.evaluation.replay import replaying
 from jspec.heads.files import write_head
 from jspec.heads.head import Head
-from jspec.models.model import Model
+from jspec.models.outline import Outline
 from jspec.models.weights import cast
 from jspec.storage.files import read_json
 from jspec.training.config import TrainConfig
@@ -35,7 +35,7 @@ class Validation:
     """Each sample's first reply stands for a recording, as it is one if the target wrote it."""
 
     def __init__(
-        self, target: Model, samples: Sequence[CorpusSample], taps_in: Callable[[Rows], np.ndarray], length: int,
+        self, target: Outline, samples: Sequence[CorpusSample], taps_in: Callable[[Rows], np.ndarray], length: int,
         config: TrainConfig,
     ):  # fmt: skip
         self._target, self._length, self._tree = target, length, config.validation_tree()

@@ -1,13 +1,13 @@
 """The whole of jspec in a few minutes: write a corpus, train a head, and measure it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 
 from jspec.common.console import say
-from jspec.common.option_groups import changed
+from jspec.common.options import changed
 from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
 from jspec.devices.kernels import platform_line, resolve_kernel
@@ -17,7 +17,7 @@ from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import RUN_FILE, beside_plain
 from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.shipped import head_for
-from jspec.models.hub import DEFAULT_TARGET
+from jspec.hidden_states.store import delete_features
 from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.report import write_report
@@ -25,50 +25,34 @@ from jspec.storage.files import locked, write_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
-from jspec.training.features import delete_features
 from jspec.training.train import train
-from jspec.workflows.bench import BenchOptions, bench, with_stored_defaults
+from jspec.workflows.bench import bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
+from jspec.workflows.options import Run
 
 _QUESTION = "How do I make a cup of tea?"
 _REPLY_TOKENS = 96
 _NAMES = {"tree": "new head, tree of 16 nodes", "plain": "plain decoding", "shipped": "shipped head and n-grams"}
 
 
-@dataclass(frozen=True)
-class DemoOptions:
-    """Write a corpus, train a new head and diagnose it. Then time the head that ships against plain decoding."""
-
-    out: Path = Path("runs/demo")
-    """Finished stages in this folder are reused."""
-    target: str = DEFAULT_TARGET
-    tokens: int = 16_000
-    """About how many supervised tokens the corpus has."""
-    steps: int = 100
-    """Training steps."""
-
-
-def demo(options: DemoOptions) -> dict[str, Results]:
-    out = options.out
+def demo(out: Path, target_name: str, tokens: int, steps: int) -> dict[str, Results]:
     with locked(out):
-        settings = {"target": options.target, "tokens": options.tokens, "steps": options.steps}
-        target = load_target(options.target)
+        settings = {"target": target_name, "tokens": tokens, "steps": steps}
+        target = load_target(target_name)
         claim(out / INDEX_FILE, FORMAT, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
-        plain = changed(
-            BenchOptions(), target=options.target, drafter="none", limit=8, max_new_tokens=48, baseline=False
-        )
+        plain = changed(Run(), target=target_name, drafter="none", limit=8, max_new_tokens=48, baseline=False)
         shipped = changed(plain, drafter="eagle+ngram")
         shipped = replace(shipped, method=shipped.method.fastest_here())
         if head_for(target) and not (out / "shipped").exists():
             _show_rounds(shipped, target)
-        _train_a_head(options, target)
+        _train_a_head(target, out, tokens, steps)
 
-        def measure(run: BenchOptions, folder: str) -> Results:
+        def measure(run: Run, folder: str) -> Results:
             run = with_stored_defaults(run, out / folder / RUN_FILE)
             return bench(run, out / folder, run.method.build_decoder(target))
 
-        say("3/4  The new head drafts answers to prompts that it has not seen, by replay.")
+        say("3/4  The new head drafts replies to prompts that it has not seen, by replay.")
         # For so few prompts, a batch would take longer to compile than it saves.
         replayed = changed(plain, replay=True, recordings=str(out / "recording"), batch_size=1)
         new = changed(replayed, drafter="eagle", draft=str(out / "head"), nodes=16, trace=3, diagnose="all")
@@ -86,31 +70,31 @@ def demo(options: DemoOptions) -> dict[str, Results]:
     return {_NAMES[folder]: result for folder, result in results.items()}
 
 
-def _train_a_head(options: DemoOptions, target: Model) -> None:
-    features = str(options.out / "head-features") if jax.default_backend() == "cpu" else None
+def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:
+    features = str(out / "head-features") if jax.default_backend() == "cpu" else None
 
     say("1/4  The target writes its own training text. All replies grow at once, and end together.")
     # One batch of replies that end together keeps the processor busiest. Past these prompts, the target asks its own.
-    wanted = math.ceil(options.tokens / _REPLY_TOKENS)
+    wanted = math.ceil(tokens / _REPLY_TOKENS)
     prompts = training_prompts(wanted)
     writing = CorpusConfig(max_new_tokens=_REPLY_TOKENS, max_length=192, own_prompts=1 - len(prompts) / wanted)
     corpus = build_corpus(
-        target, options.tokens if writing.own_prompts else None, prompts, writing, out=options.out / "corpus",
+        target, tokens if writing.own_prompts else None, prompts, writing, out=out / "corpus",
         batch_size=len(prompts), prefill_chunk=24, feature_folder=features,
     )  # fmt: skip
 
     say("2/4  A new EAGLE-3 head learns to predict it.")
     # In so short a run Muon is no better than AdamW, and slower. The sizes are small, to save time.
     config = TrainConfig(
-        recipe="small", optimizer="adamw", learning_rate=1e-3, loss="sharpened", steps=options.steps, batch_tokens=576,
+        recipe="small", optimizer="adamw", learning_rate=1e-3, loss="sharpened", steps=steps, batch_tokens=576,
         row_length=288, unroll=2, sampled_vocab=1024, feature_folder=features,
     )  # fmt: skip
-    train(target, corpus, config, out=options.out / "head")
-    delete_features(options.out / "head-features")
+    train(target, corpus, config, out=out / "head")
+    delete_features(out / "head-features")
 
 
-def _show_rounds(run: BenchOptions, target: Model) -> None:
-    say("First, the head that ships with jspec drafts an answer. A bar stands between passes of the target.")
+def _show_rounds(run: Run, target: Model) -> None:
+    say("First, the head that ships with jspec drafts a reply. A bar stands between passes of the target.")
     settings = run.settings
     # With the benchmark's max_length, what compiles here serves there too.
     max_length = check_prompts(target, run.load_prompts(), settings, None)

@@ -1,8 +1,8 @@
-"""Model-written requests for the demo's corpus. Answering them takes less time than letting the target ask too."""
+"""Model-written prompts for the demo's corpus. Replying to them takes less time than letting the target ask too."""
 
 import itertools
 
-_REQUESTS = (
+_TEMPLATES = (
     "Explain {} in simple words.",
     "What should a beginner know about {}?",
     "Write a short story about {}.",
@@ -24,8 +24,8 @@ _TOPICS = (
 
 
 def training_prompts(count: int) -> list[str]:
-    """Up to `count` different ones, with requests and topics evenly mixed."""
+    """Up to `count` different ones, with templates and topics evenly mixed."""
     # The two lengths share no factor, so cycling through both gives every pair.
-    pairs = zip(itertools.cycle(_REQUESTS), itertools.cycle(_TOPICS))
-    most = len(_REQUESTS) * len(_TOPICS)
-    return [request.format(topic) for request, topic in itertools.islice(pairs, min(count, most))]
+    pairs = zip(itertools.cycle(_TEMPLATES), itertools.cycle(_TOPICS))
+    most = len(_TEMPLATES) * len(_TOPICS)
+    return [template.format(topic) for template, topic in itertools.islice(pairs, min(count, most))]

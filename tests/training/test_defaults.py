@@ -10,7 +10,7 @@ import jspec
 from jspec.common.sharding import make_mesh
 from jspec.data.sample_table import SampleTable
 from jspec.models.layers import LayerConfig
-from jspec.storage.identity import Shelf, options_of
+from jspec.storage.identity import ResultStore, options_of
 from jspec.training.data import row_length
 from jspec.training.recipes import best_defaults
 from jspec.training.run_folder import stored_defaults
@@ -59,6 +59,7 @@ LONG = {"table": samples(30_000, 2000), "target": sizes_of(WIDE)}
         ({"recipe": "small", "optimizer": "adamw"}, {"optimizer": "adamw", "learning_rate": 1.5e-3}),
         ({"recipe": "small", "learning_rate": 1e-3}, {"optimizer": "muon", "learning_rate": 1e-3}),
         ({"learning_rate": 1e-4}, {"optimizer": "adamw", "arch_options": WIRED}),
+        ({"betas": (0.9, 0.95)}, {"optimizer": "adamw"}),
         ({"sampled_vocab": 0}, {"sampled_vocab": None}),
         ({"arch_options": {"wired": False}}, {"arch_options": {"wired": False}}),
         ({"arch_options": {"kv_heads": 3}}, {"arch_options": {"kv_heads": 3}}),
@@ -90,6 +91,7 @@ def test_steps_and_epochs_exclude_each_other_whatever_their_values():
 
 
 FIRST = {"steps": 1000, "batch_tokens": 2048, "unroll": 3, "draft_vocab": 8192, "optimizer": "adamw", "corpus": "c"}
+FIRST |= {"first_weights": "w"}
 SMALL = {"optimizer": "muon", "learning_rate": 5e-3, "sampled_vocab": 2048}
 SMALL |= {"arch_options": {"wired": True, "rope_theta": 1e9}}
 
@@ -113,7 +115,7 @@ def store_as_version_1(folder, **settings):
 def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, stored, given, expected):
     store_as_version_1(tmp_path, **stored)
     config, is_warm = jspec.TrainConfig(**given), "init" in given
-    defaults = stored_defaults(tmp_path, config, "c", is_warm)
+    defaults = stored_defaults(tmp_path, config, {"corpus": "c"} | ({"first_weights": "w"} if is_warm else {}))
     found = options_of(defaults.settle(defaults.fill(config), 3, is_warm))
     assert {name: found[name] for name in expected} == expected and defaults.longest_row == 2048
 
@@ -122,7 +124,15 @@ def test_in_an_experiment_only_the_same_request_takes_a_stored_runs_defaults(tmp
     store_as_version_1(tmp_path / "a", **SMALL)
 
     def is_found(corpus="c", **given):
-        return stored_defaults(Shelf(tmp_path), jspec.TrainConfig(**given), corpus, False) is not None
+        return stored_defaults(ResultStore(tmp_path), jspec.TrainConfig(**given), {"corpus": corpus}) is not None
 
     assert is_found(recipe="small")
     assert not (is_found() or is_found("other", recipe="small") or is_found(recipe="small", steps=2000))
+
+
+def test_a_new_head_does_not_take_the_defaults_of_a_warm_start(tmp_path):
+    store_as_version_1(tmp_path / "a", init="old")
+    store, given = ResultStore(tmp_path), jspec.TrainConfig()
+    assert stored_defaults(store, given, {"corpus": "c", "first_weights": "w"})
+    assert not stored_defaults(store, given, {"corpus": "c", "first_weights": "other"})
+    assert not stored_defaults(store, given, {"corpus": "c"})

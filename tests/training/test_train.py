@@ -14,8 +14,9 @@ import pytest
 
 import jspec
 from jspec.cli import main
+from jspec.hidden_states.local import LocalSource
 from jspec.models.weights import weights_digest
-from jspec.training import features, loop
+from jspec.training import loop
 from jspec.training.log import MetricsLog
 from tests.support.decoding import engine_for
 from tests.support.faults import interrupted
@@ -116,6 +117,28 @@ def test_other_settings_are_refused(target, whole):
         jspec.train(target, tiny_corpus(), config(seed=1), out=whole)
 
 
+def test_a_run_is_known_wherever_it_and_its_first_head_and_its_loss_lie(target, whole, tmp_path, capsys):
+    def run(root, **changes):
+        files = {"init": str(root / "first"), "loss": f"{root}/loss.py:own"}
+        jspec.train(target, tiny_corpus(), config(steps=0, arch_options={}, **files | changes), out=root / "out")
+
+    shutil.copytree(whole, tmp_path / "here/first")
+    (tmp_path / "here/loss.py").write_text("def own(draft, target):\n    return draft.logits[:, 0]\n")
+    run(tmp_path / "here")
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    run(moved)
+    assert "already trained" in capsys.readouterr().err
+    jspec.save_head(random_head(target), tmp_path / "other")
+    with pytest.raises(jspec.JspecError, match="first_weights was"):
+        run(moved, init=str(tmp_path / "other"))
+
+
+def test_an_idle_option_is_named_even_at_its_default_value(capsys):
+    jspec.TrainConfig(validate_every=200, clip_norm=1.0).warn_of_idle_options(20, False, own_optimizer=True)
+    said = capsys.readouterr().err
+    assert "validate_every has no effect" in said and "clip_norm has no effect" in said and "betas" not in said
+
+
 def test_a_warm_start_of_no_steps_changes_nothing(target, tmp_path):
     head = random_head(target, own_lm_head=True)
     jspec.save_head(head, tmp_path)
@@ -143,7 +166,7 @@ def test_a_feature_cache_is_refused_if_it_will_not_fit(target, monkeypatch):
 def test_features_stored_with_a_corpus_spare_training_the_target(target, whole, tmp_path, monkeypatch, capsys):
     folder = str(tmp_path / "features")
     corpus = jspec.build_corpus(target, 300, config=CORPUS, batch_size=4, feature_folder=folder, feature_taps=(2, 0, 1))
-    monkeypatch.setattr(features, "compute_features", None)
+    monkeypatch.setattr(LocalSource, "_run", None)
     jspec.train(target, corpus, config(features="auto", feature_folder=folder), out=tmp_path / "head")
     assert "which takes 0.0 MB more" in capsys.readouterr().err
     np.testing.assert_allclose(losses(tmp_path / "head"), losses(whole), rtol=2e-2)

@@ -1,8 +1,12 @@
-"""The versions of training.json."""
+"""The versions of training.json, and of the checkpoints beside it."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
 from jspec.storage.files import Format
+from jspec.storage.identity import NOT_RECORDED, label
+from jspec.storage.migrations.identities import add_missing, upgrade_architecture
 
 
 def _store_defaults(header: dict[str, Any]) -> None:
@@ -33,7 +37,40 @@ def _store_defaults(header: dict[str, Any]) -> None:
         name: {"recipe": name, "options": plain | options, "arch_options": of_head, **common}
         for name, (options, of_head) in recipes.items()
     }
-    header |= {"given": [], "defaults": defaults | {"auto": defaults["plain"]}}
+    header |= {"given": [], "defaults": defaults | {"auto": dict(defaults["plain"])}}
 
 
-FORMAT = Format(2, {1: _store_defaults})
+def _store_every_value(header: dict[str, Any]) -> None:
+    """In version 3 the defaults are values of options, the settings have every key, and they name no folder."""
+    settings = header.get("settings", {})
+    constants = {"unroll_decay": 0.8, "anchors": 512, "weight_decay": 0.0, "lr_schedule": "cosine", "clip_norm": 1.0}
+    constants |= {"betas": (0.9, 0.95), "validate_every": 200}
+    add_missing(settings, **constants, samples_left_out=0, algorithms={"features": 1, "training": 1})
+    if settings.get("init") or (settings.get("warm_start") and settings.get("arch") != "mtp"):
+        header["given"], settings["warm_start"] = [*header.get("given", []), "init"], True
+    unrecorded = "warm_start", "target_config", "head", "head_code", "loss_code", "library_objects"
+    add_missing(settings, **dict.fromkeys(unrecorded, NOT_RECORDED))
+    upgrade_architecture(settings["target_config"])
+    if isinstance(settings["loss_code"], dict) and settings["loss_code"]["code"]:
+        add_missing(settings["loss_code"], library_objects=NOT_RECORDED)
+    later_options: dict[Any, Any] = {"eagle3": {"layers": 1, "windows": []}, "eagle1": {"layers": 1}}
+    add_missing(settings.get("arch_options", {}), **later_options.get(settings.get("arch"), {}))
+    settings |= {name: label(settings[name]) for name in ("arch", "loss") if settings.get(name)}
+
+    values = {}
+    for defaults in header.get("defaults", {}).values():
+        values = {f"validation_{name}": size for name, size in defaults.pop("validation_tree").items()}
+        if not defaults.pop("gentle_warm_start"):  # A warm start had the rate of a new head.
+            values["learning_rate"] = 1e-2 if settings.get("optimizer") == "muon" else 1.5e-3
+        defaults["options"] = constants | values | defaults["options"]
+    settings |= {name: value for name, value in values.items() if settings.get(name) is None}
+
+
+FORMAT = Format(3, {1: _store_defaults, 2: _store_every_value})
+
+
+def join_checkpoint_parts(folder: Path) -> None:
+    """Under a path with brackets, 6d2745a left each checkpoint's one part where orbax does not look for it."""
+    for part in folder.glob("*/default/ocdbt.process_0"):
+        if not (part.parent / "manifest.ocdbt").exists() and not part.with_name("ocdbt.process_1").exists():
+            shutil.copytree(part, part.parent, dirs_exist_ok=True, copy_function=shutil.copyfile)
