@@ -13,8 +13,8 @@ from jspec.cli import main
 from jspec.devices.tuning_file import read_tuning, tuning_file
 from jspec.engine.batch import Batch
 from jspec.evaluation import recordings
+from jspec.hidden_states.local import LocalSource
 from jspec.models.weights import weights_digest
-from jspec.training import features
 from tests.support.heads import draft_logits
 from tests.support.marks import slow
 from tests.support.paths import edit_json, read_rows
@@ -131,7 +131,7 @@ def test_training_resumes_from_a_checkpoint_and_a_feature_cache(folder, monkeypa
     if "[" in folder:  # Under such a path the release wrote only the parts.
         Path(folder, "checkpoints/2/default/manifest.ocdbt").unlink()
         shutil.rmtree(Path(folder, "checkpoints/2/default/d"))
-    monkeypatch.setattr(features, "compute_features", None)
+    monkeypatch.setattr(LocalSource, "_run", None)
     run(LINES["head"], folder)
     assert "Resuming from step 2" in capsys.readouterr().err
     ours, theirs = (jspec.load_head(one, jspec.load_target("target")) for one in (folder, "head"))
