@@ -6,12 +6,11 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.common.option_groups import from_flat
 from jspec.data.sample import prompt_digest
 from jspec.heads import shipped
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.workflows.bench import BenchOptions
 from jspec.workflows.grid import read_experiment
+from jspec.workflows.options import Run, resolve
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
 from tests.support.paths import ORACLES, ROOT
@@ -22,7 +21,7 @@ SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
 
 def test_the_default_drafter_is_the_one_that_ships(tmp_path):
     def drafter(**options):
-        return from_flat(BenchOptions, options).method.drafter
+        return resolve(Run, options).method.drafter
 
     assert drafter() == drafter(target=f"{DEFAULT_TARGET.lower()}@main") == "eagle"
     assert drafter(target="Qwen/Qwen3-8B") == drafter(drafter="none") == "none"
