@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jspec.cli.parsing import parse
 from jspec.common.console import say
-from jspec.common.option_groups import group
+from jspec.common.options import group
 from jspec.devices.kernels import platform_line, resolve_kernel
 from jspec.devices.startup import own_gpus
 from jspec.workflows.corpus_options import CorpusOptions
@@ -15,7 +15,10 @@ from jspec.workflows.options import TargetOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus(CorpusOptions):
-    """Make training text, from your data or by having the target write it. The same command resumes."""
+    """Make training text, from your data or by having the target write it. The same command resumes.
+
+    With no --prompts, the target writes the user's turns too. It uses a drafter only if one is named.
+    """
 
     model: TargetOptions = group(TargetOptions)
     out: Path
@@ -26,14 +29,13 @@ class Corpus(CorpusOptions):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Corpus, "corpus", arguments)
-    is_local, is_part = options.server.endpoint is None, options.shard.rpartition("/")[2].strip() != "1"
+    is_local, is_part = options.server is None, options.shard.rpartition("/")[2].strip() != "1"
     if not is_local:  # The server may be on this very card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     devices = options.model.data_parallel * options.model.tensor_parallel
     with own_gpus(devices) if is_local and is_part else contextlib.nullcontext():
-        options.method.check()
         target = options.model.load_target(layers=False)
         if is_local:
             say(platform_line(target, resolve_kernel(options.method.kernel, target)))
         corpus = options.build(target, options.out)
-    print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus.samples)} samples")
+    print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus)} samples")

@@ -19,7 +19,7 @@ class Endpoint:
     """A server that runs the target behind OpenAI's API. Neither its address nor its key is ever stored."""
 
     url: str
-    """Such as http://localhost:8000/v1."""
+    """The address of a server that runs the target, such as http://localhost:8000/v1."""
     model: str | None = None
     """The name that it serves the target under. The default is its only model, or the target's name."""
     concurrency: int = 32
