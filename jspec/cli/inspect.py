@@ -10,7 +10,7 @@ from jspec.common.console import printable
 from jspec.common.errors import require
 from jspec.common.options import changed, group
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.inspection import marked_sample, preview, vocabulary_coverage
+from jspec.corpus.inspection import Preview, marked_sample, preview, vocabulary_coverage
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import HEADER_FILE, read_tally
 from jspec.evaluation.tables import Cell, Table
@@ -36,17 +36,25 @@ class Inspect:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Inspect, "inspect", arguments)
-    _show_corpus(options) if Path(options.corpus, HEADER_FILE).exists() else _show_data(options)
-
-
-def _show_corpus(options: Inspect) -> None:
-    require(
-        changed(options, sample=0, target=None) == Inspect(options.corpus),
-        f"{options.corpus} is a corpus already, so it takes only --sample and --target.",
+    command = parse(Inspect, "inspect", arguments)
+    model, source = command.model, command.corpus
+    if Path(source, HEADER_FILE).exists():
+        only_these = changed(command, sample=0, target=None) == Inspect(source)
+        require(only_these, f"{source} is a corpus already, so it takes only --sample and --target.")
+        _show_corpus(Corpus.load(source), command.sample, model.target)
+        return
+    require(min(command.rows, command.sample) >= 0, "rows and sample must be 0 or more.")
+    target = open_checkpoint(
+        model.name, system=model.system, chat_template=model.chat_template, thinking=model.thinking
     )
-    corpus = Corpus.load(options.corpus)
-    print(printable(marked_sample(corpus, options.sample, options.model.target)), end="\n\n")
+    show = range(command.sample, command.sample + _SHOWN)
+    found = preview(target, source, command.config, command.file.column, command.rows or None, show)
+    require(command.sample == 0 or found.shown, f"sample must be below {len(found.lengths)}, not {command.sample}.")
+    _show_data(found, command.rows, command.config.keep_replies)
+
+
+def _show_corpus(corpus: Corpus, sample: int, target: str | None) -> None:
+    print(printable(marked_sample(corpus, sample, target)), end="\n\n")
     print(f"{corpus.tokens} supervised tokens in {len(corpus)} samples. Supervised spans are in ⟦ ⟧.")
     for line in read_tally(corpus.samples.shards).lines():
         print(printable(line))
@@ -55,27 +63,19 @@ def _show_corpus(options: Inspect) -> None:
     Table("", ["draft vocabulary", "held-out tokens covered"], rows).print()
 
 
-def _show_data(options: Inspect) -> None:
-    require(min(options.rows, options.sample) >= 0, "rows and sample must be 0 or more.")
-    model, config = options.model, options.config
-    target = open_checkpoint(
-        model.name, system=model.system, chat_template=model.chat_template, thinking=model.thinking
-    )
-    show = range(options.sample, options.sample + _SHOWN)
-    found = preview(target, options.corpus, config, options.file.column, options.rows or None, show)
-    require(options.sample == 0 or found.shown, f"sample must be below {len(found.lengths)}, not {options.sample}.")
+def _show_data(found: Preview, rows: int, keep_replies: bool) -> None:
     for place, text in found.shown:
         print(printable(f"{place}:\n{text}"), end="\n\n")
     print(f"Rows: {found.kept_rows:,} kept, {found.skipped_rows:,} skipped. Supervised spans are in ⟦ ⟧.")
-    if options.rows:
-        print(f"At most the first {options.rows:,} rows are read. For all, use --rows 0.")
+    if rows:
+        print(f"At most the first {rows:,} rows are read. For all, use --rows 0.")
     for line in found.tally.lines():
         print(printable(line))
     if found.needing_reply:
         print(f"{found.needing_reply:,} rows need a reply from the target, which their lengths here leave out.")
     if found.lengths:
         _print_lengths(found.lengths, found.supervised)
-    needs = ["--keep-replies"] * (config.keep_replies and any(found.supervised))
+    needs = ["--keep-replies"] * (keep_replies and any(found.supervised))
     if needs := needs + ["--bad-rows skip"] * bool(found.skipped_rows):
         print(f"To get this from `jspec corpus`, give it {' and '.join(needs)}.")
 

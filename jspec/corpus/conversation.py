@@ -126,12 +126,12 @@ class Conversations:
     def _kept_turns(self, prompt: Prompt | None, ends: Sequence[str]) -> list[Exchange]:
         if prompt is None or not self.config.keep_replies or not (replies := prompt.answers):
             return []
-        tokenizer, options, kept = self.target.tokenizer, prompt.template_options, []
+        tokenizer, variables, kept = self.target.tokenizer, prompt.template_options, []
         for turn, reply in enumerate(replies):
             if prompt.uses_tools and is_empty(reply):
                 break
             before = prompt.messages(replies[:turn]) or [user("a")]
-            kept.append(exchange(tokenizer, before, reply, options, ends))
+            kept.append(exchange(tokenizer, before, reply, variables, ends))
             if len(kept[-1].context) > 64 * self.max_length:  # Surely past the limit, as all later turns are.
                 break
         return kept
@@ -206,7 +206,7 @@ class Conversations:
             written.count("replies cut at max_length", len(reply) > room)
             written.add_turn(context, reply[:room])
         ends_early = self.config.keep_replies and len(kept) < len(replies)
-        written.count("conversations ended at an empty turn after a tool's answer", ends_early)
+        written.count("conversations ended at an empty turn after a tool's result", ends_early)
         return not ends_early
 
     def _add_generated(

@@ -80,8 +80,8 @@ class ServerReplier:
         }
         optional: dict[str, Any] = {"stop": settings.stop, "stop_token_ids": settings.end_tokens}
         if is_chat := turn.messages is not None and tokenizer.template is not None:
-            options = tokenizer.with_thinking(turn.options)
-            optional |= {"tools": options.pop("tools", None), "chat_template_kwargs": options}
+            variables = tokenizer.with_thinking(turn.variables)
+            optional |= {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
             body["messages"] = [for_openai(message) for message in tokenizer.with_system(turn.messages or ())]
         else:
             body["prompt"] = turn.ids
@@ -107,7 +107,7 @@ class ServerReplier:
         if turn.messages and any(said.get(key) for key in ("reasoning_content", "reasoning", "tool_calls")):
             # A reply that was cut in its reasoning has no content, which a stored one may not lack.
             message = {**read_messages([user("a"), {**said, **assistant("a")}], "the reply")[1], "content": content}
-            context, text, *_ = exchange(tokenizer, turn.messages, message, turn.options, encoder.end_texts)
+            context, text, *_ = exchange(tokenizer, turn.messages, message, turn.variables, encoder.end_texts)
             last = (content or message.get("reasoning_content", "")).strip()
             if (was_cut or stop_text) and last and last in text:
                 text = text[: text.rindex(last) + len(last)]

@@ -1,4 +1,4 @@
-"""Which row comes when, and running many conversations at once without that changing the corpus."""
+"""The order of a corpus's prompts, which stays the same however many replies are written at once."""
 
 import itertools
 import math

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from jspec.core.settings import Settings
-from jspec.models.tokenizer import Message, Options
+from jspec.models.tokenizer import Message, Variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +15,7 @@ class Turn:
     ids: list[int]
     settings: Settings
     messages: Sequence[Message] | None = None  # The chat that `ids` stand for, if they stand for one.
-    options: Options = None
+    variables: Variables = None
 
 
 @dataclass(frozen=True)

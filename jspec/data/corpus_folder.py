@@ -73,7 +73,7 @@ def read_tally(shards: Sequence[Shard]) -> Tally:
 
 
 def require_own(folder: Path) -> None:
-    """Refuse a folder of other files before even a lock is put into it."""
+    """Refuse a folder that holds other files, before a lock file is put into it."""
     # The header is looked for in the same listing, since another writer may be starting the corpus just now.
     names = sorted(entry.name for entry in folder.glob("[!.]*"))
     if HEADER_FILE in names:

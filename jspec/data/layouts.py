@@ -38,7 +38,7 @@ def prompt_from(row: Any, index: int, column: str | None = None) -> Prompt:
         return Prompt(id, (text_of(fields["text"], "text"),), category, is_document=True)
 
     messages, *others = (_messages(key, fields) for key in keys)
-    # Data sets often repeat the first message in a field of its own, which is no ambiguity.
+    # Data sets often repeat the first message in a field of its own, so only a different one is refused.
     if any(_first_turn(other) != _first_turn(messages) for other in others):
         raise BadRow(f"{' and '.join(keys)} give different prompts", "choose one with --column")
     if messages[0]["role"] != "system" and fields.get("system"):
@@ -90,7 +90,7 @@ def _messages(key: str, fields: dict[str, Any]) -> list[Message]:
 
 
 def _reply_beside(fields: dict[str, Any], prompt_key: str) -> list[Any]:
-    """A reply in a column of its own. Such a column may hold anything else too, which is no fault."""
+    """A reply in a column of its own. Such a column may hold anything else too, which is ignored."""
     for value in (fields.get(key) for key in _REPLY_KEYS if key != prompt_key):
         if isinstance(value, str) and value.strip():
             return [assistant(value)]
@@ -108,17 +108,17 @@ def _answer(fields: dict[str, Any]) -> str | None:
 
 
 def _template_options(fields: dict[str, Any]) -> dict[str, Any]:
-    options = decoded(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
-    if not isinstance(options, dict):
+    variables = decoded(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(variables, dict):
         raise BadRow("chat_template_kwargs must be a JSON object")
     if "enable_thinking" in fields:
         switch = str(fields["enable_thinking"]).strip().lower()
         if switch not in ("true", "false"):
             raise BadRow("enable_thinking must be true or false", f"not {switch!r:.40}")
-        options = options | {"enable_thinking": switch == "true"}
-    tools = read_tools(options.get("tools") or fields.get("tools") or fields.get("functions") or [])
-    options = {key: value for key, value in options.items() if key != "tools"}
-    return options | {"tools": tools} if tools else options
+        variables = variables | {"enable_thinking": switch == "true"}
+    tools = read_tools(variables.get("tools") or fields.get("tools") or fields.get("functions") or [])
+    variables = {key: value for key, value in variables.items() if key != "tools"}
+    return variables | {"tools": tools} if tools else variables
 
 
 def _token_ids(fields: dict[str, Any], key: str) -> tuple[int, ...]:

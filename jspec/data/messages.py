@@ -78,7 +78,7 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def read_messages(items: list[Any], key: str) -> list[Message]:
-    """A conversation ends at an empty turn after a tool's answer, as logs of agents often have. It is kept as an empty
+    """A conversation ends at an empty turn after a tool's result, as logs of agents often have. It is kept as an empty
     reply, since the calls before it are sound.
     """
     messages: list[Message] = []
@@ -152,7 +152,7 @@ def for_openai(message: Message) -> Message:
 
 
 def read_tools(value: Any) -> list[Any]:
-    """A column of this name may hold something else, which is no fault."""
+    """A column of this name may hold something else, which is ignored with a warning."""
     try:
         tools = decoded(value, "tools")
     except TooDeep:

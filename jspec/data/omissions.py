@@ -9,24 +9,24 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jspec.models.tokenizer import Message, Options, Tokenizer
+from jspec.models.tokenizer import Message, Tokenizer, Variables
 
 _TEXT_OF = {"system": "a system message", "user": "a user's message", "assistant": "the text of a reply"}
 
 
 class Omission(NamedTuple):
     cause: str
-    is_needed: bool = False  # Whether the reply makes no sense without it, as without the tool that it calls.
+    is_needed: bool = False  # Whether the reply makes no sense without it, such as the tool that it calls.
 
     @property
     def counted_as(self) -> str:
         return f"rows where {self.cause}"
 
 
-def omissions(tokenizer: Tokenizer, messages: Sequence[Message], options: Options, text: str) -> list[Omission]:
+def omissions(tokenizer: Tokenizer, messages: Sequence[Message], variables: Variables, text: str) -> list[Omission]:
     """What is wrong with `text`, the prompt for the reply that follows `messages`."""
-    found = list(missing_parts(tokenizer, messages, options))
-    for name in options or ():
+    found = list(missing_parts(tokenizer, messages, variables))
+    for name in variables or ():
         if name != "tools" and name not in (tokenizer.template or ""):
             found.append(Omission(f"the chat template does not use {name!r:.60}"))
     shown = list(tokenizer.with_system(messages)) if tokenizer.template else []
@@ -40,7 +40,7 @@ def omissions(tokenizer: Tokenizer, messages: Sequence[Message], options: Option
     return found
 
 
-def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], options: Options) -> tuple[Omission, ...]:
+def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], variables: Variables) -> tuple[Omission, ...]:
     """If the last message is a reply, only its own parts are looked for."""
     parts: list[Omission | None] = []
 
@@ -48,7 +48,7 @@ def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], options: Op
         parts.append(part)
         return _marker(len(parts) - 1)
 
-    messages, options = tokenizer.with_system(messages), dict(options or {})
+    messages, variables = tokenizer.with_system(messages), dict(variables or {})
     ends_in_reply = messages[-1]["role"] == "assistant"
     last_question = max((place for place, one in enumerate(messages) if one["role"] == "user"), default=0)
     outline = []
@@ -56,7 +56,7 @@ def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], options: Op
         is_sought, is_current = not ends_in_reply or place == len(messages) - 1, place > last_question
         role, marked = message["role"], dict(message)
         if role == "tool":
-            text_part = _no_form("a tool's answer") if is_current else _left_out("an earlier tool's answer")
+            text_part = _no_form("a tool's result") if is_current else _left_out("an earlier tool's result")
         else:
             text_part = _left_out(_TEXT_OF[role])
         if message["content"].strip():
@@ -71,18 +71,18 @@ def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], options: Op
                 arguments = {"argument": marker(part)} if call["function"]["arguments"] else {}
                 marked["tool_calls"].append(call | {"function": {"name": marker(part), "arguments": arguments}})
         outline.append(marked)
-    if options.get("tools"):
+    if variables.get("tools"):
         part = None if ends_in_reply else _no_form("tool definitions")
-        options["tools"] = [_renamed(tool, marker(part)) for tool in options["tools"]]
-    text = _formatted(tokenizer, json.dumps([outline, not ends_in_reply, options], default=str))
+        variables["tools"] = [_renamed(tool, marker(part)) for tool in variables["tools"]]
+    text = _formatted(tokenizer, json.dumps([outline, not ends_in_reply, variables], default=str))
     return tuple(dict.fromkeys(part for number, part in enumerate(parts) if part and _marker(number) not in text))
 
 
 @functools.lru_cache(maxsize=256)
 def _formatted(tokenizer: Tokenizer, outline: str) -> str:
     """Most rows of a data set have one of a few outlines."""
-    messages, reply, options = json.loads(outline)
-    return tokenizer.render(messages, reply, options)
+    messages, reply, variables = json.loads(outline)
+    return tokenizer.render(messages, reply, variables)
 
 
 def _renamed(tool: dict[str, Any], name: str) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
 
 
 def check_whole(path: Path) -> None:
-    """Refuse a table that was cut off, before hours go into the shards in front of it."""
+    """Refuse a table that was cut off now, and not after hours of reading the files before it."""
     if kind_of(path) in TABLES:
         with _refusing_damage(path):
             _batches(path)
@@ -124,7 +124,7 @@ def _open_text(path: Path) -> TextIO:
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    """Of a line that is too long, only enough is given to tell that it is."""
+    """A line that is too long is cut one character past the limit."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), 1):
         require("\0" not in line, f"{path}, line {number}: there is a NUL character. Is this a text file?")
         yield line.removesuffix("\x1a")
@@ -170,7 +170,7 @@ def _find_header(lines: Iterator[str], path: Path, column: str | None) -> tuple[
         names = {mark: [cell.strip().lower() for cell in cells] for mark, cells in splits.items()}
         if marks := [mark for mark in names if wanted.intersection(names[mark])]:
             mark = max(marks, key=lambda mark: len(names[mark]))
-            # Below a line that is as full, this is data that happens to hold a column's name.
+            # If an earlier line has as many cells, that was the header, and this is data that holds a column's name.
             if not column and any(
                 sum(map(bool, title[mark])) >= max(2, sum(map(bool, names[mark]))) for title in above
             ):

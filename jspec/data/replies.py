@@ -11,7 +11,7 @@ from jspec.data.tally import BadRow
 from jspec.models.outline import Outline
 from jspec.models.reasoning import THINK_TAGS
 from jspec.models.text_limits import TOO_LONG, is_too_long
-from jspec.models.tokenizer import Message, Options, Tokenizer, assistant
+from jspec.models.tokenizer import Message, Tokenizer, Variables, assistant
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _INLINE_THOUGHT = re.compile(rf"\s*{_OPEN}.*?{_CLOSE}\s*|(?:(?!{_OPEN}).)*?{_CLOSE}\s*", re.DOTALL)
@@ -30,11 +30,11 @@ class Exchange(NamedTuple):
     omitted: tuple[Omission, ...] = ()
 
 
-def context_of(tokenizer: Tokenizer, before: Sequence[Message], options: Options) -> Context:
+def context_of(tokenizer: Tokenizer, before: Sequence[Message], variables: Variables) -> Context:
     """It raises `BadRow` for a conversation that the template cannot take."""
     try:
-        text = tokenizer.format_quietly(before, True, options)
-        omitted = tuple(omissions(tokenizer, before, options, text))
+        text = tokenizer.format_quietly(before, True, variables)
+        omitted = tuple(omissions(tokenizer, before, variables, text))
     except JspecError as error:
         raise _refusal(error) from None
     _require_needed(omitted)
@@ -45,15 +45,15 @@ def context_of(tokenizer: Tokenizer, before: Sequence[Message], options: Options
 
 
 def exchange(
-    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, options: Options, ends: Sequence[str]
+    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, variables: Variables, ends: Sequence[str]
 ) -> Exchange:
     """`ends` are the texts of the end tokens. It raises `BadRow` as `context_of` does."""
     *before, reply = (in_own_form(tokenizer, message) for message in (*before, reply))
-    context, omitted = context_of(tokenizer, before, options)
+    context, omitted = context_of(tokenizer, before, variables)
     try:
         if "tool_calls" in reply:
-            omitted += _require_needed(missing_parts(tokenizer, [*before, reply], options))
-        text, losses = _reply_text(tokenizer, before, reply, options, context)
+            omitted += _require_needed(missing_parts(tokenizer, [*before, reply], variables))
+        text, losses = _reply_text(tokenizer, before, reply, variables, context)
     except BadRow:
         raise
     except JspecError as error:
@@ -102,17 +102,17 @@ def _refusal(error: JspecError) -> BadRow:
 
 
 def _reply_text(
-    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, options: Options, context: str
+    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, variables: Variables, context: str
 ) -> tuple[str, tuple[str, ...]]:
     def after_history(*replies: Message) -> str:
         """Adding a reply can change how earlier turns are shown, as when gpt-oss drops their reasoning."""
         last = {**before[-1], "content": before[-1]["content"] + _HISTORY_ENDS}
-        text = tokenizer.format_quietly([*before[:-1], last, *replies], not replies, options)
+        text = tokenizer.format_quietly([*before[:-1], last, *replies], not replies, variables)
         return text.rpartition(_HISTORY_ENDS)[2]
 
     def as_shown(message: Message) -> str | None:
         """None if the template opens a stored reply otherwise than a new one."""
-        if (whole := tokenizer.format_quietly([*before, message], False, options)).startswith(context):
+        if (whole := tokenizer.format_quietly([*before, message], False, variables)).startswith(context):
             return whole[len(context) :]
         prompt, whole = after_history(), after_history(message)
         return whole[len(prompt) :] if whole.startswith(prompt) else None

@@ -11,7 +11,7 @@ Ids = Sequence[int]  # Mostly an `array`, which NumPy takes at once and the garb
 
 
 class SegmentEncoder:
-    """Nothing merges across a special token, so a text can be cut before each end token, and its parts remembered."""
+    """No token spans a special token, so a text can be cut before each end token, and its parts' ids cached."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]):
         added = tokenizer.core.get_added_tokens_decoder()

@@ -1,4 +1,4 @@
-"""One file of a corpus: an Arrow table of samples, with the totals that spare training a pass over its tokens."""
+"""One file of a corpus: an Arrow table of samples, with totals, so that training need not count its tokens."""
 
 import base64
 import hashlib
@@ -115,7 +115,7 @@ class Shard:
 
 
 def _digests(token_ids: pa.LargeListArray, samples: Sequence[CorpusSample]) -> list[str]:
-    """`identity.digest([ids, spans])` for each sample. Arrow writes the ids out several times as fast as `json`."""
+    """`identity.digest([ids, spans])` for each sample. Arrow writes the ids as text several times as fast as `json`."""
     found = []
     for start in range(0, len(samples), _DIGESTS_AT_ONCE):
         part = token_ids[start : start + _DIGESTS_AT_ONCE]

@@ -23,7 +23,7 @@ from jspec.models.text_limits import TOO_DEEP, TOO_LONG, is_too_deep, is_too_lon
 from jspec.storage.identity import digest, disk_cached
 
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
-Options = Mapping[str, Any] | None  # More variables for the template, such as `tools`.
+Variables = Mapping[str, Any] | None  # What else the chat template is given, such as `tools`.
 
 _MARKER = "TEXT-GOES-HERE"
 _PROMPT_TAIL = 32  # Tokens, which are enough to show whether a prompt opens the reasoning.
@@ -240,26 +240,26 @@ class Tokenizer:
         before = self.encode_piece("a")
         return self.decode([*before, *ids], special).removeprefix(self.decode(before, special))
 
-    def format(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
+    def format(self, messages: Sequence[Message], reply: bool = True, variables: Variables = None) -> str:
         """The text of a conversation. With `reply`, it ends where the assistant's reply begins."""
-        require(not is_too_deep([messages, options]), f"The prompt {TOO_DEEP}. Flatten them.")
-        text = self.format_quietly(messages, reply, options)
-        self._warn_of_changes(messages, options, text)
+        require(not is_too_deep([messages, variables]), f"The prompt {TOO_DEEP}. Flatten them.")
+        text = self.format_quietly(messages, reply, variables)
+        self._warn_of_changes(messages, variables, text)
         return text
 
-    def format_quietly(self, messages: Sequence[Message], reply: bool = True, options: Options = None) -> str:
+    def format_quietly(self, messages: Sequence[Message], reply: bool = True, variables: Variables = None) -> str:
         """For callers that count for themselves what the template leaves out."""
-        return self.render(self.with_system(messages), reply, options)
+        return self.render(self.with_system(messages), reply, variables)
 
     def with_system(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self.system is None:
             return messages
         return [{"role": "system", "content": self.system}, *(m for m in messages if m["role"] != "system")]
 
-    def with_thinking(self, options: Options) -> dict[str, Any]:
-        return dict(options or {}) | ({} if self.thinking is None else {"enable_thinking": self.thinking})
+    def with_thinking(self, variables: Variables) -> dict[str, Any]:
+        return dict(variables or {}) | ({} if self.thinking is None else {"enable_thinking": self.thinking})
 
-    def render(self, messages: Sequence[Message], reply: bool, options: Options = None) -> str:
+    def render(self, messages: Sequence[Message], reply: bool, variables: Variables = None) -> str:
         """The template's text for just these messages, with no system prompt added."""
         if self.template is None:
             return "\n".join(message["content"] for message in messages)
@@ -269,10 +269,10 @@ class Tokenizer:
                 for one in messages
             ]
         own = {"messages": list(messages), "add_generation_prompt": reply}
-        return chat_template.render(self.template, {**self.with_thinking(options), **self.named_tokens, **own})
+        return chat_template.render(self.template, {**self.with_thinking(variables), **self.named_tokens, **own})
 
-    def _warn_of_changes(self, messages: Sequence[Message], options: Options, formatted: str) -> None:
-        for name in options or ():
+    def _warn_of_changes(self, messages: Sequence[Message], variables: Variables, formatted: str) -> None:
+        for name in variables or ():
             if name not in (self.template or ""):
                 warn(f"A prompt sets {name}, which the chat template does not use.", once=True)
         for message in self.with_system(messages) if self.template else ():
@@ -287,9 +287,11 @@ class Tokenizer:
                 f"A {role} message contains {token!r}, which the model sees as a special token, not as text.", once=True
             )
 
-    def encode_chat(self, messages: str | Sequence[Message], options: Options = None) -> list[int]:
+    def encode_chat(self, messages: str | Sequence[Message], variables: Variables = None) -> list[int]:
         """The prompt ids for a conversation, or for one user message."""
-        return self.encode(self.format([user(messages)] if isinstance(messages, str) else messages, options=options))
+        return self.encode(
+            self.format([user(messages)] if isinstance(messages, str) else messages, variables=variables)
+        )
 
 
 def _byte_token(byte: int) -> str:

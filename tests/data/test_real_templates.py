@@ -197,7 +197,7 @@ def test_an_empty_turn_after_a_tools_answer_does_not_cost_the_call(empty, target
     target = target_with("qwen3")
     row = {"messages": [ASK, CALL, RESULT, empty, user("more"), REPLY], "tools": TOOLS}
     assert turns_in(jspec.build_corpus(target, None, [row], KEEP), target) == turns_of(target, ROWS["call"])[:1]
-    assert "1 conversations ended at an empty turn after a tool's answer. The first: row 1" in capsys.readouterr().err
+    assert "1 conversations ended at an empty turn after a tool's result. The first: row 1" in capsys.readouterr().err
 
 
 def test_a_benchmark_counts_what_the_template_leaves_out(target_with, capsys):
