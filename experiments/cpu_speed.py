@@ -18,7 +18,7 @@ import tyro
 
 import jspec
 from jspec.cli.generate import Generate
-from jspec.common.option_groups import from_flat
+from jspec.common.options import from_flat
 from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table

@@ -12,13 +12,13 @@ import jspec
 from experiments.gpu import peers
 from experiments.gpu.cards import bandwidth_of
 from jspec import decode
-from jspec.build import for_settings
 from jspec.data.sample import CorpusSample
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import resolve_kernel
 from jspec.engine.batch import Flat
 from jspec.heads.eagle import Eagle1, Eagle1Config
 from jspec.heads.random_weights import LLAMA_8B, random_head_of, random_target
+from jspec.identity import for_settings
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
 from jspec.training.losses import cross_entropy
