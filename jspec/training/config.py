@@ -7,14 +7,12 @@ from typing import Any, Literal, Self
 
 import optax
 
-from jspec.build import tree_shape
 from jspec.common.console import warn
 from jspec.common.errors import require
 from jspec.common.options import Location
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.drafters.growth.best_first import BestFirst
 from jspec.models.outline import Outline
-from jspec.verifiers.match import Match
 from pallas_kernels.back_ends import Kernel
 
 # What unset options get, unless a recipe, the target or the corpus calls for something else.
@@ -162,7 +160,7 @@ class TrainConfig:
             self.recipe in (None, "plain") or (self.arch, self.init) == ("eagle3", None),
             f"The recipe {self.recipe} is for a new eagle3 head.",
         )
-        tree_shape(Match(), **self.validation_tree(), growth=BestFirst())
+        BestFirst().shape(**self.validation_tree())
 
     def validation_tree(self) -> dict[str, Any]:
         """The `depth`, `width` and `nodes` of validation."""
