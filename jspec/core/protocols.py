@@ -45,9 +45,6 @@ class Commit(Record):
         return jnp.where(self.count[:, None] > 0, pick(values, jnp.maximum(self.count - 1, 0)), otherwise)
 
 
-Target = Any  # Until its callers import the one in models.
-
-
 class Drafter:
     """Proposes a tree of guesses for each row of a batch. Subclass it, and define `init`, `observe` and `propose`.
 
@@ -183,22 +180,8 @@ def _heads_of(drafter: Any) -> list[Any]:
     return [drafter.head] if hasattr(getattr(drafter, "head", None), "check_fits") else []
 
 
-def drafter_hook(drafter: Any, name: str) -> Any:
-    """One of the protocol's methods. A drafter need not subclass it, and then gets the default too."""
-    return getattr(drafter, name)
-
-
-def taps_of(drafter: Drafter) -> Taps:
-    return tuple(getattr(drafter, "taps", Drafter.taps))
-
-
 def default_depth_of(drafter: Drafter) -> int:
     return drafter.default_depth or drafter.max_depth or DEFAULT_DEPTH
-
-
-def verifier_flag(verifier: Any, name: str) -> Any:
-    """One of the protocol's flags, or its default."""
-    return claims_lossless(verifier) if name == "lossless" else getattr(verifier, name, getattr(Verifier, name))
 
 
 def claims_lossless(verifier: Verifier) -> bool | None:

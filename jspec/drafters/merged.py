@@ -92,11 +92,11 @@ class MergedDrafter(Drafter):
         shape = replace(shape, sampled=False)
         keys = jax.vmap(jax.random.split, out_axes=1)(key)
         context, split = DraftContext.of(context), len(self.first.reads_layers)
-        views = context.target_layers
-        first, first_state = self.first.propose(keys[0], state[0], shape, context.replace(target_layers=views[:split]))
-        second, second_state = self.second.propose(
-            keys[1], state[1], shape, context.replace(target_layers=views[split:])
-        )
+        own = [
+            context.replace(target_layers=context.target_layers[part]) for part in (slice(split), slice(split, None))
+        ]
+        first, first_state = self.first.propose(keys[0], state[0], shape, own[0])
+        second, second_state = self.second.propose(keys[1], state[1], shape, own[1])
         joined = jax.vmap(lambda a, b: join(a, b, shape.levels))(first, second)
 
         def choices(nodes: Array) -> Choices:
@@ -107,11 +107,9 @@ class MergedDrafter(Drafter):
         def expand(carry: None, frontier: Frontier) -> tuple[Choices, None]:
             return choices(frontier.columns), None
 
-        root = joined.tokens[:, 0]
+        root, of_root = joined.tokens[:, 0], choices(jnp.zeros_like(joined.tokens[:, :1]))
         once = replace(shape, coupled=False)  # The parts' scores have the noise in them already.
-        tree, _ = grow(
-            key, once, context, root, choices(jnp.zeros_like(root)[:, None]), expand, None, growth=self.growth
-        )
+        tree, _ = grow(key, once, context, root, of_root, expand, None, growth=self.growth)
         return tree, (first_state, second_state)
 
 

@@ -124,10 +124,8 @@ class NgramDrafter(Drafter):
 
         found = (lengths >= self.config.min_match)[:, None]
         root, first = pick(state.tokens, state.root), choices(found, jnp.int32(0))
-        unsampled = replace(shape, sampled=False)
-        return grow(
-            key, unsampled, context, root, first, expand, jnp.repeat(found, shape.width, axis=1), growth=self.growth
-        )[0], state
+        unsampled, agreeing = replace(shape, sampled=False), jnp.repeat(found, shape.width, axis=1)
+        return grow(key, unsampled, context, root, first, expand, agreeing, growth=self.growth)[0], state
 
     def _matches(self, history: History, depth: int, form: ControlFlow) -> tuple[Array, Array, Array]:
         """One row's best matches: their lengths [C], their weights [C], and the tokens [C, P] that followed each."""

@@ -47,10 +47,8 @@ class Backlogged(Record):
         if not self.deferring:
             return BacklogState(self.inner.observe(state.inner, commit), owed)
         note = jax.vmap(lambda rows, at, new: rows.at[at].set(new[0], mode="drop"))
-        tokens, features = (
-            note(owed.tokens, owed.count, commit.tokens),
-            note(owed.features, owed.count, commit.features),
-        )
+        tokens = note(owed.tokens, owed.count, commit.tokens)
+        features = note(owed.features, owed.count, commit.features)
         return state.replace(owed=owed.replace(tokens=tokens, features=features, count=owed.count + commit.count))
 
     def propose(self, key: Array, state: BacklogState, shape: TreeShape, context: DraftContext) -> tuple[Tree, Any]:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -20,7 +22,6 @@ from jspec.data.prompt import Prompt
 from jspec.decode import Decoder
 from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
-from jspec.engine.fair_lock import FairLock
 from jspec.engine.policy import Bandit, Fixed, Policy
 from jspec.engine.prompting import check_request, next_turn_ids, turn_count
 from jspec.engine.requests import Request, Sample
@@ -29,8 +30,29 @@ from jspec.models.checkpoint import loaded
 from jspec.models.target import Target
 
 DEFAULT_LENGTH = 2048
-LOWER_MEMORY = "Lower batch_size, max_length, prefill_chunk or nodes."
+_HANDOVER_SECONDS = 0.0005  # Long enough for a waiting thread to wake and take the lock.
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class _FairLock:
+    """A re-entrant lock that gives way. Under a plain one, a thread that steps in a loop keeps all others out."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._waiting: set[int] = set()
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        """This is no context manager, since Ctrl-C inside a Python `__enter__` would leave the lock held."""
+        thread = threading.get_ident()
+        if self._waiting - {thread}:
+            time.sleep(_HANDOVER_SECONDS)
+        self._waiting.add(thread)
+        try:
+            with self._lock:
+                self._waiting.discard(thread)
+                return work()
+        finally:
+            self._waiting.discard(thread)
 
 
 def _guarded(method: Method) -> Method:
@@ -89,7 +111,7 @@ class Engine:
         )  # fmt: skip
         self._runner = Runner(loaded(decoder), config, self.policy, self.max_length, on_finish, shared_prefix)
         self.stats, self._scheduler, self._inbox = self._runner.stats, self._runner.scheduler, self._runner.inbox
-        self._lock = FairLock()
+        self._lock = _FairLock()
         self._ids = itertools.count()
         self.regain_memory()
 

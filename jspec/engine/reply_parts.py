@@ -1,4 +1,4 @@
-"""Stream a reply with its reasoning told from its answer."""
+"""Stream a reply with its reasoning told apart from the rest."""
 
 import itertools
 import re

@@ -102,8 +102,6 @@ class Request:
     """The target's."""
     trace: list[dict[str, Any]] | None = field(default=None, repr=False)
     """Each round's tree, if it was asked for."""
-    features: Any = field(default=None, repr=False)
-    """The target's features, in a recording or a corpus."""
     token_ids: list[int] = field(default_factory=list)
     """The new tokens so far."""
     logprobs: list[float] = field(default_factory=list)

@@ -13,22 +13,18 @@ from jspec.core.node_probs import NodeProbs
 from jspec.decode import Decoder, Round, State
 
 
-def trace_entry(round: Round, emitted: int) -> dict[str, Any]:
+def trace_entry(info: Round, emitted: int) -> dict[str, Any]:
     """One row's round on the host, with only its valid nodes."""
-    tree = round.tree
+    tree = info.tree
     valid = np.asarray(tree.valid)
     renumbered = np.cumsum(valid) - 1
     return {
         "tokens": tree.tokens[valid].tolist(),
         "parents": [-1, *renumbered[tree.parents[valid][1:]].tolist()],
-        "scores": [round_off(score) for score in tree.scores[valid].tolist()],
-        "path": renumbered[round.path[:emitted]].tolist(),
-        "emitted": round.emitted.tokens[:emitted].tolist(),
+        "scores": [round(score, 4) if math.isfinite(score) else None for score in tree.scores[valid].tolist()],
+        "path": renumbered[info.path[:emitted]].tolist(),
+        "emitted": info.emitted.tokens[:emitted].tolist(),
     }
-
-
-def round_off(score: float) -> float | None:
-    return round(score, 4) if math.isfinite(score) else None
 
 
 def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, str]:

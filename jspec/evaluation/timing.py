@@ -17,7 +17,7 @@ from jspec.core.settings import Settings
 from jspec.decode import Decoder, State
 from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import LOWER_MEMORY, Engine
+from jspec.engine.engine import Engine
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike
 
@@ -54,7 +54,7 @@ def _first_batch(results: Results) -> tuple[list[list[int]], Settings, EngineCon
     return prompts, replace(settings, end_tokens=(), stop=()), config
 
 
-@out_of_memory("timing the stages of a round", LOWER_MEMORY)
+@out_of_memory("timing the stages of a round", "Lower batch_size, max_length, prefill_chunk or nodes.")
 def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
     """The median seconds of each stage of a round, on the first prompts of a run.
 

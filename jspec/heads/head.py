@@ -18,7 +18,7 @@ from jspec.core.protocols import Drafter, Taps
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.outline import Outline
-from jspec.storage.identity import Fields, options_of
+from jspec.storage.identity import options_of
 
 
 class Borrowed(nnx.Variable):
@@ -177,11 +177,11 @@ class Head(nnx.Module):
         rows = target.output_head.weight[...]
         return rows if self.vocabulary is None else rows[self.vocabulary[...]]
 
-    def describe(self) -> Fields:
+    def describe(self) -> dict[str, Any]:
         """Its taps, sizes and options, for a run's identity."""
         config = getattr(self, "config", None)
         options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
-        return Fields({"taps": self.taps, "layer": options_of(self.layer_config), "options": options})
+        return {"taps": self.taps, "layer": options_of(self.layer_config), "options": options}
 
     def check_fits(self, target: Outline) -> None:
         """Raise a `JspecError` unless `target` has the sizes and the layers that the head was built for."""

@@ -12,7 +12,7 @@ from jspec.cli.parsing import parse
 from jspec.common.options import changed, from_flat, to_flat
 from jspec.identity import describe, for_settings
 from jspec.storage.files import read_json
-from jspec.storage.identity import differences, without
+from jspec.storage.identity import by_content, differences, without
 from jspec.storage.migrations.identities import rename_methods
 from jspec.storage.migrations.results import FORMAT
 from jspec.verifiers import Match, Rejection, Typical
@@ -135,7 +135,7 @@ def test_an_old_run_of_a_users_verifier_is_no_longer_called_lossless(target, tmp
     for path in (folder / "run.json", folder / "summary.json"):
         path.write_text(path.read_text().replace('"name": "rejection"', '"name": "Declared"'))
     assert jspec.Results.load(folder).lossless is None
-    old, now = read_json(folder / "run.json", FORMAT)["settings"]["verifier"], describe(decoder)["verifier"]
+    old, now = read_json(folder / "run.json", FORMAT)["settings"]["verifier"], by_content(describe(decoder))["verifier"]
     assert differences(old, without(now, "source")) == []
 
 

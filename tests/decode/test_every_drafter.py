@@ -10,7 +10,7 @@ import pytest
 
 import jspec
 from jspec.cache.keys_values import KVCache
-from jspec.evaluation.audit_decoder import toy_decoder
+from jspec.evaluation.audit import toy_decoder
 from jspec.evaluation.toy import greedy_outputs, next_logits
 from jspec.models.weights import cast
 from tests.support.decoding import (

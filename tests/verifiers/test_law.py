@@ -16,8 +16,8 @@ import jspec
 from jspec import decode
 from jspec.common.pytrees import Record, as_pytree, take_rows
 from jspec.core.sequences import Sequences
+from jspec.evaluation.audit import toy_decoder
 from jspec.evaluation.audit_checks import SAMPLED_PROMPT, SAMPLES, SAMPLINGS
-from jspec.evaluation.audit_decoder import toy_decoder
 from jspec.evaluation.bias import find_bias
 from jspec.evaluation.toy import draw_each, exact_probs
 from tests.support.audits import NoResidual, pruned_by_own_score
