@@ -23,9 +23,6 @@ from jspec.drafters.model import ModelDrafter, load_model_drafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.plain import NoDrafter
 from jspec.heads.files.drafting import HEAD_DRAFTERS, HeadLoader, load_mtp_drafter
-from jspec.identity import describe as describe
-from jspec.identity import for_settings as for_settings
-from jspec.identity import random_bits as random_bits
 from jspec.models.checkpoint import loaded
 from jspec.models.target import Target
 from jspec.storage.fingerprints import source_digest
@@ -57,12 +54,8 @@ def drafter_names(name: str) -> list[str]:
     return names
 
 
-def drafter_parts(name: str) -> list[plugins.Factory]:
-    return [plugins.find("drafter", one, DRAFTERS) for one in drafter_names(name)]
-
-
 def find_drafter(name: str) -> DrafterFactory:
-    return DrafterFactory(tuple(drafter_parts(name)))
+    return DrafterFactory(tuple(plugins.find("drafter", one, DRAFTERS) for one in drafter_names(name)))
 
 
 # For each kind of method: how to find one by name, and its base class.
@@ -102,7 +95,8 @@ def build_decoder(
             for "ngram", and otherwise 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
         nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.
-        kernel: The back end of attention: "auto", "xla", "pallas" or "mosaic".
+        kernel: The back end of attention. "auto" is "xla" on a CPU. On a GPU it is the first of "mosaic", "pallas" and
+            "xla" that suits the target and passes a check.
         control_flow: "loops" or "unrolled", which changes only speed and rounding. "auto" is "loops" on a CPU.
         drafter_options: For a drafter that is given by name, such as `{"draft": "runs/head"}`.
         verifier_options: For a verifier that is given by name.
@@ -156,13 +150,22 @@ def _shape_for(
         drafter.can_couple() or not coupled,
         f"The drafter {name_of(drafter)} grows no tree with `grow`, so it cannot be coupled.",
     )
+    require(
+        not coupled or verifier.same_text,
+        "coupled needs the verifier 'match'. Any other draws with noise that the drafter has then seen, which biases "
+        "the text.",
+    )
     largest_asked, has_paths = max(depth or 0, width or 0), getattr(rule, "paths", None)
     # A rule may have a default of its own, which only a drafter's special one replaces.
     if depth is None and not has_paths and (most or default_depth_of(drafter) != DEFAULT_DEPTH):
         depth = default_depth_of(drafter)
         if nodes is None and depth >= DEFAULT_NODES:
             nodes = depth + 1
-    shape = tree_shape(verifier, depth, width, nodes, rule, coupled)
+    shape = (rule or Beam()).shape(depth, width, nodes)
+    require(
+        shape.width == 1 or not verifier.chains_only,
+        f"This verifier takes chains only: set width 1, not {shape.width}.",
+    )
     require(
         not most or shape.depth <= most,
         f"The head was trained to predict {most} tokens, so depth can be at most {most}, not {shape.depth}.",
@@ -172,23 +175,6 @@ def _shape_for(
             f"A tree of {shape.nodes} nodes has no use for a depth or width above {shape.nodes - 1}. Raise nodes.",
             once=True,
         )
-    return shape
-
-
-def tree_shape(
-    verifier: Verifier, depth: int | None, width: int | None, nodes: int | None, growth: Growth | None = None,
-    coupled: bool = False,
-) -> TreeShape:  # fmt: skip
-    shape = (growth or Beam()).shape(depth, width, nodes)
-    require(
-        shape.width == 1 or not verifier.chains_only,
-        f"This verifier takes chains only: set width 1, not {shape.width}.",
-    )
-    require(
-        not coupled or verifier.same_text,
-        "coupled needs the verifier 'match'. Any other draws with noise that the drafter has then seen, which biases "
-        "the text.",
-    )
     return dataclasses.replace(shape, sampled=verifier.samples_children, coupled=coupled)
 
 

@@ -13,7 +13,7 @@ from jspec.devices.tuning_file import tuning_digest
 from jspec.heads.head import Head
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import algorithms, later_option
+from jspec.storage.identity import algorithms
 
 
 def for_settings(decoder: Decoder, settings: Settings) -> Decoder:
@@ -69,4 +69,4 @@ def _algorithms_of(decoder: Decoder, settings: Settings | None) -> Iterator[str]
 
 def random_bits() -> dict[str, bool]:
     """JAX's one setting that changes the text of a seed."""
-    return later_option("jax_threefry_partitionable", jax.config.values.get("jax_threefry_partitionable", True), True)
+    return {"jax_threefry_partitionable": jax.config.values.get("jax_threefry_partitionable", True)}

@@ -63,11 +63,8 @@ def _typed_dict(flags: dict[str, Any]) -> Any:
 
 
 def _description(option: Option) -> str:
-    """The string under its field, in its record or in a base class."""
+    """The string under its field, or else what a function in the record's `arguments_of` says of that argument."""
     bases = filter(dataclasses.is_dataclass, option.record.__mro__)
-    texts = (one.description for cls in bases for one in _parse_docstrings(cls).params if one.arg_name == option.name)
+    sources = [*bases, *getattr(option.record, "arguments_of", ())]
+    texts = (one.description for at in sources for one in _parse_docstrings(at).params if one.arg_name == option.name)
     return " ".join(next(filter(None, texts), "").split())
-
-
-def given_flags(arguments: Sequence[str]) -> set[str]:
-    return {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}

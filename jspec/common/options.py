@@ -34,15 +34,40 @@ class Option:
         return Location in (self.hint, *typing.get_args(self.hint))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """A record inside another. `options` are those that it offers, under the names that they have outside it."""
+
+    record: type
+    options: Mapping[str, Option]
+    defaults: Mapping[str, Any]
+    is_optional: bool = False
+
+    def build(self, values: Mapping[str, Any], what: str) -> Any:
+        given = {name: values[name] for name in self.options if name in values}
+        if self.is_optional and given.get(first := next(iter(self.options))) is None:
+            others = [name for name, value in given.items() if value is not None]
+            require(not others, f"{', '.join(others)} can be given only with {first}.")
+            return None
+        own = {self.options[name].name: value for name, value in given.items()}
+        return from_flat(self.record, {**self.defaults, **own}, what)
+
+
 def group(cls: type, *only: str, **defaults: Any) -> Any:
     """A field that holds a record. It offers all of that record's options or `only` these, with other `defaults`."""
+    offered = {name: flat_fields(cls)[name] for name in only or flat_fields(cls)}
+    for name in offered.keys() & defaults.keys():
+        offered[name] = dataclasses.replace(offered[name], default=defaults[name])
     factory = functools.partial(cls, **defaults)
-    return dataclasses.field(default_factory=factory, metadata={"group": (cls, only, defaults)})
+    return dataclasses.field(default_factory=factory, metadata={"part": _Part(cls, offered, defaults)})
 
 
 def optional_group(cls: type, **names: str) -> Any:
     """A field that holds a record if that record's first option is given, and else None. `names` renames options."""
-    return dataclasses.field(default=None, metadata={"optional": (cls, {n: names.get(n, n) for n in flat_fields(cls)})})
+    first, *others = flat_fields(cls).values()
+    first = dataclasses.replace(first, hint=first.hint | None, default=None)
+    offered = {names.get(option.name, option.name): option for option in (first, *others)}
+    return dataclasses.field(default=None, metadata={"part": _Part(cls, offered, {}, is_optional=True)})
 
 
 @functools.cache
@@ -51,22 +76,12 @@ def flat_fields(cls: Any) -> Mapping[str, Option]:
     hints = typing.get_type_hints(cls, include_extras=True)
     found: dict[str, Option] = {}
     for field in dataclasses.fields(cls):
-        if "group" in field.metadata:
-            found |= _offered(*field.metadata["group"])
-        elif "optional" in field.metadata:
-            part, names = field.metadata["optional"]
-            first, *others = flat_fields(part).values()
-            first = dataclasses.replace(first, hint=first.hint | None, default=None)
-            found |= {names[option.name]: option for option in (first, *others)}
+        if part := field.metadata.get("part"):
+            found |= part.options
         elif field.init:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             found[field.name] = Option(cls, field.name, hints[field.name], default)
     return found
-
-
-def _offered(cls: type, only: tuple[str, ...], defaults: Mapping[str, Any]) -> dict[str, Option]:
-    options = {name: flat_fields(cls)[name] for name in only or flat_fields(cls)}
-    return {name: dataclasses.replace(one, default=defaults.get(name, one.default)) for name, one in options.items()}
 
 
 def from_flat(cls: type[T], values: Mapping[str, Any], what: str = "option") -> T:
@@ -77,12 +92,8 @@ def from_flat(cls: type[T], values: Mapping[str, Any], what: str = "option") -> 
             raise unknown(what, name, known)
     arguments = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        if "group" in field.metadata:
-            part, _, defaults = field.metadata["group"]
-            given = {name: values[name] for name in _offered(*field.metadata["group"]) if name in values}
-            arguments[field.name] = from_flat(part, defaults | given, what)
-        elif "optional" in field.metadata:
-            arguments[field.name] = _optional_part(*field.metadata["optional"], values, what)
+        if part := field.metadata.get("part"):
+            arguments[field.name] = part.build(values, what)
         elif field.name in values:
             arguments[field.name] = _checked(values[field.name], known[field.name], what)
         elif field.init:
@@ -90,26 +101,14 @@ def from_flat(cls: type[T], values: Mapping[str, Any], what: str = "option") -> 
     return cls(**arguments)
 
 
-def _optional_part(cls: type, names: Mapping[str, str], values: Mapping[str, Any], what: str) -> Any:
-    given = {name: values[flat] for name, flat in names.items() if values.get(flat) is not None}
-    first = next(iter(names))
-    require(
-        first in given or not given,
-        f"{', '.join(map(names.__getitem__, given))} can be given only with {names[first]}.",
-    )
-    return from_flat(cls, given, what) if given else None
-
-
 def to_flat(record: Any) -> dict[str, Any]:
     """The value of every option that a record offers."""
     found: dict[str, Any] = {}
     for field in dataclasses.fields(record):
         value = getattr(record, field.name)
-        if "group" in field.metadata:
-            inside = to_flat(value)
-            found |= {name: inside[name] for name in _offered(*field.metadata["group"])}
-        elif "optional" in field.metadata:
-            found |= {flat: value and getattr(value, name) for name, flat in field.metadata["optional"][1].items()}
+        if part := field.metadata.get("part"):
+            inside = to_flat(value) if value else {}
+            found |= {name: inside.get(option.name) for name, option in part.options.items()}
         else:
             found[field.name] = value
     return found

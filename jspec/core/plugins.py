@@ -15,7 +15,6 @@ from typing import Any
 
 from jspec.common.errors import JspecError, require, unknown
 from jspec.common.options import Option, flat_fields, from_flat
-from jspec.storage.fingerprints import source_digest as source_digest
 from jspec.storage.identity import digest, options_of
 
 

@@ -51,13 +51,6 @@ class DrafterFactory:
             found |= {name: values[own] for name, own in names.items()}
         return found
 
-    def config(self, options: Any) -> Any:
-        return self.split(options)
-
     def __call__(self, options: Mapping[str, Any] | None, **context: Any) -> Any:
         built = [part(given, **context) for part, given in zip(self.parts, self.split(options), strict=True)]
         return built[0] if len(built) == 1 else MergedDrafter(*built)
-
-
-def split_options(first: Any, second: Any, config: Any) -> Any:
-    return config

@@ -48,5 +48,6 @@ class Measures:
         found: Any = options_of(self)
         if scorer := self.find_scorer():
             answers = digest([prompt.answer for prompt in prompts])
-            found["scorer"] = {"name": getattr(scorer, "__name__", None), "answers": answers, **fingerprint(scorer)}
+            name = getattr(scorer, "__name__", None)
+            found["scorer"] = {"name": name, "answers": answers, **fingerprint(scorer)}
         return found

@@ -13,6 +13,7 @@ import filelock
 
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
+from jspec.common.memory import readable_size
 
 PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
@@ -30,7 +31,11 @@ class Format:
 
     def upgrade(self, header: dict[str, Any], path: Path) -> None:
         """It stops at a version that has no step, whose reader then has more to do than change the header."""
-        check_version(header, self.version, path)
+        found = header.get("format_version")
+        if not isinstance(found, int):
+            raise JspecError(f"{path} has no format_version, so jspec did not write it.")
+        newest = self.version
+        require(found <= newest, f"{path} has format {found}, and this jspec reads up to {newest}. Upgrade jspec.")
         while step := self.steps.get(header["format_version"]):
             step(header)
             header["format_version"] += 1
@@ -103,13 +108,6 @@ def read_json(path: Path, kind: Format | None = None) -> dict[str, Any]:
     return value
 
 
-def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
-    found = stored.get("format_version")
-    if not isinstance(found, int):
-        raise JspecError(f"{path} has no format_version, so jspec did not write it.")
-    require(found <= newest, f"{path} has format {found}, and this jspec reads up to {newest}. Upgrade jspec.")
-
-
 def read_lines(path: Path, skip_damaged: bool = False) -> Iterator[Any]:
     """The rows of a JSON Lines file that jspec wrote, less a last row that a crash cut short."""
     if not path.exists():
@@ -160,10 +158,6 @@ def is_read_only(folder: Path) -> bool:
 def require_space(folder: Path, size: int, what: str, way_out: str) -> None:
     free = shutil.disk_usage(folder).free
     require(size < free, f"{what} needs {readable_size(size)}, but {folder} has {readable_size(free)} free. {way_out}")
-
-
-def readable_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def cache_home() -> Path:

@@ -22,7 +22,7 @@ from jax import lax
 
 from jspec.common.console import warn
 from jspec.common.pytrees import Notes
-from jspec.storage.identity import Fields, digest, options_of
+from jspec.storage.identity import digest, options_of
 from jspec.storage.pickle_hash import pickle_hash
 
 _OWN_PACKAGES = ("jspec", "pallas_kernels")
@@ -40,12 +40,12 @@ def checksum(array: jax.Array) -> jax.Array:
     return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
 
 
-def fingerprint(*values: Any) -> Fields:
-    """The `state` of some objects, and a hash of all the user's `code` that they can reach, or None if there is none.
+def fingerprint(value: Any) -> dict[str, Any]:
+    """The `state` of an object, and a hash of all the user's `code` that it can reach, or None if there is none.
 
     `state` names a library's object only by its class. If there are any, `library_objects` has their hashes.
     """
-    return _Walk().fingerprint(*values)
+    return _Walk().fingerprint(value)
 
 
 def source_digest(definition: Any) -> str | None:
@@ -81,10 +81,10 @@ class _Walk:
         self._seen_code: set[Any] = set()
         self._users_packages = set(users_packages)
 
-    def fingerprint(self, *values: Any) -> Fields:
-        state = [self.plain(value) for value in values]
+    def fingerprint(self, value: Any) -> dict[str, Any]:
+        state = self.plain(value)
         code = digest(sorted(self.code)) if self.code else None
-        found = Fields({"state": state[0] if len(state) == 1 else state, "code": code})
+        found = {"state": state, "code": code}
         hashes = {name: digest(each) for name, each in self._library_objects.items()}
         return found | {"library_objects": hashes} if hashes else found
 

@@ -21,46 +21,21 @@ from jspec.storage.files import Format, PathLike, cache_home, is_read_only, read
 ALGORITHMS = {
     "sampling": 1,  # Which text a seed gives.
     "decoding": 1,  # The rounds of the built-in drafters and verifiers.
-    "coupling": 2,  # How a coupled drafter scores its choices. Version 1 had weights that were fitted to one head.
-    "greedy_rejection": 2,  # Version 1 kept a sampled tree's budget for each level at temperature 0 too.
+    "coupling": 2,  # How a coupled drafter scores its choices.
+    "greedy_rejection": 2,  # How a tree grows at temperature 0 under a verifier that samples children.
     "features": 1,  # What a tap holds.
     "corpus": 1,
-    "kept_replies": 2,  # Version 1 cut them where they looped, and could differ from what serving gives the target.
+    "kept_replies": 2,  # The tokens of replies that a corpus keeps from its file.
     "training": 1,
 }
 NOT_RECORDED = "(not recorded)"  # What a migration gives a fact that it cannot know. It matches any value.
-UNKNOWN = NOT_RECORDED
 DATA_OPTIONS = ("draft", "corpus")  # A method's options that say where its weights lie.
 
 
-class Fields(dict[str, Any]):
-    """Part of an identity that can gain keys. `defaults` says what it means when a stored one lacks a key."""
-
-    def __init__(self, values: Any = (), defaults: Mapping[str, Any] | None = None):
-        super().__init__(values)
-        self.defaults = dict(defaults or {})
-
-    def __or__(self, other: Any) -> "Fields":  # type: ignore[override]
-        return Fields({**self, **other}, self.defaults | getattr(other, "defaults", {}))
-
-    def without(self, *keys: str) -> "Fields":
-        return Fields({key: value for key, value in self.items() if key not in keys}, self.defaults)
-
-
-def options_of(config: Any) -> Fields:
-    """A dataclass's fields. One that was added since a folder was made had its default then."""
-    values, defaults = {}, {}
-    for field in dataclasses.fields(config):
-        values[field.name] = _plain(getattr(config, field.name))
-        if field.default is not dataclasses.MISSING:
-            defaults[field.name] = _plain(field.default)
-        elif field.default_factory is not dataclasses.MISSING:
-            defaults[field.name] = _plain(field.default_factory())
-    return Fields(values, defaults)
-
-
-def _plain(value: Any) -> Any:
-    return options_of(value) if dataclasses.is_dataclass(type(value)) else value
+def options_of(config: Any) -> dict[str, Any]:
+    """A dataclass's fields. Unlike `asdict`, it copies no value, since one may hold weights."""
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {name: options_of(one) if dataclasses.is_dataclass(type(one)) else one for name, one in values.items()}
 
 
 def without(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -76,7 +51,7 @@ def by_content(described: Mapping[str, Any]) -> dict[str, Any]:
     """A manifest, or a decoder's description, without where its inputs lie. Their hashes say what they are."""
     found = dict(described)
     if "target" in found:
-        found["target"] = without(found["target"], "name", "revision", "corrections")
+        found["target"] = without(found["target"], "name", "revision")
     for kind in found.keys() & {"drafter", "verifier"}:
         options = {
             name: label(value) if name.endswith("arch") and isinstance(value, str) else value
@@ -88,19 +63,9 @@ def by_content(described: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def later_facts(**facts: Any) -> Fields:
-    """Facts that the first release did not record."""
-    return Fields(facts, dict.fromkeys(facts, UNKNOWN))
-
-
-def later_option(name: str, value: Any, default: Any) -> Fields:
-    return Fields({name: value}, {name: default})
-
-
-def algorithms(*names: str) -> Fields:
+def algorithms(*names: str) -> dict[str, Any]:
     """The versions of the algorithms that a result went through."""
-    versions = Fields({name: ALGORITHMS[name] for name in names}, dict.fromkeys(names, 1))
-    return later_option("algorithms", versions, {})
+    return {"algorithms": {name: ALGORITHMS[name] for name in names}}
 
 
 def digest(value: Any) -> str:
@@ -121,20 +86,19 @@ def _in_words(name: str, old: Any, new: Any) -> str:
 
 
 def is_same(stored: Any, current: Mapping[str, Any]) -> bool:
-    return isinstance(stored, Mapping) and all(old == NOT_RECORDED for _, old, _ in _changes(stored, current))
+    return isinstance(stored, Mapping) and not differences(stored, current)
 
 
 def _changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """The dotted name, the old value and the new one, for each value that differs."""
-    for key in current:
-        yield from _compare(stored.get(key, getattr(current, "defaults", {}).get(key)), current[key], key)
+    for key, new in current.items():
+        yield from _compare(stored.get(key), new, key)
 
 
 def _compare(stored: Any, current: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(stored, Mapping) and isinstance(current, Mapping):
-        defaults = getattr(current, "defaults", {})
-        for key in current if isinstance(current, Fields) else {**stored, **current}:
-            yield from _compare(stored.get(key, defaults.get(key)), current.get(key), f"{name}.{key}")
+        for key in {**stored, **current}:
+            yield from _compare(stored.get(key), current.get(key), f"{name}.{key}")
     elif stored != current:
         old, new = (json.loads(json.dumps(value, default=str)) for value in (stored, current))  # A tuple is a list.
         if old != new:
@@ -219,6 +183,3 @@ def disk_cached(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
     with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
         write_json(path, Format(1).header(value=value))
     return value
-
-
-Shelf, remembered = ResultStore, disk_cached

@@ -118,6 +118,3 @@ def _with_the_head_it_had(run: Run, decoder: Decoder, weights: str) -> tuple[Run
                 say(f"The run was made with the head {name}.")
                 return earlier, rebuilt
     return run, decoder
-
-
-BenchOptions = Run

@@ -9,6 +9,7 @@ import jax
 from jax.extend.backend import get_backend
 
 from jspec.build import build_decoder
+from jspec.common.memory import readable_size
 from jspec.common.versions import version_of
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
@@ -22,7 +23,6 @@ from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.loading import DTypeName, load_target, resolve_dtype
 from jspec.models.model import Model
 from jspec.models.weights import cast
-from jspec.storage.files import readable_size
 from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for, fastest_for
 
 FAILED = "FAILED"

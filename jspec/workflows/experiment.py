@@ -25,12 +25,12 @@ from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import INDEX_FILE, RUN_FILE, SUMMARY_FILE, Results, load_all
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.files.drafting import HEAD_DRAFTERS
+from jspec.hidden_states.store import delete_features
 from jspec.models.outline import Outline
 from jspec.storage.files import PathLike, is_read_only, locked, read_json, write_json
 from jspec.storage.identity import ResultStore, by_content, claim, differences, digest
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
-from jspec.training.features import delete_features
 from jspec.training.first_head import head_to_start_from
 from jspec.training.train import train
 from jspec.workflows.bench import bench, with_stored_defaults

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import json
 import math
 import typing
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,16 +76,7 @@ def _expand(document: dict[str, Any], base: Path) -> Experiment:
 
 
 def _distinct(points: Iterable[Point]) -> list[Point]:
-    found: dict[Hashable, Point] = {}
-    for point in points:
-        found.setdefault(_frozen(point), point)
-    return list(found.values())
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return list({json.dumps(point, sort_keys=True, default=str): point for point in points}.values())
 
 
 def _check_keys(table: Mapping[str, Any], cls: type, what: str, also: tuple[str, ...] = ()) -> None:

@@ -50,23 +50,22 @@ CPU_SHIPPED_VOCAB = 12_288
 
 @dataclass(frozen=True)
 class TargetOptions:
+    """The arguments of `load_target`, whose docstring describes those that have none here."""
+
+    arguments_of: ClassVar = (load_target,)
+
     target: Location | None = None
     """A folder, a Hugging Face name, or name@revision. The default is the one that a corpus or a head to train from
     was made with, and otherwise SmolLM2-135M-Instruct."""
     dtype: DTypeName = "auto"
-    """auto is float32 on a CPU and bfloat16 elsewhere."""
     data_parallel: int = 1
     """Split each batch over this many devices, or groups of devices."""
     tensor_parallel: int = 1
     """Split the target and its cache over this many devices."""
     rope_scaling: float | str | None = None
-    """Stretch the target's context by this factor, with YaRN. It also takes the JSON of a Qwen model card."""
     system: str | None = None
-    """The system prompt, in place of the template's own."""
     chat_template: Location | None = None
-    """A Jinja file, or 'none' for plain text. The default is the model's own."""
     thinking: bool | None = None
-    """The thinking switch of templates that have one, such as Qwen3's."""
 
     @property
     def name(self) -> str:
@@ -80,7 +79,9 @@ class TargetOptions:
 
 @dataclass(frozen=True)
 class MethodOptions:
-    """The arguments of `build_decoder`. `draft` is short for the drafter's own option of that name."""
+    """The arguments of `build_decoder`, whose docstring describes those that have none here."""
+
+    arguments_of: ClassVar = (build_decoder,)
 
     drafter: str | None = None
     """none, head (any head), eagle, dflash, dspark, mtp, model, ngram, path/file.py:attr, or any two as A+B. Its own
@@ -89,12 +90,8 @@ class MethodOptions:
     draft: Location | None = None
     """The head or the small model: a folder or a Hugging Face name. shipped@N is a certain one of those that ship."""
     depth: int | None = None
-    """Draft levels below the root. The default is 6 for an EAGLE head, a block head's whole block, 10 for ngram, and
-    otherwise 4."""
     width: int | None = None
-    """Children per expanded node, and nodes expanded per level. 1 is a chain. The default is 4."""
     nodes: int | None = None
-    """Tree size, root included. The default is 16, or all that depth and width can fill."""
     verifier: str | None = None
     """match, which is the default, rejection, block, typical, relaxed, or path/file.py:attr. Its own options are
     --verifier.NAME."""
@@ -102,18 +99,11 @@ class MethodOptions:
     """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
     is best_first for a block head, and beam otherwise."""
     coupled: bool | None = None
-    """Rank the drafter's choices with the noise that the target will sample with. It needs the verifier match, under
-    which it is the default."""
     kernel: KernelName = "auto"
-    """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     control_flow: ControlFlowName = "auto"
-    """The form of a round's loops, which changes speed and rounding. auto is loops on a CPU and unrolled elsewhere."""
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
     growth_options: dict[str, Any] = field(default_factory=dict)
-
-    def check(self) -> None:
-        pass
 
     def build_decoder(self, target: Outline, **instead: Any) -> Decoder:
         arguments = without(to_flat(self), "draft")
@@ -189,9 +179,6 @@ class Decoding:
         decoder = self.method.build_decoder(self.model.load_target(layers=False))
         say(platform_line(decoder.target, decoder.kernel))
         return loaded(decoder) if layers else decoder
-
-
-DecodingOptions = Decoding
 
 
 @dataclass(frozen=True)

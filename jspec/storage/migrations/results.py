@@ -11,7 +11,6 @@ from jspec.storage.migrations.identities import (
     upgrade_settings,
     upgrade_target,
 )
-from jspec.storage.migrations.identities import built_in_name as built_in_name
 
 
 def _to_version_2(header: dict[str, Any]) -> None:
