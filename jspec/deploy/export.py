@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from jspec.common.errors import JspecError, require, unknown
+from jspec.heads.eagle import default_taps
 from jspec.heads.formats import FORMATS
+from jspec.heads.formats.features import features_of, kind_of
 from jspec.heads.formats.reading import EXPORT_MARK
 from jspec.heads.head import Head
 from jspec.models.outline import Outline
@@ -13,6 +15,7 @@ from jspec.models.weights import WEIGHTS_FILE, write_tensors
 from jspec.storage.files import PathLike, write_json, write_text
 
 FormatName = Literal["safeailab", "specforge", "speculators", "dflash", "mtp"]
+_IN_NO_FORMAT = "norm_logits=False", "windows of several sizes", "RoPE on part of each head"
 
 
 def export_head(head: Head, target: Outline, format: FormatName, out: PathLike) -> None:
@@ -48,10 +51,18 @@ def export_head(head: Head, target: Outline, format: FormatName, out: PathLike) 
 
 
 def _obstacles(head: Head, target: Outline, format: str) -> list[str]:
-    found = FORMATS[format].obstacles(head, target)
-    if format != "mtp":  # The other tools' Llama and Qwen3 layers disagree about it.
-        found["RoPE on part of each head"] = head.layer_config.rope.fraction != 1
-    return [feature for feature, is_in_the_way in found.items() if is_in_the_way]
+    kind, lacks, layers = kind_of(head), FORMATS[format].LACKS, len(target.layers)
+    if kind not in lacks:
+        return [f"architecture, {kind or type(head).__name__}"]
+    if kind == "mtp":
+        return [] if target.mtp else ["target, whose family has no names for an MTP layer"]
+    found = [name for name in features_of(head) if name in (*lacks[kind].split(", "), *_IN_NO_FORMAT)]
+    allowed = {"safeailab": default_taps(layers), "speculators": range(layers + 1)}.get(format, range(1, layers))
+    is_count_wrong = format in ("safeailab", "specforge") and len(head.taps) != 3
+    # Other tools collect each layer once, in layer order.
+    if kind != "eagle1" and (is_count_wrong or list(head.taps) != sorted({*head.taps} & {*allowed})):
+        found.append(f"taps {list(head.taps)}")
+    return found
 
 
 def _model_card(head: Head, target: Outline, format: str) -> str:

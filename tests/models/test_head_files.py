@@ -235,7 +235,7 @@ def test_rope_and_head_size_are_the_heads_own(target, saved, tmp_path):
         ("safeailab", {"fc_norm": True}, "fc_norm"),
         ("safeailab", {"taps": (1, 2, 3)}, "taps"),
         ("specforge", {"norm_before_residual": True}, "norm_before_residual. Use the format speculators"),
-        ("speculators", {"arch": "eagle1"}, "EAGLE-1"),
+        ("speculators", {"arch": "eagle1"}, "architecture, eagle1. Use the format safeailab"),
         ("specforge", {"norm_logits": False}, "norm_logits"),
         ("specforge", {"taps": (4, 2, 5)}, "taps"),
         ("speculators", {"taps": (2, 2, 5)}, "taps"),

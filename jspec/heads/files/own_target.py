@@ -15,14 +15,8 @@ from jspec.models.origin import Origin, pinned_name
 from jspec.storage.files import PathLike, read_json
 
 
-def own_target(head: PathLike) -> str | None:
-    """A name for `load_target`, with the commit that the head was made for if that is known."""
-    folder, _ = hub.fetch(located(head, hub.DEFAULT_TARGET), HEAD_FILES)
-    name, revision = _named_in(folder)
-    return pinned_name(name, revision) if name and name != Origin.name else None
-
-
 def _named_in(folder: Path) -> tuple[str | None, str | None]:
+    """The target's name, and the commit that the head was made for if that is known."""
     config, card = read_json(folder / "config.json"), card_of_export(folder)
     if notes := config.get("jspec"):
         target = notes.get("target") or notes.get("built_for") or {}
@@ -38,11 +32,15 @@ def loading_target_of(head: PathLike, given: str | None, default: str | None = N
     """Yields the name to load: `given`, or else the head's own target, or else `default`."""
     if given is not None:
         yield given
-    elif own := own_target(head):
+        return
+    name, revision = _named_in(hub.fetch(located(head, hub.DEFAULT_TARGET), HEAD_FILES)[0])
+    if name and name != Origin.name:
         try:
-            yield own
+            yield pinned_name(name, revision)
         except JspecError as error:  # The user never typed this name.
-            raise JspecError(f"{head} was made for {own}. {error} If it has moved, give --target.") from None
+            raise JspecError(
+                f"{head} was made for {pinned_name(name, revision)}. {error} If it has moved, give --target."
+            ) from None
     elif default is not None:
         say(f"{head} does not name its target, so {default} is tried. For another, give --target.")
         yield default

@@ -1,7 +1,8 @@
 """One file for each format that heads are stored in.
 
-Each has `recognises(config)` and `read(files)`. One that jspec exports to also has `READERS`, `obstacles(head,
-target)`, and `write(head, target)`, which gives a config and tensors.
+Each has `recognises(config)` and `read(files)`. One that jspec exports to also has `READERS`, `write(head,
+target)`, which gives a config and tensors, and `LACKS`: for each kind of head that it holds, the `features_of` it that
+it cannot express, separated by commas.
 """
 
 from types import ModuleType

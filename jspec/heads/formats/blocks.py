@@ -8,7 +8,6 @@ from jspec.heads.block import BlockHead
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import FULL, SLIDING, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import llama_config
-from jspec.heads.head import Head
 
 # The tensors show whether there is a confidence head.
 KEYS = Keys(
@@ -53,16 +52,6 @@ def read(
     return HeadDescription("dspark" if rank else "dflash", options, replace(files.layer(), qk_norm=True), names)
 
 
-def obstacles(head: Head, taps: range) -> dict[str, Any]:
-    if not isinstance(head, BlockHead):
-        return {"architecture, which is no block head": True}
-    return {
-        f"taps {list(head.taps)}": list(head.taps) != sorted({*head.taps} & {*taps}),  # Servers collect them in order.
-        "windows of several sizes": len({*head.windows} - {0}) > 1,
-        "causal full layers": head.config.causal,
-    }
-
-
 def qwen3_config(head: BlockHead) -> dict[str, Any]:
     config = llama_config(head)
     del config["draft_vocab_size"], config["architectures"]
@@ -77,7 +66,3 @@ def dspark_keys(head: BlockHead) -> dict[str, Any]:
         "enable_confidence_head": config.confidence,
         "confidence_head_with_markov": config.confidence_with_markov and config.markov_rank > 0,
     }
-
-
-def has_dspark_parts(head: BlockHead) -> bool:
-    return bool(head.config.markov_rank or head.config.confidence)

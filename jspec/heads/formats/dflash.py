@@ -4,15 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from jspec.common.errors import require
-from jspec.heads.block import BlockHead
 from jspec.heads.formats import blocks
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors
-from jspec.heads.head import Borrowed, Head
 from jspec.models.outline import Outline
 
 READERS = "z-lab's DFlash, SpecForge and SGLang"
+LACKS = dict.fromkeys(
+    ("dflash", "dspark"),
+    "causal full layers, reduced vocabulary, own output rows, own embedding, Markov or confidence head with no shift",
+)
 _IS_SHIFTED = {"DFlashDraftModel": False, "DSparkDraftModel": True, "Qwen3DSparkModel": True}
 # Each may be at the top or in dflash_config, which takes precedence.
 _KEYS = blocks.KEYS | Keys(
@@ -65,18 +67,6 @@ def _attention(files: HeadFiles, own: Config) -> tuple[list[int], bool | None]:
 
 def _first_set(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
-
-
-def obstacles(head: Head, target: Outline) -> dict[str, Any]:
-    found = blocks.obstacles(head, range(1, len(target.layers)))
-    if not isinstance(head, BlockHead):
-        return found
-    return found | {
-        f"reduced vocabulary (train it with draft_vocab {target.vocab_size})": head.vocabulary is not None,
-        "own output rows": not isinstance(head.lm_head.weight, Borrowed),
-        "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
-        "Markov or confidence head with no shift": blocks.has_dspark_parts(head) and not head.config.shifted,
-    }
 
 
 def write(head: Any, target: Outline) -> Export:

@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jspec.heads.eagle import Eagle1, Eagle3
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import TAPS_KEY, HeadDescription, HeadFiles
-from jspec.heads.head import Head
 from jspec.models.layers import LayerConfig
 
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -62,15 +60,3 @@ def _own_names(names: Mapping[str, str], later_norm: str) -> dict[str, str]:
             name = f"later_layers.{int(index) - 1}.{module}{rest}"
         found[stored] = name
     return found
-
-
-def obstacles(head: Head, flags: Sequence[str], taps: Sequence[int]) -> dict[str, Any]:
-    """Each feature of a head, and whether it stands in the way of a format that has only these `flags` and `taps`."""
-    if type(head) is not Eagle3:
-        return {"EAGLE-1 architecture" if type(head) is Eagle1 else f"{type(head).__name__} architecture": True}
-    return {flag: getattr(head.config, flag) and flag not in flags for flag in NORM_FLAGS} | {
-        "two norms before fc": head.config.fc_norm and head.config.norm_before_fc,
-        "norm_logits=False": not head.config.norm_logits,  # The servers always apply the final norm.
-        # They collect each layer once, in layer order.
-        f"taps {list(head.taps)}": list(head.taps) != sorted({*head.taps} & {*taps}),
-    }

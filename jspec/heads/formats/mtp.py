@@ -6,8 +6,7 @@ import numpy as np
 
 from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors
-from jspec.heads.head import Head
-from jspec.heads.mtp import Mtp, MtpConfig, tensors_in_checkpoint
+from jspec.heads.mtp import MtpConfig, tensors_in_checkpoint
 from jspec.models.checkpoint import shapes_of
 from jspec.models.config import complete_config
 from jspec.models.expert_tensors import apart
@@ -16,6 +15,7 @@ from jspec.models.outline import Outline
 from jspec.storage.files import read_json
 
 READERS = "whatever reads the target's own MTP tensors"
+LACKS = {"mtp": ""}
 _COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
@@ -29,13 +29,6 @@ def read(files: HeadFiles) -> HeadDescription:
     names = {name: own for name in files.shapes if model.mtp and (own := model.mtp.own_name(name))}
     options = {"convention": files.config.get("mtp_convention", MtpConfig.convention)}
     return HeadDescription("mtp", options, model.layer_config, names, target_layers=len(model.layers))
-
-
-def obstacles(head: Head, target: Outline) -> dict[str, Any]:
-    return {
-        f"{type(head).__name__} architecture": type(head) is not Mtp,
-        "target, whose family has no names for an MTP layer": target.mtp is None,
-    }
 
 
 def write(head: Any, target: Outline) -> Export:

@@ -1,8 +1,6 @@
 """The format of EAGLE's own code, for EAGLE-1/2 and EAGLE-3 heads."""
 
-from typing import Any
-
-from jspec.heads.eagle import Eagle1, Eagle3, default_taps
+from jspec.heads.eagle import Eagle3
 from jspec.heads.formats import eagle3, vllm
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import Config, HeadDescription, HeadFiles
@@ -11,6 +9,11 @@ from jspec.heads.head import Head
 from jspec.models.outline import Outline
 
 READERS = "SafeAILab's EAGLE"
+_NOT_IN_ITS_LAYER = "head size, RoPE scaling, q/k norm, sliding window, attention or MLP bias"
+LACKS = {
+    "eagle1": f"{_NOT_IN_ITS_LAYER}, reduced vocabulary",
+    "eagle3": f"{_NOT_IN_ITS_LAYER}, q/k/v bias, several layers, {', '.join(eagle3.NORM_FLAGS)}",
+}
 
 
 def recognises(config: Config) -> bool:
@@ -25,26 +28,6 @@ def read(files: HeadFiles) -> HeadDescription:
     files.require_known(Keys("bias"))
     options = {"bias": bool(files.config.get("bias", True)), "layers": files.layers}
     return HeadDescription("eagle1", options, layer, files.names)
-
-
-def obstacles(head: Head, target: Outline) -> dict[str, Any]:
-    layer, taps = head.layer_config, default_taps(len(target.layers))
-    found = {
-        "head size": layer.head_size * layer.heads != layer.hidden_size,
-        "RoPE scaling": layer.rope.kind != "default",
-        "q/k norm": layer.qk_norm,
-        "sliding window": any(head.windows),
-        "attention bias": layer.output_bias or (layer.qkv_bias and type(head) is not Eagle1),
-    }
-    if type(head) is Eagle1:
-        return found | {
-            f"reduced vocabulary (train it with draft_vocab {target.vocab_size})": head.vocabulary is not None
-        }
-    return (
-        found
-        | {"several layers": head.cache_layers > 1}
-        | eagle3.obstacles(head, (), taps if head.taps == taps else ())
-    )
 
 
 def write(head: Head, target: Outline) -> Export:

@@ -6,10 +6,13 @@ from jspec.common.console import warn
 from jspec.heads.formats import eagle3
 from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
-from jspec.heads.head import Borrowed, Head
 from jspec.models.outline import Outline
 
 READERS, ARCHITECTURE = "SpecForge and SGLang", "LlamaForCausalLMEagle3"
+LACKS = {
+    "eagle3": "q/k norm, attention or MLP bias, q/k/v bias, own embedding, several layers, sliding window, "
+    "norm_before_residual, norm_before_fc, norm_output"
+}
 
 
 def recognises(config: Config) -> bool:
@@ -29,16 +32,6 @@ def read(files: HeadFiles) -> HeadDescription:
     if "norm_output" in config or config.get("norm_before_residual") or has_only_top_level_taps:
         found.notes["layout_from_config"] = True  # SpecForge's own code would not read these as the servers do.
     return found
-
-
-def obstacles(head: Head, target: Outline) -> dict[str, Any]:
-    return {
-        "q/k norm": head.layer_config.qk_norm,
-        "attention bias": head.layer_config.qkv_bias,
-        "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
-        "several layers": head.cache_layers > 1,
-        "sliding window": any(head.windows),
-    } | eagle3.obstacles(head, ("fc_norm",), range(1, len(target.layers)) if len(head.taps) == 3 else ())
 
 
 def write(head: Any, target: Outline) -> Export:

@@ -8,13 +8,18 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.heads.block import BlockHead
 from jspec.heads.formats import blocks, eagle3
+from jspec.heads.formats.features import kind_of
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
-from jspec.heads.head import Head
 from jspec.models.outline import Outline
 
 READERS = "speculators and vLLM"
+LACKS = {
+    "eagle3": "q/k/v bias, two norms before fc",
+    "dflash": "q/k/v bias, causal full layers, mix of sliding and full layers",  # vLLM would make them all causal.
+    "dspark": "q/k/v bias, causal full layers",
+}
 _KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
 _BLOCK_TAPS_KEY = "aux_hidden_state_layer_ids"  # Numbered as jspec numbers taps.
 _KEYS = Keys("speculators_model_type speculators_config", "speculators_version target_vocab_size inference_type")
@@ -36,19 +41,6 @@ def read(files: HeadFiles) -> HeadDescription:
     require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
     causal = False if own.get("sliding_window_non_causal") else None
     return blocks.read(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), files.windows, causal)
-
-
-def obstacles(head: Head, target: Outline) -> dict[str, Any]:
-    taps = range(len(target.layers) + 1)
-    found = {
-        "attention bias": head.layer_config.qkv_bias != head.layer_config.output_bias,
-        "windows of several sizes": len({*head.windows} - {0}) > 1,
-    }
-    if not isinstance(head, BlockHead):
-        return found | eagle3.obstacles(head, eagle3.NORM_FLAGS, taps)
-    is_mixed = any(head.windows) and not all(head.windows) and not blocks.has_dspark_parts(head)
-    found["mix of sliding and full layers, which vLLM would all make causal"] = is_mixed
-    return found | blocks.obstacles(head, taps)
 
 
 def write(head: Any, target: Outline) -> Export:
@@ -103,7 +95,7 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
         "sliding_window_non_causal": not any(head.windows),
     }
     tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
-    if blocks.has_dspark_parts(head):
+    if kind_of(head) == "dspark":
         return "dspark", own | blocks.dspark_keys(head), tensors
     return "dflash", own, tensors
 

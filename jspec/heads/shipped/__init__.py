@@ -13,19 +13,14 @@ from jspec.storage.files import PathLike, read_json
 FOLDER = Path(__file__).parent
 
 
-def _shipped() -> list[tuple[Path, dict[str, str]]]:
-    """Newest first, each with the target that it was made for."""
-    paths = sorted(FOLDER.glob("*/config.json"), key=lambda path: -int(path.parent.name.rpartition("@")[2]))
-    return [(path.parent, read_json(path)["jspec"]["target"]) for path in paths]
-
-
 def heads_for(target: Outline | str) -> dict[str, Path]:
     """Each head's name, which is shipped@N, and its folder, newest first.
 
     A target is known by its Hugging Face name at any revision or, if it was loaded from a folder, by its weights.
     """
     name = (target if isinstance(target, str) else target.origin.name).partition("@")[0].casefold()
-    heads = _shipped()
+    paths = sorted(FOLDER.glob("*/config.json"), key=lambda path: -int(path.parent.name.rpartition("@")[2]))
+    heads = [(path.parent, read_json(path)["jspec"]["target"]) for path in paths]
     folders = [folder for folder, made_for in heads if made_for["name"].casefold() == name]
     if not folders and not isinstance(target, str):
         folders = [folder for folder, made_for in heads if made_for["weights"] == target.weights_digest()]

@@ -1,0 +1,48 @@
+"""What sets a head apart from the plainest of its kind. A format or an engine may lack such a feature."""
+
+from typing import Any
+
+from jspec.heads.block import BlockHead
+from jspec.heads.eagle import Eagle1, Eagle3
+from jspec.heads.formats.eagle3 import NORM_FLAGS
+from jspec.heads.head import Borrowed, Head
+from jspec.heads.mtp import Mtp
+
+
+def kind_of(head: Head) -> str | None:
+    """The architecture that other tools take it for. None for a user's own."""
+    if isinstance(head, BlockHead):
+        return "dspark" if head.config.markov_rank or head.config.confidence else "dflash"
+    kinds: dict[type, str] = {Eagle1: "eagle1", Eagle3: "eagle3", Mtp: "mtp"}
+    return kinds.get(type(head))
+
+
+def features_of(head: Any) -> list[str]:
+    """For an EAGLE or a block head."""
+    config, layer, kind = head.config, head.layer_config, kind_of(head)
+    found = {
+        "reduced vocabulary": head.vocabulary is not None,
+        "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
+        "sliding window": any(head.windows),
+        "windows of several sizes": len({*head.windows} - {0}) > 1,
+        "attention or MLP bias": layer.output_bias or layer.mlp_bias,
+        "q/k/v bias": layer.qkv_bias and not layer.output_bias,
+        "RoPE on part of each head": layer.rope.fraction != 1,
+        "RoPE scaling": layer.rope.kind != "default",
+        "head size": layer.head_size * layer.heads != layer.hidden_size,
+        "q/k norm": layer.qk_norm and not isinstance(head, BlockHead),
+    }
+    if kind == "eagle3":
+        found |= {flag: getattr(config, flag) for flag in NORM_FLAGS} | {
+            "two norms before fc": config.fc_norm and config.norm_before_fc,
+            "norm_logits=False": not config.norm_logits,
+            "several layers": config.layers > 1,
+        }
+    elif isinstance(head, BlockHead):
+        found |= {
+            "own output rows": not isinstance(head.lm_head.weight, Borrowed),
+            "mix of sliding and full layers": any(head.windows) and not all(head.windows),
+            "causal full layers": config.causal,
+            "Markov or confidence head with no shift": kind == "dspark" and not config.shifted,
+        }
+    return [feature for feature, is_there in found.items() if is_there]
