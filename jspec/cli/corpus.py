@@ -28,14 +28,14 @@ class Corpus(CorpusOptions):
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Corpus, "corpus", arguments)
-    is_local, is_part = options.server is None, options.shard.rpartition("/")[2].strip() != "1"
+    command = parse(Corpus, "corpus", arguments)
+    is_local, is_part = command.server is None, command.shard.rpartition("/")[2].strip() != "1"
     if not is_local:  # The server may be on this very card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    devices = options.model.data_parallel * options.model.tensor_parallel
+    devices = command.model.data_parallel * command.model.tensor_parallel
     with own_gpus(devices) if is_local and is_part else contextlib.nullcontext():
-        target = options.model.load_target(layers=False)
+        target = command.model.load_target(layers=False)
         if is_local:
-            say(platform_line(target, resolve_kernel(options.method.kernel, target)))
-        corpus = options.build(target, options.out)
-    print(f"{options.out}: {corpus.tokens} supervised tokens in {len(corpus)} samples")
+            say(platform_line(target, resolve_kernel(command.method.kernel, target)))
+        corpus = command.build(target, command.out)
+    print(f"{command.out}: {corpus.tokens} supervised tokens in {len(corpus)} samples")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -14,20 +13,12 @@ from jspec.common.console import progress, say, warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
-from jspec.corpus.conversation import Conversations, Source, Written
+from jspec.corpus.conversation import Conversations, Written
 from jspec.corpus.endpoint import ServerReplier
 from jspec.corpus.local import LocalReplier
-from jspec.corpus.ordering import in_order, shuffled_rows
-from jspec.corpus.replier import Replier
+from jspec.corpus.ordering import Replier, in_order, sources
 from jspec.data.corpus import Corpus
-from jspec.data.corpus_folder import (
-    HEADER_FILE,
-    ShardWriter,
-    part_name,
-    read_samples,
-    read_tally,
-    shard_writer,
-)
+from jspec.data.corpus_folder import HEADER_FILE, ShardWriter, part_name, read_samples, read_tally, shard_writer
 from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
 from jspec.data.sample_table import SampleTable
@@ -112,10 +103,10 @@ def build_corpus(
     part, wanted = part % parts, -(-tokens // parts) if tokens else math.inf
 
     with contextlib.ExitStack() as stack:
-        store, tally = stack.enter_context(contextlib.closing(PromptStore(config.keep_replies))), Tally()
+        store = stack.enter_context(contextlib.closing(PromptStore()))
         if prompts is not None:
             say("Reading the prompts.")
-            tally = read_prompts(prompts, store.add, column, bad_rows)
+            store = stack.enter_context(read_prompts(prompts, column, bad_rows, config.keep_replies))
             _check_use_of(store, config, endpoint or decoder)
         identity_of = functools.partial(_identity, target, store=store, parts=parts, decoder=decoder, endpoint=endpoint)
         defaulted = [name for name in LENGTHS if getattr(config, name) is None]
@@ -131,9 +122,9 @@ def build_corpus(
         header = {"settings": settings, "target": identity, "defaulted": defaulted}
         with shard_writer(folder, part_name(part, parts), header) as writer:
             if part == 0 and not writer.shards:
-                writer.add(-1, [], tally)  # The rows that reading skipped are stored once.
+                writer.add(-1, [], store.skipped)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
-                writers = conversations.writers(_sources(store, config, bool(tokens), writer.next, part, parts))
+                writers = conversations.writers(sources(store, config, bool(tokens), writer.next, part, parts))
                 results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
                 if feature_folder is not None:
                     cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
@@ -142,7 +133,7 @@ def build_corpus(
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
         warn(f"The prompts ran out at {writer.tokens} of {wanted} tokens. Give more, or set own_prompts.")
-    tally = Tally() if part == 0 else tally
+    tally = Tally() if part == 0 else store.skipped
     tally.update(read_tally(writer.shards))
     which = "The corpus" if parts == 1 else f"Part {part} of {parts}"
     summary = f"{which} has {writer.tokens:,} supervised tokens in {sum(map(len, writer.shards)):,} samples."
@@ -228,11 +219,3 @@ def _identity(
         **algorithms("sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])),
         **random_bits(),
     }
-
-
-def _sources(
-    store: PromptStore, config: CorpusConfig, endless: bool, first: int, part: int, parts: int
-) -> Iterator[Source]:
-    rows = enumerate(shuffled_rows(len(store) or None, config, endless))
-    for index, row in itertools.islice(rows, first + (part - first) % parts, None, parts):
-        yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])

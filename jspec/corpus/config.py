@@ -7,7 +7,7 @@ from typing import Any
 from jspec.common.errors import require
 from jspec.core.settings import Settings
 from jspec.models.checkpoint import Checkpoint
-from jspec.models.outline import Outline
+from jspec.models.target import Target
 from jspec.models.weights import named_variables
 
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "end_tokens")
@@ -58,7 +58,7 @@ class CorpusConfig:
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}.")
         object.__setattr__(self, "stop", self.settings().stop)
 
-    def for_target(self, target: Outline) -> "CorpusConfig":
+    def for_target(self, target: Target) -> "CorpusConfig":
         """This config, with the lengths that are unset chosen for `target`."""
         tokenizer = target.origin.tokenizer
         reasons = bool(tokenizer and tokenizer.reasoning and tokenizer.thinking is not False)
@@ -74,6 +74,6 @@ class CorpusConfig:
         return Settings(seed=self.seed, **{name: value for name, value in values.items() if value is not None})
 
 
-def with_all_shapes(target: Outline) -> Any:
+def with_all_shapes(target: Target) -> Any:
     """A model whose layers have their sizes, with no need to load them."""
     return target.shapes if isinstance(target, Checkpoint) else target

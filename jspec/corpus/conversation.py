@@ -12,7 +12,6 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.core.settings import Settings
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.replier import Reply, Turn
 from jspec.data.messages import is_empty
 from jspec.data.omissions import Omission
 from jspec.data.prompt import Prompt
@@ -22,13 +21,31 @@ from jspec.data.segments import Ids, SegmentEncoder
 from jspec.data.tally import BadRow, BadRows, Tally
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.models.outline import Outline
-from jspec.models.tokenizer import Message, user
+from jspec.models.tokenizer import Message, Variables, user
 
 _MAX_USER_TOKENS = 96
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000  # Tokenised together.
 _BATCHES_AHEAD = 2
 
 Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a prompt. None is the target's own.
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    index: int  # Of its row. With the seed and `number`, it fixes the random numbers.
+    number: int
+    ids: list[int]
+    settings: Settings
+    messages: Sequence[Message] | None = None  # The chat that `ids` stand for, if they stand for one.
+    variables: Variables = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]
+    message: Message
+    was_cut: bool = False  # By a limit on length.
+    failure: str | None = None
 
 
 @dataclass

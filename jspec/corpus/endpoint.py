@@ -7,7 +7,7 @@ from typing import Any
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.core.settings import Settings
-from jspec.corpus.replier import Reply, Turn
+from jspec.corpus.conversation import Reply, Turn
 from jspec.data.messages import for_openai, read_messages
 from jspec.data.replies import exchange, reply_end
 from jspec.data.segments import SegmentEncoder

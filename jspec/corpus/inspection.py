@@ -1,6 +1,5 @@
 """Look inside a corpus, or at what a data file would become."""
 
-import contextlib
 import itertools
 from dataclasses import dataclass, field
 
@@ -10,7 +9,6 @@ from jspec.common.errors import require
 from jspec.corpus.config import CorpusConfig
 from jspec.corpus.conversation import Conversations
 from jspec.data.corpus import Corpus
-from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
 from jspec.data.sample import CorpusSample
 from jspec.data.tally import Tally
@@ -72,9 +70,8 @@ def preview(
     target: Outline, source: PromptSource, config: CorpusConfig, column: str | None, rows: int | None, show: range
 ) -> Preview:
     """Nothing is generated: a conversation is followed as far as its first turn that has no reply."""
-    found, tokenizer = Preview(), target.origin.tokenizer
-    with contextlib.closing(PromptStore()) as store:
-        found.tally = read_prompts(source, store.add, column, "skip", rows)
+    with read_prompts(source, column, "skip", rows=rows) as store:
+        found, tokenizer = Preview(tally=store.skipped), target.origin.tokenizer
         sources = ((index, *store[index]) for index in range(len(store)))
         for index, writer in Conversations(target, config, "skip").writers(sources):
             try:

@@ -12,7 +12,7 @@ from jspec.common.console import say
 from jspec.common.memory import device_memory
 from jspec.common.sharding import DATA
 from jspec.corpus.config import with_all_shapes
-from jspec.corpus.replier import Reply, Turn
+from jspec.corpus.conversation import Reply, Turn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine

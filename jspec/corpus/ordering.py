@@ -4,17 +4,36 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.conversation import Writer, Written
-from jspec.corpus.replier import Replier, Reply, Turn
+from jspec.corpus.conversation import Reply, Source, Turn, Writer, Written
+from jspec.data.prompt_store import PromptStore
 
 _MOST_HELD = 4096  # Finished rows that may wait behind a slow one.
 
 
-def shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Iterator[int | None]:
+class Replier(Protocol):
+    capacity: int  # Turns that it works on at once.
+
+    def submit(self, turn: Turn) -> None: ...
+
+    def finished(self) -> list[tuple[Turn, Reply]]:
+        """Work for a while, and return the turns that are done."""
+
+
+def sources(
+    store: PromptStore, config: CorpusConfig, endless: bool, first: int, part: int, parts: int
+) -> Iterator[Source]:
+    """Those of one `part`, from the index `first` on."""
+    rows = enumerate(_shuffled_rows(len(store) or None, config, endless))
+    for index, row in itertools.islice(rows, first + (part - first) % parts, None, parts):
+        yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])
+
+
+def _shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Iterator[int | None]:
     """Each source's row, shuffled so that any start of a corpus is a fair mix. None is a prompt of the target's own."""
     if count is not None:
         rng = np.random.default_rng(config.seed)

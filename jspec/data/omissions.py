@@ -9,9 +9,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jspec.models.tokenizer import Message, Tokenizer, Variables
-
-_TEXT_OF = {"system": "a system message", "user": "a user's message", "assistant": "the text of a reply"}
+from jspec.models.tokenizer import TEXT_OF, Message, Tokenizer, Variables
+from jspec.storage.identity import without
 
 
 class Omission(NamedTuple):
@@ -25,19 +24,14 @@ class Omission(NamedTuple):
 
 def omissions(tokenizer: Tokenizer, messages: Sequence[Message], variables: Variables, text: str) -> list[Omission]:
     """What is wrong with `text`, the prompt for the reply that follows `messages`."""
-    found = list(missing_parts(tokenizer, messages, variables))
-    for name in variables or ():
-        if name != "tools" and name not in (tokenizer.template or ""):
-            found.append(Omission(f"the chat template does not use {name!r:.60}"))
-    shown = list(tokenizer.with_system(messages)) if tokenizer.template else []
+    missing, shown = missing_parts(tokenizer, messages, variables), list(tokenizer.with_system(messages))
     first_and_last = shown[:1] + shown[1:][-1:]  # The others were checked in earlier turns.
-    for message in (one for one in first_and_last if one["role"] in ("system", "user")):
-        what = _TEXT_OF[message["role"]]
-        if message["content"].strip() not in text and _left_out(what) not in found:
-            found.append(Omission(f"the chat template changes {what}"))
-        if tokenizer.special_token_in(message["content"]):
-            found.append(Omission(f"{what} holds a special token, which the model does not see as text"))
-    return found
+    changes = tokenizer.changes(first_and_last, without(variables or {}, "tools"), text)
+    # A message that is left out does not also count as changed.
+    return [
+        *missing,
+        *(Omission(one) for one in changes if Omission(one.replace("changes", "leaves out")) not in missing),
+    ]
 
 
 def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], variables: Variables) -> tuple[Omission, ...]:
@@ -58,7 +52,7 @@ def missing_parts(tokenizer: Tokenizer, messages: Sequence[Message], variables: 
         if role == "tool":
             text_part = _no_form("a tool's result") if is_current else _left_out("an earlier tool's result")
         else:
-            text_part = _left_out(_TEXT_OF[role])
+            text_part = _left_out(TEXT_OF[role])
         if message["content"].strip():
             marked["content"] = marker(text_part if is_sought else None)
         if "reasoning_content" in message:  # Templates drop earlier reasoning on purpose.

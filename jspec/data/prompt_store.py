@@ -5,7 +5,7 @@ import sqlite3
 
 from jspec.common.errors import JspecError
 from jspec.data.prompt import Prompt
-from jspec.data.tally import BadRow
+from jspec.data.tally import BadRow, Tally
 from jspec.storage.migrations.corpora import ListDigest
 
 
@@ -19,6 +19,7 @@ class PromptStore:
         self._database.execute(
             "CREATE TABLE prompts (number INTEGER PRIMARY KEY, id BLOB UNIQUE, place BLOB, row BLOB)"
         )
+        self.skipped = Tally()
         self.has_replies = self.needs_replies = False  # Whether any row has one of its own, and any turn lacks one.
 
     def __len__(self) -> int:
@@ -27,7 +28,7 @@ class PromptStore:
     def add(self, prompt: Prompt, place: str) -> None:
         id = str(prompt.id).encode(errors="surrogatepass")
         if earlier := self._database.execute("SELECT place FROM prompts WHERE id = ?", (id,)).fetchone():
-            raise repeated_id(prompt, pickle.loads(earlier[0]))
+            raise BadRow("an id is used twice", f"{prompt.id!r:.60} is already on {pickle.loads(earlier[0])}")
         try:
             self._database.execute(
                 "INSERT INTO prompts VALUES (?, ?, ?, ?)", (self._count, id, pickle.dumps(place), pickle.dumps(prompt))
@@ -43,13 +44,9 @@ class PromptStore:
         self.needs_replies |= not is_whole and (replies < prompt.turn_count or not self._keep_replies)
 
     def __getitem__(self, number: int) -> tuple[str, Prompt]:
-        """A prompt with its place in its file."""
+        """A prompt's place in its file, and the prompt."""
         place, row = self._database.execute("SELECT place, row FROM prompts WHERE number = ?", (number,)).fetchone()
         return pickle.loads(place), pickle.loads(row)
 
     def close(self) -> None:
         self._database.close()
-
-
-def repeated_id(prompt: Prompt, earlier: str) -> BadRow:
-    return BadRow("an id is used twice", f"{prompt.id!r:.60} is already on {earlier}")

@@ -1,11 +1,12 @@
 """Prompts for evaluation and for corpora."""
 
+import contextlib
 import itertools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_args
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
@@ -13,9 +14,9 @@ from jspec.data.layouts import prompt_from
 from jspec.data.messages import TooDeep
 from jspec.data.named_sets import is_set_name, rows_of_set
 from jspec.data.prompt import Prompt
-from jspec.data.prompt_store import repeated_id
+from jspec.data.prompt_store import PromptStore
 from jspec.data.sources import rows_of
-from jspec.data.tally import BadRow, BadRows, Tally, check_policy
+from jspec.data.tally import BadRow, BadRows
 from jspec.models.text_limits import TOO_LONG, is_too_deep, is_too_long
 from jspec.storage.files import PathLike
 from jspec.storage.identity import digest
@@ -53,41 +54,34 @@ def load_prompts(
     """
     require(None in (limit, subset) or limit == subset, "limit is a second spelling of subset. Give only one.")
     subset = limit if subset is None else subset
-    prompts, places = list[Prompt](), dict[str, str]()
-
-    def keep(prompt: Prompt, place: str) -> None:
-        if str(prompt.id) in places:
-            raise repeated_id(prompt, places[str(prompt.id)])
-        places[str(prompt.id)] = place
-        prompts.append(prompt)
-
-    if skipped := read_prompts(source, keep, column, bad_rows).lines():
+    with read_prompts(source, column, bad_rows) as store:
+        prompts = [store[number][1] for number in range(len(store))]
+    if skipped := store.skipped.lines():
         warn("\n".join(["Some rows cannot be used.", *skipped]), once=True)
     prompts = _in_categories(prompts, [category] if isinstance(category, str) else category)
     return prompts if subset is None else _in_proportion(prompts, subset)
 
 
+@contextlib.contextmanager
 def read_prompts(
-    source: PromptSource, keep: Callable[[Prompt, str], None], column: str | None = None, bad_rows: BadRows = "refuse",
-    rows: int | None = None,
-) -> Tally:  # fmt: skip
-    """Stream the first `rows` rows to `keep(prompt, place)`, which may raise `BadRow`. It returns what was skipped."""
-    check_policy(bad_rows)
-    column, tally, kept = column and column.strip().lower(), Tally(), 0
-    require(
-        not (column and is_set_name(source)), "A set that is given by name has its own columns, so it takes no column."
-    )
-    from_file = isinstance(source, str | os.PathLike)
-    found = rows_of_set(str(source)) if is_set_name(source) else rows_of(source, column)
-    for index, (place, row) in enumerate(itertools.islice(found, rows)):
-        try:
-            keep(as_prompt(row, index, column, from_file), place)
-            kept += 1
-        except BadRow as fault:
-            tally.reject(fault, place, bad_rows)
-    nothing = f"{source} holds no prompts." if from_file else "There are no prompts."
-    require(kept, "\n".join([nothing, *tally.lines()]))
-    return tally
+    source: PromptSource, column: str | None, bad_rows: BadRows, keep_replies: bool = False, rows: int | None = None
+) -> Iterator[PromptStore]:
+    """The prompts of the first `rows` rows, on disk until the block ends."""
+    if bad_rows not in get_args(BadRows):
+        raise unknown("bad_rows", bad_rows, get_args(BadRows))
+    is_set, from_file = is_set_name(source), isinstance(source, str | os.PathLike)
+    require(not (column and is_set), "A set that is given by name has its own columns, so it takes no column.")
+    column = column and column.strip().lower()
+    found = rows_of_set(str(source)) if is_set else rows_of(source, column)
+    with contextlib.closing(PromptStore(keep_replies)) as store:
+        for index, (place, row) in enumerate(itertools.islice(found, rows)):
+            try:
+                store.add(as_prompt(row, index, column, from_file), place)
+            except BadRow as fault:
+                store.skipped.reject(fault, place, bad_rows)
+        nothing = f"{source} holds no prompts." if from_file else "There are no prompts."
+        require(store, "\n".join([nothing, *store.skipped.lines()]))
+        yield store
 
 
 def as_prompt(row: Any, index: int = 0, column: str | None = None, from_file: bool = False) -> Prompt:

@@ -1,7 +1,8 @@
-"""The text that a target would have generated to give a stored reply, under its own chat template."""
+"""The text that a target would have generated to give a stored reply. What its template refuses is a `BadRow`."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jspec.common.errors import JspecError
@@ -17,47 +18,47 @@ _OPEN, _CLOSE = "<think>", "</think>"
 _INLINE_THOUGHT = re.compile(rf"\s*{_OPEN}.*?{_CLOSE}\s*|(?:(?!{_OPEN}).)*?{_CLOSE}\s*", re.DOTALL)
 _HISTORY_ENDS, _REPLY = "HISTORYENDSHERE", "REPLYGOESHERE"
 
-
-class Context(NamedTuple):
-    text: str  # What the target is given, as in serving.
-    omitted: tuple[Omission, ...]
+Omissions = tuple[Omission, ...]
 
 
 class Exchange(NamedTuple):
     context: str
     reply: str  # What follows, up to its end token, if the template writes one.
     losses: tuple[str, ...] = ()  # What could not be kept of the reply.
-    omitted: tuple[Omission, ...] = ()
+    omitted: Omissions = ()
 
 
-def context_of(tokenizer: Tokenizer, before: Sequence[Message], variables: Variables) -> Context:
-    """It raises `BadRow` for a conversation that the template cannot take."""
+@contextlib.contextmanager
+def _as_bad_row() -> Iterator[None]:
     try:
-        text = tokenizer.format_quietly(before, True, variables)
-        omitted = tuple(omissions(tokenizer, before, variables, text))
-    except JspecError as error:
-        raise _refusal(error) from None
-    _require_needed(omitted)
-    if is_too_long([text]):
-        raise BadRow(f"the conversation {TOO_LONG}")
-    check_characters(text, "a message, a tool or an option")
-    return Context(text, omitted)
-
-
-def exchange(
-    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, variables: Variables, ends: Sequence[str]
-) -> Exchange:
-    """`ends` are the texts of the end tokens. It raises `BadRow` as `context_of` does."""
-    *before, reply = (in_own_form(tokenizer, message) for message in (*before, reply))
-    context, omitted = context_of(tokenizer, before, variables)
-    try:
-        if "tool_calls" in reply:
-            omitted += _require_needed(missing_parts(tokenizer, [*before, reply], variables))
-        text, losses = _reply_text(tokenizer, before, reply, variables, context)
+        yield
     except BadRow:
         raise
     except JspecError as error:
-        raise _refusal(error) from None
+        raise BadRow("the chat template refuses this conversation", str(error)[:200]) from None
+
+
+@_as_bad_row()
+def context_of(tokenizer: Tokenizer, before: Sequence[Message], variables: Variables) -> tuple[str, Omissions]:
+    """The text that the target is given, as in serving, and what that lacks."""
+    text = tokenizer.format_quietly(before, True, variables)
+    omitted = _require_needed(tuple(omissions(tokenizer, before, variables, text)))
+    if is_too_long([text]):
+        raise BadRow(f"the conversation {TOO_LONG}")
+    check_characters(text, "a message, a tool or an option")
+    return text, omitted
+
+
+@_as_bad_row()
+def exchange(
+    tokenizer: Tokenizer, before: Sequence[Message], reply: Message, variables: Variables, ends: Sequence[str]
+) -> Exchange:
+    """`ends` are the texts of the end tokens."""
+    *before, reply = (in_own_form(tokenizer, message) for message in (*before, reply))
+    context, omitted = context_of(tokenizer, before, variables)
+    if "tool_calls" in reply:
+        omitted += _require_needed(missing_parts(tokenizer, [*before, reply], variables))
+    text, losses = _reply_text(tokenizer, before, reply, variables, context)
     check_characters(text, "a reply")
     if any(end in reply["content"].rstrip().removesuffix(end) for end in ends):
         losses += ("replies cut at an end token inside their text",)
@@ -91,14 +92,10 @@ def _parts_of(reply: Message) -> tuple[str, str, str]:
     return inline, reasoning, reply["content"][len(inline) :]
 
 
-def _require_needed(omitted: tuple[Omission, ...]) -> tuple[Omission, ...]:
+def _require_needed(omitted: Omissions) -> Omissions:
     if needed := next((one for one in omitted if one.is_needed), None):
         raise BadRow(needed.cause)
     return omitted
-
-
-def _refusal(error: JspecError) -> BadRow:
-    return BadRow("the chat template refuses this conversation", str(error)[:200])
 
 
 def _reply_text(

@@ -72,14 +72,10 @@ class SampleTable(Sequence[CorpusSample]):
         bounds = lists.flatten().to_numpy()
         return pa.compute.list_parent_indices(lists).to_numpy()[::2], bounds[::2], bounds[1::2]
 
-    def sum_over_spans(self, values: np.ndarray) -> np.ndarray:
-        """For each sample, the sum of its spans' `values`."""
-        return np.bincount(self.spans[0], values, len(self)).astype(np.int64)
-
     def supervised_between(self, low: int = 0, high: int | None = None) -> np.ndarray:
         """For each sample, how many of its tokens from `low` up to `high` are supervised."""
-        _, starts, ends = self.spans
-        return self.sum_over_spans(np.clip(ends, low, high) - np.clip(starts, low, high))
+        places, starts, ends = self.spans
+        return np.bincount(places, np.clip(ends, low, high) - np.clip(starts, low, high), len(self)).astype(np.int64)
 
     @property
     def largest_id(self) -> int:

@@ -1,7 +1,6 @@
 """One file of a corpus: an Arrow table of samples, with totals, so that training need not count its tokens."""
 
 import base64
-import hashlib
 import itertools
 import json
 import zlib
@@ -11,13 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute
 
 from jspec.common.errors import JspecError, require
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.storage.files import atomic
-
-_DIGESTS_AT_ONCE = 1024
+from jspec.storage.identity import digest
 
 
 class Shard:
@@ -40,20 +37,16 @@ class Shard:
             if not in_order or own.min(initial=0) < 0:
                 raise JspecError(f"A sample's ids must be 0 or more, and its spans {bounds} in order and inside it.")
         tokens, ends = np.concatenate([np.zeros(0, np.int32), *ids]), np.cumsum([0, *map(len, ids)])
-        lists = pa.LargeListArray.from_arrays(ends, tokens)
+        prompts = [own[: bounds[0]].tolist() if bounds else None for own, bounds in zip(ids, spans, strict=True)]
         columns = {
-            "token_ids": lists,
+            "token_ids": pa.LargeListArray.from_arrays(ends, tokens),
             "spans": pa.array(spans, pa.large_list(pa.int32())),
             "order": pa.array(range(len(ids)) if order is None else order, pa.int64()),
             "prompt": pa.array([sample.prompt for sample in samples], pa.string()),
-            "prompt_ids": pa.array(
-                [
-                    prompt_digest(own[: bounds[0]].tolist()) if bounds else ""
-                    for own, bounds in zip(ids, spans, strict=True)
-                ],
-                pa.string(),
+            "prompt_ids": pa.array(["" if own is None else prompt_digest(own) for own in prompts], pa.string()),
+            "digest": pa.array(
+                [digest([own.tolist(), one.spans]) for own, one in zip(ids, samples, strict=True)], pa.string()
             ),
-            "digest": pa.array(_digests(lists, samples), pa.string()),
             "crc32": pa.array([zlib.crc32(own.data) for own in ids], pa.uint32()),
         }
         counts = np.stack(np.unique(supervised_ids(samples), return_counts=True)).astype("<i8")
@@ -82,16 +75,9 @@ class Shard:
 
     def _check(self) -> bytes:
         metadata = self.batch.schema.metadata
-        parts: list[Any] = [
-            metadata[b"notes"],
-            metadata[b"counts"],
-            self._token_ends,
-            self._spans,
-            self._span_ends,
-            self._checks,
-        ]
-        parts += [self.batch["order"].to_numpy()]
-        parts += [" ".join(self.batch[name].to_pylist()).encode() for name in ("prompt", "prompt_ids", "digest")]
+        numbers = self._token_ends, self._spans, self._span_ends, self._checks, self.batch["order"].to_numpy()
+        texts = (" ".join(self.batch[name].to_pylist()).encode() for name in ("prompt", "prompt_ids", "digest"))
+        parts: list[Any] = [metadata[b"notes"], metadata[b"counts"], *numbers, *texts]
         return str([zlib.crc32(part) for part in parts]).encode()
 
     def __len__(self) -> int:
@@ -112,20 +98,6 @@ class Shard:
     def token_counts(self) -> np.ndarray:
         """[2, n]: the supervised ids, and how often each is supervised."""
         return np.frombuffer(base64.b64decode(self.batch.schema.metadata[b"counts"]), "<i8").reshape(2, -1)
-
-
-def _digests(token_ids: pa.LargeListArray, samples: Sequence[CorpusSample]) -> list[str]:
-    """`identity.digest([ids, spans])` for each sample. Arrow writes the ids as text several times as fast as `json`."""
-    found = []
-    for start in range(0, len(samples), _DIGESTS_AT_ONCE):
-        part = token_ids[start : start + _DIGESTS_AT_ONCE]
-        words = pa.ListArray.from_arrays(
-            part.offsets.to_numpy() - part.offsets[0].as_py(), part.flatten().cast(pa.string())
-        )
-        for sample, ids in zip(samples[start:], pa.compute.binary_join(words, ", ").to_pylist(), strict=False):
-            text = f"[[{ids}], {json.dumps(sample.spans, default=str)}]"
-            found.append(hashlib.sha256(text.encode()).hexdigest()[:16])
-    return found
 
 
 def supervised_ids(samples: Sequence[CorpusSample]) -> np.ndarray:

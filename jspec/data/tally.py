@@ -1,9 +1,9 @@
 """Count, by cause, whatever is left out or cut on the way from a file to a corpus."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
-from jspec.common.errors import JspecError, unknown
+from jspec.common.errors import JspecError
 
 BadRows = Literal["refuse", "skip"]
 
@@ -37,8 +37,3 @@ class Tally:
 
     def lines(self) -> list[str]:
         return [f"{count:>9,} {cause}. The first: {first}." for cause, (count, first) in sorted(self.counts.items())]
-
-
-def check_policy(policy: str) -> None:
-    if policy not in get_args(BadRows):
-        raise unknown("bad_rows", policy, get_args(BadRows))

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +25,7 @@ from jspec.storage.identity import digest, disk_cached
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, and perhaps reasoning or tool calls.
 Variables = Mapping[str, Any] | None  # What else the chat template is given, such as `tools`.
 
+TEXT_OF = {"system": "a system message", "user": "a user's message", "assistant": "the text of a reply"}
 _MARKER = "TEXT-GOES-HERE"
 _PROMPT_TAIL = 32  # Tokens, which are enough to show whether a prompt opens the reasoning.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -97,11 +98,6 @@ class Tokenizer:
     def end_token(self) -> int | None:
         return self.core.token_to_id(self.named_tokens["eos_token"]) if "eos_token" in self.named_tokens else None
 
-    def special_token_in(self, text: str) -> str | None:
-        """The first special token that `encode` would find in a text."""
-        found = None if self.core.encode_special_tokens else self._special_texts.search(text)
-        return found[0] if found else None
-
     def without_special_tokens(self, text: str) -> str:
         return self._special_texts.sub("", text)
 
@@ -120,7 +116,7 @@ class Tokenizer:
         if len(tokens) > 1 and self.reasoning and tokens[0] in self.reasoning.closing:  # It also ends the reasoning.
             closing = closing.removeprefix(tokens[0])
         as_last = self._first_token(closing)
-        return self._token_after_marker([*chat, user("b")], reply=False) if as_last is None else as_last
+        return self._first_token(self._after_marker([*chat, user("b")], reply=False)) if as_last is None else as_last
 
     def call_end(self) -> int | None:
         """The special token that ends a reply which calls a tool, such as GLM-4.5's `<|observation|>`."""
@@ -128,7 +124,7 @@ class Tokenizer:
         chat = [user("a"), {**assistant(""), "tool_calls": [call]}]
         result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": "b"}
         as_last = self._after_marker(chat, reply=False).rstrip()
-        if self._token_after_marker([user("a"), assistant(_MARKER)], reply=False) is None:
+        if self._first_token(self._after_marker([user("a"), assistant(_MARKER)], reply=False)) is None:
             # This template closes no reply, so the model stops by opening the next turn.
             return self._first_token(self._after_marker([*chat, result], reply=True).removeprefix(as_last))
         closing = [token for token in self._special_texts.findall(as_last)[-1:] if as_last.endswith(token)]
@@ -136,10 +132,7 @@ class Tokenizer:
 
     def user_end(self) -> int | None:
         """The special token that follows a user's message, if there is one."""
-        return self._token_after_marker([user(_MARKER)], reply=True)
-
-    def _token_after_marker(self, messages: Sequence[Message], reply: bool) -> int | None:
-        return self._first_token(self._after_marker(messages, reply))
+        return self._first_token(self._after_marker([user(_MARKER)], reply=True))
 
     def _after_marker(self, messages: Sequence[Message], reply: bool) -> str:
         try:
@@ -244,7 +237,8 @@ class Tokenizer:
         """The text of a conversation. With `reply`, it ends where the assistant's reply begins."""
         require(not is_too_deep([messages, variables]), f"The prompt {TOO_DEEP}. Flatten them.")
         text = self.format_quietly(messages, reply, variables)
-        self._warn_of_changes(messages, variables, text)
+        for change in self.changes(self.with_system(messages), variables, text):
+            warn(f"In a prompt, {change}.", once=True)
         return text
 
     def format_quietly(self, messages: Sequence[Message], reply: bool = True, variables: Variables = None) -> str:
@@ -271,21 +265,18 @@ class Tokenizer:
         own = {"messages": list(messages), "add_generation_prompt": reply}
         return chat_template.render(self.template, {**self.with_thinking(variables), **self.named_tokens, **own})
 
-    def _warn_of_changes(self, messages: Sequence[Message], variables: Variables, formatted: str) -> None:
+    def changes(self, messages: Sequence[Message], variables: Variables, text: str) -> Iterator[str]:
+        """Each way in which the model will not see what was written, now that it is formatted as `text`."""
         for name in variables or ():
             if name not in (self.template or ""):
-                warn(f"A prompt sets {name}, which the chat template does not use.", once=True)
-        for message in self.with_system(messages) if self.template else ():
+                yield f"the chat template does not use {name!r:.60}"
+        for message in messages if self.template else ():
             if message["role"] in ("system", "user") and isinstance(content := message["content"], str):
-                self._warn_if_changed(message["role"], content, formatted)
-
-    def _warn_if_changed(self, role: str, content: str, formatted: str) -> None:
-        if content.strip() not in formatted:
-            warn(f"The chat template leaves out or changes the text of a {role} message.", once=True)
-        if token := self.special_token_in(content):
-            warn(
-                f"A {role} message contains {token!r}, which the model sees as a special token, not as text.", once=True
-            )
+                what = TEXT_OF[message["role"]]
+                if content.strip() not in text:
+                    yield f"the chat template changes {what}"
+                if not self.core.encode_special_tokens and (token := self._special_texts.search(content)):
+                    yield f"{what} holds the special token {token[0]}, which the model does not see as text"
 
     def encode_chat(self, messages: str | Sequence[Message], variables: Variables = None) -> list[int]:
         """The prompt ids for a conversation, or for one user message."""

@@ -65,10 +65,10 @@ def test_a_continuation_keeps_its_first_space_and_streams_whole_characters(files
 
 def test_text_that_the_model_will_not_see_as_written_is_warned_of(files, tmp_path, capsys):
     with_template(files, "{{ messages[-1].content }}", tmp_path, system="be brief").encode_chat("hi")
-    assert "leaves out or changes the text of a system message" in capsys.readouterr().err
+    assert "the chat template changes a system message" in capsys.readouterr().err
     tokenizer = with_template(files, TEMPLATES["<|im_end|>"], tmp_path)
     tokenizer.encode_chat("what is <|im_end|>?")
-    assert "contains '<|im_end|>'" in capsys.readouterr().err
+    assert "holds the special token <|im_end|>" in capsys.readouterr().err
     with pytest.raises(jspec.JspecError, match="half of a character"):
         tokenizer.encode_chat("caf\udce9")
 

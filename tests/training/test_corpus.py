@@ -8,9 +8,9 @@ import pytest
 
 import jspec
 from jspec.cli import main
+from jspec.corpus.conversation import Reply
 from jspec.corpus.inspection import marked_sample
 from jspec.corpus.local import LocalReplier
-from jspec.corpus.replier import Reply
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
 from jspec.evaluation.conversations import check_prompts
