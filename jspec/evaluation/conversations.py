@@ -1,6 +1,5 @@
 """Run multi-turn prompts through an engine."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from jspec.data.omissions import omissions
 from jspec.data.prompt import Prompt
 from jspec.data.tally import Tally
 from jspec.engine.engine import Engine
-from jspec.engine.prompting import check_request, next_turn_ids  # noqa: F401
+from jspec.engine.prompting import check_request
 from jspec.engine.requests import Request, Sample
 from jspec.models.target import Target
 
@@ -25,12 +24,6 @@ from jspec.models.target import Target
 @dataclass
 class Stopwatch:
     seconds: float = 0.0
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds += time.perf_counter() - started
 
 
 def key_of(sample: Sample | Request | dict[str, Any]) -> SampleKey:
@@ -100,11 +93,12 @@ def converse(
                 continue
             request = engine.submit(prompt, settings, earlier=earlier, trace=(str(prompt.id), turn) in traced)
             running[request] = prompt, earlier
-        with (watch or Stopwatch()).running():
-            while running and not any(request.done for request in running):
-                engine.step()
-            if watch:  # Work in flight would go on for free while the watch is stopped.
-                engine.drain()
+        started = time.perf_counter()
+        while running and not any(request.done for request in running):
+            engine.step()
+        if watch:
+            engine.drain()  # Work in flight would go on for free while the watch is stopped.
+            watch.seconds += time.perf_counter() - started
         for request in [request for request in running if request.done]:
             prompt, earlier = running.pop(request)
             sample = request.sample(prompt.category)

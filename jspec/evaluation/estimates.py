@@ -7,6 +7,7 @@ unit's contribution to the error, so the error that two figures share cancels in
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,9 @@ class Estimate:
     value: float
     sources: Mapping[Hashable, Source] = field(default_factory=dict)  # Empty if the error is unknown.
     limits: Limits = UNLIMITED  # The figure's range.
+
+    def __repr__(self) -> str:
+        return f"Estimate(value={self.value}, interval={self.interval})"
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         difference = _weighted_sum([self, other], [1, -1])
@@ -120,19 +124,19 @@ class Units:
         for sample in sorted(samples, key=lambda sample: (str(sample.id), sample.turn)):
             firsts.setdefault(str(sample.id), tuple(sample.prompt_ids) or str(sample.id))
         numbers = {tokens: number for number, tokens in enumerate(dict.fromkeys(firsts.values()))}
-        self.places = {id: place for place, id in enumerate(firsts)}  # Of each prompt, in the arrays of `ratio`.
-        self._unit_of = np.array([numbers[tokens] for tokens in firsts.values()], int)
-        self._key = (name, self._unit_of.tobytes())
+        self._unit_of, self._count = {id: numbers[tokens] for id, tokens in firsts.items()}, len(numbers)
+        self._key = (name, np.array([*self._unit_of.values()]).tobytes())
 
-    def ratio(self, above: np.ndarray, below: np.ndarray, limits: Limits) -> Estimate | None:
-        """The sum of `above` over that of `below`, which has counts. Each has a number for every prompt.
+    def ratio(self, samples: Sequence[Sample], above: Any, below: Any, limits: Limits) -> Estimate | None:
+        """The sum of `above` over that of `below`, which has counts. Each has a number for every one of `samples`.
 
         The error is the jackknife's: how far the ratio moves when each unit is left out. Units of unequal weight are
         worth fewer equal ones, so the degrees of freedom come from Kish's effective number.
         """
-        if not below.any():
+        if not np.any(below):
             return None
-        above, below = np.bincount(self._unit_of, above), np.bincount(self._unit_of, below)
+        units = [self._unit_of[str(sample.id)] for sample in samples]
+        above, below = np.bincount(units, above, self._count), np.bincount(units, below, self._count)
         value, count = float(above.sum() / below.sum()), np.count_nonzero(below)
         if count < 2:
             return Estimate(value, {}, limits)

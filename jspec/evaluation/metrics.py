@@ -136,14 +136,10 @@ class Figures:
         return {int(value): self._ratio(own[:, 0], own[:, 1], LENGTH) for value, own in zip(values, sums, strict=True)}
 
     def _ratio(self, above: Any, below: Any, limits: Limits) -> Estimate | None:
-        """The sum of `above` over that of `below`, which each have a number for every sample.
-
-        Seeds of sampling are pooled within each prompt. Their noise is independent from prompt to prompt, so the
+        """Seeds of sampling are pooled within each prompt. Their noise is independent from prompt to prompt, so the
         prompts' spread covers it. A seed of training moves all prompts together, so it is a source of its own.
         """
-        places = np.array([self.units.places[str(sample.id)] for sample in self.samples], int)
-        by_prompt = [np.bincount(places, side, len(self.units.places)) for side in (above, below)]
-        found = self.units.ratio(by_prompt[0], by_prompt[1], limits)
+        found = self.units.ratio(self.samples, above, below, limits)
         if found is None or not found.sources or len(set(self.heads)) == 1:
             return found
         heads, head_of = np.unique(self.heads, return_inverse=True)
@@ -151,14 +147,6 @@ class Figures:
         if not below.all():
             return found
         return replace(found, sources={**found.sources, tuple(heads): Source.of_mean(above / below)})
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One method's acceptance length less another's, with a paired 95% interval over prompts."""
-
-    value: float | None
-    interval: tuple[float, float] | None
 
 
 def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> None:
@@ -169,15 +157,6 @@ def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> N
         f"A paired comparison needs the same prompts on both sides, but {len(differing)} differ, "
         f"such as {', '.join(differing[:3])}.",
     )
-
-
-def paired_difference(first: Sequence[Sample], second: Sequence[Sample]) -> Difference:
-    require_same_prompts(first, second)
-    ours, theirs = Figures.of(first).acceptance_length(), Figures.of(second).acceptance_length()
-    if ours is None or theirs is None:
-        return Difference(None, None)
-    difference = ours - theirs
-    return Difference(difference.value, difference.interval)
 
 
 def summarise(samples: Sequence[Sample]) -> dict[str, Any]:

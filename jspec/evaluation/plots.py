@@ -23,7 +23,6 @@ _STYLE: Any = {
     "font.size": 10,
 }
 _FOR_PAPERS = {"font.size": 7, "axes.titlesize": 7, "axes.linewidth": 0.6, "legend.columnspacing": 1.0}
-Series = Mapping[str, tuple[Sequence[Any], Sequence[Any]]]  # x and y by label.
 
 
 @contextlib.contextmanager
@@ -59,26 +58,15 @@ def save(figure: "Figure", path: Path) -> None:
         temporary.write_bytes(rendered(figure, path.suffix.lstrip(".")))
 
 
-def draw_lines(axes: Any, series: Series, x_label: str, y_label: str, marker: str = "o") -> None:
-    from matplotlib.ticker import MaxNLocator
-
-    handles = [axes.plot(*points, marker=marker, markersize=4)[0] for points in series.values()]
-    axes.set(xlabel=x_label, ylabel=y_label)
-    if all(isinstance(x, int) for xs, _ in series.values() for x in xs):
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    if len(series) > 1:
-        axes.legend(handles, list(series), fontsize=8)
-
-
 def learning_curve(rows: Sequence[Mapping[str, Any]]) -> "Figure":
-    tokens, x_label = [row["tokens"] / 1000 for row in rows], "thousands of supervised tokens seen"
-    validated = [row for row in rows if row.get("acceptance_length")]
-    with panels(3 if validated else 2, width=4.2) as (figure, axes):
-        draw_lines(axes[0], {"": (tokens, [row["loss"] for row in rows])}, x_label, "loss", marker="")
-        by_depth = zip(*(row["accuracy"] for row in rows), strict=True)
-        accuracy = {f"depth {depth}": (tokens, values) for depth, values in enumerate(by_depth, start=1)}
-        draw_lines(axes[1], accuracy, x_label, "training accuracy", marker="")
-        if validated:
-            points = [row["tokens"] / 1000 for row in validated], [row["acceptance_length"] for row in validated]
-            draw_lines(axes[2], {"": points}, x_label, "held-out acceptance length")
+    tokens = [row["tokens"] / 1000 for row in rows]
+    held_out = {row["tokens"] / 1000: row["acceptance_length"] for row in rows if row.get("acceptance_length")}
+    with panels(3 if held_out else 2, width=4.2) as (figure, axes):
+        axes[0].plot(tokens, [row["loss"] for row in rows])
+        lines = axes[1].plot(tokens, [row["accuracy"] for row in rows])
+        axes[1].legend(lines, [f"depth {depth + 1}" for depth in range(len(lines))], fontsize=8)
+        if held_out:
+            axes[2].plot(list(held_out), list(held_out.values()), marker="o", markersize=4)
+        for panel, label in zip(axes, ("loss", "training accuracy", "held-out acceptance length"), strict=False):
+            panel.set(xlabel="thousands of supervised tokens seen", ylabel=label)
     return figure

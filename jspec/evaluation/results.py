@@ -10,6 +10,7 @@ from typing import Any
 from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
 from jspec.evaluation import metrics
+from jspec.evaluation.estimates import Estimate
 from jspec.storage.files import PathLike, atomic, read_json, read_lines, write_json, write_lines
 from jspec.storage.identity import differences
 from jspec.storage.migrations.results import FORMAT
@@ -45,9 +46,8 @@ class Results:
     """The totals that `Diagnosis` reads."""
 
     def __repr__(self) -> str:
-        acceptance = (
-            "no rounds" if self.acceptance_length is None else f"acceptance length {self.acceptance_length:.3f}"
-        )
+        length = self.acceptance_length
+        acceptance = "no rounds" if length is None else f"acceptance length {length:.3f}"
         return f"Results({self.manifest.get('drafter', {}).get('name')}, {len(self.samples)} samples, {acceptance})"
 
     def rows(self) -> list[dict[str, Any]]:
@@ -92,9 +92,13 @@ class Results:
         """The manifest as JSON."""
         return json.dumps(self.manifest, indent=2, ensure_ascii=False, default=str)
 
-    def minus(self, other: "Results") -> metrics.Difference:
+    def minus(self, other: "Results") -> Estimate:
         """This acceptance length less that of `other` on the same prompts: a `value`, and a paired 95% `interval`."""
-        return metrics.paired_difference(self.samples, other.samples)
+        metrics.require_same_prompts(self.samples, other.samples)
+        ours, theirs = (metrics.Figures.of(run.samples).acceptance_length() for run in (self, other))
+        if ours is None or theirs is None:
+            raise JspecError("A run with no rounds has no acceptance length to compare.")
+        return ours - theirs
 
     def save(self, folder: PathLike) -> None:
         """Write the results into `folder`. They may replace results that were saved there before, but never another

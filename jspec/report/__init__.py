@@ -12,7 +12,7 @@ from jspec.common.errors import require
 from jspec.evaluation import plots
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.results import Results, load_all
-from jspec.report import contents, diagnosis_tables, drawing
+from jspec.report import contents, drawing
 from jspec.report.charts import charts
 from jspec.report.folder import PAGE, replace_report
 from jspec.report.paper import table_of
@@ -56,7 +56,7 @@ def report_on(
     runs, pairs = study.names(), study.pairs(baseline)
     papers = {measure: table_of(study, rows, columns, measure) for measure in MEASURES}
     papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
-    tables, diagnosis = contents.tables(runs, study, pairs), diagnosis_tables.tables(runs, costs)
+    tables, diagnosis = contents.tables(runs, study, pairs), contents.diagnosis_tables(runs, costs)
     papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
     files = {}
     for name, table in (papers | tables | diagnosis).items():
@@ -68,8 +68,8 @@ def report_on(
     images = {name: base64.b64encode(own["png"]).decode() for name, own in drawn.items()}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
-        runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=diagnosis_tables.hints(runs),
-        notes=contents.notes(runs) + left_out, passages=diagnosis_tables.passages(study, pairs),
+        runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=contents.hints(runs),
+        notes=contents.notes(runs) + left_out, passages=contents.passages(study, pairs),
         viewer=contents.viewer_data(runs),
     )  # fmt: skip
     replace_report(folder, files | {PAGE: page.encode()})

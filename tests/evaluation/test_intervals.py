@@ -1,5 +1,6 @@
 """How often intervals cover a known truth, by simulation, and what counts as one unit."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from scipy import special, stats
 
 import jspec
 from jspec.evaluation.estimates import LENGTH, SHARE, Units, geometric_mean, mean
-from jspec.evaluation.metrics import paired_difference, summarise
+from jspec.evaluation.metrics import summarise
 from jspec.evaluation.speed import summarise_timings
 from jspec.report.charts import charts
 from jspec.report.study import Study
@@ -26,8 +27,13 @@ def acceptance_interval(samples):
     return summarise(samples)["acceptance_interval"]
 
 
-def units_of(count):
-    return Units([sample(id, []) for id in range(count)])
+def paired_difference(first, second):
+    return jspec.Results(first, {}).minus(jspec.Results(second, {}))
+
+
+def ratio_over(count):
+    samples = [sample(id, []) for id in range(count)]
+    return functools.partial(Units(samples).ratio, samples)
 
 
 def coverage(estimates, truth):
@@ -45,22 +51,22 @@ def draw_outputs(rng, ease):
 
 @pytest.mark.parametrize("prompts", [4, 8, 40])
 def test_acceptance_and_paired_differences_cover_the_truth_95_times_in_100(prompts):
-    rng, units = np.random.default_rng(0), units_of(prompts)
+    rng, ratio = np.random.default_rng(0), ratio_over(prompts)
     ease = rng.normal(0, 0.6, (TRIALS, prompts))
     sides = draw_outputs(rng, ease + rng.normal(0.4, 0.2, ease.shape)), draw_outputs(rng, ease)
     truths = [tokens.sum() / rounds.sum() for tokens, rounds in sides]
-    ours, theirs = ([units.ratio(*trial, LENGTH) for trial in zip(*side, strict=True)] for side in sides)
+    ours, theirs = ([ratio(*trial, LENGTH) for trial in zip(*side, strict=True)] for side in sides)
     assert 0.93 <= coverage(ours, truths[0]) <= 0.975
     assert 0.93 <= coverage([a - b for a, b in zip(ours, theirs, strict=True)], truths[0] - truths[1]) <= 0.99
 
 
 def test_the_mean_of_six_groups_of_four_prompts_covers_as_often():
-    rng, units = np.random.default_rng(0), units_of(24)
+    rng, ratio = np.random.default_rng(0), ratio_over(24)
     groups = [np.arange(24) // 4 == group for group in range(6)]
     tokens, rounds = draw_outputs(rng, rng.normal(np.arange(24) // 4 / 5 - 0.5, 0.6, (TRIALS // 2, 24)))
     truth = np.mean([tokens[:, own].sum() / rounds[:, own].sum() for own in groups])
     found = (
-        mean([units.ratio(above * own, below * own, LENGTH) for own in groups])
+        mean([ratio(above * own, below * own, LENGTH) for own in groups])
         for above, below in zip(tokens, rounds, strict=True)
     )
     assert 0.93 <= coverage(found, truth) <= 0.975
@@ -69,8 +75,8 @@ def test_the_mean_of_six_groups_of_four_prompts_covers_as_often():
 @pytest.mark.parametrize(("prompts", "rate"), list(itertools.product((4, 8, 40), (0.1, 0.5))))
 def test_scores_that_pass_or_fail_and_their_differences_cover_at_least_as_often(prompts, rate):
     """By enumeration. The other method fails on every prompt."""
-    units, ones = units_of(prompts), np.ones(prompts)
-    scores = [units.ratio(np.arange(prompts) < passed, ones, SHARE) for passed in range(prompts + 1)]
+    ratio, ones = ratio_over(prompts), np.ones(prompts)
+    scores = [ratio(np.arange(prompts) < passed, ones, SHARE) for passed in range(prompts + 1)]
     for estimates in (scores, [one - scores[0] for one in scores]):
         misses = [bool(one.interval) and not one.interval[0] <= rate <= one.interval[1] for one in estimates]
         assert stats.binom.pmf(range(prompts + 1), prompts, rate) @ misses <= 0.05
