@@ -167,8 +167,10 @@ def main(options):
     with plots.panels(2) as (figure, all_axes):
         measures = {"tokens per second": throughput, "seconds per token": latency}
         for axes, (label, measure) in zip(all_axes, measures.items(), strict=True):
-            series = {name: (loads, [measure(found[name]) for found in held]) for name in contenders}
-            plots.draw_lines(axes, series, "concurrency", label)
+            for name in contenders:
+                axes.plot(loads, [measure(found[name]) for found in held], marker="o", markersize=4, label=name)
+            axes.set(xlabel="concurrency", ylabel=label)
+            axes.legend(fontsize=8)
             if losing:
                 axes.axvline(losing[0], color="grey", linestyle=":")
                 axes.set_title(f"Speculation stops paying at {losing[0]}", fontsize=9)
