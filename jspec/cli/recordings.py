@@ -3,7 +3,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jspec.cli.parsing import parse
-from jspec.common.memory import readable_size
 from jspec.evaluation.recordings import clear_recordings, list_recordings, recordings_folder
 from jspec.evaluation.tables import Table
 
@@ -23,18 +22,7 @@ def main(arguments: Sequence[str]) -> None:
     folder = recordings_folder(options.recordings)
     if options.clear:
         print(f"Recordings deleted from {folder}: {clear_recordings(folder)}")
-        return
-    rows = [
-        [
-            r["folder"].name,
-            r["target"],
-            str(r["taps"]),
-            r["temperature"],
-            f"{r['recorded']}/{r['turns']}",
-            readable_size(r["bytes"]),
-        ]
-        for r in list_recordings(folder)
-    ]
-    Table(
-        f"Recordings in {folder}: {len(rows)}", ["name", "target", "taps", "temperature", "turns", "size"], rows
-    ).print()
+    else:
+        rows = [list(found.values()) for found in list_recordings(folder)]
+        columns = ["name", "target", "taps", "temperature", "turns", "size"]
+        Table(f"Recordings in {folder}: {len(rows)}", columns, rows).print()

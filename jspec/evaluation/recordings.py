@@ -24,10 +24,9 @@ from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns
 from jspec.hidden_states.local import LocalSource
-from jspec.hidden_states.store import FeatureStore, delete_store
+from jspec.hidden_states.store import FeatureStore, delete_store, read_sound
 from jspec.identity import random_bits
-from jspec.models.checkpoint import Checkpoint, loaded
-from jspec.models.checksums import read_checksums, write_checksums
+from jspec.models.checkpoint import Checkpoint, checksum_inputs, layer_checksums, loaded
 from jspec.models.model import Model
 from jspec.models.target import Target
 from jspec.storage.files import (
@@ -44,7 +43,6 @@ from jspec.storage.files import (
 )
 from jspec.storage.identity import NOT_RECORDED, algorithms, digest, options_of, stored_identities, without
 from jspec.storage.migrations.recordings import FORMAT, features_by_sample, is_same_recording
-from jspec.storage.tensor_files import read_sound
 
 HEADER_FILE, SAMPLES_FILE, CHECKSUMS_FILE = "recording.json", "samples.jsonl", "checksums.json"
 _FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{6}")
@@ -86,8 +84,11 @@ def recordings_folder(folder: PathLike | None = None) -> Path:
 
 def import_checksums(target: Target, folder: PathLike | None) -> None:
     """Take the checksums of a checkpoint's layers from a recording, so that its hash needs no download."""
-    if isinstance(target, Checkpoint):
-        read_checksums(target.shapes, sorted(recordings_folder(folder).glob(f"*/{CHECKSUMS_FILE}")))
+    if isinstance(target, Checkpoint) and target.origin.revision:  # A Hub commit's files never change.
+        for path in sorted(recordings_folder(folder).glob(f"*/{CHECKSUMS_FILE}")):
+            with contextlib.suppress(JspecError):  # A damaged file costs only the download.
+                if (stored := read_json(path)).get("source") == checksum_inputs(target.shapes):
+                    layer_checksums(target.shapes, known=stored["layers"])
 
 
 def _recordings_in(folder: PathLike | None) -> list[tuple[Path, dict[str, Any]]]:
@@ -132,8 +133,9 @@ def open_recording(
     identity = identity | {"taps": known[path]["taps"] if own else taps}
     with locked(path, wait=True):
         write_json(path / HEADER_FILE, FORMAT.header(settings=identity, target=target.origin.name, turns=turns))
-        if isinstance(target, Checkpoint | Model):
-            write_checksums(target.shapes if isinstance(target, Checkpoint) else target, path / CHECKSUMS_FILE)
+        model = target.shapes if isinstance(target, Checkpoint) else target
+        if isinstance(model, Model) and model.origin.revision:
+            write_json(path / CHECKSUMS_FILE, {"source": checksum_inputs(model), "layers": layer_checksums(model)})
         recording = read(path, identity)
         if unusable := len(_stored_samples(path)) - len(recording.samples):
             say(f"{unusable} turns in {path} are out of date, and are made again.")
@@ -219,16 +221,15 @@ def _record(
 
 def list_recordings(folder: PathLike | None = None) -> list[dict[str, Any]]:
     found = []
-    for path, _ in _recordings_in(folder):
-        header, rows = read_json(path / HEADER_FILE), path / SAMPLES_FILE
+    for path, identity in _recordings_in(folder):
+        header = read_json(path / HEADER_FILE)
         found.append({
-            "folder": path,
+            "name": path.name,
             "target": header["target"],
-            "taps": header["settings"]["taps"],
-            "temperature": header["settings"]["settings"]["temperature"],
-            "turns": header["turns"],
-            "recorded": rows.read_bytes().count(b"\n") if rows.exists() else 0,
-            "bytes": sum(file.stat().st_size for file in path.rglob("*") if file.is_file()),
+            "taps": str(identity["taps"]),
+            "temperature": identity["settings"]["temperature"],
+            "turns": f"{len(_stored_samples(path))}/{header['turns']}",
+            "size": readable_size(sum(file.stat().st_size for file in path.rglob("*") if file.is_file())),
         })  # fmt: skip
     return found
 

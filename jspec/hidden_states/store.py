@@ -2,20 +2,21 @@
 
 import contextlib
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from jax.typing import DTypeLike
 
 from jspec.core.protocols import Taps
 from jspec.hidden_states.source import Source, TokenIds
-from jspec.storage.files import Format, PathLike, require_space, write_json
+from jspec.storage.files import Format, PathLike, atomic, require_space, write_json
 from jspec.storage.identity import ResultStore, digest
 from jspec.storage.migrations.recordings import unmarked_feature_cache
-from jspec.storage.tensor_files import read_sound, write_checked
 
 FORMAT, HEADER_FILE = Format(1), "features.json"
 _FILE_NAME = re.compile(r"(\.\d+\.tmp\.)?[0-9a-f]{16}\.safetensors")  # Whole, or left half written by a crash.
@@ -50,7 +51,10 @@ class FeatureStore:
         self.reserve(sum(map(len, samples)), taps)
         for ids, features in zip(samples, self.source.read(samples, taps), strict=True):
             parts = np.split(features := features.astype(self._dtype), len(taps), axis=-1)
-            write_checked(self._path(ids), self._open(ids) | dict(zip(map(str, taps), parts, strict=True)))
+            tensors = self._open(ids) | dict(zip(map(str, taps), map(np.ascontiguousarray, parts), strict=True))
+            checks = {f"crc32 {name}": _crc(tensor) for name, tensor in tensors.items()}
+            with atomic(self._path(ids)) as temporary:
+                temporary.write_bytes(safetensors.numpy.save(tensors, metadata=checks))
             yield features
 
     def fill(self, samples: Sequence[TokenIds], taps: Taps) -> None:
@@ -71,6 +75,24 @@ class FeatureStore:
 
     def _open(self, ids: TokenIds) -> dict[str, np.ndarray]:
         return read_sound(self._path(ids), len(ids) - 1)
+
+
+def read_sound(path: Path, rows: int) -> dict[str, np.ndarray]:
+    """The tensors that are whole and have this many rows. A file with no checksums is taken on trust."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            checks, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, FileNotFoundError):
+        return {}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if len(tensor) == rows and checks.get(f"crc32 {name}") in (None, _crc(tensor))
+    }
+
+
+def _crc(tensor: np.ndarray) -> str:
+    return str(zlib.crc32(tensor.tobytes()))
 
 
 def feature_cache(root: PathLike, source: Source) -> FeatureStore:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -9,17 +10,18 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jspec.common.console import say
 from jspec.common.errors import JspecError
 from jspec.common.pytrees import Notes
-from jspec.models.checksums import layer_checksums
 from jspec.models.family_table import family_of
+from jspec.models.layers import Wide
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.outline import Outline
-from jspec.models.reading import is_in_a_layer, read_into, variables_of, warn_of_widening
-from jspec.models.weights import check_shapes, dtype_of, named_variables, stored_shapes
+from jspec.models.reading import is_in_a_layer, read_into, stored_tensors, variables_of, warn_of_widening
+from jspec.models.weights import check_shapes, dtype_of, named_variables, stored_shapes, weight_files
 from jspec.storage.fingerprints import checksum
-from jspec.storage.identity import digest
+from jspec.storage.identity import digest, disk_cached
 
 T = TypeVar("T")
 
@@ -149,5 +151,30 @@ def _copy(model: Model) -> Model:
     return jax.tree.map(lambda leaf: leaf, model)
 
 
-def read_weights(target: Any) -> Any:
-    return target.load()
+def layer_checksums(model: Model, known: Any = None) -> dict[str, Any]:
+    """The shape and checksum of each tensor of the layers in the model's files, never of those in memory. They are
+    computed once, unless they are `known` from another machine that had the same `checksum_inputs`.
+    """
+
+    def compute() -> dict[str, Any]:
+        say(f"Hashing the weights of {model.origin.name}, which is done once.")
+        wide = named_variables(model, Wide)
+        return {
+            name: (tensor.shape, int(checksum(tensor.read().astype(dtype_of(wide.get(name), model.dtype)))))
+            for name, tensor in stored_tensors(model, is_in_a_layer).items()
+        }
+
+    return disk_cached("layer-checksums", checksum_inputs(model), lambda: known or compute())
+
+
+def checksum_inputs(model: Model) -> dict[str, Any]:
+    """All that the checksums depend on: which files, and how they are read."""
+    architecture, files = model.architecture(), model.origin.revision or _stamps(model.origin.folder)
+    return {"files": files, "dtype": model.dtype.name} | {key: architecture[key] for key in ("family", "own_parts")}
+
+
+def _stamps(folder: Path) -> list[tuple[Path, int, int, int]]:
+    paths = [(folder / name).resolve() for name in ("config.json", *weight_files(folder))]
+    return [
+        (path, (found := path.stat()).st_size, found.st_mtime_ns, found.st_ctime_ns) for path in paths if path.exists()
+    ]

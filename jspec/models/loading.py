@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jspec.common.errors import require, unknown
 from jspec.common.sharding import MODEL, checked_mesh
 from jspec.models import hub
-from jspec.models.checkpoint import Checkpoint, shapes_of  # noqa: F401
+from jspec.models.checkpoint import Checkpoint
 from jspec.models.config import RopeScaling, complete_config
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.models.origin import read_origin

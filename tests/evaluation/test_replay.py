@@ -77,7 +77,7 @@ def test_whatever_changes_the_text_or_features_makes_a_new_recording(tmp_path):
     replay(decoder_for("eagle"), replace(SAMPLED, seed=2), recordings=tmp_path)
     replay(decoder_for("eagle").replace(target=tiny_target(seed=5)), recordings=tmp_path)
     (tmp_path / "mine.txt").touch()
-    assert [row["recorded"] for row in list_recordings(tmp_path)] == [6] * 5
+    assert [row["turns"] for row in list_recordings(tmp_path)] == ["6/6"] * 5
     assert clear_recordings(tmp_path) == 5
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
@@ -113,7 +113,7 @@ def test_clearing_deletes_only_the_files_of_recordings(tmp_path):
 
 def test_an_interrupted_recording_goes_on(monkeypatch, tmp_path):
     interrupted(monkeypatch, jspec.Request, "sample", 3, lambda: replay(decoder_for("eagle")))
-    assert list_recordings()[0]["recorded"] == 3
+    assert list_recordings()[0]["turns"] == "3/6"
     assert replay(decoder_for("eagle")).samples == replay(decoder_for("eagle"), recordings=tmp_path / "fresh").samples
 
 
