@@ -129,7 +129,7 @@ def loaded(tree: T) -> T:
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Outline))
     if not any(isinstance(leaf, Checkpoint) for leaf in leaves):
         return tree
-    return structure.unflatten(leaf.load() if isinstance(leaf, Checkpoint) else leaf for leaf in leaves)
+    return jax.tree.unflatten(structure, [leaf.load() if isinstance(leaf, Checkpoint) else leaf for leaf in leaves])
 
 
 def shapes_of(config: Mapping[str, Any], dtype: str) -> Model:
