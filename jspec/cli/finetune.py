@@ -2,8 +2,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax
-
 from jspec.cli.parsing import parse
 from jspec.cli.train import load_target_for
 from jspec.common.console import say
@@ -12,15 +10,12 @@ from jspec.corpus.build import build_corpus
 from jspec.corpus.config import CorpusConfig
 from jspec.devices.kernels import platform_line
 from jspec.heads.mtp import MtpConfig, load_own_mtp
-from jspec.hidden_states.store import delete_features
 from jspec.training.config import TrainConfig, with_defaults
 from jspec.training.first_head import head_to_start_from
 from jspec.training.log import check_loggers
 from jspec.training.train import train
 from jspec.training.validation import BEST_FOLDER
 from jspec.workflows.options import PromptFile, TargetOptions
-
-_EPOCHS, _FEATURES = 2, "finetune-features"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,27 +40,20 @@ class Finetune:
 
 def main(arguments: Sequence[str]) -> None:
     command = parse(Finetune, "finetune", arguments)
-    config = with_defaults(command.config, {"epochs": _EPOCHS})
+    config = with_defaults(command.config, {"epochs": 2})
     check_loggers(config)
     target = load_target_for(command.model, config.init)
     say(platform_line(target, config.kernel_for(target)))
     # A head that does not fit is refused before the corpus is written.
     if config.arch == "mtp" and config.init in (None, "shipped"):
-        config, taps = replace(config, init=None), load_own_mtp(MtpConfig(**config.arch_options), target).taps
+        config = replace(config, init=None)
+        load_own_mtp(MtpConfig(**config.arch_options), target)
     else:
-        taps = head_to_start_from(config, target).taps
-    writing = replace(command.writing, seed=config.seed)
-    # On a CPU, features that are stored as the text is written spare training a second pass of the target.
-    is_done = (command.out / "head" / "config.json").exists()
-    stores = jax.default_backend() == "cpu" and config.features != "compute" and not (writing.keep_replies or is_done)
-    features = (config.feature_folder or str(command.out / _FEATURES)) if stores else None
+        head_to_start_from(config, target)
     corpus = build_corpus(
-        target, command.tokens, command.prompts, writing, out=command.out / "corpus", kernel=config.kernel,
-        column=command.file.column, bad_rows=command.file.bad_rows, feature_folder=features,
-        feature_taps=taps if stores else None,
+        target, command.tokens, command.prompts, replace(command.writing, seed=config.seed), out=command.out / "corpus",
+        kernel=config.kernel, column=command.file.column, bad_rows=command.file.bad_rows,
     )  # fmt: skip
-    train(target, corpus, replace(config, feature_folder=features or config.feature_folder), out=command.out / "head")
-    if config.feature_folder is None:
-        delete_features(command.out / _FEATURES)
+    train(target, corpus, config, out=command.out / "head")
     best = command.out / "head" / BEST_FOLDER
     print(f"Use the head with: --drafter head --draft {best if best.exists() else best.parent}")

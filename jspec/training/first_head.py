@@ -13,7 +13,6 @@ from jspec.common.errors import require
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.data.corpus import Corpus
-from jspec.data.sample_table import SampleTable
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.eagle import Eagle3
 from jspec.heads.files import load_head
@@ -39,8 +38,8 @@ def arch_config(config: TrainConfig) -> Any:
     return _architecture(config).config(config.arch_options)
 
 
-def new_head(target: Outline, samples: SampleTable, config: TrainConfig) -> Head:
-    vocabulary = Corpus(samples).draft_vocabulary(config.draft_vocab or 0, target.vocab_size)
+def new_head(target: Outline, corpus: Corpus, config: TrainConfig) -> Head:
+    vocabulary = corpus.draft_vocabulary(config.draft_vocab or 0, target.vocab_size)
     head = _architecture(config)(config.arch_options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(config.seed))
     require(isinstance(head, Head), f"The architecture {config.arch} must build a jspec.Head.")
     head.check_fits(target)

@@ -1,22 +1,15 @@
 """Training on several hosts, which run the same command and share the output folder."""
 
-import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import jax
 from jax._src.clusters import ClusterEnv
 
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.common.sharding import on_any_host
-from jspec.storage.files import Format, locked
-from jspec.storage.identity import claim
 
 _SECONDS_TO_CONNECT = 300  # JAX's own limit.
 
@@ -101,19 +94,3 @@ def _check_listening(address: str) -> None:
 def is_first_host() -> bool:
     """The first host writes every file but the checkpoints."""
     return jax.process_index() == 0
-
-
-@contextlib.contextmanager
-def claimed(path: Path, kind: Format, settings: dict[str, Any]) -> Iterator[None]:
-    """The first host locks and claims the folder of `path`. If it cannot, every host stops."""
-    with contextlib.ExitStack() as stack:
-        try:
-            if is_first_host():
-                stack.enter_context(locked(path.parent))
-                claim(path, kind, settings)
-        except (JspecError, OSError):
-            on_any_host(True)
-            raise
-        require(not on_any_host(False), f"The first host cannot use {path.parent}, and says why.")
-        require(not on_any_host(not path.exists()), f"Every host must see the same folder {path.parent}.")
-        yield

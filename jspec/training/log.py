@@ -55,20 +55,7 @@ def _using_wandb() -> Iterator[Any]:
         raise JspecError(f"Weights & Biases: {str(error).rstrip('.')}. Put that right, or leave wandb out.") from None
 
 
-class Log:
-    """Keeps nothing, which suits every host but the first."""
-
-    def add(self, row: Metrics) -> None:
-        pass
-
-    def plot(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class MetricsLog(Log):
+class MetricsLog:
     def __init__(self, folder: Path, resumed_at: int, config: TrainConfig, callback: Callable[[Metrics], None] | None):
         self._path, self._callback = folder / METRICS_FILE, callback
         self._wandb: Any = None

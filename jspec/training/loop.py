@@ -3,7 +3,8 @@
 import contextlib
 import math
 import signal
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,9 @@ from jspec.training.checkpoints import Checkpoints
 from jspec.training.features import choose_cache, compute_features, fill_cache, read_features
 from jspec.training.first_head import show_features
 from jspec.training.hosts import is_first_host
-from jspec.training.log import Log, Metrics, MetricsLog, rows_until
+from jspec.training.log import Metrics, MetricsLog, rows_until
 from jspec.training.packing import Rows, columns_for_step, rows_for_step
 from jspec.training.plan import Plan
-from jspec.training.signals import deferred_signals
 from jspec.training.step import Learned, start_learning, train_step, with_params, without_params
 from jspec.training.validation import Scores, Validation
 
@@ -66,8 +66,8 @@ class Run:
         if first:
             say(f"Resuming from step {first}.")
         self._scores = Scores(self.folder if self.is_kept else None, self.notes, rows_until(self.folder, first))
-        log = MetricsLog(self.folder, first, config, self.on_metrics) if is_first_host() else Log()
-        with contextlib.closing(log):
+        log = MetricsLog(self.folder, first, config, self.on_metrics) if is_first_host() else None
+        with contextlib.closing(log) if log else contextlib.nullcontext():
             if self._cache and first < self.steps:
                 needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, self.steps + 1)]))
                 fill_cache(self._cache, self.packing, needed, head.taps)
@@ -77,7 +77,7 @@ class Run:
         head.finish()
         return head
 
-    def _take_steps(self, first: int, learned: Learned, head: Head, log: Log) -> Learned:
+    def _take_steps(self, first: int, learned: Learned, head: Head, log: MetricsLog | None) -> Learned:
         """The host stays a step ahead: it queues one step before it reads the metrics of the one before.
 
         It waits for the device only to validate, to save or to stop.
@@ -92,17 +92,18 @@ class Run:
         with (
             announced("Compiling the training step, and training"),
             progress("Training", self.steps, first) as update,
-            deferred_signals() as signals,
+            _deferred_signals() as signals,
         ):
 
             def record(step: int, on_device: Metrics, validates: bool = False) -> None:
                 nonlocal seen
                 measured = self._checked(step, on_device)
-                if step == 1 and at_start:  # A step measures its loss before it changes the weights.
+                if log and step == 1 and at_start:  # A step measures its loss before it changes the weights.
                     log.add({"step": 0, "tokens": 0, **measured, **at_start})
                 seen += int(self.packing.supervised[self.batch(step)].sum())
                 score = self._validate(head, learned, step) if validates else {}
-                log.add({"step": step, "tokens": seen, **measured, **score})
+                if log:
+                    log.add({"step": step, "tokens": seen, **measured, **score})
                 update(step, f"loss {measured['loss']:.3f}, accuracy {measured['accuracy'][0]:.0%}")
 
             for step in range(first + 1, self.steps + 1):
@@ -125,7 +126,8 @@ class Run:
                     unread.append((step, metrics))
                 if checkpoints and (saves or stop):
                     checkpoints.save(step, learned)
-                    log.plot()
+                    if log:
+                        log.plot()
                 if stop:
                     say(f"Stopped at step {step}." + (" Run the same command to go on." if checkpoints else ""))
                     raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
@@ -180,3 +182,21 @@ class Run:
             kept = f" The checkpoint of step {latest} is intact." if latest else ""
             raise JspecError(f"The loss or its gradient is not finite at step {step}.{kept} Try a lower learning_rate.")
         return measured
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, so that a step can finish and be saved. A second one acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def note(number: int, _: Any) -> None:
+        received.append(number)
+        signal.signal(number, previous[number])
+
+    previous: dict[int, Any] = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

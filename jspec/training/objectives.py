@@ -40,49 +40,38 @@ class Pass(Record):
     luck: Float[Array, "B T"]  # Uniform draws. They come with the rows, so that the mesh does not change them.
 
 
-@dataclass(frozen=True)
-class OnAnchors:
-    """A head is trained through its `predict`, from every place where it would draft a supervised token."""
-
-    objective: Objective
-
-    def weights(self, head: Any, all_rows: Rows) -> Float[Array, "steps"]:
-        """What each depth's summed loss is multiplied by, in the loss of a step that has `all_rows`."""
-        steps = self.objective.unroll
-        decay = self.objective.unroll_decay ** jnp.arange(steps)
-        return decay / decay.sum() / jnp.maximum(label_mask(all_rows, steps).sum(axis=(1, 2)), 1)
-
-    def sums(self, head: Any, one: Pass, target_rows: Float[Array, "C H"]) -> Float[Array, "3 steps"]:
-        """At each depth: the summed loss, the labels that the head has right, and all labels."""
-        objective, steps, rows = self.objective, self.objective.unroll, one.rows
-        places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
-        outputs = predict(head, rows, one.taps, steps, places, SpanAttention(None, objective.kernel), objective.remat)
-        mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
-        following = pick(jnp.roll(one.columns, -1, axis=1), places)
-        return step_losses(head, objective.loss, outputs, mask, pick(one.hidden, places), target_rows, following)
-
-
-@dataclass(frozen=True)
-class OnBlocks:
-    """A block head is trained on blocks whose roots are drawn at random. Its methods are those of `OnAnchors`."""
-
-    objective: Objective
-
-    def _anchors(self, rows: Rows) -> int:
-        return min(self.objective.anchors, self.objective.queries or rows.tokens.shape[1])
-
-    def weights(self, head: Any, all_rows: Rows) -> Float[Array, ""]:
-        labels = blocks.label_counts(all_rows, self.objective.unroll, self._anchors(all_rows))
+def loss_weights(objective: Objective, head: Any, all_rows: Rows) -> Float[Array, "#steps"]:
+    """What each depth's summed loss is multiplied by, in the loss of a step that has `all_rows`."""
+    if head.trains_on == "blocks":
+        labels = blocks.label_counts(all_rows, objective.unroll, _blocks_per_row(objective, all_rows))
         return 1 / jnp.maximum((labels * head.slot_weights()).sum(), 1)
-
-    def sums(self, head: Any, one: Pass, target_rows: Float[Array, "C H"]) -> Float[Array, "3 steps"]:
-        objective, roots = self.objective, blocks.draw_roots(one.rows, self._anchors(one.rows), one.luck)
-
-        def states(head: Any) -> Array:
-            return blocks.block_states(head, one.rows, one.taps, roots, SpanAttention(None, objective.kernel))
-
-        found = (jax.checkpoint(states) if objective.remat else states)(head)
-        return blocks.block_losses(head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows)
+    decay = objective.unroll_decay ** jnp.arange(objective.unroll)
+    return decay / decay.sum() / jnp.maximum(label_mask(all_rows, objective.unroll).sum(axis=(1, 2)), 1)
 
 
-MEASURES: dict[str, type[OnAnchors | OnBlocks]] = {"anchors": OnAnchors, "blocks": OnBlocks}
+def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Float[Array, "3 steps"]:
+    """At each depth: the summed loss, the labels that the head has right, and all labels.
+
+    The head is trained through its `predict`, from every place where it would draft a supervised token.
+    """
+    steps, rows = objective.unroll, one.rows
+    places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
+    outputs = predict(head, rows, one.taps, steps, places, SpanAttention(None, objective.kernel), objective.remat)
+    mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
+    following = pick(jnp.roll(one.columns, -1, axis=1), places)
+    return step_losses(head, objective.loss, outputs, mask, pick(one.hidden, places), target_rows, following)
+
+
+def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Float[Array, "3 steps"]:
+    """The same for a block head, on blocks whose roots are drawn at random."""
+    roots = blocks.draw_roots(one.rows, _blocks_per_row(objective, one.rows), one.luck)
+
+    def states(head: Any) -> Array:
+        return blocks.block_states(head, one.rows, one.taps, roots, SpanAttention(None, objective.kernel))
+
+    found = (jax.checkpoint(states) if objective.remat else states)(head)
+    return blocks.block_losses(head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows)
+
+
+def _blocks_per_row(objective: Objective, rows: Rows) -> int:
+    return min(objective.anchors, objective.queries or rows.tokens.shape[1])

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import pyarrow.compute
 
 from jspec.build import build_decoder
-from jspec.common.console import warn
+from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.common.sharding import DATA
 from jspec.core import plugins
+from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
@@ -25,14 +27,15 @@ from jspec.storage.files import PathLike
 from jspec.storage.fingerprints import fingerprint, source_digest
 from jspec.storage.identity import algorithms, digest, without
 from jspec.training.config import TrainConfig
-from jspec.training.data import packed, split
 from jspec.training.first_head import borrow_from, copy_to_train, new_head
 from jspec.training.losses import LOSSES, Loss
 from jspec.training.objectives import Objective
 from jspec.training.packing import Packing
-from jspec.training.recipes import Defaults, best_defaults
+from jspec.training.recipes import Defaults, best_defaults, row_length
 from jspec.training.run_folder import deciding_options, stored_defaults
 from jspec.training.step import trainable
+
+_FIRST_LABEL = 2  # The head reads the state of token 0 and token 1, so token 2 is the first that it can predict.
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Plan:
     config: TrainConfig  # With its defaults filled in, and its length in steps.
     defaults: Defaults
     head: Head
-    samples: SampleTable  # All but the held-out ones.
+    corpus: Corpus  # Without the held-out samples.
     packing: Packing
     rows_per_step: int
     objective: Objective
@@ -50,12 +53,12 @@ class Plan:
 
 
 def plan_training(
-    target: Outline, table: SampleTable, given: TrainConfig, out: PathLike | None, init: Head | None, loss: Loss | None,
+    target: Outline, corpus: Corpus, given: TrainConfig, out: PathLike | None, init: Head | None, loss: Loss | None,
     optimizer: optax.GradientTransformation | None,
 ) -> Plan:  # fmt: skip
     """A run that `out` holds already keeps the defaults that it began with."""
-    samples, held_out = split(table, 0 if given.validation_prompts else given.validation_samples, target)
-    inputs = {"corpus": table.digest(), "target_weights": target.weights_digest()}
+    samples, held_out = _split(corpus.samples, 0 if given.validation_prompts else given.validation_samples, target)
+    inputs = {"corpus": corpus.digest(), "target_weights": target.weights_digest()}
     if init is not None:
         init = copy_to_train(init, target, given)
         inputs["first_weights"] = weights_digest(init)
@@ -64,7 +67,8 @@ def plan_training(
     defaults = stored_defaults(out, given, inputs) or best
     config = defaults.fill(given)
 
-    head = new_head(target, samples, config) if init is None else init
+    trained_on = Corpus(samples)
+    head = new_head(target, trained_on, config) if init is None else init
     warm_start = bool(head.notes.get("trained"))
     if init is not None:
         borrow_from(target, head, defaults.follows_target)
@@ -73,7 +77,7 @@ def plan_training(
     _warn_of_idle_options(given, config, head, target, optimizer is not None)
     config = replace(config, unroll=head.predicted_tokens or config.unroll)
 
-    packing = packed(samples, config, target, head, defaults.longest_row)
+    packing = _packed(samples, config, target, head, defaults.longest_row)
     rows_per_step = _rows_per_step(config, packing.length, target)
     settled = defaults.settle(config, len(packing) / rows_per_step, warm_start)
     objective = _objective(settled, head, target, packing, loss, optimizer)
@@ -90,7 +94,41 @@ def plan_training(
         "validation_set": prompts and describe_prompts(prompts),
         "samples_left_out": len(samples) - len(packing.table),
     }
-    return Plan(settled, defaults, head, samples, packing, rows_per_step, objective, held_out, prompts, identity)
+    return Plan(settled, defaults, head, trained_on, packing, rows_per_step, objective, held_out, prompts, identity)
+
+
+def _split(table: SampleTable, count: int, target: Outline) -> tuple[SampleTable, list[CorpusSample]]:
+    """Hold out the first `count` samples, which stay the same when a corpus is extended, and all that repeat them."""
+    require(count < len(table), f"validation_samples is {count}, but the corpus has only {len(table)}.")
+    largest = table.largest_id
+    require(largest < target.vocab_size, f"The corpus has the token id {largest}, which the target does not.")
+    if not count:
+        return table, []
+    prompts = table.column("prompt")
+    repeats = pyarrow.compute.and_(
+        pyarrow.compute.is_in(prompts, prompts[:count]), pyarrow.compute.not_equal(prompts, "")
+    )
+    rest = table.take(~(repeats.to_numpy(zero_copy_only=False) | np.isin(table.picks, table.picks[:count])))
+    require(len(rest), "Every sample shares its prompt with a held-out one. Lower validation_samples.")
+    if repeated := len(table) - len(rest) - count:
+        say(f"{repeated} more samples are left out of training, since each shares its prompt with a held-out one.")
+    return rest, list(table.take(slice(count)))
+
+
+def _packed(table: SampleTable, config: TrainConfig, target: Outline, head: Head, longest_row: int) -> Packing:
+    # Unrolled attention has no window, so a row must fit inside the head's.
+    windows = filter(None, head.windows if head.trains_on == "anchors" else ())
+    length = min([row_length(table, config, target, longest_row), *windows])
+    if length < (config.row_length or 0):
+        warn(f"row_length is lowered to {length}, the most that this target and head can see.")
+    is_useful = table.supervised_between(_FIRST_LABEL, length) > 0
+    require(is_useful.any(), f"No supervised token lies within the row_length of {length}. Raise it.")
+    if left_out := np.sum(~is_useful):
+        warn(f"{left_out} of {len(table)} samples are left out: their replies lie past the row_length of {length}.")
+    if cut := np.sum(is_useful & (table.lengths > length)):
+        lost = table.supervised_between(length)[is_useful].sum()
+        warn(f"{cut} of {len(table)} samples are cut to the row_length of {length}, losing {lost} supervised tokens.")
+    return Packing(table.take(is_useful), length, config.unroll or 1)
 
 
 def _warn_of_idle_options(

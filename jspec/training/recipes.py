@@ -13,7 +13,6 @@ from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.eagle import can_be_wired, default_taps
 from jspec.models.outline import Outline
 from jspec.training.config import DEFAULTS, TrainConfig, with_defaults
-from jspec.training.data import row_length
 from pallas_kernels.common import power_of_2_from
 
 _RECIPES: dict[str, dict[str, Any]] = {
@@ -109,6 +108,13 @@ def _recipe_for(config: TrainConfig, target: Outline, tokens: int, has_init: boo
         tokens = min(tokens, config.steps * (config.batch_tokens or _RECIPES["large"]["batch_tokens"]))
     is_long = tokens * min(config.epochs or 1, 1) >= _LARGE_TOKENS
     return "large" if is_long and target.hidden_size >= _LARGE_HIDDEN_SIZE else "small"
+
+
+def row_length(table: SampleTable, config: TrainConfig, target: Outline, longest_row: int) -> int:
+    """The one in `config`, or else one that fits the longest sample, up to `longest_row`."""
+    longest = int(table.lengths.max())
+    roomy = max(longest, min(2 * longest, 512))  # Rows that hold a few samples need less padding.
+    return min(config.row_length or min(-(-roomy // 32) * 32, longest_row), target.max_positions)
 
 
 def _longest_row(config: TrainConfig, target: Outline) -> int:

@@ -11,13 +11,13 @@ from typing import Any
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
 from jspec.common.sharding import on_any_host
-from jspec.storage.files import PathLike, is_read_only, read_json, write_json
-from jspec.storage.identity import ResultStore, folder_of, is_same, label, options_of, stored_identities, without
+from jspec.storage.files import PathLike, is_read_only, locked, read_json, write_json
+from jspec.storage.identity import ResultStore, claim, folder_of, is_same, label, options_of, stored_identities, without
 from jspec.storage.migrations.training import FORMAT
 from jspec.training.checkpoints import FOLDER as CHECKPOINTS
 from jspec.training.config import TrainConfig
 from jspec.training.first_head import arch_config
-from jspec.training.hosts import claimed, is_first_host
+from jspec.training.hosts import is_first_host
 from jspec.training.recipes import Defaults
 
 RUN_FILE = "training.json"
@@ -88,7 +88,7 @@ def run_folder(
     before = read_json(path, FORMAT).get("settings", {}) if path.exists() else settings
     is_longer = steps_in(settings) > steps_in(before)
     length = {name: (before if is_longer else settings).get(name) for name in _LENGTH}
-    with claimed(path, FORMAT, settings | length):
+    with _claimed(path, settings | length):
         stored = read_json(path, FORMAT)
         header: dict[str, Any] = {
             "given": _names_given(given, has_init="arch_options" not in settings),
@@ -109,3 +109,19 @@ def run_folder(
         if header != stored and is_first_host() and not (is_finished and is_read_only(folder)):
             write_json(path, header)
         yield RunFolder(folder, is_finished, header.get("extended_from", []))
+
+
+@contextlib.contextmanager
+def _claimed(path: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """The first host locks and claims the folder of `path`. If it cannot, every host stops."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if is_first_host():
+                stack.enter_context(locked(path.parent))
+                claim(path, FORMAT, settings)
+        except (JspecError, OSError):
+            on_any_host(True)
+            raise
+        require(not on_any_host(False), f"The first host cannot use {path.parent}, and says why.")
+        require(not on_any_host(not path.exists()), f"Every host must see the same folder {path.parent}.")
+        yield

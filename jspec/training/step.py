@@ -20,7 +20,7 @@ from jspec.heads.head import Head
 from jspec.models.outline import Outline
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
-from jspec.training.objectives import MEASURES, Objective, Pass
+from jspec.training.objectives import Objective, Pass, loss_weights, sums_on_anchors, sums_on_blocks
 from jspec.training.packing import Rows
 
 
@@ -63,9 +63,9 @@ def train_step(
     `columns` narrows the draft vocabulary for this step.
     """
     ids = head.token_ids() if columns is None else head.token_ids()[columns]
-    dtype, mesh, measure = target.dtype, target.mesh, MEASURES[head.trains_on](objective)
+    dtype, mesh, sums_of = target.dtype, target.mesh, sums_on_blocks if head.trains_on == "blocks" else sums_on_anchors
     column_of = jnp.full(target.vocab_size, -1).at[ids].set(jnp.arange(len(ids)))
-    weights, target_rows = measure.weights(head, rows), target.output_head.weight[...][ids]
+    weights, target_rows = loss_weights(objective, head, rows), target.output_head.weight[...][ids]
     params = constrain(cast(learned.params, dtype), mesh)  # Gathered, once they are narrow.
 
     @jax.named_scope("draft")
@@ -74,7 +74,7 @@ def train_step(
             current = with_params(head, params)
             if columns is not None:
                 current.narrow(columns)
-            sums = measure.sums(current, one, target_rows)
+            sums = sums_of(objective, current, one, target_rows)
             return (sums[0] * weights).sum(), sums
 
         with _never_tf32(dtype):  # A user's head or loss may set no precision of its own.

@@ -76,7 +76,7 @@ def train(
     target = target.load()
     target.check_provenance(corpus.target, "The corpus")
     init = init if given.init is None else head_to_start_from(given, target)
-    plan = plan_training(target, corpus.samples, given, out, init, loss, optimizer)
+    plan = plan_training(target, corpus, given, out, init, loss, optimizer)
     head, config, held_out = plan.head, plan.config, plan.held_out
     steps_per_epoch = len(plan.packing) / plan.rows_per_step
 
@@ -95,7 +95,7 @@ def train(
 
         @functools.cache
         def notes() -> Notes:
-            seen = _prompts_of(plan) | set(head.notes.get("training_prompts", "").split())
+            seen = plan.corpus.prompt_digests() | set(head.notes.get("training_prompts", "").split())
             training = plan.identity | {"steps": config.steps, "learning_rate": config.learning_rate}
             training |= {"extended_from": stored.extended_from} if stored.extended_from else {}
             return Notes(
@@ -125,10 +125,6 @@ def _say_what_was_chosen(given: TrainConfig, plan: Plan, own_optimizer: bool) ->
         say(f"With the recipe {plan.defaults.recipe}, the defaults are: {listed}.")
 
 
-def _prompts_of(plan: Plan) -> set[str]:
-    return Corpus(plan.samples).prompt_digests()
-
-
 def _validation_replies(target: Outline, plan: Plan, folder: Path) -> list[CorpusSample]:
     """The target's greedy replies to the validation prompts, kept beside the run."""
     require(jax.process_count() == 1, "On several hosts, use validation_samples and no validation_prompts.")
@@ -137,6 +133,6 @@ def _validation_replies(target: Outline, plan: Plan, folder: Path) -> list[Corpu
     replies = build_corpus(
         target, None, plan.validation_prompts, lengths, out=folder / "validation", kernel=plan.config.kernel
     )
-    if shared := len({sample.prompt for sample in replies} & _prompts_of(plan)):
+    if shared := len({sample.prompt for sample in replies} & plan.corpus.prompt_digests()):
         warn(f"The corpus holds {shared} of the validation prompts. That flatters acceptance.")
     return list(replies)

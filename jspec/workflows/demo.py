@@ -4,8 +4,6 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import jax
-
 from jspec.common.console import say
 from jspec.common.options import changed
 from jspec.corpus.build import build_corpus
@@ -17,7 +15,6 @@ from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import RUN_FILE, beside_plain
 from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.shipped import head_for
-from jspec.hidden_states.store import delete_features
 from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.report import write_report
@@ -71,8 +68,6 @@ def demo(out: Path, target_name: str, tokens: int, steps: int) -> dict[str, Resu
 
 
 def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:
-    features = str(out / "head-features") if jax.default_backend() == "cpu" else None
-
     say("1/4  The target writes its own training text. All replies grow at once, and end together.")
     # One batch of replies that end together keeps the processor busiest. Past these prompts, the target asks its own.
     wanted = math.ceil(tokens / _REPLY_TOKENS)
@@ -80,17 +75,16 @@ def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:
     writing = CorpusConfig(max_new_tokens=_REPLY_TOKENS, max_length=192, own_prompts=1 - len(prompts) / wanted)
     corpus = build_corpus(
         target, tokens if writing.own_prompts else None, prompts, writing, out=out / "corpus",
-        batch_size=len(prompts), prefill_chunk=24, feature_folder=features,
+        batch_size=len(prompts), prefill_chunk=24,
     )  # fmt: skip
 
     say("2/4  A new EAGLE-3 head learns to predict it.")
     # In so short a run Muon is no better than AdamW, and slower. The sizes are small, to save time.
     config = TrainConfig(
         recipe="small", optimizer="adamw", learning_rate=1e-3, loss="sharpened", steps=steps, batch_tokens=576,
-        row_length=288, unroll=2, sampled_vocab=1024, feature_folder=features,
+        row_length=288, unroll=2, sampled_vocab=1024,
     )  # fmt: skip
     train(target, corpus, config, out=out / "head")
-    delete_features(out / "head-features")
 
 
 def _show_rounds(run: Run, target: Model) -> None:

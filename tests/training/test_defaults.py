@@ -1,6 +1,7 @@
 """What unset options get, today and in a stored run."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +12,7 @@ from jspec.common.sharding import make_mesh
 from jspec.data.sample_table import SampleTable
 from jspec.models.layers import LayerConfig
 from jspec.storage.identity import ResultStore, options_of
-from jspec.training.data import row_length
-from jspec.training.recipes import best_defaults
+from jspec.training.recipes import best_defaults, row_length
 from jspec.training.run_folder import stored_defaults
 
 SMOL, WIDE = LayerConfig(576, 1536, 9, 3, 64), LayerConfig(4096, 14_336, 32, 8, 128)
@@ -90,15 +90,16 @@ def test_steps_and_epochs_exclude_each_other_whatever_their_values():
         jspec.TrainConfig(steps=1000, epochs=2)
 
 
-FIRST = {"steps": 1000, "batch_tokens": 2048, "unroll": 3, "draft_vocab": 8192, "optimizer": "adamw", "corpus": "c"}
-FIRST |= {"first_weights": "w"}
+FIRST = json.loads((Path(__file__).parents[1] / "release/6d2745a/head/training.json").read_text())["settings"]
+FIRST |= {"steps": 1000, "batch_tokens": 2048, "unroll": 3, "draft_vocab": 8192, "corpus": "c", "first_weights": "w"}
 SMALL = {"optimizer": "muon", "learning_rate": 5e-3, "sampled_vocab": 2048}
 SMALL |= {"arch_options": {"wired": True, "rope_theta": 1e9}}
 
 
 def store_as_version_1(folder, **settings):
     folder.mkdir(exist_ok=True)
-    header = {"format_version": 1, "settings": FIRST | {"arch_options": {}} | settings}
+    arch_options = FIRST["arch_options"] | {"taps": None} | settings.pop("arch_options", {})
+    header = {"format_version": 1, "settings": FIRST | settings | {"arch_options": arch_options}}
     (folder / "training.json").write_text(json.dumps(header))
 
 
