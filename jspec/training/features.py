@@ -16,7 +16,6 @@ from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.source import Source
 from jspec.hidden_states.store import FeatureStore, feature_cache
-from jspec.hidden_states.store import delete_features as delete_features
 from jspec.models.outline import Outline
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows
