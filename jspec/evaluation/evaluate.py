@@ -22,11 +22,11 @@ from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
-from jspec.evaluation import quality, timing
+from jspec.evaluation import timing
 from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of
 from jspec.evaluation.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
-from jspec.evaluation.measures import Diagnose, Measures
+from jspec.evaluation.measures import Diagnose, Measures, with_likelihood, with_plain_twin, with_scores
 from jspec.evaluation.recordings import import_checksums, open_recording
 from jspec.evaluation.replay import check_replayable, replaying
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results, write_results
@@ -252,9 +252,9 @@ def _with_quality(
 ) -> Results:
     samples = results.samples
     if measures.likelihood or not claims_lossless(decoder.verifier):
-        samples = quality.with_likelihood(samples, loaded(decoder), config)
+        samples = with_likelihood(samples, loaded(decoder), config)
     if scorer := measures.find_scorer():
-        samples = quality.with_scores(samples, prompts, scorer, decoder.target.origin.require_tokenizer("a scorer"))
+        samples = with_scores(samples, prompts, scorer, decoder.target.origin.require_tokenizer("a scorer"))
     return replace(results, samples=samples)
 
 
@@ -263,5 +263,5 @@ def beside_plain(results: Results, baseline: Results) -> Results:
     for part in ("prompts", "settings", "target"):
         changes = differences(theirs[part], ours[part])
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
-    samples = [quality.beside_plain(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
+    samples = [with_plain_twin(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
     return replace(results, samples=samples, speed=results.speed | ratios(results.speed, baseline.speed))
