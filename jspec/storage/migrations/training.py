@@ -53,8 +53,13 @@ def _store_every_value(header: dict[str, Any]) -> None:
     upgrade_architecture(settings["target_config"])
     if isinstance(settings["loss_code"], dict) and settings["loss_code"]["code"]:
         add_missing(settings["loss_code"], library_objects=NOT_RECORDED)
-    later_options: dict[Any, Any] = {"eagle3": {"layers": 1, "windows": []}, "eagle1": {"layers": 1}}
-    add_missing(settings.get("arch_options", {}), **later_options.get(settings.get("arch"), {}))
+    # 6d2745a's scripts and experiments stored only those options of a head that were given.
+    off = "own_lm_head", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "wired"
+    of_heads: dict[Any, Any] = {
+        "eagle3": dict.fromkeys(off, False) | {"norm_logits": True, "layers": 1, "windows": []},
+        "eagle1": {"bias": True, "layers": 1},
+    }
+    add_missing(settings.get("arch_options", {}), **of_heads.get(settings.get("arch"), {}))
     settings |= {name: label(settings[name]) for name in ("arch", "loss") if settings.get(name)}
 
     values = {}
