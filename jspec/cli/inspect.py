@@ -14,7 +14,7 @@ from jspec.corpus.inspection import Preview, marked_sample, preview, vocabulary_
 from jspec.data.corpus import Corpus
 from jspec.data.corpus_folder import HEADER_FILE, read_tally
 from jspec.evaluation.tables import Cell, Table
-from jspec.models.loading import open_checkpoint
+from jspec.models.loading import load_target
 from jspec.workflows.options import PromptFile, TargetOptions
 
 _SHOWN = 3
@@ -44,8 +44,8 @@ def main(arguments: Sequence[str]) -> None:
         _show_corpus(Corpus.load(source), command.sample, model.target)
         return
     require(min(command.rows, command.sample) >= 0, "rows and sample must be 0 or more.")
-    target = open_checkpoint(
-        model.name, system=model.system, chat_template=model.chat_template, thinking=model.thinking
+    target = load_target(
+        model.name, system=model.system, chat_template=model.chat_template, thinking=model.thinking, layers=False
     )
     show = range(command.sample, command.sample + _SHOWN)
     found = preview(target, source, command.config, command.file.column, command.rows or None, show)
