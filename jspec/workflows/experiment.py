@@ -54,7 +54,7 @@ def run_experiment(file: PathLike, out: PathLike) -> dict[str, Results]:
     """
     experiment, out = read_experiment(Path(file)), Path(out)
     planned = within_limit(_with_heads(experiment))
-    shown = distinguish([cell | _head_labels(head or {}, cell) for cell, head in planned])
+    shown = distinguish([_labels(cell, head or {}, Path(file).parent) for cell, head in planned])
     names = [_name(brief, shown) for brief in shown]
     corpus = record_of(experiment.corpus, CorpusOptions) if experiment.corpus else None
     runner, cells = _Runner(out, corpus), []
@@ -93,9 +93,14 @@ def _may_tap(drafter: str) -> bool:
     return not {*drafter_names(drafter)} <= DRAFTERS.keys() - HEAD_DRAFTERS.keys()
 
 
-def _head_labels(head: Point, cell: Point) -> Point:
-    """A head's settings name its cells too. One that the cell also has, such as `seed`, gets a prefix."""
-    return {f"head_{key}" if key in cell else key: value for key, value in head.items()}
+def _labels(cell: Point, head: Point, folder: Path) -> Point:
+    """What can name a cell: its values and its head's, with paths as the file in `folder` wrote them.
+
+    A key of the head's that the cell also has, such as `seed`, gets a prefix.
+    """
+    values = cell | {f"head_{key}" if key in cell else key: value for key, value in head.items()}
+    added = "" if folder == Path() else f"{folder}/"
+    return {key: value.replace(added, "") if isinstance(value, str) else value for key, value in values.items()}
 
 
 def _name(brief: Point, cells: list[Point]) -> str:

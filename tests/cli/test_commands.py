@@ -139,7 +139,7 @@ def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_
     ("line", "message"),
     [
         ("genrate", "Did you mean 'generate'"),
-        ("generate hi --target /no/such/model", "neither a folder nor a model"),
+        ("generate hi --target /no/such/model", "/no/such/model is not a folder"),
         ("generate hi --target mamba", "architecture 'mamba'"),
         ("generate hi TINY --drafter eagle --draft head", "is for a target of hidden size 32 and vocabulary 64"),
         ("generate hi TINY --drafter eagle", "No head ships"),
@@ -164,7 +164,7 @@ def test_a_mistake_gets_one_message_before_the_model_compiles(run, tmp_path, lin
     weights_digest(tiny_target())  # Looking for a head that ships hashes the weights, which is no part of the model.
     compilations.clear()
     status, out, err = run(line)
-    assert (status, out, err.count("Error:")) == (2, "", 1) and message in err
+    assert (status, out, len(re.findall("^Error:", err, re.MULTILINE))) == (2, "", 1) and message in err
     assert not compilations
 
 

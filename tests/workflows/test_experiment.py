@@ -75,7 +75,8 @@ def test_only_new_or_changed_cells_run_and_a_users_source_counts(write, ran, tmp
     assert all(options.replay for options in ran)
     assert len(run([7, 6, 6])) == 2 and not ran
     copy = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy"))
-    assert len(jspec.run_experiment(copy / "x.toml", copy / "out")) == 2 and not ran
+    names = list(jspec.run_experiment(copy / "x.toml", copy / "out"))
+    assert names == ["mine.py:Same, token 7", "mine.py:Same, token 6"] and not ran
     (tmp_path / "mine.py").write_text(DRAFTER + "# Changed.")
     assert len(run([6])) == len(ran) == 1
 
