@@ -15,11 +15,11 @@ from jspec.core.protocols import Drafter, Taps
 from jspec.core.tree import USUAL_SCRATCH
 from jspec.drafters.block import BlockDrafter
 from jspec.heads.block_wiring import wire_block
+from jspec.heads.eagle import plain_layer
 from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.outline import Outline
-from jspec.models.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -224,9 +224,6 @@ class DSpark(BlockHead):
 
 def _qwen3_layer(config: DFlashConfig, target: Outline) -> LayerConfig:
     """Every block format has Qwen3's layer, whatever the target's family."""
-    layer = target.layer_config
+    layer = plain_layer(target, config.rope_theta)
     require(not config.wired or layer.heads >= 3, "wired needs 3 heads or more.")
-    return replace(
-        layer, rope=Rope(config.rope_theta or layer.rope.theta), qkv_bias=False, output_bias=False, mlp_bias=False,
-        qk_norm=True, kv_heads=layer.heads if config.wired else layer.kv_heads,
-    )  # fmt: skip
+    return replace(layer, qk_norm=True, kv_heads=layer.heads if config.wired else layer.kv_heads)

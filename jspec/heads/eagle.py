@@ -23,9 +23,10 @@ def default_taps(layers: int, wired: bool = False) -> Taps:
     return 0 if wired else 2, layers // 2, layers - 3
 
 
-def _plain_layer(target: Outline) -> LayerConfig:
+def plain_layer(target: Outline, rope_theta: float | None = None) -> LayerConfig:
     """Llama's layer with unscaled RoPE whatever the target has, since every head format can express that."""
-    rope = Rope(target.layer_config.rope.theta)
+    require(rope_theta is None or rope_theta > 1, "rope_theta must be above 1.")
+    rope = Rope(rope_theta or target.layer_config.rope.theta)
     return replace(target.layer_config, rope=rope, qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False)
 
 
@@ -58,17 +59,16 @@ class Eagle3Config:
 
 
 def can_be_wired(config: Eagle3Config, target: Outline, draft_tokens: int) -> bool:
-    heads = _plain_layer(target).heads
+    heads = target.layer_config.heads
     return (config.kv_heads or heads) == heads >= 3 and draft_tokens >= target.hidden_size
 
 
 def _eagle3_layer(config: Eagle3Config, target: Outline) -> LayerConfig:
-    layer = _plain_layer(target)
+    layer = plain_layer(target, config.rope_theta)
     kv_heads = config.kv_heads or (layer.heads if config.wired else layer.kv_heads)
     require(kv_heads > 0 and layer.heads % kv_heads == 0, f"kv_heads must divide the {layer.heads} heads.")
     require(not config.wired or kv_heads == layer.heads >= 3, "wired needs 3 heads or more, and as many kv_heads.")
-    require(config.rope_theta is None or config.rope_theta > 1, "rope_theta must be above 1.")
-    return replace(layer, kv_heads=kv_heads, rope=Rope(config.rope_theta or layer.rope.theta))
+    return replace(layer, kv_heads=kv_heads)
 
 
 class Eagle3Layer(DecoderLayer):
@@ -181,7 +181,7 @@ class Eagle1(Head):
         rngs: nnx.Rngs,
         layer_config: LayerConfig | None = None,
     ):
-        super().__init__(target, vocabulary, layer_config or _plain_layer(target))
+        super().__init__(target, vocabulary, layer_config or plain_layer(target))
         self.config = config
         self.fc = Linear(2 * target.hidden_size, target.hidden_size, rngs, config.bias)
         require(config.layers >= 1, f"layers must be at least 1, not {config.layers}.")

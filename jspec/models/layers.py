@@ -14,9 +14,8 @@ from jspec.cache.keys_values import KVCache, blank_keys_values
 from jspec.cache.spec import StateSpec
 from jspec.models.attention import Attention
 from jspec.models.experts import Mixture
-from jspec.models.fused_mlp import FusedMLP
 from jspec.models.mixer import Mixer
-from jspec.models.parts import MLP, Embedding, Linear, RMSNorm, Wide, norm_for, project
+from jspec.models.parts import MLP, Embedding, FusedMLP, Linear, RMSNorm, Wide, norm_for, project
 from jspec.models.plans import LLAMA, LayerConfig, LayerPlan, as_plan
 
 __all__ = ["MLP", "Attention", "DecoderLayer", "Embedding", "LayerConfig", "Linear", "RMSNorm", "Wide", "project"]

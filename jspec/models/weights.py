@@ -19,8 +19,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jspec.common.errors import JspecError, require
-from jspec.models.fused_mlp import FusedMLP
-from jspec.models.parts import Wide
+from jspec.models.parts import FusedMLP, Wide
 from jspec.storage.files import atomic, read_json
 from jspec.storage.fingerprints import checksum
 from jspec.storage.identity import digest

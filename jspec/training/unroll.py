@@ -48,11 +48,15 @@ class UnrolledAttention(Attend):
     """
 
     rows: Rows
-    attend: SpanAttention
+    kernel: Kernel
     places: Int[Array, "B Q"] | None = None  # Where the queries lie in `rows`. The default is everywhere.
     history: History = field(default_factory=dict)
     adds_keys: bool = True  # False if `history` holds this pass's keys already.
     windows: tuple[int, ...] = ()  # A target's, for a pass with no history.
+    mesh: Mesh | None = None  # A target's. A head's pass is already traced for one device.
+
+    def __post_init__(self) -> None:
+        self.kernel, self.mesh = getattr(self.kernel, "kernel", self.kernel), getattr(self.kernel, "mesh", self.mesh)
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
         if self.adds_keys:
@@ -64,7 +68,8 @@ class UnrolledAttention(Attend):
         if self.windows and self.windows[layer]:
             first = jnp.maximum(first, last + 1 - self.windows[layer])
         grouped = queries.reshape(batch, length, kv_heads, -1, size).swapaxes(1, 2) * size**-0.5
-        mixed, lse = self.attend(
+        attend = per_shard(lambda *own: span_attention(*own, self.kernel), self.mesh, (1, 1, 1, None, None), (1, 1))
+        mixed, lse = attend(
             grouped.reshape(batch, kv_heads, -1, size), first_keys.swapaxes(1, 2), first_values.swapaxes(1, 2),
             *(jnp.repeat(bound, grouped.shape[3], axis=1) for bound in (first, last)),
         )  # fmt: skip
@@ -83,7 +88,7 @@ class UnrolledAttention(Attend):
 
     @property
     def devices(self) -> tuple[Kernel, Mesh | None]:
-        return self.attend.kernel, self.attend.mesh
+        return self.kernel, self.mesh
 
 
 def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv T 1 D"]:
@@ -91,18 +96,18 @@ def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv T 1 D"
 
 
 def unroll(
-    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], spans: SpanAttention,
+    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], kernel: Kernel,
     remat: bool = False,
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
     """The head's outputs for the tokens at `places`, after each step.
 
     The first pass, over all tokens, is needed only for its keys and values, so XLA drops its attention and MLP.
     """
-    hidden, context = head.fuse(features), UnrolledAttention(rows, spans)
+    hidden, context = head.fuse(features), UnrolledAttention(rows, kernel)
     head(jnp.roll(rows.tokens, -1, axis=1), hidden, rows.positions, context)
 
     def one_step(head: Head, hidden: Array, history: History, step: int) -> tuple[Array, History]:
-        attend = UnrolledAttention(rows, spans, places, history, adds_keys=step > 0)
+        attend = UnrolledAttention(rows, kernel, places, history, adds_keys=step > 0)
         tokens = pick(jnp.roll(rows.tokens, -1 - step, axis=1), places)
         return head(tokens, hidden, pick(rows.positions, places) + step, attend), attend.history
 
@@ -115,11 +120,11 @@ def unroll(
 
 
 def predict(
-    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], spans: SpanAttention,
+    head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], kernel: Kernel,
     remat: bool = False,
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
     """What the head predicts from the anchors at `places`, with each entry moved to the place of its label."""
-    run = partial(unroll, rows=rows, features=features, steps=steps, places=places, spans=spans, remat=remat)
+    run = partial(unroll, rows=rows, features=features, steps=steps, places=places, kernel=kernel, remat=remat)
     tokens = jnp.stack([pick(jnp.roll(rows.tokens, -1 - step, axis=1), places) for step in range(steps)])
     outputs = head.predict(Anchors(pick(features, places), tokens, steps, run))
     wanted = (steps, *places.shape)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jspec.models.fused_mlp import separate_mlps
 from jspec.models.layers import DecoderLayer, LayerConfig
+from jspec.models.parts import separate_mlps
 from jspec.models.weights import Stored, fill, named_variables, stored_shapes, weights_digest
 
 

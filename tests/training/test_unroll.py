@@ -8,7 +8,7 @@ import pytest
 
 import jspec
 from jspec.data.sample import CorpusSample
-from jspec.drafters import eagle
+from jspec.heads import eagle_drafter
 from jspec.training import chunks, losses
 from jspec.training.features import compute_features
 from jspec.training.objectives import Objective
@@ -48,7 +48,7 @@ def test_training_logits_at_step_k_are_the_drafters_at_depth_k(target, options, 
             trained
         )
 
-    monkeypatch.setattr(eagle, "grow", follow_the_text)
+    monkeypatch.setattr(eagle_drafter, "grow", follow_the_text)
     np.testing.assert_allclose(*both(head), atol=1e-4)
 
 

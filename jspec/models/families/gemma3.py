@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from flax import nnx
 
-from jspec.models.layers import LayerConfig
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import LayerPlan
+from jspec.models.plans import LayerConfig, LayerPlan
 
 
 class Gemma3(PlannedModel):

@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from flax import nnx
 
-from jspec.models.layers import LayerConfig
 from jspec.models.mtp_layout import MtpLayout
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerConfig, LayerPlan
 
 
 class Glm4Moe(PlannedModel):

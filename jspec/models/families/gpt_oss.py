@@ -4,9 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from jspec.models.layers import LayerConfig
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerConfig, LayerPlan
 from jspec.models.weights import Stored
 
 

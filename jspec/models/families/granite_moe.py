@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 from flax import nnx
 from jaxtyping import Array
 
-from jspec.models.layers import LayerConfig, RMSNorm
+from jspec.models.parts import RMSNorm
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerConfig, LayerPlan
 
 
 class _ScaledNorm(RMSNorm):

@@ -5,9 +5,8 @@ from typing import Any
 
 from flax import nnx
 
-from jspec.models.layers import LayerConfig
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import LayerPlan
+from jspec.models.plans import LayerConfig, LayerPlan
 
 _VARIANTS: dict[str, dict[str, Any]] = {"qwen2": {"qkv_bias": True, "output_bias": False}, "qwen3": {"qk_norm": True}}
 

@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import ClassVar
 
 from jspec.models.delta_net import DeltaPlan
-from jspec.models.layers import LayerConfig
 from jspec.models.mtp_layout import MtpLayout
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerConfig, LayerPlan
 
 
 class Qwen35(PlannedModel):

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from jspec.models.layers import LayerConfig
 from jspec.models.planned_model import Config, PlannedModel
-from jspec.models.plans import ExpertPlan, LayerPlan
+from jspec.models.plans import ExpertPlan, LayerConfig, LayerPlan
 
 
 class Qwen3Moe(PlannedModel):
