@@ -16,7 +16,8 @@ from jspec.models.layers import project
 from jspec.training.chunks import chunk_count, summed_in_chunks
 from jspec.training.losses import Loss, Prediction, distance, label_log_probs
 from jspec.training.packing import Rows
-from jspec.training.unroll import SpanAttention
+from pallas_kernels.back_ends import Kernel
+from pallas_kernels.span_attention import span_attention
 
 
 def label_mask(rows: Rows, steps: int) -> Bool[Array, "B T P"]:
@@ -48,7 +49,7 @@ class BlockAttention(Attend):
     context: list[tuple[Array, Array]]
     roots: Int[Array, "B A"]
     root_positions: Int[Array, "B A"]
-    attend: SpanAttention
+    kernel: Kernel
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
         assert sinks is None
@@ -60,9 +61,9 @@ class BlockAttention(Attend):
             first = jnp.maximum(first, self.roots[..., None] + jnp.arange(slots) - window + 1)
         per_query = batch, anchors, slots, grouped.shape[4]
         bounds = (jnp.broadcast_to(bound[..., None], per_query) for bound in (jnp.minimum(first, last), last))
-        mixed, lse = self.attend(
+        mixed, lse = span_attention(
             grouped.reshape(batch, kv_heads, -1, size), *(array.swapaxes(1, 2) for array in self.context[layer]),
-            *(bound.reshape(batch, -1) for bound in bounds),
+            *(bound.reshape(batch, -1) for bound in bounds), self.kernel,
         )  # fmt: skip
         product = partial(jnp.einsum, precision=lax.Precision.HIGHEST)  # In bfloat16 too, their gradients are float32.
         own = product("bhaqgd,bakhd->bhaqgk", grouped, keys, preferred_element_type=jnp.float32)
@@ -75,10 +76,10 @@ class BlockAttention(Attend):
 
 
 def block_states(
-    head: BlockHead, rows: Rows, features: Array, roots: Int[Array, "B A"], spans: SpanAttention
+    head: BlockHead, rows: Rows, features: Array, roots: Int[Array, "B A"], kernel: Kernel
 ) -> Float[Array, "B A P H"]:
     positions = pick(rows.positions, roots)
-    attend = BlockAttention(head, head.context(features, rows.positions), roots, positions, spans)
+    attend = BlockAttention(head, head.context(features, rows.positions), roots, positions, kernel)
     states = head.block(pick(rows.tokens, roots).ravel(), positions.ravel(), attend)
     return states.reshape(*roots.shape, *states.shape[1:])
 

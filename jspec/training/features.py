@@ -19,7 +19,7 @@ from jspec.hidden_states.store import FeatureStore, feature_cache
 from jspec.models.outline import Outline
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows
-from jspec.training.unroll import SpanAttention, UnrolledAttention
+from jspec.training.unroll import UnrolledAttention
 from pallas_kernels.back_ends import Kernel
 
 OWN_FOLDER = "features"  # In a run's folder, unless the user names another.
@@ -30,7 +30,7 @@ OWN_FOLDER = "features"  # In a run's folder, unless the user names another.
 def compute_features(target: Outline, rows: Rows, taps: Taps, kernel: Kernel = "xla") -> Float[Array, "B T F"]:
     """The taps, and after them the last hidden state, which gives the labels."""
     model = target.load()
-    attend = UnrolledAttention(rows, SpanAttention(model.mesh, kernel), windows=model.windows)
+    attend = UnrolledAttention(rows, kernel, windows=model.windows, mesh=model.mesh)
     return model.forward(rows.tokens, rows.positions, attend, (*taps, FINAL_TAP))[1]
 
 

@@ -19,9 +19,9 @@ from jspec.heads.files import load_head
 from jspec.heads.head import Borrowed, Head
 from jspec.heads.shipped import head_for
 from jspec.heads.wiring import read_code_from_tap
-from jspec.models.fused_mlp import separate_mlps
 from jspec.models.layers import Embedding
 from jspec.models.outline import Outline
+from jspec.models.parts import separate_mlps
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows, rows_for_step
 from jspec.training.step import trainable, with_params

@@ -12,7 +12,7 @@ from jspec.common.pytrees import Record, pick
 from jspec.training import blocks
 from jspec.training.losses import Loss
 from jspec.training.packing import Rows, anchor_mask
-from jspec.training.unroll import SpanAttention, label_mask, predict, step_losses
+from jspec.training.unroll import label_mask, predict, step_losses
 from pallas_kernels.back_ends import Kernel
 
 
@@ -56,7 +56,7 @@ def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Arr
     """
     steps, rows = objective.unroll, one.rows
     places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
-    outputs = predict(head, rows, one.taps, steps, places, SpanAttention(None, objective.kernel), objective.remat)
+    outputs = predict(head, rows, one.taps, steps, places, objective.kernel, objective.remat)
     mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
     following = pick(jnp.roll(one.columns, -1, axis=1), places)
     return step_losses(head, objective.loss, outputs, mask, pick(one.hidden, places), target_rows, following)
@@ -67,7 +67,7 @@ def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Arra
     roots = blocks.draw_roots(one.rows, _blocks_per_row(objective, one.rows), one.luck)
 
     def states(head: Any) -> Array:
-        return blocks.block_states(head, one.rows, one.taps, roots, SpanAttention(None, objective.kernel))
+        return blocks.block_states(head, one.rows, one.taps, roots, objective.kernel)
 
     found = (jax.checkpoint(states) if objective.remat else states)(head)
     return blocks.block_losses(head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows)
