@@ -15,7 +15,7 @@ from jspec.drafters.growth.following import UNSAYABLE
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.quality import with_likelihood
+from jspec.evaluation.measures import with_likelihood
 from jspec.evaluation.replay import Lookup
 from jspec.evaluation.results import Results
 from jspec.evaluation.survey import Stops, parts_of, survey
