@@ -18,16 +18,11 @@ import jspec
 from experiments.gpu.absent_card import H100_BYTES, SCHEDULE_ONLY, absent_mesh, findings
 from experiments.gpu.cards import bandwidth_of
 from experiments.gpu.launches import read_schedule
-from experiments.gpu.programs import DEPTH, decoding, must_read, training
+from experiments.gpu.programs import DEPTH, GPT_OSS_20B, QWEN3_30B_A3B, QWEN35_9B, decoding, must_read, training
 from jspec import decode
 from jspec.common.memory import SHARE_OF_CARD
 from jspec.evaluation.tables import Table
-from jspec.heads.random_weights import (
-    GPT_OSS_20B,
-    LLAMA_8B,
-    QWEN3_30B_A3B,
-    QWEN35_9B,
-)
+from jspec.heads.random_weights import LLAMA_8B
 from jspec.storage.files import write_json, write_text
 
 BUDGET_FILE = Path(__file__).with_name("budget.json")

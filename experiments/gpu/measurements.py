@@ -11,13 +11,14 @@ from flax import nnx
 import jspec
 from experiments.gpu import peers
 from experiments.gpu.cards import bandwidth_of
+from experiments.gpu.programs import random_head_of
 from jspec import decode
 from jspec.data.sample import CorpusSample
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import resolve_kernel
 from jspec.engine.batch import Flat
 from jspec.heads.eagle import Eagle1, Eagle1Config
-from jspec.heads.random_weights import LLAMA_8B, random_head_of, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.identity import for_settings
 from jspec.models.weights import cast
 from jspec.training.features import compute_features

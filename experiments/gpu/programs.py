@@ -4,13 +4,16 @@ import math
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import NamedSharding
 
 import jspec
 from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import map_with_axes
 from jspec.common.sharding import split
-from jspec.heads.random_weights import random_head_of, random_target
+from jspec.heads.block import BlockHead, DFlashConfig, DSparkConfig
+from jspec.heads.mtp import Mtp, MtpConfig
+from jspec.heads.random_weights import random_head, random_target
 from jspec.models.weights import cast, named_variables
 from jspec.training.losses import cross_entropy
 from jspec.training.objectives import Objective
@@ -18,6 +21,35 @@ from jspec.training.packing import Rows
 from jspec.training.step import start_learning, train_step, without_params
 
 CONTEXT, DEPTH, NODES = 2048, 7, 32
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+# transformers' defaults for these two are the sizes of Qwen3.5-9B and of gpt-oss.
+QWEN35_9B = {"model_type": "qwen3_5_text", "num_hidden_layers": 32}
+GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+
+
+def random_head_of(arch, target):
+    """In float32. A block head has the published shape, but no more layers than the target."""
+    if arch == "eagle3":
+        return random_head(target)
+    if arch == "mtp":
+        return Mtp(MtpConfig(), target, nnx.Rngs(0))
+    layers = min(5, len(target.layers))
+    config = (DSparkConfig if arch == "dspark" else DFlashConfig)(layers=layers, taps=tuple(range(layers)))
+    return BlockHead(config, target, None, nnx.Rngs(0))
 
 
 def decoding(config, batch, arch, mesh=None, coupled=False):

@@ -10,6 +10,7 @@ import jax
 from experiments.gpu import measurements as measure
 from experiments.gpu import peers
 from experiments.gpu.measurements import SMALL, Method
+from experiments.gpu.programs import GPT_OSS_20B, QWEN3_30B_A3B, QWEN35_9B
 from experiments.gpu.script.main_job import MainJob
 from experiments.gpu.script.results import KERNELS
 from jspec.common.errors import require
@@ -18,7 +19,7 @@ from jspec.devices.kernels import card_generation
 from jspec.drafters.growth import GROWTH_RULES
 from jspec.evaluation.toy import TOY_FAMILIES
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.random_weights import GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B, QWEN35_9B, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.verifiers import VERIFIERS
 from pallas_kernels.back_ends import unmet_need
 from pallas_kernels.checks.tuning import Workload
