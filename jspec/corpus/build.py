@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,11 +15,19 @@ from jspec.common.errors import JspecError, require
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
 from jspec.corpus.conversation import Conversations, Written
-from jspec.corpus.endpoint import ServerReplier
 from jspec.corpus.local import LocalReplier
 from jspec.corpus.ordering import Replier, in_order, sources
+from jspec.corpus.served import ServerReplier
 from jspec.data.corpus import Corpus
-from jspec.data.corpus_folder import HEADER_FILE, ShardWriter, part_name, read_samples, read_tally, shard_writer
+from jspec.data.corpus_folder import (
+    HEADER_FILE,
+    ShardWriter,
+    failed_rows,
+    part_name,
+    read_samples,
+    read_tally,
+    shard_writer,
+)
 from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
 from jspec.data.sample_table import SampleTable
@@ -30,8 +39,8 @@ from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import FeatureStore, feature_cache
 from jspec.identity import describe, for_settings, random_bits
 from jspec.models.outline import Outline
-from jspec.servers.client import Endpoint
-from jspec.storage.files import PathLike, read_json
+from jspec.servers.client import Endpoint, Unavailable
+from jspec.storage.files import PathLike, is_read_only, read_json
 from jspec.storage.identity import ResultStore, algorithms, by_content, folder_of, is_same, without
 from jspec.storage.migrations.corpora import FORMAT
 
@@ -113,7 +122,7 @@ def build_corpus(
         config = _with_lengths(config, target, out, identity_of)
         conversations = Conversations(target, config, bad_rows)
         replier: Replier = (
-            stack.enter_context(contextlib.closing(ServerReplier(endpoint, target)))
+            stack.enter_context(contextlib.closing(ServerReplier(endpoint, target, conversations.max_length)))
             if endpoint
             else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length)
         )
@@ -124,8 +133,12 @@ def build_corpus(
             if part == 0 and not writer.shards:
                 writer.add(-1, [], store.skipped)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
-                writers = conversations.writers(sources(store, config, bool(tokens), writer.next, part, parts))
+                new = range(writer.next + (part - writer.next) % parts, sys.maxsize, parts)
+                failed = {} if folder and is_read_only(folder) else failed_rows(writer.shards)
+                writers = conversations.writers(sources(store, config, bool(tokens), new, failed))
                 results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
+                if writer.is_finished and not config.own_prompts and 0 < len(store) <= new.start:
+                    results = _if_the_server_is_up(results)
                 if feature_folder is not None:
                     cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
                     results = _with_features(results, cache, taps, int(wanted) - writer.tokens if tokens else 0)
@@ -156,19 +169,28 @@ def _with_lengths(
     return config.for_target(target)
 
 
+def _if_the_server_is_up(results: Results) -> Results:
+    """For a corpus that lacks only failed rows. It is finished, and may be used long after its server has gone."""
+    try:
+        yield from results
+    except Unavailable as error:
+        warn(f"The rows that failed before are still left out. {error}")
+
+
 def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int) -> Tally:
     """Write until there are `wanted` tokens. It returns what was wrong with the last rows that gave no sample."""
-    by_tokens, unusable, misses = wanted < math.inf, Tally(), 0
+    by_tokens, unusable, misses, first = wanted < math.inf, Tally(), 0, writer.next
     with progress(
         "Writing the corpus", *((int(wanted), writer.tokens) if by_tokens else (rows, writer.next))
     ) as update:
         for index, written in results:
-            unusable, misses = (Tally(), 0) if written.samples else (unusable, misses + 1)
+            # Rows that fail again do not count, or they would keep every later run from the new ones.
+            unusable, misses = (Tally(), 0) if written.samples else (unusable, misses + (index >= first))
             unusable.update(written.tally)
             if misses == _PATIENCE:
                 raise JspecError("\n".join([f"{_PATIENCE} consecutive rows gave no sample.", *unusable.lines()]))
             writer.add(index, written.samples, written.tally)
-            update(writer.tokens if by_tokens else min(index + 1, rows))
+            update(writer.tokens if by_tokens else min(max(index + 1, first), rows))
             if writer.tokens >= wanted:
                 break
     return unusable

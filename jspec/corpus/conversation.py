@@ -18,10 +18,11 @@ from jspec.data.prompt import Prompt
 from jspec.data.replies import Exchange, context_of, exchange, in_own_form, reply_end
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.segments import Ids, SegmentEncoder
-from jspec.data.tally import BadRow, BadRows, Tally
+from jspec.data.tally import FAILED, BadRow, BadRows, Tally
+from jspec.data.turn import Reply, Turn
 from jspec.evaluation.metrics import LOOP_TOKENS, length_before_loop
 from jspec.models.outline import Outline
-from jspec.models.tokenizer import Message, Variables, user
+from jspec.models.tokenizer import Message, user
 
 _MAX_USER_TOKENS = 96
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000  # Tokenised together.
@@ -30,22 +31,8 @@ _BATCHES_AHEAD = 2
 Source = tuple[int, str, Prompt | None]  # An index, a place for messages, and a prompt. None is the target's own.
 
 
-@dataclass(frozen=True, eq=False)
-class Turn:
-    index: int  # Of its row. With the seed and `number`, it fixes the random numbers.
-    number: int
-    ids: list[int]
-    settings: Settings
-    messages: Sequence[Message] | None = None  # The chat that `ids` stand for, if they stand for one.
-    variables: Variables = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    ids: list[int]
-    message: Message
-    was_cut: bool = False  # By a limit on length.
-    failure: str | None = None
+class _NoReply(Exception):
+    """A request failed."""
 
 
 @dataclass
@@ -91,7 +78,7 @@ class Conversations:
     @functools.cached_property
     def _reply_ends(self) -> dict[bool, int | None]:
         """By whether the reply calls tools."""
-        return {calls: reply_end(self.target, calls) for calls in (False, True)}
+        return {calls: reply_end(self.target.origin, calls) for calls in (False, True)}
 
     @functools.cached_property
     def user_opening(self) -> list[int]:
@@ -135,7 +122,7 @@ class Conversations:
             if prompt and prompt.is_document:
                 documents.append(prompt.turns[0])
                 size += len(prompt.turns[0])
-            writers.append((index, self._write((index, place, prompt), kept, encoder)))
+            writers.append((index, _unless_it_fails(self._write((index, place, prompt), kept, encoder), place)))
             if size > _BATCH_CHARACTERS:
                 break
         return writers, chats, documents
@@ -160,7 +147,7 @@ class Conversations:
             settings = Settings(
                 temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS, end_tokens=self._user_ends
             )
-            asked = yield Turn(index, -1, self.user_opening, settings)
+            asked = yield from _reply_to(Turn(index, -1, self.user_opening, settings))
             if asked.was_cut or not asked.message["content"].strip():
                 written.count("of the target's own prompts left out: empty or too long")
                 return written
@@ -236,14 +223,12 @@ class Conversations:
                 return
             room = self.max_length - len(context)
             settings = replace(self.settings, max_new_tokens=min(self.settings.max_new_tokens, room))
-            reply = yield Turn(index, turn, context, settings, messages, prompt.template_options)
+            reply = yield from _reply_to(Turn(index, turn, context, settings, messages, prompt.template_options))
             ids = reply.ids[:room]
             written.count("replies written by the target, since the row has none", self.config.keep_replies)
             # What comes before a loop is sound text, which took as long to write as any other.
             sound = length_before_loop(ids) if self.config.loop_filter else len(ids)
-            if reply.failure:
-                written.tally.add("replies left out: the request failed", f"{written.place} ({reply.failure})")
-            elif sound == len(ids) > 0:
+            if sound == len(ids) > 0:
                 limit = "max_new_tokens" if self.settings.max_new_tokens <= room else "max_length"
                 written.count(f"replies cut at {limit}", reply.was_cut or len(reply.ids) > room)
                 written.add_turn(context, ids)
@@ -254,7 +239,7 @@ class Conversations:
                 written.add_turn(context, ids[:sound])
             else:
                 written.count("replies left out: empty, or looping from the start")
-            written.count("replies left out: an earlier one looped or failed", prompt.turn_count - turn - 1)
+            written.count("replies left out: an earlier one looped or was empty", prompt.turn_count - turn - 1)
             return
 
     def _context(self, written: Written, prompt: Prompt, messages: list[Message] | None) -> list[int]:
@@ -263,3 +248,17 @@ class Conversations:
         text, omitted = context_of(self.target.tokenizer, messages, prompt.template_options)
         written.count_omissions(omitted)
         return self.target.tokenizer.encode(text)
+
+
+def _reply_to(turn: Turn) -> Generator[Turn, Reply, Reply]:
+    if (reply := (yield turn)).failure:
+        raise _NoReply(reply.failure)
+    return reply
+
+
+def _unless_it_fails(writer: Writer, place: str) -> Writer:
+    """A row with a failed request gives no sample at all, so that a later run can write the whole of it."""
+    try:
+        return (yield from writer)
+    except _NoReply as cause:
+        return Written(place, tally=Tally({FAILED: (1, f"{place} ({cause})")}))

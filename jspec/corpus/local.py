@@ -12,7 +12,7 @@ from jspec.common.console import say
 from jspec.common.memory import device_memory
 from jspec.common.sharding import DATA
 from jspec.corpus.config import with_all_shapes
-from jspec.corpus.conversation import Reply, Turn
+from jspec.data.turn import Reply, Turn
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
@@ -45,7 +45,7 @@ class LocalReplier:
 
     def finished(self) -> list[tuple[Turn, Reply]]:
         for one in self._asked:
-            self._running[one] = self._engine.submit(one.ids, one.settings, id=one.index, turn=one.number)
+            self._running[one] = self._engine.submit(one.ids, one.settings, id=one.id, turn=one.number)
         self._asked.clear()
         self._engine.step()
         done = [turn for turn, request in self._running.items() if request.done]

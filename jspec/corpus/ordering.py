@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from jspec.common.errors import JspecError
 from jspec.corpus.config import CorpusConfig
-from jspec.corpus.conversation import Reply, Source, Turn, Writer, Written
+from jspec.corpus.conversation import Source, Writer, Written
 from jspec.data.prompt_store import PromptStore
+from jspec.data.turn import Reply, Turn
 
 _MOST_HELD = 4096  # Finished rows that may wait behind a slow one.
 
@@ -25,12 +27,12 @@ class Replier(Protocol):
 
 
 def sources(
-    store: PromptStore, config: CorpusConfig, endless: bool, first: int, part: int, parts: int
+    store: PromptStore, config: CorpusConfig, endless: bool, new: range, failed: Container[int]
 ) -> Iterator[Source]:
-    """Those of one `part`, from the index `first` on."""
-    rows = enumerate(_shuffled_rows(len(store) or None, config, endless))
-    for index, row in itertools.islice(rows, first + (part - first) % parts, None, parts):
-        yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])
+    """Those whose indices are `new`, or `failed` before."""
+    for index, row in enumerate(_shuffled_rows(len(store) or None, config, endless)):
+        if index in new or index in failed:
+            yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])
 
 
 def _shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Iterator[int | None]:
@@ -78,7 +80,15 @@ def in_order(
                 break
         if not started:
             return
-        for turn, reply in replier.finished() if running else ():
+        try:
+            replies = replier.finished() if running else []
+        except JspecError:  # Finished rows may wait behind unfinished ones, which a later run can write.
+            for index, writer in running.values():
+                advance(index, writer, Reply.failed("the run stopped"))
+            last = max((index for index in started if finished[index].samples), default=-1)
+            yield from ((index, finished[index]) for index in started if index <= last)
+            raise
+        for turn, reply in replies:
             advance(*running.pop(turn), reply)
         while started and started[0] in finished:
             yield started[0], finished.pop(started.popleft())

@@ -1,6 +1,7 @@
 """A corpus on disk: a header, and shards that any number of writers add to.
 
 A writer's shards are WRITER-00000.arrow and so on. Each holds its writer's progress, so one rename commits both.
+It also lists the sources whose request failed, and those that it tried again.
 """
 
 import contextlib
@@ -18,10 +19,10 @@ from jspec.common.errors import JspecError, require
 from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
 from jspec.data.shard import Shard
-from jspec.data.tally import Tally
+from jspec.data.tally import FAILED, Tally
 from jspec.storage.files import is_read_only, locked, read_json
 from jspec.storage.identity import claim
-from jspec.storage.migrations.corpora import FORMAT, drop_samples_file, unsharded_rows
+from jspec.storage.migrations.corpora import FORMAT, drop_samples_file, find_failed_rows, unsharded_rows
 
 HEADER_FILE = "corpus.json"
 SHARD_TOKENS, SHARD_SECONDS = 4_000_000, 60  # A shard is written when it reaches either.
@@ -46,7 +47,13 @@ def _shards_by_writer(folder: Path, writer: str = "*") -> dict[str, list[Shard]]
             f"The shard {folder / writer}-{len(own):05}.arrow is missing. Restore it from a copy, or delete that "
             "writer's later shards, and run `jspec corpus` again.",
         )
-        own.append(Shard.open(folder / name))
+        shard = Shard.open(folder / name)
+        if part := _PART.fullmatch(writer):
+            first, index, count = own[-1].notes["next"] if own else 0, int(part[1]), int(part[2])
+            find_failed_rows(
+                shard.notes, range(first + (index - first) % count, shard.notes["next"], count), shard.order
+            )
+        own.append(shard)
     return found
 
 
@@ -69,7 +76,19 @@ def read_tally(shards: Sequence[Shard]) -> Tally:
     tally = Tally()
     for shard in shards:
         tally.update(Tally(shard.notes.get("tally", {})))
+    for place_and_cause in failed_rows(shards).values():
+        tally.add(FAILED, place_and_cause)
     return tally
+
+
+def failed_rows(shards: Sequence[Shard]) -> dict[int, str]:
+    """The sources whose last try failed, each with its place and the cause."""
+    failed: dict[int, str] = {}
+    for shard in shards:
+        for source in shard.notes.get("retried", ()):
+            failed.pop(source, None)
+        failed |= dict(shard.notes.get("failed", ()))
+    return failed
 
 
 def require_own(folder: Path) -> None:
@@ -88,9 +107,13 @@ class ShardWriter:
     def __init__(self, folder: Path | None = None, name: str = "", header: Mapping[str, Any] | None = None):
         self._folder, self._name, self._header = folder, name, header
         self.shards = _shards_by_writer(folder, name).get(name, []) if folder else []
-        self.next = self.shards[-1].notes["next"] if self.shards else 0  # The first source that is not yet dealt with.
+        self.next = self.shards[-1].notes["next"] if self.shards else 0  # The first source that has not been tried.
         self.tokens = sum(shard.notes["tokens"] for shard in self.shards)
         self._start_shard()
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.shards) and self.shards[-1].notes["finished"]
 
     def _start_shard(self) -> None:
         self._pending: list[tuple[int, Sequence[CorpusSample], Tally]] = []
@@ -105,14 +128,20 @@ class ShardWriter:
             self.flush()
 
     def flush(self, finished: bool = False) -> None:
-        if not self._pending and (not finished or (self.shards and self.shards[-1].notes["finished"])):
+        if not self._pending and (not finished or self.is_finished):
             return
-        tally, following = Tally(), self._pending[-1][0] + 1 if self._pending else self.next
-        for _, _, own in self._pending:
-            tally.update(own)
+        tally, failed, sources = Tally(), [], [source for source, *_ in self._pending]
+        for source, _, own in self._pending:
+            if FAILED in own.counts:
+                failed.append((source, own.counts[FAILED][1]))
+            else:
+                tally.update(own)
         samples = list(itertools.chain.from_iterable(own for _, own, _ in self._pending))
         order = [source for source, own, _ in self._pending for _ in own]
-        shard = Shard.of(samples, order, next=following, finished=finished, tally=tally.counts)
+        following, retried = max([self.next - 1, *sources]) + 1, [one for one in sources if 0 <= one < self.next]
+        shard = Shard.of(
+            samples, order, next=following, finished=finished, tally=tally.counts, failed=failed, retried=retried
+        )
         if self._folder is not None:
             path = self._folder / f"{self._name}-{len(self.shards):05}.arrow"
             # While a folder holds no shard, a writer with other settings may claim it.

@@ -9,7 +9,7 @@ from jspec.common.errors import JspecError
 from jspec.data.messages import check_characters
 from jspec.data.omissions import Omission, missing_parts, omissions
 from jspec.data.tally import BadRow
-from jspec.models.outline import Outline
+from jspec.models.origin import Origin
 from jspec.models.reasoning import THINK_TAGS
 from jspec.models.text_limits import TOO_LONG, is_too_long
 from jspec.models.tokenizer import Message, Tokenizer, Variables, assistant
@@ -69,11 +69,12 @@ def exchange(
     return Exchange(context, text[: text.rindex(words) + len(words)] if has_words else text, losses, omitted)
 
 
-def reply_end(target: Outline, calls_tools: bool = False) -> int | None:
+def reply_end(origin: Origin, calls_tools: bool = False) -> int | None:
     """The token that ends a whole reply. One that calls tools may end otherwise."""
-    closing = target.tokenizer.call_end() if calls_tools else None
-    closing = target.tokenizer.turn_end() if closing is None else closing
-    return next(iter(target.end_tokens), None) if closing is None else closing
+    tokenizer = origin.require_tokenizer("text")
+    closing = tokenizer.call_end() if calls_tools else None
+    closing = tokenizer.turn_end() if closing is None else closing
+    return next(iter(origin.end_tokens), None) if closing is None else closing
 
 
 def in_own_form(tokenizer: Tokenizer, message: Message) -> Message:

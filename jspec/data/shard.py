@@ -75,7 +75,7 @@ class Shard:
 
     def _check(self) -> bytes:
         metadata = self.batch.schema.metadata
-        numbers = self._token_ends, self._spans, self._span_ends, self._checks, self.batch["order"].to_numpy()
+        numbers = self._token_ends, self._spans, self._span_ends, self._checks, self.order
         texts = (" ".join(self.batch[name].to_pylist()).encode() for name in ("prompt", "prompt_ids", "digest"))
         parts: list[Any] = [metadata[b"notes"], metadata[b"counts"], *numbers, *texts]
         return str([zlib.crc32(part) for part in parts]).encode()
@@ -89,6 +89,10 @@ class Shard:
             raise JspecError(_damaged(self.path))
         bounds = self._spans[self._span_ends[row] : self._span_ends[row + 1]].tolist()
         return CorpusSample(ids, tuple(zip(bounds[::2], bounds[1::2], strict=True)), self.batch["prompt"][row].as_py())
+
+    @property
+    def order(self) -> np.ndarray:
+        return self.batch["order"].to_numpy()
 
     @property
     def lengths(self) -> np.ndarray:

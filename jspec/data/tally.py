@@ -6,6 +6,7 @@ from typing import Literal
 from jspec.common.errors import JspecError
 
 BadRows = Literal["refuse", "skip"]
+FAILED = "rows left for a later run: their request failed"
 
 
 class BadRow(JspecError):

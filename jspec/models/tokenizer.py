@@ -38,6 +38,7 @@ class Tokenizer:
     template: str | None  # None takes plain text.
     system: str | None = None
     thinking: bool | None = None
+    has_own_template: bool = True  # The model's, and not one that the user gave.
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.core.get_vocab_size():,} tokens, {'a' if self.template else 'no'} chat template)"
@@ -69,7 +70,7 @@ class Tokenizer:
         )
         core = tokenizers.Tokenizer.from_str(parts["core"])
         core.encode_special_tokens = parts["split_special_tokens"]
-        return cls(core, parts["named_tokens"], text, system, thinking)
+        return cls(core, parts["named_tokens"], text, system, thinking, text == parts["template"])
 
     @functools.cached_property
     def digest(self) -> str:

@@ -1,1 +1,1 @@
-"""Servers that run the target: vLLM, SGLang, llama-server, or any other that speaks OpenAI's API."""
+"""Servers that run the target: vLLM, SGLang, llama-server, or any other with OpenAI's API."""

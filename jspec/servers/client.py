@@ -1,24 +1,27 @@
 """Requests to a server, with retries. No message shows its key."""
 
+import base64
+import json
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import requests
 
 from jspec.common.errors import JspecError, require
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 30, 300  # Seconds between tries.
+_CONNECT_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class Endpoint:
     """A server that runs the target behind OpenAI's API. Neither its address nor its key is ever stored."""
 
-    url: str
+    url: str = field(repr=False)  # It may hold a key.
     """The address of a server that runs the target, such as http://localhost:8000/v1."""
     model: str | None = None
     """The name that it serves the target under. The default is its only model, or the target's name."""
@@ -32,9 +35,12 @@ class Endpoint:
     """The environment variable that holds its key, if it needs one."""
 
     def __post_init__(self) -> None:
-        require(
-            self.url.lower().startswith(("http://", "https://")), "An endpoint must begin with http:// or https://."
-        )
+        try:
+            parts = urlsplit(self.url.strip())
+            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_url = False
+        require(is_url, "An endpoint must begin with http:// or https:// and a host, as in http://localhost:8000/v1.")
         require(1 <= self.concurrency <= 1000, f"concurrency must be from 1 to 1000, not {self.concurrency}.")
         require(self.timeout > 0 and self.retries >= 0, "timeout must be above 0, and retries 0 or more.")
 
@@ -43,8 +49,19 @@ class Refused(JspecError):
     """The server rejects this request, as when it is too long. It may take others."""
 
 
+class NotFound(JspecError):
+    """The server has no such path or model."""
+
+
 class Unavailable(JspecError):
-    """Every try of a request failed."""
+    """Every try of a request failed, the last for this `cause`."""
+
+    def __init__(self, address: str, tries: int, cause: str):
+        super().__init__(
+            f"The server at {address} failed {tries} time{'s in a row' * (tries > 1)}: {cause}. "
+            "Once it works, the same command goes on from what is stored."
+        )
+        self.cause = cause
 
 
 class TryAgain(Exception):
@@ -60,12 +77,21 @@ class Client:
 
     def __init__(self, endpoint: Endpoint):
         self.endpoint, self.closed = endpoint, threading.Event()
-        self._key = os.environ.get(endpoint.key_variable, "").strip()
-        url = endpoint.url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        self._base = url if urlsplit(url).path else f"{url}/v1"
+        url, key = urlsplit(endpoint.url.strip()), os.environ.get(endpoint.key_variable, "").strip()
+        require(key.isascii() and key.isprintable(), f"{endpoint.key_variable} holds characters that no key has.")
+        self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+        path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/completion").removesuffix("/chat")
+        self._base, self._query = self.address + (path or "/v1"), url.query
+        user, password = unquote(url.username or ""), unquote(url.password or "")
+        login = base64.b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
+        self._authorization = f"Basic {login}" if login else f"Bearer {key or 'none'}"
+        self._secrets = _as_echoed(key, login, password or user, *(value for _, value in parse_qsl(url.query)))
 
     def call(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
-        """What `read` makes of the JSON that comes back. With no `body`, the request is a GET."""
+        """What `read` makes of the JSON that comes back. With no `body`, the request is a GET.
+
+        `path` lies under /v1, unless it begins with a slash. If `read` finds the JSON incomplete, that is a failed try.
+        """
         import tenacity
 
         tries, growing = self.endpoint.retries + 1, tenacity.wait_exponential(_FIRST_WAIT, _LONGEST_WAIT)
@@ -78,33 +104,39 @@ class Client:
         try:
             return with_retries(self.call_once, path, body, read)
         except TryAgain as cause:
-            raise Unavailable(
-                f"The server failed {tries} times in a row ({cause}). The same command goes on from what is stored."
-            ) from None
+            raise Unavailable(self.address, tries, str(cause)) from None
 
     def call_once(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
+        url = self._base.removesuffix("/v1") + path if path.startswith("/") else f"{self._base}/{path}"
+        timeout = self.endpoint.timeout
         try:
             response = requests.request(
                 "GET" if body is None else "POST",
-                f"{self._base}/{path}",
+                url,
+                params=self._query,
                 json=body,
-                headers={"Authorization": f"Bearer {self._key or 'none'}"},
-                timeout=self.endpoint.timeout,
+                auth=self._authorise,
+                timeout=(min(timeout, _CONNECT_SECONDS), timeout),
             )
-        except requests.RequestException as error:
-            raise TryAgain(self._without_key(str(error))) from None
+        except requests.RequestException as error:  # Its own text has the whole URL.
+            raise TryAgain(_cause_of(error, timeout)) from None
         self._check_status(response)
         try:
             return read(response.json())
         except JspecError:
             raise
         except (ValueError, AttributeError, LookupError, TypeError):
-            raise TryAgain("not a whole reply") from None
+            raise TryAgain("its response is cut off, or not what its API promises") from None
+
+    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """A plain header would lose to a login in ~/.netrc."""
+        request.headers["Authorization"] = self._authorization
+        return request
 
     def _check_status(self, response: requests.Response) -> None:
         if response.ok:
             return
-        status, cause = response.status_code, self._without_key(f"status {response.status_code}: {response.text}")
+        status, cause = response.status_code, self.quoted(f"status {response.status_code}: {response.text}")
         if status in (400, 413, 422):
             raise Refused(cause)
         if status in (408, 409, 429) or status >= 500:
@@ -112,7 +144,29 @@ class Client:
             raise TryAgain(cause, min(int(asked), _LONGEST_ASKED_WAIT) if asked.isdecimal() else 0)
         if status in (401, 403):
             raise JspecError(f"The server refuses the key (status {status}). Set {self.endpoint.key_variable}.")
-        raise JspecError(f"The server responds with {cause}. Check --endpoint and --endpoint-model.")
+        kind = NotFound if status in (404, 405) else JspecError
+        raise kind(f"The server responds with {cause}. Check --endpoint and --endpoint-model.")
 
-    def _without_key(self, text: str) -> str:
-        return (text.replace(self._key, "***") if self._key else text)[:200]
+    def quoted(self, said: Any) -> str:
+        """What a server said, short and with no key in it."""
+        text = str(said)
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return " ".join(text.split())[:300]
+
+
+def _as_echoed(*secrets: str) -> list[str]:
+    """Each as it is, and as a URL or JSON writes it. The longest come first, since one may hold another."""
+    escaped = {json.dumps(secret)[1:-1] for secret in secrets}
+    forms = {*secrets, *escaped, *(one.replace("/", "\\/") for one in escaped), *(quote(one, "") for one in secrets)}
+    return sorted(filter(None, forms), key=len, reverse=True)
+
+
+def _cause_of(error: requests.RequestException, timeout: float) -> str:
+    if isinstance(error, requests.ReadTimeout) or "Read timed out" in str(error):
+        return f"it was silent for {timeout:g} seconds, which --timeout can raise"
+    if isinstance(error, requests.exceptions.ChunkedEncodingError) or "Connection aborted" in str(error):
+        return "it cut the connection off before its response was whole"
+    if isinstance(error, requests.exceptions.SSLError):
+        return "no secure connection could be made, so check its certificate, or use http://"
+    return f"it cannot be reached ({type(error).__name__}), so check that it is running"

@@ -8,11 +8,11 @@ import pytest
 
 import jspec
 from jspec.cli import main
-from jspec.corpus.conversation import Reply
 from jspec.corpus.inspection import marked_sample
 from jspec.corpus.local import LocalReplier
 from jspec.data import corpus_folder
 from jspec.data.shard import Shard
+from jspec.data.turn import Reply
 from jspec.evaluation.conversations import check_prompts
 from jspec.storage.identity import ResultStore
 from tests.support.decoding import greedy

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,19 @@ def drop_samples_file(path: Path) -> None:
     if header.pop("samples_file", None):
         write_json(path, header)
         path.with_name(_SAMPLES_FILE).unlink(missing_ok=True)
+
+
+def find_failed_rows(notes: dict[str, Any], sources: range, with_samples: Iterable[int]) -> None:
+    """In the `notes` of a shard of format 2, list the failed rows, which it only counted.
+
+    They are among those of its `sources` that have no sample. One that failed in a later turn cannot be found.
+    """
+    cause, tally = "replies left out: the request failed", notes.get("tally", {})
+    if cause in tally:
+        (count, first), empty = tally.pop(cause), sorted({*sources} - {*with_samples})
+        notes["failed"] = [(source, first) for source in empty]
+        if count > len(empty):
+            tally[cause] = count - len(empty), first
 
 
 def prompt_as_hashed(fields: dict[str, Any]) -> dict[str, Any]:
