@@ -15,9 +15,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jspec
 from experiments.gpu.hlo_text import Program
+from experiments.gpu.programs import random_head_of
 from jspec.common.sharding import DATA, make_mesh, scattered
 from jspec.heads.eagle import Eagle3, Eagle3Config
-from jspec.heads.random_weights import LLAMA_8B, random_head_of, random_target
+from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.models.weights import cast
 from jspec.training.chunks import summed_in_chunks
 from jspec.training.losses import LOSSES, Prediction, cross_entropy
