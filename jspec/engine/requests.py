@@ -50,6 +50,10 @@ class Sample:
     """What the scorer gave plain decoding's output, if that was run."""
     plain_log_likelihood: float | None = None
     """The mean of `logprobs` in plain decoding's output, if that was run."""
+    round_count: int | None = None
+    """The number of rounds, from a server that does not report the length of each. `rounds` is then empty."""
+    token_ends: list[int] | None = None
+    """How much of `text` stood after each token. Only a server's samples have it."""
 
     @property
     def ok(self) -> bool:

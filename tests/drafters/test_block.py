@@ -8,7 +8,6 @@ from jspec.decode import propose
 from jspec.training.blocks import block_states
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
-from jspec.training.unroll import SpanAttention
 from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
 from tests.support.decoding import ENDLESS, engine_for, greedy, likeliest_paths, paths
 from tests.support.marks import slow
@@ -55,7 +54,7 @@ def test_training_gives_the_logits_of_drafting_for_blocks_of_packed_samples(targ
     head, rng = random_block_head(target, **options), np.random.default_rng(0)
     rows = pack([jspec.CorpusSample(rng.integers(24, size=size), ((2, size),)) for size in (14, 11)], 32)
     features, roots = rng.normal(size=(1, 32, 96)).astype("f4"), np.array([[1, 2, 9, 13, 16, 24]])
-    states = jax.jit(block_states, static_argnums=4)(head, rows, features, roots, SpanAttention(None, kernel))
+    states = jax.jit(block_states, static_argnums=4)(head, rows, features, roots, kernel)
     for root, logits in zip(roots[0], np.asarray(head.logits(states))[0], strict=True):
         context = features[0, root - rows.positions[0, root] : root]
         np.testing.assert_allclose(logits, slow_block_logits(head, context, rows.tokens[0, root]), atol=2e-4)

@@ -23,7 +23,7 @@ def head_inputs(head, length=12):
 
 def unroll(head, rows, features, steps):
     everywhere = np.broadcast_to(np.arange(rows.tokens.shape[1]), rows.tokens.shape)
-    return module.predict(head, rows, features, steps, everywhere, module.SpanAttention(None, "xla"))
+    return module.predict(head, rows, features, steps, everywhere, "xla")
 
 
 @jax.jit
