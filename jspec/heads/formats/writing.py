@@ -8,7 +8,7 @@ from flax import nnx
 from jspec.heads.eagle import Eagle1, Eagle3
 from jspec.heads.formats.reading import FULL, SLIDING
 from jspec.heads.head import Borrowed, Head
-from jspec.models.fused_mlp import separate_mlps
+from jspec.models.parts import separate_mlps
 from jspec.models.weights import named_variables
 
 Export = tuple[dict[str, Any], dict[str, np.ndarray]]
