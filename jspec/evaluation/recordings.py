@@ -23,7 +23,11 @@ from jspec.engine.engine import Engine
 from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns
+from jspec.evaluation.outside_replies import replies_from
+from jspec.hidden_states.checks import check_source
 from jspec.hidden_states.local import LocalSource
+from jspec.hidden_states.outside import OutsideSource
+from jspec.hidden_states.source import Source
 from jspec.hidden_states.store import FeatureStore, delete_store, read_sound
 from jspec.identity import random_bits
 from jspec.models.checkpoint import Checkpoint, checksum_inputs, layer_checksums, loaded
@@ -99,12 +103,14 @@ def _recordings_in(folder: PathLike | None) -> list[tuple[Path, dict[str, Any]]]
 
 @contextlib.contextmanager
 def open_recording(
-    decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, folder: PathLike | None
-) -> Iterator[Recording]:
+    decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, folder: PathLike | None,
+    outside: OutsideSource | None = None,
+) -> Iterator[Recording]:  # fmt: skip
     """The recording for this run, made or finished first if need be. A finished one is only read, with no lock."""
     root, taps, target = recordings_folder(folder), decoder.taps, decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
-    source = LocalSource(target, config.max_length, decoder.kernel)
+    identity |= {"hidden_states": outside and without(outside.identity(), "layers")}
+    source: Source = outside or LocalSource(target, config.max_length, decoder.kernel)
 
     def read(path: Path, stored: dict[str, Any]) -> Recording:
         store, samples = FeatureStore(path / "features", source, target.dtype), _usable_samples(path, target, prompts)
@@ -134,15 +140,17 @@ def open_recording(
     with locked(path, wait=True):
         write_json(path / HEADER_FILE, FORMAT.header(settings=identity, target=target.origin.name, turns=turns))
         model = target.shapes if isinstance(target, Checkpoint) else target
-        if isinstance(model, Model) and model.origin.revision:
+        if outside is None and isinstance(model, Model) and model.origin.revision:
             write_json(path / CHECKSUMS_FILE, {"source": checksum_inputs(model), "layers": layer_checksums(model)})
         recording = read(path, identity)
         if unusable := len(_stored_samples(path)) - len(recording.samples):
             say(f"{unusable} turns in {path} are out of date, and are made again.")
         write_lines(path / SAMPLES_FILE, (sample.to_json() for sample in recording.samples.values()))
         if len(recording.samples) < turns:
-            _record(recording, decoder, prompts, settings, config)
+            _record(recording, decoder, prompts, settings, config, outside)
         if missing := recording.without_features():
+            samples = recording.samples.values()
+            check_source(source, [(one.prompt_ids + one.token_ids, len(one.prompt_ids)) for one in samples])
             with progress("Recording features", len(missing)) as update:
                 for done, _ in enumerate(recording.store.add(missing, recording.recorded_taps), start=1):
                     update(done)
@@ -196,8 +204,9 @@ def _stored_samples(folder: Path) -> dict[SampleKey, Sample]:
 
 
 def _record(
-    recording: Recording, decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig
-) -> None:
+    recording: Recording, decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig,
+    outside: OutsideSource | None,
+) -> None:  # fmt: skip
     """Decode the turns that the recording lacks."""
     target, folder, samples = decoder.target, recording.folder, recording.samples
     tokens = sum(
@@ -209,10 +218,13 @@ def _record(
     size = tokens * (len(recording.recorded_taps) * target.hidden_size * target.dtype.itemsize + 16)
     say(f"Recording the target in {folder}, which takes up to {readable_size(size)}.")
     require_space(folder, size, "The recording", "Choose another folder with --recordings, or use fewer prompts.")
-    engine = Engine(loaded(plain(decoder)), config)
-    say("The first prompts are slow, while the model compiles.")
+    if outside is None:
+        made = (sample for sample, _ in converse(Engine(loaded(plain(decoder)), config), prompts, settings, samples))
+        say("The first prompts are slow, while the model compiles.")
+    else:
+        made = replies_from(outside, prompts, settings, config.max_length or target.max_positions, samples)
     with progress("Recording", sum(prompt.turn_count for prompt in prompts), len(samples)) as update:
-        for sample, _ in converse(engine, prompts, settings, samples):
+        for sample in made:
             features_by_sample(folder, key_of(sample)).unlink(missing_ok=True)  # They are of the text that it replaces.
             append_line(folder / SAMPLES_FILE, sample.to_json())
             samples[key_of(sample)] = sample

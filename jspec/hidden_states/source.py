@@ -12,7 +12,9 @@ TokenIds = Sequence[int] | np.ndarray  # A sample's prompt and reply.
 
 
 class Source(Protocol):
-    target: Target
+    @property
+    def target(self) -> Target:
+        """The model whose states they are."""
 
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         """For each sample in turn, its taps side by side, [T - 1, F]. Nothing follows a last token, so it has none."""

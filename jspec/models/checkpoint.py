@@ -1,6 +1,8 @@
 """A model on disk: its config, tokenizer and hash, and the few tensors outside its layers."""
 
+import copy
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +13,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jspec.common.console import say
-from jspec.common.errors import JspecError
+from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import Notes
-from jspec.models.family_table import family_of
+from jspec.models.family_table import FAMILIES, family_of
+from jspec.models.foreign import ENDINGS, Foreign
 from jspec.models.layers import Wide
 from jspec.models.model import Model
 from jspec.models.origin import Origin
 from jspec.models.outline import Outline
+from jspec.models.quantisation import quantisation_of
 from jspec.models.reading import is_in_a_layer, read_into, stored_tensors, variables_of, warn_of_widening
 from jspec.models.weights import check_shapes, dtype_of, named_variables, stored_shapes, weight_files
 from jspec.storage.fingerprints import checksum
@@ -36,11 +40,12 @@ class Checkpoint(Outline):
 
     def __init__(self, config: Mapping[str, Any], origin: Origin, dtype: str, mesh: Mesh | None = None):
         self.origin, self.mesh = origin, mesh
-        self.shapes = shapes = shapes_of(config, dtype)  # The model, with a shape in place of each array.
+        shapes, self._obstacle = _shapes_and_obstacle(config, dtype, origin)
+        self.shapes = shapes  # The model, with a shape in place of each array.
         shapes.origin, shapes.mesh = origin, mesh
         self.vocab_size, self.hidden_size = shapes.vocab_size, shapes.hidden_size
         self.max_positions, self.layer_config = shapes.max_positions, shapes.layer_config
-        self.mtp, self.next_plan = shapes.mtp, shapes.next_plan
+        self.mtp, self.next_plan, self.logit_cap = shapes.mtp, shapes.next_plan, shapes.logit_cap
         self._model: Model | None = None
         self._to_compare: list[tuple[Mapping[str, Any], str]] = []
 
@@ -49,6 +54,8 @@ class Checkpoint(Outline):
 
     def load(self) -> Model:
         """Its `Model`. The layers are read once, and the two then share their weights."""
+        if self._obstacle:
+            raise JspecError(self._obstacle)
         if self._model is None:
             warn_of_widening(self.shapes)
             with jax.core.eval_context():  # A user's head may ask for a layer while it is being traced.
@@ -59,6 +66,14 @@ class Checkpoint(Outline):
             for recorded, what in self._to_compare:
                 self._warn_of_other_weights(recorded, what)
         return self._model
+
+    def run_elsewhere(self) -> "Checkpoint":
+        """One on the Hub is then known by its commit, since hashing its layers would download them."""
+        if self._obstacle or self._model is not None or not self.origin.revision:
+            return self
+        other = copy.copy(self)
+        other._obstacle = f"This needs the layers of {self.origin.name}, which do not run here with hidden_states."
+        return other
 
     @functools.cached_property
     def ends(self) -> Model:
@@ -74,6 +89,9 @@ class Checkpoint(Outline):
     lm_head: Any = property(lambda self: self.ends.lm_head)
     layers: Any = property(lambda self: _Layers(self))
     dtype: Any = property(lambda self: self.shapes.dtype)
+
+    def embed(self, tokens: Any, positions: Any) -> Float[Array, "B T H"]:
+        return self.ends.embed(tokens, positions)
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
         return self.ends.logits(hidden)
@@ -91,6 +109,8 @@ class Checkpoint(Outline):
         """That of its `Model`. Tensors that are in memory count as they are there, in case they were changed."""
         if self._model is not None:
             return self._model.weights_digest()
+        if self._obstacle:
+            return digest([self.ends.weights_digest(), files_digest(self.origin)])
         layers, stored = variables_of(self.shapes, is_in_a_layer), layer_checksums(self.shapes)
         check_shapes(layers, {name: tuple(shape) for name, (shape, _) in stored.items()}, self.origin.name)
         ends = named_variables(self.ends)
@@ -132,9 +152,24 @@ def loaded(tree: T) -> T:
     return jax.tree.unflatten(structure, [leaf.load() if isinstance(leaf, Checkpoint) else leaf for leaf in leaves])
 
 
-def shapes_of(config: Mapping[str, Any], dtype: str) -> Model:
+def _shapes_and_obstacle(config: Mapping[str, Any], dtype: str, origin: Origin) -> tuple[Model, str | None]:
+    """The second is why jspec cannot run its layers, if it cannot."""
+    family, shapes = config["model_type"], None
+    try:
+        require(family in FAMILIES, f"{origin.name} has the architecture {family!r}, whose layers jspec does not run.")
+        shapes = shapes_of(config, dtype)
+        quantisation_of(config, origin.name)
+    except JspecError as error:
+        if shapes is None and family not in ENDINGS:
+            raise
+        way_out = "With --hidden-states, `train` and `bench --replay` take its states from vLLM or transformers."
+        return shapes or shapes_of(config, dtype, Foreign), f"{error} {way_out}"
+    return shapes, None
+
+
+def shapes_of(config: Mapping[str, Any], dtype: str, family: type[Model] | None = None) -> Model:
     """The model that a complete config describes, with a shape in place of each array, ready to be filled."""
-    model = nnx.eval_shape(lambda: family_of(config["model_type"])(config, _OneKey(0)))
+    model = nnx.eval_shape(lambda: (family or family_of(config["model_type"]))(config, _OneKey(0)))
     for variable in named_variables(model).values():
         variable.set_value(jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype)))
     return model
@@ -171,6 +206,21 @@ def checksum_inputs(model: Model) -> dict[str, Any]:
     """All that the checksums depend on: which files, and how they are read."""
     architecture, files = model.architecture(), model.origin.revision or _stamps(model.origin.folder)
     return {"files": files, "dtype": model.dtype.name} | {key: architecture[key] for key in ("family", "own_parts")}
+
+
+def files_digest(origin: Origin) -> str:
+    """For layers that jspec does not read: the Hub commit, or else a hash of the bytes of the config and weights."""
+
+    def compute() -> list[str]:
+        say(f"Hashing the weights of {origin.name}, which is done once.")
+        return [_sha256(path) for path, *_ in stamps]
+
+    return origin.revision or digest(disk_cached("file-hashes", stamps := _stamps(origin.folder), compute))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _stamps(folder: Path) -> list[tuple[Path, int, int, int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jspec.common.errors import JspecError, require
 from jspec.models.family_table import FAMILIES
-from jspec.models.quantisation import quantisation_of
+from jspec.models.foreign import ENDINGS
 from jspec.storage.identity import disk_cached
 
 RopeScaling = float | str | Mapping[str, Any]
@@ -17,13 +17,18 @@ _DEFAULTS_OF = {"mimo": "qwen2"}  # Its config class comes with the checkpoint, 
 def complete_config(stored: Mapping[str, Any], name: str, rope_scaling: RopeScaling | None = None) -> dict[str, Any]:
     require(not _is_a_head(stored), f"{name} is a draft head, not a language model. Use it with the drafter 'head'.")
     family = stored.get("model_type")
-    require(family in FAMILIES, f"{name} has the architecture {family!r}. jspec supports: {', '.join(FAMILIES)}.")
-    quantisation_of(stored, name)
+    require(
+        family in FAMILIES or family in ENDINGS,
+        f"{name} has the architecture {family!r}. jspec runs: {', '.join(FAMILIES)}. With --hidden-states, it also "
+        f"trains and measures heads for: {', '.join(sorted(ENDINGS.keys() - FAMILIES.keys()))}.",
+    )
     whole = disk_cached("configs", [metadata.version("transformers"), stored], lambda: _with_defaults(stored, name))
     config = whole | {"model_type": family}
     if text := whole.get("text_config"):
         config = text | {"model_type": family, "architectures": whole.get("architectures")}
-        config |= {key: whole[key] for key in ("tie_word_embeddings", "eos_token_id") if whole.get(key)}
+        config |= {
+            key: whole[key] for key in ("tie_word_embeddings", "eos_token_id", "quantization_config") if whole.get(key)
+        }
     return config if rope_scaling is None else _with_yarn(config, rope_scaling, name)
 
 
@@ -39,10 +44,16 @@ def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
     family = _DEFAULTS_OF.get(stored["model_type"], stored["model_type"])
     if family not in CONFIG_MAPPING:
         return dict(stored)
+    stored = json.loads(json.dumps(stored), object_hook=_special_float)
     try:
         return AutoConfig.for_model(**{**stored, "model_type": family}).to_dict()
     except Exception as error:  # Its validators raise several unrelated types.
         raise JspecError(f"The config.json of {name} is not valid: {error}") from None
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if "__float__" in value else value
 
 
 def _with_yarn(config: dict[str, Any], asked: RopeScaling, name: str) -> dict[str, Any]:

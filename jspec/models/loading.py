@@ -1,6 +1,5 @@
 """Load a target by Hugging Face name or folder."""
 
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -67,6 +66,3 @@ def load_target(
         f"key-value heads of {name}. Use a divisor of {layer.kv_heads}.",
     )
     return checkpoint.load() if layers else checkpoint
-
-
-open_checkpoint = partial(load_target, layers=False)

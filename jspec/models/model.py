@@ -118,4 +118,4 @@ class Model(Outline, nnx.Module):
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
         """Float32 logits [..., V], from `hidden` [..., H]."""
-        return self.output_head.logits(hidden)
+        return self.capped(self.output_head.logits(hidden))

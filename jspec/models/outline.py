@@ -31,14 +31,28 @@ class Outline(Target):
     """Where its family keeps a multi-token-prediction layer, if it has one."""
     next_plan: LayerPlan | None = None
     """What a further layer with full attention would be, such as that one. None is Llama's, with `layer_config`."""
+    logit_cap: float | None = None
+    """If it soft-caps its logits, their bound."""
 
     def load(self) -> Any:
         """The `Model`, with all its layers."""
         raise NotImplementedError
 
+    def run_elsewhere(self) -> "Outline":
+        """This target, for a run that is given its hidden states."""
+        return self
+
     def mesh_axes(self, name: str) -> tuple[str | None, ...]:
         """The mesh axis for each dimension of the tensor whose attribute path is `name`."""
         raise NotImplementedError
+
+    def embed(self, tokens: Any, positions: Any) -> Float[Array, "B T H"]:
+        """[B, T, H], the input of the first layer for `tokens` [B, T] at `positions` [B, T]."""
+        raise NotImplementedError
+
+    def capped(self, logits: Array) -> Array:
+        """The products of a last hidden state with output rows, as `logits`: soft-capped, if the model does that."""
+        return logits if self.logit_cap is None else self.logit_cap * jnp.tanh(logits / self.logit_cap)
 
     @property
     def output_head(self) -> Embedding:
