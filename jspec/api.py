@@ -42,6 +42,7 @@ from jspec.heads.block_drafter import BlockDrafter
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.heads.files import load_head, save_head
 from jspec.heads.head import Anchors, Head
+from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.models.checkpoint import Checkpoint
 from jspec.models.family_table import FAMILIES
 from jspec.models.layers import MLP, Attention, DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
@@ -100,6 +101,7 @@ __all__ = [
     "Frontier",
     "Growth",
     "Head",
+    "HiddenStatesConfig",
     "JspecError",
     "KVCache",
     "LayerConfig",
