@@ -1,12 +1,11 @@
 """Prefill and the speculative round, as pure functions of a decoder and a state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -23,11 +22,8 @@ from jspec.core.coupling import Noise
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import Commit, Drafter, Taps, Verifier
 from jspec.core.sampling import draft_key, draw, only_if
-from jspec.core.sequences import Emitted, Sequences, check_prompt, fitted, length_limit
-from jspec.core.settings import Settings
+from jspec.core.sequences import Emitted, Sequences
 from jspec.core.tree import USUAL_SCRATCH, Tree, TreeShape
-from jspec.data.encoding import PromptLike, encode
-from jspec.data.prompt import Prompt
 from jspec.models.target import Target
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu
@@ -341,27 +337,7 @@ def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> Sta
     return lay_out(State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state), decoder.mesh)
 
 
-def start(decoder: Decoder, prompts: Sequence[PromptLike], settings: Settings, max_length: int | None = None) -> State:
-    """Allocate a batch.
+def start(decoder: Decoder, prompts: Any, settings: Any, max_length: int | None = None) -> State:
+    import importlib  # Until the callers import engine.prompting.
 
-    Args:
-        decoder: The method and its weights.
-        prompts: One for each row, in any form that `Engine.submit` takes. Of several turns, this is the first. Row i
-            has the sample id i, unless it is a `Prompt` with its own.
-        settings: Sampling and stopping, for all rows.
-        max_length: The longest prompt plus output. The default fits the prompts.
-
-    Returns:
-        A state that is ready for `prefill`.
-    """
-    target = decoder.target
-    require(not isinstance(prompts, str) and len(prompts), "start takes a list of one or more prompts.")
-    encoded = [encode(target.origin, prompt) for prompt in prompts]
-    max_length = length_limit(target.max_positions, max_length, max(map(len, encoded)) + settings.max_new_tokens)
-    settings = settings.ending_with(target.end_tokens)
-    rows = []
-    for index, (prompt, whole) in enumerate(zip(prompts, encoded, strict=True)):
-        id, ids = prompt.id if isinstance(prompt, Prompt) else index, fitted(whole, settings, max_length)
-        check_prompt(ids, settings, target.vocab_size, max_length, f"Prompt {id!r}")
-        rows.append(Sequences.of(ids, settings, max_length, id, turn=0))
-    return allocate(decoder, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows))
+    return importlib.import_module("jspec.engine.prompting").start(decoder, prompts, settings, max_length)

@@ -14,6 +14,7 @@ from jspec.core.protocols import Commit, claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree, TreeShape
 from jspec.decode import Decoder, Round, State
+from jspec.engine.prompting import start
 from jspec.evaluation.bias import Distance, find_bias, greedy_distance, sampled_distance
 from jspec.evaluation.toy import exact_distribution, greedy_outputs, sampled_outputs
 from jspec.models.model import Model
@@ -45,7 +46,7 @@ class Runs:
         self.step = step
 
     def start(self, prompts: Sequence[Sequence[int]], settings: Settings) -> State:
-        return decode.prefill(self.decoder, decode.start(self.decoder, prompts, settings, MAX_LENGTH), CHUNK)
+        return decode.prefill(self.decoder, start(self.decoder, prompts, settings, MAX_LENGTH), CHUNK)
 
     def checked_step(self, state: State) -> tuple[State, Round]:
         state, round = self.step(self.decoder, state)
@@ -65,7 +66,7 @@ class Runs:
 
 
 def _stable_state(runs: Runs) -> None:
-    decoder, state = runs.decoder, decode.start(runs.decoder, runs.prompts, SAMPLINGS[0], MAX_LENGTH)
+    decoder, state = runs.decoder, start(runs.decoder, runs.prompts, SAMPLINGS[0], MAX_LENGTH)
     drafter = decoder.drafter
 
     def layout(tree: Any) -> dict[str, str]:
@@ -155,7 +156,7 @@ def _independent_rows(runs: Runs) -> None:
         outputs, rounds = runs.finish(runs.start(runs.prompts, settings))
         # Half of the rows again, from their prompts on, in other places and each beside a copy of itself.
         order = np.repeat(np.arange(ROWS // 2)[::-1], 2)
-        moved = take_rows(decode.start(runs.decoder, runs.prompts, settings, MAX_LENGTH), order)
+        moved = take_rows(start(runs.decoder, runs.prompts, settings, MAX_LENGTH), order)
         moved_outputs, moved_rounds = runs.finish(decode.prefill(runs.decoder, moved, CHUNK))
         same = moved_outputs == [outputs[row] for row in order] and (moved_rounds == rounds[order]).all()
         require(same, "A row's tokens or rounds change with its place in the batch, or with its neighbours.")

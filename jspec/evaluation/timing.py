@@ -18,6 +18,7 @@ from jspec.decode import Decoder, State
 from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.engine.prompting import start
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike
 
@@ -72,7 +73,7 @@ def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
             times[stage].append(time.perf_counter() - started)
             return result
 
-        state = decode.prefill(decoder, decode.start(decoder, prompts, settings, config.max_length), config.chunk)
+        state = decode.prefill(decoder, start(decoder, prompts, settings, config.max_length), config.chunk)
         sequences, cache, drafter_state = jax.block_until_ready((state.sequences, state.cache, state.drafter))
         for _ in range(rounds):
             tree, drafter_state = timed("draft", flat, State(sequences, cache, None), drafter_state)
