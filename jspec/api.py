@@ -19,7 +19,7 @@ from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
-from jspec.decode import Decoder, Round, State, prefill, start, step
+from jspec.decode import Decoder, Round, State, prefill, step
 from jspec.deploy.export import export_head
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.best_first import BestFirst
@@ -32,6 +32,7 @@ from jspec.drafters.ngram import NgramConfig, NgramDrafter
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.policy import Bandit, Call, Policy
+from jspec.engine.prompting import start
 from jspec.engine.requests import Request, Sample
 from jspec.engine.traces import explain_step
 from jspec.evaluation.audit import AuditReport, audit
