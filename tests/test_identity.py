@@ -25,6 +25,7 @@ import jspec
 from jspec.cli import main
 from jspec.common.options import flat_fields
 from jspec.heads.eagle import Eagle1
+from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.identity import describe
 from jspec.models.family_table import FAMILIES
 from jspec.storage import identity
@@ -303,7 +304,8 @@ def test_a_changed_file_gives_fresh_results_or_a_refusal_that_names_it(name, cap
 
 def test_every_option_is_tried():
     """But for those that change no result."""
-    assert flat_fields(Run).keys() - FLAGS.keys() == {"recordings", "bad_rows", "smaller_batches"}
+    elsewhere = flat_fields(HiddenStatesConfig).keys()  # tests/hidden_states has these.
+    assert flat_fields(Run).keys() - FLAGS.keys() - elsewhere == {"recordings", "bad_rows", "smaller_batches"}
 
 
 @pytest.mark.slow

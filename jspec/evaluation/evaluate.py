@@ -27,11 +27,14 @@ from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, k
 from jspec.evaluation.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures, with_likelihood, with_plain_twin, with_scores
+from jspec.evaluation.outside_replies import source_for_replay
 from jspec.evaluation.recordings import import_checksums, open_recording
 from jspec.evaluation.replay import check_replayable, replaying
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results, write_results
 from jspec.evaluation.scorers import Scorer
 from jspec.evaluation.speed import ratios, repeated, speed_of
+from jspec.hidden_states.config import HiddenStatesConfig
+from jspec.hidden_states.outside import OutsideSource
 from jspec.identity import describe, for_settings
 from jspec.models.checkpoint import loaded
 from jspec.storage.files import PathLike, append_line, locked, read_json, resume_lines
@@ -59,6 +62,7 @@ def evaluate(
     scorer: str | Scorer | None = None,
     likelihood: bool = False,
     diagnose: Diagnose = "causes",
+    hidden_states: HiddenStatesConfig | str | None = None,
 ) -> Results:
     """Decode every turn of every prompt, and measure acceptance and speed.
 
@@ -80,6 +84,8 @@ def evaluate(
         likelihood: Also measure the target's log-likelihood of each output. A lossy verifier's is always measured.
         diagnose: "causes" notes why each replayed or traced round ended, for `Diagnosis`. "all" needs `replay`, and
             also drafts at every position, for ceilings and smaller budgets. "off" saves the time.
+        hidden_states: For a greedy `replay`, take the target's replies and states from a folder, a vLLM server or
+            "transformers", and run none of its layers here.
 
     Returns:
         The samples and their metrics.
@@ -90,12 +96,13 @@ def evaluate(
     require(replay or recordings is None, "recordings is only used with replay.")
     require(not (replay and baseline), "A replay has no speed, so it takes no baseline.")
     measures = Measures(repeats, scorer, likelihood, diagnose)  # type: ignore[arg-type]
+    outside, decoder = source_for_replay(hidden_states, decoder, settings, replay)
     if replay:
         import_checksums(decoder.target, recordings)
     else:
         decoder = loaded(decoder)
     asked = config
-    config, described = plan_run(decoder, prompts, settings, asked, replay, trace, bool(baseline), measures)
+    config, described = plan_run(decoder, prompts, settings, asked, replay, trace, bool(baseline), measures, outside)
     warn_of_idle_options(decoder, settings, asked, prompts)
     notes = {"versions": versions(), "options": options, "in_training_corpus": _trained_on(decoder, prompts)}
     manifest = without(described, "baseline") | notes
@@ -108,7 +115,7 @@ def evaluate(
                 say(f"{folder} is already finished.")
                 return Results.load(folder)
         if replay:
-            recording = stack.enter_context(open_recording(decoder, prompts, settings, config, recordings))
+            recording = stack.enter_context(open_recording(decoder, prompts, settings, config, recordings, outside))
             manifest |= {"recorded_on": recording.device}
         engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config)
         engine.warm_up()
@@ -142,7 +149,7 @@ def evaluate(
 
 def plan_run(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, replay: bool = False,
-    trace: int = 0, baseline: bool = False, measures: Measures | None = None,
+    trace: int = 0, baseline: bool = False, measures: Measures | None = None, outside: OutsideSource | None = None,
 ) -> tuple[EngineConfig, dict[str, Any]]:  # fmt: skip
     """The config with its sizes settled, and all that the run depends on. `by_content` makes that an identity."""
     measures = measures or Measures()
@@ -159,7 +166,7 @@ def plan_run(
         "settings": options_of(settings),
         "engine": without(options_of(config), "smaller_batches"),
     }
-    run |= {"replay": replay, "trace": trace, "baseline": baseline}
+    run |= {"replay": replay, "trace": trace, "baseline": baseline, "hidden_states": outside and outside.identity()}
     return config, describe(decoder, settings) | run | measures.identity(prompts)
 
 

@@ -10,6 +10,7 @@ from jspec.common.errors import require
 from jspec.common.options import changed, flat_fields, to_flat
 from jspec.decode import Decoder
 from jspec.evaluation.evaluate import describe_prompts, evaluate
+from jspec.evaluation.outside_replies import source_for_replay
 from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
@@ -59,6 +60,7 @@ def bench(
         replay=run.replay,
         recordings=run.recordings,
         baseline=run.baseline and not run.replay and (baseline or True),
+        hidden_states=run.hidden_states,
         trace=run.trace,
         out=out,
         options=_for_manifest(run, decoder),
@@ -86,10 +88,12 @@ def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) ->
     )
     run = _run_of(manifest["options"], partial(moved_with, path))
     decoder = run.load(layers=not run.replay)
+    outside, decoder = source_for_replay(run.hidden_states, decoder, run.settings, run.replay)
     import_checksums(decoder.target, run.recordings)
     run, decoder = _with_the_head_it_had(run, decoder, manifest["drafter"]["weights"])
     now = by_content(describe(decoder, run.settings)) | {"prompts": describe_prompts(run.load_prompts())}
     then, inputs = by_content(manifest), {key: now[key] for key in _INPUTS}
+    inputs["hidden_states"] = outside and outside.identity()
     changes = differences(then, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
     warn_of_unrecorded(then, inputs, path)

@@ -21,6 +21,7 @@ from jspec.devices.kernels import platform_line
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
 from jspec.evaluation.evaluate import claim_run, evaluate, plain_config, plan_run
+from jspec.evaluation.outside_replies import source_for_replay
 from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import INDEX_FILE, RUN_FILE, SUMMARY_FILE, Results, load_all
 from jspec.heads.architectures import ARCHITECTURES
@@ -186,9 +187,12 @@ class _Runner:
             import_checksums(target, run.recordings)
         decoder = run.method.build_decoder(target)
         prompts, settings, config = run.load_prompts(), run.settings, run.engine
+        outside, decoder = source_for_replay(run.hidden_states, decoder, settings, run.replay)
         default_policy(decoder, config)
         beside_plain = run.baseline and not run.replay
-        _, described = plan_run(decoder, prompts, settings, config, run.replay, run.trace, beside_plain, run.measures)
+        _, described = plan_run(
+            decoder, prompts, settings, config, run.replay, run.trace, beside_plain, run.measures, outside
+        )
         identity = by_content(described)
         folder = ResultStore(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
         if (folder / SUMMARY_FILE).exists() and claim_run(folder, described):

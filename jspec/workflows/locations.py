@@ -20,7 +20,7 @@ def located(value: Any, option: Option, find: Finder) -> Any:
         return value
     if option.name == "drafter":
         return "+".join(_with_file_found(name, find) for name in drafter_names(value))
-    is_name = value in ("none", "own") or is_set_name(value) or is_shipped_name(value)
+    is_name = value in ("none", "own", "transformers") or is_set_name(value) or is_shipped_name(value)
     if (option.is_location or option.name in DATA_OPTIONS) and not is_name:
         return find(value)
     return _with_file_found(value, find)

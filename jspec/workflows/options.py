@@ -25,6 +25,7 @@ from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.files import predicted_tokens_of
 from jspec.heads.files.drafting import HEAD_DRAFTERS
 from jspec.heads.shipped import head_for, is_shipped_name
+from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.models import hub
 from jspec.models.checkpoint import loaded
 from jspec.models.generation_config import read_generation_config, requested_settings
@@ -198,6 +199,7 @@ class Run(Decoding):
     """Record the target once, and compute the rounds from that. Gives no speed."""
     recordings: Location | None = None
     """The folder for recordings. The default is in the user's cache."""
+    hidden_states: HiddenStatesConfig = group(HiddenStatesConfig)
     trace: int = 0
     """Store every round's tree for this many samples."""
     baseline: bool = True
