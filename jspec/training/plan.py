@@ -87,7 +87,7 @@ def plan_training(
     if prompts or held_out:
         build_decoder(target, head.drafter(), **config.validation_tree())  # Refuses a tree that it cannot draft.
     identity = {
-        **deciding_options(config, init is not None),
+        **deciding_options(config, defaults, init is not None),
         **inputs,
         **_models_and_code(target, head, objective.loss),
         "own_optimizer": optimizer and _program_of(optimizer, head),

@@ -26,11 +26,15 @@ _KNOWN_BY_CONTENT = ("init", "validation_prompts")  # The identity has hashes of
 _LENGTH = ("steps", "epochs")
 
 
-def deciding_options(config: TrainConfig, has_init: bool) -> dict[str, Any]:
+def deciding_options(config: TrainConfig, defaults: Defaults, has_init: bool) -> dict[str, Any]:
     """The options that the trained head depends on. A head to start from brings its own `arch_options`."""
     options = without(options_of(config), *_FREE_TO_CHANGE, *_KNOWN_BY_CONTENT, "arch_options")
     options |= {"arch": label(config.arch), "loss": config.loss and label(config.loss)}
-    return options if has_init else options | {"arch_options": options_of(arch_config(config))}
+    if has_init:
+        return options
+    asked, recorded = arch_config(config), defaults.recorded_arch_options
+    is_as_recorded = recorded is not None and arch_config(dataclasses.replace(config, arch_options=recorded)) == asked
+    return options | {"arch_options": recorded if is_as_recorded else options_of(asked)}
 
 
 def stored_defaults(out: PathLike | None, given: TrainConfig, inputs: dict[str, str]) -> Defaults | None:
@@ -47,10 +51,11 @@ def stored_defaults(out: PathLike | None, given: TrainConfig, inputs: dict[str, 
         # Defaults depend on the options beside them, so they do not serve once one of those is taken away.
         if stored and set(header["given"]) <= set(_names_given(given, has_init)):
             with contextlib.suppress(JspecError):  # They may not go with an option that is new.
+                defaults = Defaults(**stored)
                 # Some heads fix `unroll` themselves, so it is left to the full comparison, when the run is claimed.
-                asked = without(deciding_options(Defaults(**stored).fill(given), has_init), "unroll", *may_differ)
+                asked = without(deciding_options(defaults.fill(given), defaults, has_init), "unroll", *may_differ)
                 if is_same(header["settings"], asked | inputs):
-                    return Defaults(**stored)
+                    return defaults
     return None
 
 

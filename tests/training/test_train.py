@@ -1,9 +1,11 @@
+import json
 import os
 import resource
 import shutil
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -22,7 +24,7 @@ from tests.support.decoding import engine_for
 from tests.support.faults import interrupted
 from tests.support.heads import draft_logits
 from tests.support.marks import slow
-from tests.support.models import checkpoint, random_head
+from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import read_rows
 from tests.support.training import CORPUS, config, tiny_corpus
 
@@ -131,6 +133,23 @@ def test_a_run_is_known_wherever_it_and_its_first_head_and_its_loss_lie(target, 
     jspec.save_head(random_head(target), tmp_path / "other")
     with pytest.raises(jspec.JspecError, match="first_weights was"):
         run(moved, init=str(tmp_path / "other"))
+
+
+def test_a_first_release_run_of_an_own_head_stays_finished_with_options_left_out(tmp_path, capsys):
+    """From Python, that release stored only the options that were given."""
+    first = Path(__file__).parents[1] / "release/6d2745a"
+    own = {"arch": f"{first}/plugins/two_layers.py:TwoLayers", "arch_options": {}, "steps": 0}
+    target, out = tiny_target(num_hidden_layers=6), tmp_path / "out"
+    corpus = jspec.Corpus(tiny_corpus().samples)
+    jspec.train(target, corpus, config(**own), out=out)
+    now, then = (json.loads((one / "training.json").read_text())["settings"] for one in (out, first / "head"))
+    header = {"format_version": 1, "settings": {key: now.get(key) for key in then} | own}
+    (out / "training.json").write_text(json.dumps(header))
+    with pytest.raises(jspec.JspecError, match="tap was None and is now 1"):
+        jspec.train(target, corpus, config(**own | {"arch_options": {"tap": 1}}), out=out)
+    for _ in range(2):  # The first rewrites the header.
+        jspec.train(target, corpus, config(**own), out=out)
+        assert "already trained" in capsys.readouterr().err
 
 
 def test_an_idle_option_is_named_even_at_its_default_value(capsys):
