@@ -13,7 +13,7 @@ from jspec.cache.attention import Attend
 from jspec.common.errors import require
 from jspec.core.protocols import Drafter, Taps
 from jspec.core.tree import USUAL_SCRATCH
-from jspec.drafters.block import BlockDrafter
+from jspec.heads.block_drafter import BlockDrafter
 from jspec.heads.block_wiring import wire_block
 from jspec.heads.eagle import plain_layer
 from jspec.heads.head import Head

@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jspec.heads.block import BlockHead, DFlashConfig, DSparkConfig
 from jspec.heads.eagle import Eagle3, Eagle3Config
-from jspec.heads.head import Head
-from jspec.heads.mtp import Mtp, MtpConfig
 from jspec.models.config import complete_config
 from jspec.models.families.llama import Llama
 from jspec.models.family_table import family_of
@@ -29,24 +26,6 @@ LLAMA_8B = {
     "max_position_embeddings": 131_072,
     "rope_theta": 500_000,
 }
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "max_position_embeddings": 40_960,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
-# transformers' defaults for these two are the sizes of Qwen3.5-9B and of gpt-oss.
-QWEN35_9B = {"model_type": "qwen3_5_text", "num_hidden_layers": 32}
-GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
 
 
 def random_target(config: Mapping[str, Any], dtype: DTypeLike = "bfloat16") -> Model:
@@ -56,21 +35,8 @@ def random_target(config: Mapping[str, Any], dtype: DTypeLike = "bfloat16") -> M
     return jax.jit(lambda: cast(build(nnx.Rngs(jax.random.key(0, impl="rbg"))), dtype))()
 
 
-def random_block_head(target: Model, arch: str = "dflash") -> BlockHead:
-    """A DFlash or DSpark head in float32, in the published shape, but with no more layers than the target."""
-    layers = min(5, len(target.layers))
-    config = (DSparkConfig if arch == "dspark" else DFlashConfig)(layers=layers, taps=tuple(range(layers)))
-    return BlockHead(config, target, None, nnx.Rngs(0))
-
-
 def random_head(target: Model) -> Eagle3:
     """An EAGLE-3 head in float32. For Llama 3 it drafts 32,000 tokens, as the published heads do."""
     layers = len(target.layers)
     config = Eagle3Config(taps=(0, layers // 2, layers - 1), own_lm_head=True)
     return Eagle3(config, target, jnp.arange(min(32_000, target.vocab_size // 4)), nnx.Rngs(0))
-
-
-def random_head_of(arch: str, target: Model) -> Head:
-    if arch == "mtp":
-        return Mtp(MtpConfig(), target, nnx.Rngs(0))
-    return random_head(target) if arch == "eagle3" else random_block_head(target, arch)

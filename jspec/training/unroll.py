@@ -28,18 +28,6 @@ from pallas_kernels.span_attention import span_attention
 History = dict[int, list[tuple[Array, Array]]]  # Each layer's keys and values from each unroll step.
 
 
-@dataclass(frozen=True)
-class SpanAttention:
-    """`span_attention` on a mesh."""
-
-    mesh: Mesh | None
-    kernel: Kernel
-
-    def __call__(self, *operands: Array) -> tuple[Array, Array]:
-        on_device = per_shard(lambda *own: span_attention(*own, self.kernel), self.mesh, (1, 1, 1, None, None), (1, 1))
-        return on_device(*operands)
-
-
 @dataclass
 class UnrolledAttention(Attend):
     """Causal attention to its sample's keys from step 0 and, under the same softmax, to a query's own later keys.
@@ -54,9 +42,6 @@ class UnrolledAttention(Attend):
     adds_keys: bool = True  # False if `history` holds this pass's keys already.
     windows: tuple[int, ...] = ()  # A target's, for a pass with no history.
     mesh: Mesh | None = None  # A target's. A head's pass is already traced for one device.
-
-    def __post_init__(self) -> None:
-        self.kernel, self.mesh = getattr(self.kernel, "kernel", self.kernel), getattr(self.kernel, "mesh", self.mesh)
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
         if self.adds_keys:
