@@ -22,6 +22,7 @@ from jspec.data.encoding import encode
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.decode import Decoder
 from jspec.engine.batch import Flat, jitted_rounds
+from jspec.engine.prompting import start
 from jspec.evaluation.results import Results
 from jspec.identity import describe, for_settings
 from jspec.storage.files import PathLike, read_json, write_json
@@ -112,7 +113,7 @@ def _time(decoder: Decoder, prompts: list[list[int]], settings: Settings, budget
     decoder = for_settings(decoder, settings)
     run, occupied = jitted_rounds(**decode.compiler_options(decoder)), np.ones(len(prompts), bool)
     drafting, plainly = (
-        (Flat.of(one), decode.prefill(one, decode.start(one, prompts, settings))) for one in (decoder, plain(decoder))
+        (Flat.of(one), decode.prefill(one, start(one, prompts, settings))) for one in (decoder, plain(decoder))
     )
     rule, shape, times = decoder.drafter.growth, decoder.shape, defaultdict(list)
     shapes = {nodes: replace(shape, nodes=nodes) for nodes in budgets}
