@@ -1,17 +1,20 @@
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tyro
 
 from jspec.cli.parsing import parse
+from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.results import Results, load_all
-from jspec.report import report_on
+from jspec.report import report_on, servers
 from jspec.report.factors import shortest_ends
 from jspec.report.study import Study
+
+SHOWN_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,27 @@ class Report:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Report, "report", arguments)
-    require(options.folders, "Name a folder of results: jspec report DIR")
+    command = parse(Report, "report", arguments)
+    require(command.folders, "Name a folder of results: jspec report DIR")
     baseline = {}
-    for text in options.baseline:
+    for text in command.baseline:
         factor, equals, value = (part.strip() for part in text.partition("="))
         require(equals, f"--baseline takes FACTOR=VALUE, such as drafter=ngram, not {text!r}.")
         baseline[factor.replace("-", "_")] = value
     rows, columns = (
         [name.replace("-", "_") for word in words for name in word.split(",") if name]
-        for words in (options.rows, options.columns)
+        for words in (command.rows, command.columns)
     )
-    costs = None if options.costs is None else RoundCosts.load(options.costs)
-    study = Study(_joined(options.folders), named=False)
-    print(report_on(study, options.out or options.folders[0], rows, columns, baseline, costs))
+    costs = None if command.costs is None else RoundCosts.load(command.costs)
+    study = Study(_joined(command.folders), named=False)
+    page = report_on(study, command.out or command.folders[0], rows, columns, baseline, costs)
+    for name, table in servers.tables(study).items():
+        replace(table, rows=table.rows[:SHOWN_ROWS]).print()
+        if len(table.rows) > SHOWN_ROWS:
+            say(f"All {len(table.rows)} rows are on the page, and in tables/{name}.csv.")
+    for note in servers.notes(study):
+        warn(note)
+    print(page)
 
 
 def _joined(folders: Sequence[Path]) -> dict[str, Results]:

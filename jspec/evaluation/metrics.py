@@ -25,8 +25,18 @@ def heading(key: str) -> str:
 
 def acceptance_length(samples: Iterable[Sample]) -> float | None:
     """Tokens emitted by rounds, divided by rounds, pooled over the samples. None with no rounds."""
-    rounds = [count for sample in samples if sample.ok for count in sample.rounds]
-    return sum(rounds) / len(rounds) if rounds else None
+    tokens, rounds = _totals([sample for sample in samples if sample.ok]).sum(axis=1).tolist()
+    return tokens / rounds if rounds else None
+
+
+def count_rounds(sample: Sample) -> int:
+    return len(sample.rounds) if sample.round_count is None else sample.round_count
+
+
+def _totals(samples: Sequence[Sample]) -> np.ndarray:
+    """Two rows, with a column for each sample: the tokens that its rounds emitted, and their number."""
+    tokens = [len(sample.token_ids) - 1 if sample.round_count else sum(sample.rounds) for sample in samples]
+    return np.array([tokens, [count_rounds(sample) for sample in samples]], int)
 
 
 def round_positions(sample: Sample) -> Iterable[int]:
@@ -80,8 +90,13 @@ class Figures:
         groups = self.split(lambda sample: SPEC_BENCH_GROUPS.get(str(sample.category)))
         return {} if None in groups else groups
 
+    @property
+    def has_each_round(self) -> bool:
+        """Whether the length of every round is known. Figures by depth, position or context need that."""
+        return not any(sample.round_count for sample in self.samples)
+
     def acceptance_length(self) -> Estimate | None:
-        tokens, rounds = [sum(one.rounds) for one in self.samples], [len(one.rounds) for one in self.samples]
+        tokens, rounds = _totals(self.samples)
         return self._ratio(tokens, rounds, LENGTH)
 
     def acceptance_per_sample(self) -> Estimate | None:
@@ -125,7 +140,7 @@ class Figures:
             for index, sample in enumerate(self.samples)
             for count, position in zip(sample.rounds, round_positions(sample), strict=False)
         ]
-        return np.array(columns, np.int32).reshape(-1, 3).T
+        return np.array(columns if self.has_each_round else [], np.int32).reshape(-1, 3).T
 
     def _acceptance_by(self, labels: np.ndarray) -> dict[int, Any]:
         """The acceptance length of the rounds with each label."""
@@ -171,6 +186,12 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
     per_prompt = [length for length in lengths(figures.split(lambda sample: str(sample.id))).values() if length]
     steady = [sample for sample in good if length_before_loop(sample.token_ids) == len(sample.token_ids)]
     experts = [count for sample in good for count in sample.experts or ()]
+    by_round = {
+        "by_depth": [share.value for share in figures.by_depth().values()],
+        "conditional_by_depth": [share.value for share in figures.by_depth(conditional=True).values()],
+        "by_position": {str(start): length.value for start, length in figures.by_position().items()},
+        "by_context": {str(start): length.value for start, length in figures.by_context().items()},
+    }
     return {
         "acceptance_length": value(acceptance),
         "acceptance_interval": acceptance and acceptance.interval,
@@ -181,10 +202,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
         "identical_share": value(figures.mean(lambda sample: sample.same_as_plain)),
         "by_category": lengths(figures.split(lambda sample: sample.category)),
         "by_group": lengths(figures.groups()),
-        "by_depth": [share.value for share in figures.by_depth().values()],
-        "conditional_by_depth": [share.value for share in figures.by_depth(conditional=True).values()],
-        "by_position": {str(start): length.value for start, length in figures.by_position().items()},
-        "by_context": {str(start): length.value for start, length in figures.by_context().items()},
+        **(by_round if figures.has_each_round else dict.fromkeys(by_round)),
         "log_likelihood": value(figures.log_likelihood()),
         "plain_log_likelihood": value(figures.mean(lambda sample: sample.plain_log_likelihood)),
         "score": value(figures.score()),
@@ -193,7 +211,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
         "errors": sum(sample.finish_reason == "error" for sample in samples),
         "cancelled": sum(sample.finish_reason == "cancelled" for sample in samples),
         "new_tokens": sum(len(sample.token_ids) for sample in good),
-        "rounds": sum(len(sample.rounds) for sample in good),
+        "rounds": sum(map(count_rounds, good)),
         "experts_per_round": float(np.mean(experts)) if experts else None,
         "truncated_samples": sum(bool(sample.truncated) for sample in samples),
         "truncated_tokens": sum(sample.truncated or 0 for sample in samples),

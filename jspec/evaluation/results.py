@@ -11,6 +11,7 @@ from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
 from jspec.evaluation import metrics
 from jspec.evaluation.estimates import Estimate
+from jspec.evaluation.partings import partings
 from jspec.storage.files import PathLike, atomic, read_json, read_lines, write_json, write_lines
 from jspec.storage.identity import differences
 from jspec.storage.migrations.results import FORMAT
@@ -58,7 +59,7 @@ class Results:
             | {
                 "prompt_tokens": len(sample.prompt_ids),
                 "new_tokens": len(sample.token_ids),
-                "rounds": len(sample.rounds),
+                "rounds": metrics.count_rounds(sample),
             }
             | {"acceptance_length": metrics.acceptance_length([sample])}
             | {"log_likelihood": metrics.log_likelihood(sample), "score": sample.score}
@@ -81,6 +82,11 @@ class Results:
         """Whether the verifier keeps the target's distribution. None if it does not say."""
         return self.manifest["verifier"]["lossless"]
 
+    @property
+    def server(self) -> dict[str, Any] | None:
+        """The `kind` and `model` of the server that was measured. None if jspec decoded."""
+        return self.manifest.get("server")
+
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
@@ -99,6 +105,12 @@ class Results:
         if ours is None or theirs is None:
             raise JspecError("A run with no rounds has no acceptance length to compare.")
         return ours - theirs
+
+    def partings(self, other: "Results") -> list[dict[str, Any]]:
+        """A row for each sample whose tokens or rounds are not those in `other`, a run on the same prompts. It has the
+        `position` of the first token that differs, the text `before` it, and each side's token, text and rounds.
+        """
+        return partings(self.samples, other.samples)
 
     def save(self, folder: PathLike) -> None:
         """Write the results into `folder`. They may replace results that were saved there before, but never another

@@ -12,7 +12,7 @@ from jspec.common.errors import require
 from jspec.evaluation import plots
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.results import Results, load_all
-from jspec.report import contents, drawing
+from jspec.report import contents, drawing, servers
 from jspec.report.charts import charts
 from jspec.report.folder import PAGE, replace_report
 from jspec.report.paper import table_of
@@ -58,8 +58,8 @@ def report_on(
     papers = {"paper" if name == "acceptance" else f"paper_{name}": one for name, one in papers.items()}
     tables, diagnosis = contents.tables(runs, study, pairs), contents.diagnosis_tables(runs, costs)
     papers, tables, diagnosis = (_with_rows(papers), _with_rows(tables), _with_rows(diagnosis))
-    files = {}
-    for name, table in (papers | tables | diagnosis).items():
+    served, files = servers.tables(study), {}
+    for name, table in (papers | tables | diagnosis | served).items():
         as_data = contents.with_factors(tables[name], study) if name == "results" else table
         for suffix, text in (("md", table.markdown()), ("csv", as_data.csv()), ("tex", table.latex())):
             files[f"tables/{name}.{suffix}"] = text.encode()
@@ -69,8 +69,8 @@ def report_on(
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
         runs=runs, papers=papers, tables=tables, diagnosis=diagnosis, images=images, hints=contents.hints(runs),
-        notes=contents.notes(runs) + left_out, passages=contents.passages(study, pairs),
-        viewer=contents.viewer_data(runs),
+        served=served, notes=contents.notes(runs) + servers.notes(study) + left_out,
+        passages=contents.passages(study, pairs), viewer=contents.viewer_data(runs),
     )  # fmt: skip
     replace_report(folder, files | {PAGE: page.encode()})
     return folder / PAGE

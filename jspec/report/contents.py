@@ -89,7 +89,7 @@ def stages(runs: Runs) -> Table:
     return Table("Milliseconds in a round", header, rows).without_empty_columns()
 
 
-def _ends(estimate: Estimate | None) -> list[Cell]:
+def ends(estimate: Estimate | None) -> list[Cell]:
     return [estimate.value, *(estimate.interval or (None, None))] if estimate else [None] * 3
 
 
@@ -102,7 +102,7 @@ def _differences(study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> Table:
         apart = ours.conditions != theirs.conditions  # Only if the user's baseline asks for that.
         names = [study.label(entry, None if apart else own) for entry in (ours, theirs)]
         at = None if apart else words(ours.conditions) or None
-        rows.append([*names, *_ends(differences[0]), at, *_ends(differences[1]), *_ends(differences[2])])
+        rows.append([*names, *ends(differences[0]), at, *ends(differences[1]), *ends(differences[2])])
     header = ["method", "against", "difference", "low", "high", "at"]
     header += [f"{MEASURES[measure]}{end}" for measure in measures[1:] for end in ("", " low", " high")]
     return Table("Paired differences in acceptance length, with 95% intervals", header, rows).without_empty_columns()
@@ -153,7 +153,7 @@ def diagnosis_tables(runs: Runs, costs: RoundCosts | None) -> dict[str, Table]:
 
 def hints(runs: Runs) -> list[str]:
     """What was left out, with the flags that would add it."""
-    drafted = [run for run in runs.values() if run.manifest["drafter"]["name"] != "none"]
+    drafted = [run for run in runs.values() if run.manifest["drafter"]["name"] != "none" and not run.server]
     wanted = {"causes": "To see why rounds end", "by_nodes": "For ceilings and every smaller budget of nodes"}
     missing = [key for key in wanted if drafted and not any(key in run.findings for run in drafted)]
     return [f"{wanted[key]}, run in a new folder with {FLAGS_FOR[key]}." for key in missing]
@@ -173,7 +173,12 @@ def notes(runs: Runs) -> list[str]:
     if (sets := len({run.manifest["prompts"]["digest"] for run in runs.values()})) > 1:
         found.append(f"These runs are on {sets} different sets of prompts. Only those on the same set are paired.")
     for name, run in runs.items():
-        if run.lossless is None:
+        if run.server:
+            if run.summary["by_depth"] is None:
+                found.append(
+                    f"{name}: the server did not report each round, so there are no figures by depth or position."
+                )
+        elif run.lossless is None:
             found.append(f"{name}: this verifier does not say that it keeps the output distribution.")
         elif not run.lossless:
             found.append(f"{name}: this verifier changes the output distribution, so its acceptance does not compare.")
@@ -189,6 +194,7 @@ def viewer_data(runs: Runs) -> list[dict[str, Any]]:
     data = []
     for name, run in runs.items():
         traces, good = {key_of(trace): trace for trace in run.traces}, [one for one in run.samples if one.ok]
+        good = [sample for sample in good if not sample.round_count]  # Those have no rounds to show.
         spread = {key_of(sample) for sample in good[:: max(1, len(good) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]}
         samples = [
             {"title": f"{sample.id}, turn {sample.turn + 1}" + (" (traced)" if key in traces else ""),
@@ -197,4 +203,4 @@ def viewer_data(runs: Runs) -> list[dict[str, Any]]:
             if (key := key_of(sample)) in traces or key in spread
         ]  # fmt: skip
         data.append({"name": name, "samples": sorted(samples, key=lambda sample: sample["trace"] is None)})
-    return data
+    return [run for run in data if run["samples"]]

@@ -13,7 +13,8 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.diagnose import CAUSES
-from jspec.evaluation.metrics import require_same_prompts, round_positions
+from jspec.evaluation.metrics import round_positions
+from jspec.evaluation.partings import twins
 from jspec.evaluation.results import Results
 
 Rows = list[dict[str, Any]]
@@ -146,17 +147,16 @@ class Diagnosis:
         """The `count` passages of 32 tokens where this run and `other` wrote the same and differ most in rounds, one
         from each sample at most. `ours` and `theirs` are the pieces of text that each side's rounds emitted there.
         """
-        require_same_prompts(self.results.samples, other.samples)
-        theirs, found = {key_of(sample): sample for sample in other.samples if sample.ok}, []
-        for ours in self.results.samples:
-            twin = theirs.get(key_of(ours))
-            if ours.ok and twin and twin.prompt_ids == ours.prompt_ids:
-                same = np.cumprod([a == b for a, b in zip(ours.token_ids, twin.token_ids, strict=False)]).sum()
-                extra = _share_of_a_round(twin)[:same] - _share_of_a_round(ours)[:same]
-                sums = np.convolve(extra, np.ones(min(PASSAGE_TOKENS, same)), "valid") if same else np.zeros(1)
-                start = int(np.abs(sums).argmax())
-                if abs(sums[start]) > 1e-6:
-                    found.append((float(sums[start]), start, min(start + PASSAGE_TOKENS, same), ours, twin))
+        found = []
+        for ours, twin in twins(self.results.samples, other.samples):
+            if ours.round_count or twin.round_count:  # A server did not report the length of each round.
+                continue
+            same = np.cumprod([a == b for a, b in zip(ours.token_ids, twin.token_ids, strict=False)]).sum()
+            extra = _share_of_a_round(twin)[:same] - _share_of_a_round(ours)[:same]
+            sums = np.convolve(extra, np.ones(min(PASSAGE_TOKENS, same)), "valid") if same else np.zeros(1)
+            start = int(np.abs(sums).argmax())
+            if abs(sums[start]) > 1e-6:
+                found.append((float(sums[start]), start, min(start + PASSAGE_TOKENS, same), ours, twin))
         return [
             {"id": ours.id, "turn": ours.turn, "position": start, "rounds_saved": saved}
             | {"ours": _pieces(ours, start, end), "theirs": _pieces(twin, start, end)}

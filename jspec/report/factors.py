@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from jspec.evaluation.results import Results
-from jspec.storage.identity import digest
+from jspec.storage.identity import digest, without
 
 Factors = dict[str, Any]  # A factor that does not apply to a run, such as depth in plain decoding, is left out.
 
@@ -35,8 +35,11 @@ def words(factors: Mapping[str, Any]) -> str:
 def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
     """Each run's cell, and whatever else differs among the runs. Seeds are not factors."""
     facts = {name: _facts(run) for name, run in runs.items()}
-    for key, identify in (("prompts", _prompts), ("target", _target)):
-        for name, label in _distinct({name: identify(run) for name, run in runs.items()}).items():
+    for key, identified in (
+        ("prompts", {name: _prompts(run) for name, run in runs.items()}),
+        ("target", _targets(runs)),
+    ):
+        for name, label in _distinct(identified).items():
             facts[name][key] = label
     _name_drafts_by_weights(facts, runs)
     # Defaults that merely follow from other options are not factors.
@@ -81,7 +84,7 @@ def _name_drafts_by_weights(facts: Mapping[str, Factors], runs: Mapping[str, Res
 def _flags(run: Results) -> Mapping[str, Any]:
     """A command's options. What a script noted in their place says nothing about the run."""
     options = run.manifest.get("options") or {}
-    return options if options.keys() >= {"prompts", *_TREE} else {}
+    return options if run.server or options.keys() >= {"prompts", *_TREE} else {}
 
 
 def _facts(run: Results) -> Factors:
@@ -93,7 +96,10 @@ def _facts(run: Results) -> Factors:
     conditions["chat_template"] = digest(manifest["target"].get("chat_template"))[:6]
     if manifest.get("replay"):  # It has no speed for a batch to change.
         del conditions["batch_size"]
-    if found["drafter"] != "none":
+    if run.server:  # What a server does not tell is no factor, and so does not set it apart from a local run.
+        conditions = without(conditions, "rope_scaling", "dtype", "batch_size", "device")
+        found |= manifest["tree"] | manifest["drafter"]["options"]
+    elif found["drafter"] != "none":
         found |= {"verifier": manifest["verifier"].get("name"), **manifest["tree"]}
         found |= {"coupled": found.get("coupled", False)} | {key: flags[key] for key in _OF_METHODS if key in flags}
         own = {kind: manifest[kind].get("options", {}) for kind in ("drafter", "verifier")}
@@ -113,13 +119,21 @@ def _hashable(value: Any) -> Any:
 
 def _prompts(run: Results) -> tuple[str, str, str]:
     prompts = run.manifest["prompts"]
-    return prompts["digest"], PurePath(_flags(run).get("prompts", "prompts")).name, str(prompts["count"])
+    return prompts["digest"], PurePath(str(_flags(run).get("prompts", "prompts"))).name, str(prompts["count"])
 
 
 def _target(run: Results) -> tuple[str, str, str]:
     target = run.manifest["target"]
     name = target["name"].partition("@")[0]
     return digest([name, target.get("weights")]), name, str(target.get("revision"))[:7]
+
+
+def _targets(runs: Mapping[str, Results]) -> dict[str, tuple[str, str, str]]:
+    """A server's weights are unknown, so its target is taken to be that of the first local run with its name."""
+    local = {name: _target(run) for name, run in runs.items() if not run.server}
+    by_name = {PurePath(target[1]).name: target for target in reversed(local.values())}
+    served = {name: _target(run) for name, run in runs.items() if run.server}
+    return local | {name: by_name.get(PurePath(target[1]).name, target) for name, target in served.items()}
 
 
 def _distinct(things: Mapping[str, tuple[str, str, str]]) -> dict[str, str]:

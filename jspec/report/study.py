@@ -41,6 +41,10 @@ class Entry:
         return self.runs[0].lossless
 
     @property
+    def is_served(self) -> bool:
+        return bool(self.runs[0].server)
+
+    @property
     def conditions(self) -> Factors:
         return {key: value for key, value in self.factors.items() if key in CONDITIONS}
 
@@ -130,7 +134,7 @@ class Study:
             own = {
                 key: value for key, value in own.items() if key not in implied and (value != DEFAULT or key == "name")
             }
-        return words(own) + LOSS_MARKS[entry.lossless]
+        return words(own) + ("" if entry.is_served else LOSS_MARKS[entry.lossless])
 
     def matching(self, wanted: Mapping[str, Any]) -> list[Entry]:
         """The entries with these values, which may be given as text."""
@@ -170,6 +174,13 @@ class Study:
             found += own
         require(found or len(bases) == len(self.entries), "No cell has a baseline at its own settings.")
         return found
+
+    def local_twins(self, served: Entry) -> list[Entry]:
+        """The local entries under a server's conditions. Those with its tree are preferred, then those that draft."""
+        local = [one for one in self.entries if not one.is_served and _agree(served, one, CONDITIONS)]
+        drafting = [one for one in local if one.factors["drafter"] != "none"]
+        tree = served.runs[0].manifest["tree"]
+        return [one for one in drafting if tree.items() <= one.runs[0].manifest["tree"].items()] or drafting or local
 
 
 def _seeds(run: Results) -> dict[str, Any]:
