@@ -1,0 +1,225 @@
+"""Measure a running server's acceptance, by jspec's definition."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from jspec.common.console import progress, say, warn
+from jspec.common.errors import JspecError, require
+from jspec.common.options import flat_fields, to_flat
+from jspec.common.versions import version_of
+from jspec.core.protocols import SampleKey
+from jspec.core.settings import Settings
+from jspec.data.encoding import encode
+from jspec.data.prompt import Prompt
+from jspec.data.prompts import PromptSource, load_prompts
+from jspec.data.turn import Reply, Turn
+from jspec.engine.prompting import next_turn_ids
+from jspec.engine.requests import Sample
+from jspec.evaluation.conversations import check_prompts, key_of
+from jspec.evaluation.evaluate import PROGRESS_FILE, claim_run, describe_prompts
+from jspec.evaluation.measures import Measures, with_scores
+from jspec.evaluation.results import Results, write_results
+from jspec.evaluation.scorers import Scorer
+from jspec.models.loading import load_target
+from jspec.models.target import Target
+from jspec.models.text_stream import TextStream
+from jspec.servers.acceptance import REQUEST_FIELDS, Rounds, rounds_of
+from jspec.servers.client import Endpoint
+from jspec.servers.connect import connect
+from jspec.servers.pool import Pool
+from jspec.servers.server import Server
+from jspec.storage.files import PathLike, append_line, locked, resume_lines
+from jspec.storage.identity import label, options_of
+from jspec.workflows.options import PromptFile, Run
+
+_OF_THE_TARGET = ("target", "system", "chat_template", "thinking")
+_OF_THE_PROMPTS = ("limit", "subset", "spread", "category", *flat_fields(PromptFile))
+# Every other option of a `Run` says how jspec decodes, and a server cannot obey it.
+SHARED_OPTIONS = (*_OF_THE_TARGET, *_OF_THE_PROMPTS, *flat_fields(Settings), "generation_config", "scorer")
+_REFUSED_SETTINGS = {
+    "stop": "A server finds stop strings after it has counted its rounds. Use end_tokens",
+    "logprobs": "A server's log-probabilities are not recorded. Use a local run for those",
+    "truncate": "Prompts are not cut for a server. Give it a longer context",
+}
+
+
+def bench_server(run: Run, given: Collection[str], endpoint: Endpoint, out: PathLike) -> Results:
+    """`given` are the options of `run` that the user typed."""
+    refused = [name for name in flat_fields(Run) if name in given and name not in SHARED_OPTIONS]
+    require(
+        not refused,
+        f"A server cannot obey {', '.join('--' + name.replace('_', '-') for name in refused)}: its drafter, tree and "
+        "precision are set when it starts. Leave that out, or run without --endpoint.",
+    )
+    values = to_flat(run) | {"target": run.model.name}
+    prompts, options = run.load_prompts(), {name: values[name] for name in SHARED_OPTIONS}
+    target = run.model.load_target(layers=False)
+    return evaluate_server(endpoint, target, prompts, run.settings, out=out, options=options, scorer=values["scorer"])
+
+
+def evaluate_server(
+    endpoint: Endpoint | str,
+    target: Target | PathLike,
+    prompts: PromptSource,
+    settings: Settings | None = None,
+    *,
+    out: PathLike | None = None,
+    options: Mapping[str, Any] | None = None,
+    scorer: str | Scorer | None = None,
+) -> Results:
+    """Measure the acceptance of a running vLLM, SGLang or llama-server, as `evaluate` measures jspec's own.
+
+    Args:
+        endpoint: The server, or its URL. It must have been started with its drafter.
+        target: The model that it serves, or its name. Only the tokenizer, template and sizes are read.
+        prompts: Whatever `load_prompts` takes.
+        settings: Sampling and stopping. `stop`, `logprobs` and `truncate` are refused.
+        out: A folder to save the results in. A run that was cut short goes on, and failed samples are tried again.
+        options: Anything to note in the manifest.
+        scorer: As in `evaluate`.
+
+    Returns:
+        The samples and their metrics, with no speed. A sample's `rounds` are empty if the server reports only their
+        number, which is then its `round_count`.
+    """
+    loaded, settings, measures = load_prompts(prompts), settings or Settings(), Measures(scorer=cast(Any, scorer))
+    for name, way_out in _REFUSED_SETTINGS.items():
+        require(not getattr(settings, name), f"{name} cannot be used with an endpoint. {way_out}.")
+    measures.check(loaded, replay=False)
+    target = target if isinstance(target, Target) else load_target(target, layers=False)
+    check_prompts(target, loaded, settings, None)
+    endpoint = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
+    server = connect(endpoint, target.origin, target.hidden_size, target.vocab_size)
+    require(
+        server.kind in REQUEST_FIELDS, "This server is not vLLM, SGLang or llama-server, so it reports no acceptance."
+    )
+    server.check_settings(settings)
+    described = _describe(server, loaded, settings) | {"scorer": measures.identity(loaded)["scorer"]}
+    notes: dict[str, Any] = {"versions": {"jspec": version_of("jspec")}, "options": options, "in_training_corpus": []}
+
+    with contextlib.ExitStack() as stack:
+        folder, done = None if out is None else Path(out), list[Sample]()
+        if folder is not None:
+            stack.enter_context(locked(folder))
+            if claim_run(folder, described):
+                earlier = Results.load(folder)
+                if len(done := [sample for sample in earlier.samples if sample.ok]) == len(earlier.samples):
+                    say(f"{folder} is already finished. If the server now has another head or tree, use a new folder.")
+                    return earlier
+            done += map(Sample.from_json, resume_lines(folder / PROGRESS_FILE))
+        samples = _samples(server, target, loaded, settings, done, folder and folder / PROGRESS_FILE)
+        if found_scorer := measures.find_scorer():
+            samples = with_scores(samples, loaded, found_scorer, target.tokenizer)
+        results = Results(samples, described | notes)
+        if folder is not None:
+            write_results(results, folder)
+            (folder / PROGRESS_FILE).unlink(missing_ok=True)
+    say(f"Finished: {results!r}")
+    return results
+
+
+def _describe(server: Server, prompts: Sequence[Prompt], settings: Settings) -> dict[str, Any]:
+    """The manifest. One short reply shows whether the server reports acceptance, and what it tells of its drafter."""
+    origin, tokenizer = server.origin, server.origin.tokenizer
+    ids = min((encode(origin, prompt) for prompt in prompts), key=len)
+    probe = server.reply(Turn("probe", 0, ids, Settings(max_new_tokens=4)), REQUEST_FIELDS[server.kind])
+    require(not probe.failure, f"The server refuses even the shortest prompt: {probe.failure}")
+    told = _rounds_by_response(server, probe)[0]
+    text = {"tokenizer": "digest", "chat_template": "template", "system": "system", "thinking": "thinking"}
+    return {
+        "server": {"kind": server.kind, "model": label(server.model)},
+        "target": origin.describe()
+        | {"end_tokens": origin.end_tokens}
+        | {key: tokenizer and getattr(tokenizer, name) for key, name in text.items()},
+        "drafter": {"name": server.kind, "options": {"method": told.method} if told.method else {}},
+        "verifier": {"name": server.kind, "lossless": None},
+        "tree": told.tree,
+        "prompts": describe_prompts(prompts),
+        "settings": options_of(settings),
+    }
+
+
+def _samples(
+    server: Server, target: Target, prompts: Sequence[Prompt], settings: Settings, finished: Sequence[Sample],
+    journal: Path | None,
+) -> list[Sample]:  # fmt: skip
+    order = [(str(prompt.id), turn) for prompt in prompts for turn in range(prompt.turn_count)]
+    done = {key_of(sample): sample for sample in finished}
+    with progress("Asking the server", len(order), len(done)) as update:
+        for sample in _converse(server, target, prompts, settings, done):
+            done[key_of(sample)] = sample
+            if not sample.ok:
+                warn(f"Turn {sample.turn} of prompt {sample.id!r} failed and stays out of the metrics. {sample.error}")
+            elif journal:
+                append_line(journal, sample.to_json())
+            update(len(done))
+    samples = [done[key] for key in order]
+    require(any(sample.ok for sample in samples), f"The server finished no sample. {samples[0].error}")
+    return samples
+
+
+def _converse(
+    server: Server, target: Target, prompts: Sequence[Prompt], settings: Settings, done: Mapping[SampleKey, Sample]
+) -> Iterator[Sample]:
+    """Yield each turn that is not in `done`, which the caller adds it to. A turn after a failed one fails too."""
+    ready, running = deque(prompts), dict[Turn, Prompt]()
+    with contextlib.closing(Pool(server, REQUEST_FIELDS[server.kind])) as pool:
+
+        def submit(turn: Turn, prompt: Prompt) -> None:
+            running[turn] = prompt
+            pool.submit(turn)
+
+        while ready or running:
+            if ready and len(running) < pool.capacity:
+                prompt = ready.popleft()
+                earlier = [done[key] for turn in range(prompt.turn_count) if (key := (str(prompt.id), turn)) in done]
+                if len(earlier) == prompt.turn_count:
+                    continue
+                try:
+                    submit(Turn(prompt.id, len(earlier), next_turn_ids(target, prompt, earlier), settings), prompt)
+                except JspecError as error:
+                    yield _failed(prompt, len(earlier), [], str(error))
+                    ready.appendleft(prompt)
+                continue
+            for turn, reply in pool.finished():
+                prompt = running.pop(turn)
+                if sum(len(server.read(response)[0]) for response in reply.responses) > len(reply.ids):
+                    # The server ran past an end token, and counted those rounds too. A limit stops it there.
+                    submit(replace(turn, settings=replace(settings, max_new_tokens=len(reply.ids))), prompt)
+                else:
+                    yield _sample(server, prompt, turn, reply)
+                    ready.appendleft(prompt)
+
+
+def _failed(prompt: Prompt, turn: int, ids: list[int], error: str) -> Sample:
+    return Sample(prompt.id, turn, prompt.category, ids, [], None, "error", [], error=error)
+
+
+def _rounds_by_response(server: Server, reply: Reply) -> list[Rounds]:
+    return [rounds_of(server.kind, response, len(server.read(response)[0])) for response in reply.responses]
+
+
+def _sample(server: Server, prompt: Prompt, turn: Turn, reply: Reply) -> Sample:
+    if reply.failure:
+        return _failed(prompt, turn.number, turn.ids, f"The server gave no reply: {reply.failure}")
+    reason: Any = "length" if reply.was_cut else "stop"
+    sample = Sample(prompt.id, turn.number, prompt.category, turn.ids, reply.ids, reply.text, reason, [])
+    # A reply has several parts if the server stopped early. The prefill of each later part is a round of one token.
+    parts = _rounds_by_response(server, reply)
+    if all(part.lengths is not None for part in parts):
+        sample = replace(sample, rounds=[length for part in parts for length in (1, *(part.lengths or ()))][1:])
+    else:
+        sample = replace(sample, round_count=sum(1 + part.count for part in parts) - 1)
+    if reply.text is None:
+        return sample
+    stream = TextStream(server.tokenizer)
+    for token in reply.ids:
+        stream.add(token)
+    token_ends = [*stream.ends[:-1], len(reply.text)]
+    text_ends = [token_ends[last] for last in itertools.accumulate(sample.rounds, initial=0)]
+    return replace(sample, token_ends=token_ends, text_ends=None if sample.round_count else text_ends)
