@@ -25,6 +25,7 @@ KINDS = (*JSON, *SHEETS, *TABLES, ".txt")
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 _WINDOW, _TITLE_LINES, _BATCH_ROWS = 1 << 20, 50, 128
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_JSON_START, _ARRAY_OR_INDENTED = re.compile(r'\{\s*"|\[\s*[{"\]]'), re.compile(r"\[|\{\s*\n")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 Row = tuple[str, Any]
@@ -45,10 +46,13 @@ def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
         with _open_text(path) as file:
             if kind in SHEETS:
                 yield from _sheet_rows(file, path, column)
-            elif kind in JSON and not _has_a_row_a_line(path):
+            elif kind not in JSON:
+                require(not _starts_with(path, _JSON_START), f"{path} holds JSON, not plain text. Rename it to .jsonl.")
+                yield from _line_rows(file, path, str)
+            elif _starts_with(path, _ARRAY_OR_INDENTED):  # Tools write these, and lines, under any of JSON's suffixes.
                 yield from _json_values(file, path)
             else:
-                yield from _line_rows(file, path, _json_line if kind in JSON else str)
+                yield from _line_rows(file, path, _json_line)
 
 
 def check_whole(path: Path) -> None:
@@ -195,10 +199,9 @@ def _cell(name: str, text: str) -> Any:
     return text
 
 
-def _has_a_row_a_line(path: Path) -> bool:
-    """Tools write JSON Lines, arrays and indented objects under any of JSON's suffixes."""
+def _starts_with(path: Path, pattern: re.Pattern[str]) -> bool:
     with _open_text(path) as file:
-        return not re.match(r"\s*(\[|\{\s*\n)", file.read(_WINDOW))
+        return bool(pattern.match(file.read(_WINDOW).lstrip()))
 
 
 def _json_line(line: str) -> Any:

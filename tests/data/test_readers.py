@@ -238,6 +238,17 @@ def test_half_a_character_in_an_array_is_a_bad_row_and_a_row_that_never_ends_is_
         jspec.load_prompts(path, bad_rows="skip")
 
 
+def test_json_in_a_text_file_is_refused_and_other_brackets_are_text(tmp_path):
+    path = tmp_path / "a.txt"
+    for text in ("\n" + "\n".join(map(json.dumps, ROWS)), json.dumps(ROWS, indent=2)):
+        path.write_text(text, encoding="utf-8-sig")
+        with pytest.raises(jspec.JspecError, match=r"holds JSON.*Rename it to \.jsonl"):
+            jspec.load_prompts(path, bad_rows="skip")
+    for text in ("[INST] hi", "{name} is who?"):
+        path.write_text(text)
+        assert jspec.load_prompts(path)[0].turns == (text,)
+
+
 @pytest.mark.parametrize("name", ["prompts", "a.xlsx", "a.jsonl.xz"])
 def test_a_suffix_that_names_no_format_is_refused(name, tmp_path):
     (tmp_path / name).write_text('{"prompt": "a"}')
