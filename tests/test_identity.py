@@ -146,6 +146,27 @@ def test_a_run_stays_finished_if_its_jspec_knew_an_attribute_only_by_class():
     assert identity.is_same(stored, now)
 
 
+@pytest.mark.parametrize(
+    ("held", "plans", "is_forgiven"),
+    [
+        ({"class": "Qwen3", "attributes": "0" * 16}, None, True),
+        ({"class": "PlannedLayer", "attributes": "0" * 16}, {}, True),
+        ([{"class": "PlannedLayer", "attributes": "0" * 16}], {}, True),
+        ("0" * 16, {}, True),
+        ({"class": "DecoderLayer", "attributes": "0" * 16}, None, False),
+        (3, {}, False),
+    ],
+)
+def test_an_old_run_stays_finished_if_its_plug_in_held_parts_that_have_other_classes_now(held, plans, is_forgiven):
+    def method(value, code="mine"):
+        return {"state": {"class": "Mine", "held": value}, "code": code}
+
+    stored, now = method(held), {"class": "DecoderLayer", "attributes": "1" * 16}
+    upgrade_method({"drafter": stored}, {"config": {"family": "Qwen3", "layer_plans": plans}})
+    assert identity.is_same(stored, method(now)) == is_forgiven
+    assert not identity.is_same(stored, method(now, code="edited"))
+
+
 def test_an_attribute_that_cannot_be_hashed_is_never_taken_to_be_unchanged(capsys):
     holder = Holder(n for n in range(3))
     assert not identity.is_same(fingerprint(holder), fingerprint(holder))

@@ -1,5 +1,6 @@
 """Steps for the parts that several kinds of header share. Each works in place, on a part of any older version."""
 
+import re
 from typing import Any
 
 from jspec.storage.identity import NOT_RECORDED
@@ -36,15 +37,34 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
     add_missing(settings, truncate=False)
 
 
-def upgrade_method(described: dict[str, Any]) -> None:
-    """For the `drafter` and the `verifier` of a run, or of a corpus that they wrote."""
+def upgrade_method(described: dict[str, Any], target: dict[str, Any] | None = None) -> None:
+    """For the `drafter` and the `verifier` of a run, or of a corpus that they wrote, with the identity `target`."""
+    architecture = (target or {}).get("config")
     for method in _methods_in(described):
         add_missing(method, state=NOT_RECORDED, code=NOT_RECORDED)
         if method["code"]:
             add_missing(method, library_objects=NOT_RECORDED)
+            if isinstance(architecture, dict):
+                method["state"] = _without_old_layers(method["state"], architecture)
         if method.pop("corrections", None):  # Likewise for heads that have this one.
             method["layout_from_config"] = True
         _drop_path_of_corpus(method["state"])
+
+
+def _without_old_layers(state: Any, architecture: dict[str, Any]) -> Any:
+    """A user's method may hold the target, or layers that are not Llama's. Both had other classes and attributes, so
+    their hashes cannot be made again. Its code and its weights still count.
+    """
+    has_other_layers = architecture.get("layer_plans") is not None
+    if isinstance(state, list):
+        return NOT_RECORDED if NOT_RECORDED in (_without_old_layers(one, architecture) for one in state) else state
+    if isinstance(state, str):  # A long list is stored as its hash.
+        return NOT_RECORDED if has_other_layers and re.fullmatch("[0-9a-f]{16}", state) else state
+    if not isinstance(state, dict):
+        return state
+    if state.keys() == {"class", "attributes"}:  # A Flax module.
+        return NOT_RECORDED if has_other_layers or state["class"] == architecture.get("family") else state
+    return {key: _without_old_layers(part, architecture) for key, part in state.items()}
 
 
 def _drop_path_of_corpus(state: Any) -> None:

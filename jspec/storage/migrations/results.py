@@ -49,7 +49,7 @@ def _to_version_3(header: dict[str, Any]) -> None:
 
 
 def _complete(run: dict[str, Any]) -> None:
-    upgrade_method(run)
+    upgrade_method(run, run.get("target"))
     upgrade_target(run.get("target", {}))
     upgrade_settings(run.get("settings", {}))
     add_missing(run, control_flow=NOT_RECORDED, algorithms={"sampling": 1, "decoding": 1})
