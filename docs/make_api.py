@@ -13,7 +13,7 @@ SECTIONS = {
     "Models": "load_target Model Checkpoint Outline Target Origin JspecError",
     "Prompts and settings": "load_prompts Prompt Settings",
     "Decoders": "build_decoder Decoder EagleDrafter BlockDrafter ModelDrafter NgramDrafter NgramConfig MergedDrafter",
-    "Measuring": "evaluate Results Sample run_experiment audit AuditReport",
+    "Measuring": "evaluate evaluate_server Results Sample run_experiment audit AuditReport",
     "Reports and diagnosis": "write_report paper_table PaperTable plot Diagnosis RoundCosts",
     "Corpora and training": "build_corpus CorpusConfig Endpoint Corpus CorpusSample train TrainConfig "
     "HiddenStatesConfig load_head save_head export_head",

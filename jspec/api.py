@@ -65,6 +65,7 @@ from jspec.training.config import TrainConfig
 from jspec.training.losses import Prediction
 from jspec.training.train import train
 from jspec.workflows.experiment import run_experiment
+from jspec.workflows.served import evaluate_server
 
 __all__ = [
     "FAMILIES",
@@ -145,6 +146,7 @@ __all__ = [
     "causal_mask",
     "draw",
     "evaluate",
+    "evaluate_server",
     "explain_step",
     "export_head",
     "grow",
