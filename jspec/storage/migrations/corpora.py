@@ -35,7 +35,7 @@ def _to_version_4(header: dict[str, Any]) -> None:
     settings = header.get("settings", {})
     upgrade_target(settings.get("target", {}))
     if settings.get("method"):
-        upgrade_method(settings["method"])
+        upgrade_method(settings["method"], settings.get("target"))
         settings["method"] = by_content(settings["method"])
 
 
