@@ -46,15 +46,15 @@ def load_target_for(model: TargetOptions, init: str | None, corpus: dict[str, An
         name = pinned_name(corpus["name"], corpus["revision"])
         chat: dict[str, Any] = {key: corpus.get(key) for key in ("system", "thinking") if getattr(model, key) is None}
         try:
-            return replace(model, target=name, **chat).load_target()
+            return replace(model, target=name, **chat).load_target(layers=False)
         except JspecError as error:  # The user never typed this name.
             raise JspecError(f"The corpus was made with {name}. {error} If it has moved, give --target.") from None
     if init not in (None, "shipped"):
         with loading_target_of(str(init), model.target, DEFAULT_TARGET) as name:
-            return replace(model, target=name).load_target()
+            return replace(model, target=name).load_target(layers=False)
     if model.target is None and init is None:
         say(f"Nothing names the target, so it is {DEFAULT_TARGET}. For another, give --target.")
-    return model.load_target()
+    return model.load_target(layers=False)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Training a block head: many blocks of a row share one pass, and each sees what it would see when drafting."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -87,6 +88,7 @@ def block_states(
 def block_losses(
     head: BlockHead, loss: Loss, rows: Rows, roots: Int[Array, "B A"], states: Float[Array, "B A P H"],
     columns: Int[Array, "B T"], target_hidden: Float[Array, "B T H"], target_rows: Float[Array, "C H"],
+    capped: Callable[[Prediction], Prediction],
 ) -> Float[Array, "3 P"]:  # fmt: skip
     """For each slot: the summed, weighted loss, the labels that the head has right, and all labels.
 
@@ -100,7 +102,7 @@ def block_losses(
     def sums(head: BlockHead, *parts: Array) -> Array:
         states, mask, tokens, labels, hidden = (part.reshape(-1, *part.shape[2:]) for part in parts)
         draft = Prediction(head.logits(states) + head.correction(tokens), states)
-        target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels)
+        target = capped(Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels))
         losses = loss(draft, target)
         if head.confidence_head is not None:
             accepted = lax.stop_gradient(1 - distance(draft, target) / 2)

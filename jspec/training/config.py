@@ -9,9 +9,10 @@ import optax
 
 from jspec.common.console import warn
 from jspec.common.errors import require
-from jspec.common.options import Location
+from jspec.common.options import Location, group
 from jspec.devices.kernels import KernelName, resolve_kernel
 from jspec.drafters.growth.best_first import BestFirst
+from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.models.outline import Outline
 from pallas_kernels.back_ends import Kernel
 
@@ -87,7 +88,8 @@ class TrainConfig:
     weight_decay: float | None = None
     """Decoupled weight decay. The default is 0."""
     features: Literal["auto", "compute", "cache"] = "auto"
-    """Run the target in every step, or once into a cache on disk. auto caches on a CPU, if rows recur."""
+    """Get the features in every step, or once into a cache on disk. auto caches on a CPU, if rows recur and the
+    target runs on this machine."""
     feature_folder: str | None = None
     """Keep cached features here, for other runs to share. By default they are deleted when training ends."""
     remat: bool | None = None
@@ -131,6 +133,9 @@ class TrainConfig:
     recipe: Literal["small", "large", "plain"] | None = None
     """Values for the options that you leave unset. A new EAGLE-3 head gets small, or large for a wide target and much
     data. Any other gets plain."""
+    hidden_states: HiddenStatesConfig = group(HiddenStatesConfig)
+    """Where the target's hidden states come from, if jspec is not to run its layers. In Python, a string stands for
+    a `HiddenStatesConfig` with only that: a folder, or 'transformers'."""
 
     def __post_init__(self) -> None:
         arch: Any = self.arch
@@ -139,6 +144,13 @@ class TrainConfig:
                 "." not in getattr(arch, "__qualname__", "."), "arch must be a name, or a class at the top of its file."
             )
             object.__setattr__(self, "arch", f"{arch.__module__}:{arch.__qualname__}")
+        source: Any = self.hidden_states
+        if not isinstance(source, HiddenStatesConfig):
+            object.__setattr__(self, "hidden_states", HiddenStatesConfig(source and str(source)))
+        require(
+            not (self.hidden_states.hidden_states and self.validation_prompts),
+            "validation_prompts needs jspec to run the target. With hidden_states, use validation_samples.",
+        )
         for name in _COUNTS + _COUNTS_FROM_0 + _WEIGHTS:
             value, least = getattr(self, name), int(name in _COUNTS)
             require(value is None or value >= least, f"{name} must be at least {least}, not {value}.")

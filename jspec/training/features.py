@@ -1,7 +1,8 @@
 """The target's features for packed rows: computed within the step, or read from a source."""
 
+import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from jspec.common.console import progress, say
 from jspec.common.errors import require
 from jspec.common.memory import readable_size
 from jspec.core.protocols import FINAL_TAP, Taps
+from jspec.data.sample import CorpusSample
+from jspec.hidden_states.checks import check_source
 from jspec.hidden_states.local import LocalSource
+from jspec.hidden_states.outside import OutsideSource
 from jspec.hidden_states.source import Source
 from jspec.hidden_states.store import FeatureStore, feature_cache
 from jspec.models.outline import Outline
@@ -23,6 +27,7 @@ from jspec.training.unroll import UnrolledAttention
 from pallas_kernels.back_ends import Kernel
 
 OWN_FOLDER = "features"  # In a run's folder, unless the user names another.
+_CHECKED = 4  # Samples whose states are examined before the first step.
 
 
 @partial(jax.jit, static_argnames=("taps", "kernel"))
@@ -44,18 +49,27 @@ def read_features(source: Source, rows: Rows, taps: Taps) -> Float[np.ndarray, "
     return features
 
 
-def choose_cache(
-    target: Outline, taps: Taps, config: TrainConfig, out: Path, packing: Packing, rows_recur: bool
-) -> FeatureStore | None:
-    """The cache that a run asks for or would gain from. With None, every step runs the target."""
+def choose_source(
+    target: Outline, outside: OutsideSource | None, taps: Taps, config: TrainConfig, out: Path, packing: Packing,
+    rows_recur: bool,
+) -> Source | None:  # fmt: skip
+    """A cache, if the run asks for one or would gain from it, or else `outside`. With None, steps run the target."""
     folder, one_host = Path(config.feature_folder or out / OWN_FOLDER), jax.process_count() == 1
     require(config.features != "cache" or one_host, "On several hosts, features must be 'compute'.")
     size = len(packing) * packing.length * len({*taps, FINAL_TAP}) * target.hidden_size * 2  # In bfloat16.
-    pays = one_host and (rows_recur or config.feature_folder) and _cache_pays(folder, size)
+    runs_here = config.hidden_states.hidden_states in (None, "transformers")
+    pays = one_host and ((rows_recur and runs_here) or config.feature_folder) and _cache_pays(folder, size)
     if config.features == "cache" or (config.features == "auto" and pays):
-        return feature_cache(folder, LocalSource(target, packing.length))
-    say("Features: computed by the target in every step.")
-    return None
+        return feature_cache(folder, outside or LocalSource(target, packing.length))
+    say(f"Features: {'read from hidden_states' if outside else 'computed by the target'} in every step.")
+    return outside
+
+
+def check_before_training(source: OutsideSource, packing: Packing, held_out: Sequence[CorpusSample]) -> None:
+    """Refuse a source that lacks a sample of the run, or whose states are not the target's at the head's taps."""
+    length = packing.length
+    source.require_samples(one.token_ids[:length] for one in itertools.chain(held_out, packing.table))
+    check_source(source, [(one.token_ids[:length], one.spans[0][0]) for one in packing.table.take(slice(_CHECKED))])
 
 
 def _cache_pays(folder: Path, size: int) -> bool:

@@ -96,7 +96,8 @@ def show_features(head: Head, packing: Packing, taps_in: Callable[[Rows], np.nda
     count = min(len(packing), -(-_TOKENS_PER_CHANNEL * size // packing.length))
     for index in rows_for_step(0, count, len(packing), seed):  # Training begins with these, so a cache needs no others.
         row = packing.rows([index])
-        is_usual = np.asarray(row.positions[0]) > 0  # A sample's first state is far larger than any other.
+        # A sample's first state is far larger than any other, and a source has none for its last token.
+        is_usual = np.asarray((row.positions[0] > 0) & (np.roll(row.positions[0], -1) > 0))
         taps.append(np.asarray(head.scaled(jnp.asarray(taps_in(row))), np.float32)[is_usual, :size])
         embeddings.append(np.asarray(head.embed_tokens(row.tokens[0]), np.float32)[is_usual])
     fc, attention = np.asarray(head.fc.weight[...]), head.midlayer.self_attn

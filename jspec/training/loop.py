@@ -19,11 +19,12 @@ from jspec.common.pytrees import Notes
 from jspec.common.sharding import DATA, on_any_host, place, to_host
 from jspec.data.sample import CorpusSample
 from jspec.heads.head import Head
+from jspec.hidden_states.store import FeatureStore
 from jspec.models.outline import Outline
 from jspec.storage.files import PathLike
 from jspec.training.checkpoints import FOLDER as CHECKPOINTS
 from jspec.training.checkpoints import Checkpoints
-from jspec.training.features import choose_cache, compute_features, fill_cache, read_features
+from jspec.training.features import check_before_training, choose_source, compute_features, fill_cache, read_features
 from jspec.training.first_head import show_features
 from jspec.training.hosts import is_first_host
 from jspec.training.log import Metrics, MetricsLog, rows_until
@@ -57,7 +58,9 @@ class Run:
         epochs = self.steps * self.rows_per_step / total
         say(f"Training {self.steps} steps of {self.rows_per_step} x {length} tokens: {epochs:.1f} epochs.")
         recur = (self.steps - 1) * self.rows_per_step >= total  # Filling the last step of one epoch does not count.
-        self._cache = choose_cache(self.target, head.taps, config, self.folder, self.packing, recur)
+        if self.plan.source:
+            check_before_training(self.plan.source, self.packing, self.held_out)
+        self._source = choose_source(self.target, self.plan.source, head.taps, config, self.folder, self.packing, recur)
         self._prepare(head)
         learned = start_learning(head, self.objective.optimizer, self.target.mesh)
         head = place(without_params(head), self.target.mesh)
@@ -68,9 +71,9 @@ class Run:
         self._scores = Scores(self.folder if self.is_kept else None, self.notes, rows_until(self.folder, first))
         log = MetricsLog(self.folder, first, config, self.on_metrics) if is_first_host() else None
         with contextlib.closing(log) if log else contextlib.nullcontext():
-            if self._cache and first < self.steps:
+            if isinstance(self._source, FeatureStore) and first < self.steps:
                 needed = np.unique(np.concatenate([self.batch(step) for step in range(first + 1, self.steps + 1)]))
-                fill_cache(self._cache, self.packing, needed, head.taps)
+                fill_cache(self._source, self.packing, needed, head.taps)
             learned = self._take_steps(first, learned, head, log)
         self._scores.conclude()
         head = with_params(head, place(to_host(learned.params), self.target.mesh))
@@ -78,7 +81,7 @@ class Run:
         return head
 
     def _take_steps(self, first: int, learned: Learned, head: Head, log: MetricsLog | None) -> Learned:
-        """The host stays a step ahead: it queues one step before it reads the metrics of the one before.
+        """The host stays a step ahead: it loads and queues a step while the one before runs, then reads its metrics.
 
         It waits for the device only to validate, to save or to stop.
         """
@@ -107,7 +110,15 @@ class Run:
                 update(step, f"loss {measured['loss']:.3f}, accuracy {measured['accuracy'][0]:.0%}")
 
             for step in range(first + 1, self.steps + 1):
-                rows, features, columns = self._inputs(step)
+                try:
+                    rows, features, columns = self._inputs(step)
+                except JspecError:  # The source has failed, as a server may. The steps so far are sound.
+                    while unread:
+                        record(*unread.pop())
+                    if checkpoints and step - 1 > first and jax.process_count() == 1:
+                        checkpoints.save(step - 1, learned)
+                        say(f"Saved at step {step - 1}. Run the same command to go on.")
+                    raise
                 with profiled(self.profile if step == to_profile else None):
                     learned, metrics = train_step(
                         learned, head, self.target, rows, features, keys[step], self.objective, columns
@@ -145,11 +156,11 @@ class Run:
 
     def _prepare(self, head: Head) -> None:
         """Show the head some features, and compute those of the held-out samples."""
-        target, cache = self.target, self._cache
+        target, source = self.target, self._source
 
         def taps_in(row: Rows) -> np.ndarray:
-            if cache:
-                features = read_features(cache, row, head.taps)
+            if source:
+                features = read_features(source, row, head.taps)
             else:
                 features = to_host(compute_features(target, row, head.taps, self.objective.kernel))
             return features[0, :, : -target.hidden_size].astype(target.dtype)
@@ -166,12 +177,12 @@ class Run:
         return rows_for_step(step - 1, self.rows_per_step, len(self.packing), self.config.seed)
 
     def _inputs(self, step: int) -> tuple[Rows, Any, np.ndarray | None]:
-        """A step's rows and cached features, on the devices, and its columns of the draft vocabulary."""
+        """A step's rows and its features from the source, on the devices, and its columns of the draft vocabulary."""
         config, rows, columns = self.config, self.packing.rows(self.batch(step)), None
         if config.sampled_vocab:
             in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
             columns = columns_for_step(step, config.sampled_vocab, self._frequency, in_batch, config.seed)
-        features = self._cache and read_features(self._cache, rows, self.plan.head.taps)
+        features = self._source and read_features(self._source, rows, self.plan.head.taps)
         rows, features = place((rows, features), self.target.mesh, DATA)
         return rows, features, columns
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record, pick
 from jspec.training import blocks
-from jspec.training.losses import Loss
+from jspec.training.losses import Loss, Prediction
 from jspec.training.packing import Rows, anchor_mask
 from jspec.training.unroll import label_mask, predict, step_losses
 from pallas_kernels.back_ends import Kernel
@@ -28,6 +28,11 @@ class Objective:
     queries: int | None = None  # The most tokens in a row that `anchor_mask` marks. The default is the whole row.
     kernel: Kernel = "xla"
     anchors: int = 512  # The most blocks in a row.
+    logit_cap: float | None = None  # The target's, if it soft-caps its logits.
+
+    def capped(self, target: Prediction) -> Prediction:
+        cap = self.logit_cap
+        return target if cap is None else target.replace(logits=cap * jnp.tanh(target.logits / cap))
 
 
 class Pass(Record):
@@ -59,7 +64,11 @@ def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Arr
     outputs = predict(head, rows, one.taps, steps, places, objective.kernel, objective.remat)
     mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
     following = pick(jnp.roll(one.columns, -1, axis=1), places)
-    return step_losses(head, objective.loss, outputs, mask, pick(one.hidden, places), target_rows, following)
+
+    def loss(draft: Prediction, target: Prediction) -> Array:
+        return objective.loss(draft, objective.capped(target))
+
+    return step_losses(head, loss, outputs, mask, pick(one.hidden, places), target_rows, following)
 
 
 def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Float[Array, "3 steps"]:
@@ -70,7 +79,9 @@ def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Arra
         return blocks.block_states(head, one.rows, one.taps, roots, objective.kernel)
 
     found = (jax.checkpoint(states) if objective.remat else states)(head)
-    return blocks.block_losses(head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows)
+    return blocks.block_losses(
+        head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows, objective.capped
+    )
 
 
 def _blocks_per_row(objective: Objective, rows: Rows) -> int:

@@ -21,6 +21,8 @@ from jspec.data.sample import CorpusSample
 from jspec.data.sample_table import SampleTable
 from jspec.evaluation.evaluate import describe_prompts
 from jspec.heads.head import Head
+from jspec.hidden_states.opening import open_source
+from jspec.hidden_states.outside import OutsideSource
 from jspec.models.outline import Outline
 from jspec.models.weights import weights_digest
 from jspec.storage.files import PathLike
@@ -47,6 +49,7 @@ class Plan:
     packing: Packing
     rows_per_step: int
     objective: Objective
+    source: OutsideSource | None  # Of the hidden states. With None, jspec runs the target.
     held_out: list[CorpusSample]
     validation_prompts: list[Prompt] | None
     identity: dict[str, Any]
@@ -86,15 +89,19 @@ def plan_training(
         prompts = load_prompts(config.validation_prompts, subset=config.validation_samples or None)
     if prompts or held_out:
         build_decoder(target, head.drafter(), **config.validation_tree())  # Refuses a tree that it cannot draft.
+    source = open_source(config.hidden_states, target, head.taps) if config.hidden_states.hidden_states else None
     identity = {
         **deciding_options(config, defaults, init is not None),
         **inputs,
         **_models_and_code(target, head, objective.loss),
+        "hidden_states": source and without(source.identity(), "algorithms", "weights", "config", "dtype"),
         "own_optimizer": optimizer and _program_of(optimizer, head),
         "validation_set": prompts and describe_prompts(prompts),
         "samples_left_out": len(samples) - len(packing.table),
     }
-    return Plan(settled, defaults, head, trained_on, packing, rows_per_step, objective, held_out, prompts, identity)
+    return Plan(
+        settled, defaults, head, trained_on, packing, rows_per_step, objective, source, held_out, prompts, identity
+    )
 
 
 def _split(table: SampleTable, count: int, target: Outline) -> tuple[SampleTable, list[CorpusSample]]:
@@ -170,6 +177,7 @@ def _objective(
         remat=jax.default_backend() != "cpu" if config.remat is None else config.remat,
         queries=packing.most_anchors,
         kernel=config.kernel_for(target),
+        logit_cap=target.logit_cap,
         **{name: getattr(config, name) for name in ("unroll", "unroll_decay", "accumulate", "anchors")},
     )
 

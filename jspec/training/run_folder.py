@@ -22,7 +22,7 @@ from jspec.training.recipes import Defaults
 
 RUN_FILE = "training.json"
 _FREE_TO_CHANGE = ("checkpoint_every", "validate_every", "tensorboard", "wandb", "feature_folder", "recipe")
-_KNOWN_BY_CONTENT = ("init", "validation_prompts")  # The identity has hashes of what they name.
+_KNOWN_BY_CONTENT = ("init", "validation_prompts", "hidden_states")  # The identity has hashes of what they name.
 _LENGTH = ("steps", "epochs")
 
 

@@ -52,7 +52,8 @@ def train(
     """Train a head for a frozen target.
 
     Args:
-        target: The model that the head will draft for.
+        target: The model that the head will draft for. With `hidden_states` in the config, its layers are not needed,
+            so `load_target(..., layers=False)` will do, also for a family that jspec does not run.
         corpus: From `build_corpus`, `Corpus.load` or `Corpus.of`.
         config: The architecture, the steps and the rest. What it leaves unset follows the target and the corpus.
         out: A folder for the head, its metrics and checkpoints. The same call then resumes, and one with more steps
@@ -73,7 +74,7 @@ def train(
     require(out is not None or jax.process_count() == 1, "Training on several hosts needs out, a folder they share.")
     require(optimizer is None or hasattr(optimizer, "update"), "optimizer must be optax's, such as optax.adam(1e-4).")
     check_loggers(given)
-    target = target.load()
+    target = target.run_elsewhere() if given.hidden_states.hidden_states else target.load()
     target.check_provenance(corpus.target, "The corpus")
     init = init if given.init is None else head_to_start_from(given, target)
     plan = plan_training(target, corpus, given, out, init, loss, optimizer)
