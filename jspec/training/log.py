@@ -11,7 +11,7 @@ from typing import Any
 from jspec.common.errors import JspecError, require
 from jspec.evaluation import plots
 from jspec.storage.files import append_line, read_lines, write_lines, write_text, writing
-from jspec.storage.identity import options_of
+from jspec.storage.identity import options_of, without
 from jspec.training.config import TrainConfig
 from jspec.training.hosts import is_first_host
 
@@ -67,7 +67,7 @@ class MetricsLog:
             with _using_wandb() as wandb:
                 self._wandb = wandb.init(
                     **_wandb_project(config.wandb), name=folder.name, id=id_file.read_text(), resume="allow",
-                    config=dict(options_of(config)), dir=folder,
+                    config=without(options_of(config), "hidden_states"), dir=folder,  # A URL may hold a key.
                 )  # fmt: skip
 
     def add(self, row: Metrics) -> None:
