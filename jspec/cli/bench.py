@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -5,14 +6,17 @@ from pathlib import Path
 from jspec.cli.parsing import read_flags
 from jspec.common.console import say
 from jspec.common.errors import require
+from jspec.common.options import optional_group
 from jspec.report.contents import headline, labelled, stages
+from jspec.servers.client import Endpoint
 from jspec.workflows.bench import bench, repeat
 from jspec.workflows.options import Run, resolve
+from jspec.workflows.served import bench_server
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bench(Run):
-    """Measure acceptance and speed on a set of prompts."""
+    """Measure acceptance and speed on a set of prompts. With --endpoint, measure a running server's acceptance."""
 
     out: Path
     """The folder for samples.jsonl and summary.json. An interrupted run in it goes on."""
@@ -20,12 +24,17 @@ class Bench(Run):
     """Take every option from this earlier run's folder or summary.json."""
     profile: Path | None = None
     """After the run, write a trace of a few more rounds for JAX's profiler to this folder."""
+    server: Endpoint | None = optional_group(Endpoint, url="endpoint", model="endpoint_model")
 
 
 def main(arguments: Sequence[str]) -> None:
     given = read_flags(Bench, "bench", arguments)
     command = resolve(Bench, given)
-    if command.repeat is None:
+    if command.server is not None:
+        require(not (command.repeat or command.profile), "A server cannot obey --repeat or --profile. Leave that out.")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The server may be on this very card.
+        results = bench_server(command, given, command.server, command.out)
+    elif command.repeat is None:
         results = bench(command, command.out, profile=command.profile)
     else:
         others = given.keys() - {"repeat", "out", "profile"}

@@ -83,6 +83,7 @@ def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) ->
     """Run again what a summary.json, or the folder that holds one, describes."""
     path = Path(earlier) / SUMMARY_FILE if Path(earlier).is_dir() else Path(earlier)
     manifest = read_json(path, FORMAT).get("manifest", {})
+    require("server" not in manifest, f"{path} comes from a server. To repeat it, give its options with --endpoint.")
     require(
         manifest.get("options"), f"{path} comes from objects in a Python script, so only that script can repeat it."
     )
