@@ -6,14 +6,13 @@ from typing import Any
 
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.metrics import count_rounds, require_same_prompts
+from jspec.evaluation.metrics import count_rounds
 
 SHOWN_CHARACTERS = 16
 
 
 def twins(ours: Sequence[Sample], theirs: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
     """The samples that both runs finished from the same tokens. The turns after a reply that differs are not."""
-    require_same_prompts(ours, theirs)
     by_key = {key_of(sample): sample for sample in theirs if sample.ok}
     pairs = ((sample, by_key.get(key_of(sample))) for sample in ours if sample.ok)
     return [(sample, twin) for sample, twin in pairs if twin and twin.prompt_ids == sample.prompt_ids]

@@ -110,6 +110,7 @@ class Results:
         """A row for each sample whose tokens or rounds are not those in `other`, a run on the same prompts. It has the
         `position` of the first token that differs, the text `before` it, and each side's token, text and rounds.
         """
+        metrics.require_same_prompts(self.samples, other.samples)
         return partings(self.samples, other.samples)
 
     def save(self, folder: PathLike) -> None:

@@ -13,7 +13,7 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.diagnose import CAUSES
-from jspec.evaluation.metrics import round_positions
+from jspec.evaluation.metrics import require_same_prompts, round_positions
 from jspec.evaluation.partings import twins
 from jspec.evaluation.results import Results
 
@@ -147,6 +147,7 @@ class Diagnosis:
         """The `count` passages of 32 tokens where this run and `other` wrote the same and differ most in rounds, one
         from each sample at most. `ours` and `theirs` are the pieces of text that each side's rounds emitted there.
         """
+        require_same_prompts(self.results.samples, other.samples)
         found = []
         for ours, twin in twins(self.results.samples, other.samples):
             if ours.round_count or twin.round_count:  # A server did not report the length of each round.

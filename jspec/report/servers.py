@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jspec.evaluation.partings import twins
+from jspec.evaluation.partings import partings, twins
 from jspec.evaluation.tables import Cell, Table
 from jspec.report.contents import ends
 from jspec.report.factors import CONDITIONS, words
@@ -20,10 +20,8 @@ def tables(study: Study) -> dict[str, Table]:
         row = names | {"on the server": ours and ours.value, "locally": theirs and theirs.value}
         row |= zip(("difference", "low", "high"), ends(ours - theirs if ours and theirs else None), strict=True)
         if not served.runs[0].manifest["settings"]["temperature"]:  # A server samples with its own random numbers.
-            rows, count = (
-                served.runs[0].partings(local.runs[0]),
-                len(twins(served.runs[0].samples, local.runs[0].samples)),
-            )
+            samples = served.runs[0].samples, local.runs[0].samples
+            rows, count = partings(*samples), len(twins(*samples))
             same_tokens = count - sum(one["position"] is not None for one in rows)
             row |= {"same tokens": f"{same_tokens} of {count}", "and rounds": f"{count - len(rows)} of {count}"}
             parted += [names | _in_words(one) for one in rows]

@@ -86,6 +86,13 @@ def test_a_report_shows_where_they_part(report_on, tmp_path):
     )  # fmt: skip
 
 
+def test_a_sample_that_was_given_other_tokens_is_not_compared(report_on):
+    local = local_run()
+    local.samples[0].prompt_ids.append(7)
+    (printed, _), _ = report_on(local, served_run())
+    assert "1 of 3" in printed
+
+
 def test_a_server_is_paired_with_the_local_run_of_its_tree_and_conditions():
     runs = [served_run(), local_run(), local_run(nodes=16), local_run(temperature=1.0), local_run(drafter="none")]
     study = Study(dict(enumerate(runs)), named=False)
