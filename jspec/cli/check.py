@@ -6,7 +6,8 @@ import tyro
 
 from jspec.cli.parsing import parse
 from jspec.common.console import printable
-from jspec.deploy.check import Server, check_head
+from jspec.deploy.check import check_head
+from jspec.deploy.engines import EngineName
 
 
 @dataclass(frozen=True)
@@ -17,20 +18,20 @@ class Check:
     """A folder or a Hugging Face name."""
     target: str | None = None
     """The model that it drafts for. The default is the one that the head names, or else jspec's default."""
-    server: Annotated[Server | None, tyro.conf.arg(name="for")] = None
-    """Also say whether this server will read it as jspec does."""
+    engine: Annotated[EngineName | None, tyro.conf.arg(name="for")] = None
+    """Also say whether this engine will run it as jspec does."""
 
 
 def main(arguments: Sequence[str]) -> int:
     command = parse(Check, "check", arguments)
-    found = check_head(command.head, command.target, command.server)
+    found, engine = check_head(command.head, command.target, command.engine), command.engine
     lines = [f"{name}: {value}" for name, value in found.facts.items()]
     if found.problems:
-        lines += [
-            f"Problems{f' for {command.server}' if command.server else ''}:",
-            *(f"- {one}" for one in found.problems),
-        ]
+        lines += [f"Problems for {engine}:" if engine else "Problems:", *(f"- {one}" for one in found.problems)]
+    elif engine is None:
+        lines.append("jspec will load it.")
     else:
-        lines.append("jspec will load it" + (f", and {command.server} will read it alike." if command.server else "."))
+        once = f", once `jspec export --for {engine}` has written it" if found.facts["format"] == "jspec" else ""
+        lines.append(f"jspec will load it, and {engine} will read it alike{once}.")
     print(printable("\n".join(lines)))
     return int(bool(found.problems))

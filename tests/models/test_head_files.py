@@ -128,7 +128,7 @@ def test_rope_options_that_a_head_kept_from_its_target_change_nothing(target, tm
     rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "partial_rotary_factor": 0.25}
     edit_json(tmp_path / "config.json", transformer_layer_config=layer | {"rope_parameters": rope})
     assert jspec.load_head(tmp_path, target).layer_config == head.layer_config
-    assert "partial_rotary_factor" in check_head(tmp_path, server="vllm").problems[0]
+    assert "partial_rotary_factor" in check_head(tmp_path, engine="vllm").problems[0]
 
 
 def test_eagles_own_loader_is_left_to_copy_the_targets_embedding(saved):
@@ -199,8 +199,8 @@ def test_export_reads_none_of_the_targets_layers(target, tmp_path):
         ("specforge", {"taps": (1, 3, 7)}, {}, "vllm", None),
         ("speculators", {"taps": (0, 1, 3, 8), "layers": 2, "vocabulary": False}, {}, "vllm", None),
         ("specforge", {"taps": (1, 3, 7)}, {TAPS_KEY: ...}, "vllm", "reads the taps [2, 4, 5], and jspec [1, 3, 7]"),
-        ("specforge", {}, {"eagle_config": {TAPS_KEY: [3, 1, 4]}}, "sglang", "reads the taps [2, 4, 5]"),
-        ("specforge", {}, {"norm_before_residual": True}, "sglang", "takes norm_before_residual as False"),
+        ("specforge", {}, {"eagle_config": {TAPS_KEY: [3, 1, 4]}}, "sglang", "--arch.taps 2 4 5"),
+        ("specforge", {}, {"norm_before_residual": True}, "sglang", "without --arch.norm-before-residual"),
         ("specforge", {"vocabulary": False}, {}, "vllm", "refuses d2t"),
         ("speculators", {}, {"norm_before_residual": ...}, "vllm", "takes norm_before_residual as True"),
         ("speculators", {}, {}, "sglang", "only the architecture"),

@@ -79,4 +79,4 @@ def write(head: Any, target: Outline) -> Export:
         "block_size": head.config.block_size,
         "dflash_config": own,
     }
-    return config, head_tensors(head)
+    return config | ({"is_causal": True} if head.config.causal else {}), head_tensors(head)

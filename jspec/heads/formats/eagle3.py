@@ -60,3 +60,10 @@ def _own_names(names: Mapping[str, str], later_norm: str) -> dict[str, str]:
             name = f"later_layers.{int(index) - 1}.{module}{rest}"
         found[stored] = name
     return found
+
+
+def stored_name(own: str, first_layer: str, later_norm: str = "input_layernorm") -> str:
+    """The inverse of `_own_names`, for a format with these names for the first layer and a later one's input norm."""
+    if later := re.match(r"later_layers\.(\d+)\.(.*)", own):
+        return f"layers.{int(later[1]) + 1}.{later[2].replace('input_layernorm', later_norm)}"
+    return own.replace("midlayer", first_layer)

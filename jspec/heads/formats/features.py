@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jspec.heads.block import BlockHead
+from jspec.heads.block import BlockHead, DSpark
 from jspec.heads.eagle import Eagle1, Eagle3
 from jspec.heads.formats.eagle3 import NORM_FLAGS
 from jspec.heads.head import Borrowed, Head
@@ -10,8 +10,8 @@ from jspec.heads.mtp import Mtp
 
 
 def kind_of(head: Head) -> str | None:
-    """The architecture that other tools take it for. None for a user's own."""
-    if isinstance(head, BlockHead):
+    """The architecture that other tools take it for. None for a user's own, even if it subclasses a built-in one."""
+    if isinstance(head, BlockHead) and type(head) in (BlockHead, DSpark):
         return "dspark" if head.config.markov_rank or head.config.confidence else "dflash"
     kinds: dict[type, str] = {Eagle1: "eagle1", Eagle3: "eagle3", Mtp: "mtp"}
     return kinds.get(type(head))
@@ -20,9 +20,11 @@ def kind_of(head: Head) -> str | None:
 def features_of(head: Any) -> list[str]:
     """For an EAGLE or a block head."""
     config, layer, kind = head.config, head.layer_config, kind_of(head)
+    has_own_size = layer.hidden_size != head.target_sizes[0]
     found = {
         "reduced vocabulary": head.vocabulary is not None,
-        "own embedding": not isinstance(head.embed_tokens.weight, Borrowed),
+        "own embedding": not isinstance(head.embed_tokens.weight, Borrowed) and not has_own_size,
+        "own hidden size": has_own_size,
         "sliding window": any(head.windows),
         "windows of several sizes": len({*head.windows} - {0}) > 1,
         "attention or MLP bias": layer.output_bias or layer.mlp_bias,
@@ -44,5 +46,9 @@ def features_of(head: Any) -> list[str]:
             "mix of sliding and full layers": any(head.windows) and not all(head.windows),
             "causal full layers": config.causal,
             "Markov or confidence head with no shift": kind == "dspark" and not config.shifted,
+            "shift with no Markov head": kind == "dflash" and config.shifted,
+            "confidence head with no Markov head": config.confidence and not config.markov_rank,
         }
+    else:
+        found["bias in fc" if config.bias else "fc with no bias"] = True
     return [feature for feature, is_there in found.items() if is_there]

@@ -4,14 +4,14 @@ from typing import Any
 
 from jspec.common.console import warn
 from jspec.heads.formats import eagle3
-from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
+from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles, card_of_export
 from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.models.outline import Outline
 
 READERS, ARCHITECTURE = "SpecForge and SGLang", "LlamaForCausalLMEagle3"
 LACKS = {
     "eagle3": "q/k norm, attention or MLP bias, q/k/v bias, own embedding, several layers, sliding window, "
-    "norm_before_residual, norm_before_fc, norm_output"
+    "own hidden size, norm_before_residual, norm_before_fc, norm_output"
 }
 
 
@@ -22,7 +22,7 @@ def recognises(config: Config) -> bool:
 def read(files: HeadFiles) -> HeadDescription:
     config = files.config
     files.require_known(eagle3.KEYS, eagle_config=eagle3.EAGLE_CONFIG_KEYS)
-    if "norm_output" in config:
+    if "norm_output" in config and not card_of_export(files.folder):
         warn(
             f"{files.folder} sets norm_output, which is read as SGLang and vLLM read it: whether the normalised state "
             "is fed back. If SpecForge 0.2 or older trained this head, it meant a norm before the logits."
@@ -41,4 +41,7 @@ def write(head: Any, target: Outline) -> Export:
         TAPS_KEY: list(head.taps),  # vLLM reads only this one.
         "fc_norm": head.config.fc_norm,
     }
-    return config, head_tensors(head, always_map=True)
+    # SpecForge has none of these, nor several layers, but some engines read them in this format.
+    config |= {flag: True for flag in eagle3.NORM_FLAGS if getattr(head.config, flag)}
+    tensors = head_tensors(head, always_map=True)
+    return config, {eagle3.stored_name(name, "midlayer", "hidden_norm"): tensor for name, tensor in tensors.items()}

@@ -1,6 +1,5 @@
 """The format of the speculators library, which vLLM loads."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,9 @@ def _eagle3(head: Any) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
     if len(head.taps) != 3:
         layer["num_aux_hidden_states"] = len(head.taps)  # vLLM sizes fc by this.
     own = {"transformer_layer_config": layer, TAPS_KEY: list(head.taps)}
-    tensors = {_numbered_layer(name): tensor for name, tensor in head_tensors(head).items()}
+    tensors = {eagle3.stored_name(name, "layers.0"): tensor for name, tensor in head_tensors(head).items()}
+    if np.array_equal(head.token_ids(), np.arange(head.target_sizes[1])):  # vLLM refuses a map of all the tokens.
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
     return "eagle3", own | {flag: getattr(head.config, flag) for flag in eagle3.NORM_FLAGS}, tensors
 
 
@@ -98,8 +99,3 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
     if kind_of(head) == "dspark":
         return "dspark", own | blocks.dspark_keys(head), tensors
     return "dflash", own, tensors
-
-
-def _numbered_layer(name: str) -> str:
-    name = re.sub(r"^later_layers\.(\d+)", lambda found: f"layers.{int(found[1]) + 1}", name)
-    return name.replace("midlayer.", "layers.0.")

@@ -1,0 +1,69 @@
+"""llama.cpp, at commit f5e6915."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from jspec.deploy.scripts import Deployment, script, serving_script
+from jspec.deploy.support import Support, TapRule, differing_options, differing_taps, other_architecture
+from jspec.heads.eagle import default_taps
+from jspec.heads.formats.reading import TAPS_KEY, HeadFiles
+
+_UNTAPPED = "gemma3 gemma3_text glm4_moe gpt2 mimo qwen2"
+_THREE_TAPS, _BLOCK_TAPS = TapRule(first=0, counts=range(3, 4), not_from=_UNTAPPED), TapRule(not_from=_UNTAPPED)
+_EAGLE3 = "norm_before_residual, norm_before_fc, reduced vocabulary, own embedding, own hidden size"
+_DSPARK = "reduced vocabulary, own output rows, Markov or confidence head with no shift"
+SUPPORTS = (
+    Support("eagle3", "draft-eagle3", "specforge", _EAGLE3, _THREE_TAPS),
+    # It has one mask for all layers, so its sliding layers are not causal where jspec's are.
+    Support("dflash", "draft-dflash", "dflash", "causal full layers", _BLOCK_TAPS),
+    Support("dspark", "draft-dspark", "dflash", "causal full layers", _BLOCK_TAPS),
+    Support("dspark", "draft-dspark", "speculators", _DSPARK, _BLOCK_TAPS),
+    Support(
+        "mtp", "draft-mtp", "mtp", convention="sglang", target_tables=("model.embed_tokens", "model.norm", "lm_head")
+    ),
+)
+WITHOUT_MTP = ("mimo",)
+
+
+def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
+    config = files.config
+    if kind == "eagle3":
+        yield from differing_taps(head, config.get(TAPS_KEY) or default_taps(files.target_layers or 0))
+        yield from differing_options(head, norm_before_fc=config.get("norm_before_fc"))
+        if "draft_vocab_size" not in config:
+            yield "Its converter tells an EAGLE-3 head by draft_vocab_size, which the config lacks."
+    elif kind == "mtp":
+        if not any(name.endswith("embed_tokens.weight") for name in files.shapes):
+            yield "Its converter needs the target's embedding beside the layer."
+    elif kind == "dflash" and "speculators_model_type" in config:
+        yield "Its converter fails on a DFlash head in speculators' format."
+    else:
+        causal = config.get("is_causal", (config.get("dflash_config") or {}).get("causal"))
+        yield from differing_options(head, causal=causal)
+        if kind == "dflash":
+            yield from other_architecture(files, "DFlashDraftModel")
+
+
+def scripts(deployment: Deployment) -> dict[str, str]:
+    convert = f"convert_hf_to_gguf.py --outtype {'f32' if deployment.is_float32 else 'bf16'}"
+    if deployment.support.kind == "mtp":  # The converter takes it for a part of the target, with the same tokenizer.
+        steps = [
+            f'{convert} "$target" --no-nextn --outfile target.gguf',
+            """find -L "$target" -maxdepth 1 -name 'tokenizer*' -exec cp -f {} . ';'""",
+            f'{convert} "$PWD" --mtp --outfile head.gguf',
+        ]
+    else:
+        steps = [
+            f'{convert} "$target" --outfile target.gguf',
+            f'{convert} "$PWD" --target-model-dir "$target" --outfile head.gguf',
+        ]
+    float32_caches = ["-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 --flash-attn off"] if deployment.is_float32 else []
+    return {
+        "convert.sh": script("Needs llama.cpp's convert_hf_to_gguf.py on the PATH.", deployment.find_target(), *steps),
+        "serve.sh": serving_script(
+            f"llama-server --offline --metrics --model target.gguf --alias {shlex.quote(deployment.target_name)}",
+            f"-md head.gguf --spec-type {deployment.support.method} --spec-draft-n-max {deployment.tree.depth}",
+            *float32_caches,
+        ),
+    }
