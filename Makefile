@@ -21,7 +21,7 @@ ALLOCATOR := $(addprefix LD_PRELOAD=,$(firstword $(wildcard /usr/lib/*/libtcmall
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 MARKS ?= not slow
 
-.PHONY: install demo lint test test-slow test-newest test-cuda test-all budget cache-key
+.PHONY: install demo lint test test-slow test-newest test-cuda test-engines install-openvino test-all budget cache-key
 
 install: $(VENV)/installed
 
@@ -71,6 +71,15 @@ $(GPU_MACHINE)/installed:
 	$(@D)/bin/pip install --quiet --requirement tests/requirements/gpu-machine.txt
 	$(@D)/bin/pip install --quiet --no-deps --requirement tests/requirements/cuda-compiler.txt
 	touch $@
+
+# The real engines. The first run builds llama-server, which takes about 12 core-minutes.
+test-engines: $(VENV)/installed-dev
+	$(BIN)/python -m tests.engines.install llama.cpp
+	JSPEC_ALL_ENGINES=1 $(BIN)/python -m pytest tests/engines
+
+# With this, the slow tests include one export that OpenVINO converts and serves.
+install-openvino: $(VENV)/installed-dev
+	$(BIN)/python -m tests.engines.install openvino
 
 test-all: test test-slow test-cuda test-newest
 

@@ -20,7 +20,8 @@ from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import CorpusSample
 from jspec.decode import Decoder, Round, State, prefill, step
-from jspec.deploy.export import export_head
+from jspec.deploy.check import HeadCheck, check_head
+from jspec.deploy.export import export_for, export_head
 from jspec.drafters.growth import Beam
 from jspec.drafters.growth.best_first import BestFirst
 from jspec.drafters.growth.choices import Choices, Frontier
@@ -103,6 +104,7 @@ __all__ = [
     "Frontier",
     "Growth",
     "Head",
+    "HeadCheck",
     "HiddenStatesConfig",
     "JspecError",
     "KVCache",
@@ -144,10 +146,12 @@ __all__ = [
     "build_corpus",
     "build_decoder",
     "causal_mask",
+    "check_head",
     "draw",
     "evaluate",
     "evaluate_server",
     "explain_step",
+    "export_for",
     "export_head",
     "grow",
     "load_head",
