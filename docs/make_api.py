@@ -20,7 +20,7 @@ SECTIONS = {
     "The engine": "Engine EngineConfig Request Policy Bandit Call",
     "The round": "start prefill step explain_step State Round",
     "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape DraftShape DraftContext "
-    "grow Choices Frontier FINAL_TAP",
+    "LayerView grow Choices Frontier FINAL_TAP",
     "Writing a growth rule": "Growth Candidates Beam BestFirst FixedShape FixedConfig",
     "Writing a verifier": "Verifier NodeProbs draw uniform",
     "Writing a head or a loss": "Head Anchors Prediction",
@@ -29,7 +29,8 @@ SECTIONS = {
     "Writing a mixer or a family": "Mixer RecurrentState LayerPlan PlannedModel FAMILIES",
 }
 CONSTANTS = {
-    "FINAL_TAP": "The tap for the target's last hidden state, after its final norm. Tap i is the input of layer i."
+    "FINAL_TAP": "The tap for the target's last hidden state, after its final norm. Tap i is the input of layer i.",
+    "FAMILIES": "The family that runs each `model_type`: a subclass of `Model`, or its `path/file.py:Class`. Add yours.",
 }
 OPENING = """# Python API
 

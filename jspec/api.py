@@ -2,7 +2,7 @@
 
 from jspec.build import build_decoder
 from jspec.cache.attention import CachedAttention, causal_mask
-from jspec.cache.keys_values import KVCache
+from jspec.cache.keys_values import KVCache, LayerView
 from jspec.cache.recurrent import RecurrentState
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
@@ -110,6 +110,7 @@ __all__ = [
     "KVCache",
     "LayerConfig",
     "LayerPlan",
+    "LayerView",
     "Linear",
     "MergedDrafter",
     "Mixer",
