@@ -30,7 +30,7 @@ SECTIONS = {
 }
 CONSTANTS = {
     "FINAL_TAP": "The tap for the target's last hidden state, after its final norm. Tap i is the input of layer i.",
-    "FAMILIES": "The family that runs each `model_type`: a subclass of `Model`, or its `path/file.py:Class`. Add yours.",
+    "FAMILIES": "The family that runs each `model_type`: a subclass of `Model`, or its `file.py:Class`. Add yours.",
 }
 OPENING = """# Python API
 
