@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
 from jspec.common.errors import JspecError, require
-from jspec.models.weights import TORCH_FILE, WEIGHTS_FILE, Stored, open_tensors, weight_files
+from jspec.models.weights import TORCH_FILE, WEIGHTS_FILE, Stored, open_tensors
 from jspec.storage.files import PathLike, read_json
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -25,7 +25,7 @@ SAMPLED = replace(GREEDY, temperature=0.9, top_p=0.9, repetition_penalty=1.2, st
 
 
 def replay(decoder, settings=GREEDY, **options):
-    return jspec.evaluate(decoder, PROMPTS, settings, CONFIG, replay=True, **options)
+    return jspec.evaluate(decoder, PROMPTS, settings, CONFIG, replay=True, diagnose="off", **options)
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
@@ -51,7 +51,10 @@ def test_a_recording_from_a_gpu_is_swept_with_no_layer_read(tmp_path, monkeypatc
         line = (
             f"bench --target {checkpoint()} --prompts {tmp_path}/p.txt --drafter head --draft {tmp_path}/head --replay"
         )
-        assert main(f"{line} --max-new-tokens 9 --recordings {tmp_path}/r --out {tmp_path / out}".split()) == 0
+        assert (
+            main(f"{line} --max-new-tokens 9 --diagnose off --recordings {tmp_path}/r --out {tmp_path / out}".split())
+            == 0
+        )
         return jspec.Results.load(tmp_path / out)
 
     def fetch_tensors(*arguments):

@@ -178,7 +178,9 @@ def test_nothing_outside_the_folder_and_no_file_of_the_users_is_read_or_deleted(
 
 def replay(hidden_states, settings=GREEDY, **options):
     decoder = decoder_for("eagle").replace(target=jspec.load_target(checkpoint(), layers=False))
-    results = jspec.evaluate(decoder, PROMPTS, settings, CONFIG, replay=True, hidden_states=hidden_states, **options)
+    results = jspec.evaluate(
+        decoder, PROMPTS, settings, CONFIG, replay=True, diagnose="off", hidden_states=hidden_states, **options
+    )
     assert (decoder.target._model is None) == (hidden_states is not None)
     return results
 

@@ -79,7 +79,7 @@ def test_a_cached_model_loads_when_the_hub_fails(hub, failing):
 
 
 def replay(target, recordings):
-    decoder = jspec.build_decoder(target, "ngram")
+    decoder = jspec.build_decoder(target)
     return jspec.evaluate(decoder, ["hi"], jspec.Settings(max_new_tokens=8), replay=True, recordings=recordings)
 
 

@@ -30,7 +30,9 @@ def imported(tmp_path, monkeypatch):
 
 def test_the_example_decodes_and_replays(imported, capsys):
     mine = imported(EXAMPLE)
-    replayed = jspec.evaluate(mine.decoder, [mine.prompt], jspec.Settings(max_new_tokens=24), replay=True)
+    replayed = jspec.evaluate(
+        mine.decoder, [mine.prompt], jspec.Settings(max_new_tokens=24), replay=True, diagnose="off"
+    )
     assert replayed.samples == [mine.sample] and replayed.acceptance_length > 1 and len({*mine.sample.token_ids}) > 1
     assert "Warning" not in capsys.readouterr().err
 
