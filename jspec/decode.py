@@ -335,9 +335,3 @@ def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> Sta
         lambda value: jnp.repeat(jnp.asarray(value, jnp.result_type(value))[None], spec.batch, axis=0), of_one_row
     )
     return lay_out(State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state), decoder.mesh)
-
-
-def start(decoder: Decoder, prompts: Any, settings: Any, max_length: int | None = None) -> State:
-    import importlib  # Until the callers import engine.prompting.
-
-    return importlib.import_module("jspec.engine.prompting").start(decoder, prompts, settings, max_length)

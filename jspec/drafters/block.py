@@ -1,3 +1,0 @@
-from jspec.heads.block_drafter import BlockDrafter
-
-__all__ = ["BlockDrafter"]
