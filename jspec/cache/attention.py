@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
+from jspec.cache.recurrent import is_state
 from jspec.common.errors import JspecError, require
 from jspec.common.sharding import still_to_split
 from pallas_kernels.back_ends import Kernel
@@ -66,7 +68,12 @@ class CachedAttention(Attend):
     def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
         """For a `Mixer`: the output of `over_tree` on the entry of `layer`. `over_packed_rows` is for training."""
         entry = self.cache.layers[layer]
-        require(not hasattr(entry, "shape"), f"Layer {layer} is recurrent, so make its cache with `Model.init_cache`.")
+        # The cache would never gather, advance or empty any other array, which would then keep rejected tokens.
+        require(
+            all(map(is_state, jax.tree.leaves(entry, is_state))),
+            f"Layer {layer} is recurrent, but its entry in the cache has an array outside a `RecurrentState`. Return "
+            "only those from its mixer's `new_entry`, and make its cache with `Model.init_cache`.",
+        )
         mixed, entry = over_tree(entry, self.mask, self.offset_by_row)
         self.cache = self.cache.with_entries({layer: entry})
         return mixed

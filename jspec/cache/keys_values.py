@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.cache.recurrent import RecurrentState
+from jspec.cache.recurrent import RecurrentState, is_state
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Record, static
@@ -171,9 +171,6 @@ class KVCache(Record):
         return self._each_state(lambda state: state.with_scratch(slots))
 
     def _each_state(self, change: Callable[[RecurrentState], RecurrentState]) -> "KVCache":
-        def is_state(node: Any) -> bool:
-            return isinstance(node, RecurrentState)
-
         changed = jax.tree.map(lambda node: change(node) if is_state(node) else node, self.layers, is_leaf=is_state)
         return self.replace(layers=changed)
 

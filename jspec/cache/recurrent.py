@@ -26,11 +26,11 @@ class RecurrentState(Record):
 
     def after(self, count: Int[Array, "B"]) -> Array:
         """`final` after the first `count` [B] slots of `scratch`, which hold a path in order. `count` may be 0."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `after`.")
 
     def blank_scratch(self, slots: int) -> Any:
         """A `scratch` of zeros, with this many `slots`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `blank_scratch`.")
 
     def holding(self, new: Any, mask: Bool[Array, "B T N"], offset: Int[Array, "B"]) -> Self:
         """The state with `new`, a pytree of [B, T, ...], in its scratch. `mask` and `offset` are the pass's."""
@@ -55,3 +55,7 @@ class RecurrentState(Record):
     def with_scratch(self, slots: int) -> Self:
         """The state with room for a tree that is grown over `slots` slots. A single pass brings its own scratch."""
         return self.replace(scratch=self.blank_scratch(slots) if slots else None)
+
+
+def is_state(node: Any) -> bool:
+    return isinstance(node, RecurrentState)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jspec.cache.attention import Attend
 from jspec.cache.keys_values import KVCache, blank_keys_values
 from jspec.cache.spec import StateSpec
+from jspec.common.errors import require
 from jspec.models.attention import Attention
 from jspec.models.experts import Mixture
 from jspec.models.mixer import Mixer
@@ -45,7 +46,12 @@ class DecoderLayer(nnx.Module):
             self.plan = plan
         self.input_layernorm = norm_for(plan) if input_norm else None
         if plan.mixer:
-            setattr(self, plan.mixer.attribute, plan.mixer.build(plan.sizes, index, rngs))
+            mixer = plan.mixer.build(plan.sizes, index, rngs)
+            require(
+                getattr(mixer, "index", None) == index,  # Or two layers could share one entry of the cache.
+                f"{type(mixer).__name__} must set `index` to the one that its plan's `build` is given, here {index}.",
+            )
+            setattr(self, plan.mixer.attribute, mixer)
         else:
             self.self_attn = Attention(plan, index, inputs or plan.sizes.hidden_size, rngs)
         self.post_attention_layernorm = norm_for(plan)

@@ -22,7 +22,7 @@ class Mixer(nnx.Module):
 
     def new_entry(self, spec: StateSpec, dtype: DTypeLike) -> Any:
         """Its empty entry in the cache of a model of `dtype`: a `RecurrentState`, or a tuple of them, for `spec`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `new_entry`.")
 
     def over_tree(self, x: Array, positions: Array, entry: Any, mask: Array, offset: Array) -> tuple[Array, Any]:
         """Decoding's pass, over T nodes of a tree or T tokens of a prompt.
@@ -37,11 +37,11 @@ class Mixer(nnx.Module):
         Returns:
             The output [B, T, H], and `entry` with these nodes in its scratch.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `over_tree`.")
 
     def over_packed_rows(self, x: Array, positions: Array) -> Array:
         """Training's pass, with no cache: [B, T, H], from `x` [B, T, H]. A sample begins where `positions` is 0."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `over_packed_rows`.")
 
     def __call__(self, x: Array, positions: Array, attend: Attend) -> Array:
         """[B, T, H], from `x` [B, T, H] at `positions` [B, T], by whichever of the two passes `attend` runs."""

@@ -75,7 +75,10 @@ class PlannedModel(Model):
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
-        """From `config`, the plan of layer `index`, whose layer type is `kind`. Its window is added afterwards."""
+        """From `config`, the plan of layer `index`, whose layer type is `kind`. Its window is added afterwards.
+
+        It is also asked for a "full_attention" layer just past the last. Heads take their sizes from that one.
+        """
         return LayerPlan(LayerConfig.from_json(config))
 
     def adopt(self, name: str, tensor: Stored) -> tuple[str, Stored] | None:
