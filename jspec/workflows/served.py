@@ -34,14 +34,16 @@ from jspec.servers.connect import connect
 from jspec.servers.pool import Pool
 from jspec.servers.server import Server
 from jspec.storage.files import PathLike, append_line, locked, resume_lines
-from jspec.storage.identity import label, options_of
+from jspec.storage.identity import label, options_of, without
 from jspec.workflows.options import PromptFile, Run
 
 _OF_THE_TARGET = ("target", "system", "chat_template", "thinking")
 _OF_THE_PROMPTS = ("limit", "subset", "spread", "category", *flat_fields(PromptFile))
 # Every other option of a `Run` says how jspec decodes, and a server cannot obey it.
 SHARED_OPTIONS = (*_OF_THE_TARGET, *_OF_THE_PROMPTS, *flat_fields(Settings), "generation_config", "scorer")
-_REFUSED_SETTINGS = {
+# Any other setting is refused, so that a new one is never ignored.
+_OBEYED_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "max_new_tokens", "end_tokens")
+_WAYS_OUT = {
     "stop": "A server finds stop strings after it has counted its rounds. Use end_tokens",
     "logprobs": "A server's log-probabilities are not recorded. Use a local run for those",
     "truncate": "Prompts are not cut for a server. Give it a longer context",
@@ -88,8 +90,9 @@ def evaluate_server(
         number, which is then its `round_count`.
     """
     loaded, settings, measures = load_prompts(prompts), settings or Settings(), Measures(scorer=cast(Any, scorer))
-    for name, way_out in _REFUSED_SETTINGS.items():
-        require(not getattr(settings, name), f"{name} cannot be used with an endpoint. {way_out}.")
+    for name, value in without(options_of(settings), *_OBEYED_SETTINGS).items():
+        way_out = _WAYS_OUT.get(name, "Leave it out, or use a local run")
+        require(value == getattr(type(settings), name), f"{name} cannot be used with an endpoint. {way_out}.")
     measures.check(loaded, replay=False)
     target = target if isinstance(target, Target) else load_target(target, layers=False)
     check_prompts(target, loaded, settings, None)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -151,6 +152,13 @@ def in_a_folder(tmp_path, monkeypatch):
 def test_an_option_that_a_server_cannot_obey_is_refused(flags, target, capsys):
     with speculating("vllm", target) as server:
         assert bench(server, flags) == 2 and flags.split()[0].lstrip("-") in capsys.readouterr().err
+    assert not server.requests
+
+
+def test_a_setting_that_is_added_later_is_refused_until_a_server_obeys_it(target):
+    with_new_field = make_dataclass("Later", [("max_uses", int, None)], bases=(jspec.Settings,), frozen=True)
+    with speculating("vllm", target) as server, pytest.raises(jspec.JspecError, match="max_uses cannot be used"):
+        jspec.evaluate_server(server.url, target, ["a"], with_new_field(max_uses=2))
     assert not server.requests
 
 
