@@ -1,26 +1,27 @@
 """Training on hidden states from outside jspec: from transformers, from a stand-in for vLLM, and from its files."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
-from jspec.hidden_states.config import HiddenStatesConfig
-from jspec.hidden_states.vllm_files import StoredSource
-from jspec.hidden_states.vllm_server import IN_FLIGHT, ServerSource
-from tests.support.hidden_states import extracting, greedy_reply, nemotron_checkpoint, write_stored
 
 import jspec
 from jspec.cli import main
 from jspec.common.errors import JspecError
+from jspec.hidden_states.config import HiddenStatesConfig
+from jspec.hidden_states.vllm_files import StoredSource
+from jspec.hidden_states.vllm_server import IN_FLIGHT, ServerSource
 from jspec.training import loop
 from tests.support.heads import draft_logits
+from tests.support.hidden_states import extracting, greedy_reply, nemotron_checkpoint, write_stored
 from tests.support.models import checkpoint, tiny_target
-from tests.support.paths import read_rows
+from tests.support.paths import read_rows, write_rows
 from tests.support.training import config, tiny_corpus
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("one_batch_size")
-LAYERS, STEPS = (0, 1, 2, 3), 6
+LAYERS = 0, 1, 2, 3
 
 
 def outline(**changes):
@@ -28,7 +29,7 @@ def outline(**changes):
 
 
 def train(source, out=None, **changes):
-    return jspec.train(outline(), tiny_corpus(), config(steps=STEPS, hidden_states=source, **changes), out=out)
+    return jspec.train(outline(), tiny_corpus(), config(hidden_states=source, **changes), out=out)
 
 
 def losses(folder):
@@ -42,7 +43,7 @@ def token_ids(corpus):
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     folder = tmp_path_factory.mktemp("local")
-    return jspec.train(tiny_target(), tiny_corpus(), config(steps=STEPS), out=folder), losses(folder)
+    return jspec.train(tiny_target(), tiny_corpus(), config(), out=folder), losses(folder)
 
 
 @pytest.fixture(scope="module")
@@ -81,12 +82,12 @@ def test_a_head_from_files_equals_a_local_one_and_each_batch_loads_a_step_ahead(
     events, read, step = [], StoredSource.read, loop.train_step
     monkeypatch.setattr(StoredSource, "read", lambda *arguments: events.append("loaded") or read(*arguments))
     monkeypatch.setattr(loop, "train_step", lambda *arguments: events.append("queued") or step(*arguments))
-    run = config(steps=STEPS, hidden_states=stored)
+    run = config(hidden_states=stored)
     jspec.train(outline(), tiny_corpus(), run, out=tmp_path, on_metrics=lambda row: events.append(row["step"]))
     assert_equals_local(tmp_path, local)
     assert events[events.index("queued") :][:7] == ["queued", "loaded", "queued", 1, "loaded", "queued", 2]
 
-    run = config(steps=STEPS, hidden_states=shutil.copytree(stored, tmp_path / "moved"))
+    run = config(hidden_states=shutil.copytree(stored, tmp_path / "moved"))
     monkeypatch.setattr(loop.Run, "fit", None)
     jspec.train(outline(), tiny_corpus(), run, out=tmp_path)
     for other in ("transformers", None):
@@ -200,3 +201,23 @@ def test_a_head_for_a_family_that_jspec_lacks_is_trained_measured_and_exported(a
     run(f"export head --format {format} --out export")
     exported = jspec.load_head("export", nemotron)
     np.testing.assert_allclose(exported.fc.weight[...], head.fc.weight[...], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_an_experiment_trains_and_measures_from_one_source(tmp_path):
+    chats = [[{"role": "user", "content": word}, {"role": "assistant", "content": word * 3}] for word in ("hi", "cab")]
+    write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    (tmp_path / "prompts.txt").write_text("big\n")
+    (tmp_path / "one.toml").write_text(f"""
+        target = "{nemotron_checkpoint()}"
+        hidden_states = "transformers"
+        drafter = "head"
+        prompts = "prompts.txt"
+        max_new_tokens = 4
+        corpus = {{ prompts = "chats.jsonl", keep_replies = true }}
+        train = {{ steps = 0, arch_options = {{ taps = [0, 1, 2] }} }}
+    """)
+    (results,) = jspec.run_experiment(tmp_path / "one.toml", tmp_path / "out").values()
+    (header,) = tmp_path.glob("out/heads/*/training.json")
+    assert json.loads(header.read_text())["settings"]["hidden_states"]["source"] == "transformers"
+    assert results.manifest["hidden_states"]["source"] == "transformers" and results.samples[0].rounds

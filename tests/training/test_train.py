@@ -92,15 +92,15 @@ def test_a_loss_that_is_not_finite_stops_training(target):
 @pytest.mark.parametrize("name", ["taps[2,4]", "plain"])
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(target, name, tmp_path, capsys):
-    run, out = config(steps=4, checkpoint_every=2), tmp_path / name
+    run, out = config(checkpoint_every=5), tmp_path / name
     jspec.train(target, tiny_corpus(), run, out=out)
     whole = (out / "model.safetensors").read_bytes()
     (out / "config.json").unlink()
-    largest = max((path for path in (out / "checkpoints/4").rglob("*") if path.is_file()), key=os.path.getsize)
+    largest = max((path for path in (out / "checkpoints/10").rglob("*") if path.is_file()), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:100])
     jspec.train(target, tiny_corpus(), run, out=out)
     said = capsys.readouterr().err
-    assert "step 4 cannot be read" in said and "Resuming from step 2" in said and "Traceback" not in said
+    assert "step 10 cannot be read" in said and "Resuming from step 5" in said and "Traceback" not in said
     assert (out / "model.safetensors").read_bytes() == whole
 
 
@@ -360,3 +360,13 @@ def test_the_target_is_the_corpuss_or_else_the_heads(whole, tmp_path, monkeypatc
     jspec.Corpus(tiny_corpus().samples).save(tmp_path / "unknown")
     assert target_of(f"--corpus {tmp_path}/known --arch.no-wired") == (str(checkpoint()), {"wired": False})
     assert target_of(f"--corpus {tmp_path}/unknown --init {whole}") == (str(checkpoint()), {})
+
+
+@pytest.mark.slow
+def test_finetune_writes_a_corpus_and_trains_its_first_head_on_it(whole, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("hi\na cab\nbig\n")
+    line = f"finetune --init {whole} --prompts {tmp_path}/prompts.txt --max-new-tokens 12 --out {tmp_path}/out"
+    assert main(f"{line} --validation-samples 0 --optimizer adamw --batch-tokens 64 --unroll 1".split()) == 0
+    settings = json.loads((tmp_path / "out/head/training.json").read_text())["settings"]
+    assert settings["warm_start"] and settings["epochs"] == 2 and len(jspec.Corpus.load(tmp_path / "out/corpus")) == 3
+    assert f"--draft {tmp_path}/out/head" in capsys.readouterr().out
