@@ -68,7 +68,9 @@ def _expand(document: dict[str, Any], base: Path) -> Experiment:
             points = _points(_flatten(inherited) | _flatten(table), cls, functools.partial(beside, base))
             yield from (named | point for point in points)
 
-    stages = stage("corpus", CorpusOptions, {}), stage("train", TrainConfig, {}), stage("bench", Run, shared)
+    # They say how the target is run, so training takes them too.
+    source = {key: value for key, value in shared.items() if key.startswith("hidden_states")}
+    stages = stage("corpus", CorpusOptions, {}), stage("train", TrainConfig, source), stage("bench", Run, shared)
     corpora, heads, cells = (_distinct(within_limit(points)) for points in stages)
     require(len(corpora) <= 1, "An experiment has one corpus, so [corpus] takes no lists.")
     require(corpora or not heads, "[train] needs a [corpus] to train on.")
