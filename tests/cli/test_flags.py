@@ -53,7 +53,7 @@ ARCH = {
 # These are given below, or in the tests of sharding and profiling.
 ELSEWHERE = {"target", "dtype", "out", "init", "arch_options", "data_parallel", "tensor_parallel", "hosts", "profile"}
 # tests/training and tests/models have these.
-ELSEWHERE |= {"rope_scaling", "epochs", "wandb", "recipe"}
+ELSEWHERE |= {"rope_scaling", "epochs", "wandb", "recipe", *flat_fields(jspec.HiddenStatesConfig)}
 ELSEWHERE |= {"endpoint", "endpoint_model", *flat_fields(jspec.Endpoint), *flat_fields(MethodOptions)} - {"kernel"}
 
 
