@@ -16,6 +16,10 @@ from jspec.hidden_states.checks import check_source
 from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.hidden_states.opening import open_source
 from jspec.hidden_states.outside import OutsideSource
+from jspec.storage.identity import options_of, without
+
+# A source obeys these, or they leave a greedy reply as it is. Any other is refused, so that a new one is never ignored.
+_OBEYED_SETTINGS = ("max_new_tokens", "end_tokens", "truncate", "logprobs", "seed", "top_k", "top_p")
 
 
 def source_for_replay(
@@ -26,10 +30,11 @@ def source_for_replay(
     if config.hidden_states is None:
         return None, decoder
     require(replay, "hidden_states is only used with replay, since a live run needs the target's layers.")
-    require(
-        (settings.temperature, settings.repetition_penalty, settings.stop) == (0, 1, ()),
-        "With hidden_states, replies are greedy. Leave out temperature, repetition_penalty and stop.",
-    )
+    for name, value in without(options_of(settings), *_OBEYED_SETTINGS).items():
+        require(
+            value == getattr(type(settings), name),
+            f"With hidden_states, replies are greedy, and end only at an end token or a limit. Leave out {name}.",
+        )
     source = open_source(config, decoder.target, decoder.taps)
     return source, decoder.replace(target=source.target)
 

@@ -1,7 +1,7 @@
 """Stored files, a stand-in for vLLM and transformers' own model, against jspec's own pass."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 
 import numpy as np
 import pytest
@@ -201,6 +201,9 @@ def test_replay_gives_the_rounds_of_a_local_run_from_every_source(tmp_path):
 def test_replay_refuses_replies_that_are_not_greedy(tmp_path):
     with pytest.raises(jspec.JspecError, match="replies are greedy"):
         replay("transformers", replace(GREEDY, temperature=1.0))
+    with_new_field = make_dataclass("Later", [("max_uses", int, None)], bases=(jspec.Settings,), frozen=True)
+    with pytest.raises(jspec.JspecError, match="Leave out max_uses"):
+        replay("transformers", with_new_field(max_uses=2))
     asked = [tiny_target().tokenizer.encode_chat(prompt.turns[0]) for prompt in PROMPTS]
     write_stored(checkpoint(), tmp_path, [ids + SAMPLES[-1][1:] for ids in asked], range(4))
     with pytest.raises(jspec.JspecError, match="are not the likeliest"):
