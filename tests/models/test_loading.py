@@ -13,7 +13,7 @@ import torch
 
 import jspec
 from jspec.models.rope import Rope
-from jspec.models.weights import named_variables, weights_digest
+from jspec.models.weights import named_variables, stored_shapes, weights_digest
 from tests.support.families import family
 from tests.support.models import checkpoint
 from tests.support.paths import edit_json
@@ -168,9 +168,9 @@ def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1024} | sizes))
     header, end = {}, 0
-    for name, variable in named_variables(jspec.load_target(tmp_path, layers=False).shapes).items():
-        start, end = end, end + 2 * math.prod(variable.shape)
-        header[name] = {"dtype": "BF16", "shape": variable.shape, "data_offsets": (start, end)}
+    for name, shape in stored_shapes(named_variables(jspec.load_target(tmp_path, layers=False).shapes)).items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (start, end)}
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)  # Zeros, which take no room on the disk.
