@@ -146,10 +146,12 @@ def _by_number(step: str) -> str:
 
 
 def check_shapes(variables: Mapping[str, nnx.Variable], shapes: Mapping[str, tuple[int, ...]], source: Any) -> None:
-    wanted = stored_shapes(variables)
+    wanted, problems = stored_shapes(variables), []  # Both lists together show a tensor that has another name.
     for problem, names in (("lacks", wanted.keys() - shapes), ("has unknown", shapes.keys() - wanted)):
         listed = ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        require(not names, f"{source} {problem} tensors: {listed}. Check that config.json belongs to these weights.")
+        if names:
+            problems.append(f"{problem} tensors: {listed}")
+    require(not problems, f"{source} {'. It '.join(problems)}. Check that config.json belongs to these weights.")
     for name, shape in wanted.items():
         require(
             shapes[name] == shape, f"{name} in {source} has shape {shapes[name]}, but its config calls for {shape}."
