@@ -33,7 +33,7 @@ class Spy(jspec.Drafter):
 def after_some_rounds():
     """Row 1 has finished. The scratch slots of the others hold rejected guesses."""
     settings = [ENDLESS, jspec.Settings(max_new_tokens=2), ENDLESS, ENDLESS]
-    decoder = decoder_for("ngram")
+    decoder = decoder_for("ngram", coupled=False)
     state = prefilled(decoder, PROMPTS, settings)
     for _ in range(3):
         state, _ = step(decoder, state)

@@ -34,8 +34,9 @@ def test_trees_equal_a_slow_recomputation():
 
 
 @pytest.mark.parametrize(("verifier", "width"), [("match", 1), ("match", None), ("rejection", 1), ("block", 1)])
-def test_the_target_drafting_for_itself_is_always_right(target, verifier, width):
+def test_the_target_drafting_for_itself_is_always_right(verifier, width):
     """A greedy row's wide tree holds the likeliest paths, which need not be deep, so there every row samples."""
+    target = tiny_target(num_hidden_layers=2)
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), verifier, depth=width and 6, width=width)
     each, temperatures = decoder.shape.depth + 1, (0 if width else 0.1, 0.3, 1, 2)
     cuts = [{}, {"top_k": 3}, {"top_p": 0.6}, {"top_k": 10, "top_p": 0.8}]

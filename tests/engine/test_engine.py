@@ -72,7 +72,7 @@ def test_random_operations_give_every_request_the_tokens_it_gets_alone(name):
 
 
 def test_acceptance_is_whole_after_speculation_was_off(target):
-    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1)
+    decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1, coupled=False)
     engine = engine_for(decoder, speculate_up_to=1, overlap=False, smaller_batches=())
     long = engine.submit([6, 7], replace(ENDLESS, max_new_tokens=60))
     engine.submit([8], replace(ENDLESS, max_new_tokens=22))  # For longer than the backlog.

@@ -106,12 +106,12 @@ TAKERS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("taker", TAKERS)
 def test_whatever_takes_prompts_takes_every_form(taker, form):
-    engine = engine_for("ngram", max_length=64)
+    engine = engine_for("none", smaller_batches=())
     assert TAKERS[taker](engine, FORMS[form]()) == tiny_target().tokenizer.decode(greedy(ASKED, 5))
 
 
 def test_generate_replies_to_every_turn_as_evaluate_does():
-    engine, settings = engine_for("ngram", max_length=64), dataclasses.replace(BRIEF, temperature=1)
+    engine, settings = engine_for("none", smaller_batches=()), dataclasses.replace(BRIEF, temperature=1)
     prompts = [jspec.Prompt("two", ("ab", "cd"), "talk"), jspec.Prompt("one", ("ef",))]
     samples = engine.generate(prompts, settings)
     assert [(one.id, one.turn, one.category) for one in samples] == [
