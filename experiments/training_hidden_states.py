@@ -2,7 +2,7 @@
 
     python -m experiments.training_hidden_states runs/smollm3
 
-It needs PyTorch and about 12 GB of memory. The prompts and replies are model-written, and not by the target.
+It needs PyTorch, and the model takes 6 GB. The prompts and replies are model-written, and not by the target.
 """
 
 import sys
@@ -13,11 +13,8 @@ from jspec.storage.files import write_lines
 
 TARGET = "--target HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --thinking False"
 SOURCE = "--hidden-states transformers"
-CAPITALS = {
-    "France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Norway": "Oslo", "Egypt": "Cairo",
-    "Canada": "Ottawa", "Cuba": "Havana", "Greece": "Athens", "Ireland": "Dublin",
-}  # fmt: skip
-UNSEEN = "Spain", "Thailand"
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima"}
+UNSEEN = "Spain"
 
 
 def question(country):
@@ -42,10 +39,10 @@ if __name__ == "__main__":
     out = Path(sys.argv[1])
     chats, prompts, corpus, head = (out / name for name in ("chats.jsonl", "prompts.jsonl", "corpus", "head"))
     write_lines(chats, ({"messages": [question(name), reply(name, city)]} for name, city in CAPITALS.items()))
-    write_lines(prompts, ({"messages": [question(name)]} for name in UNSEEN))
+    write_lines(prompts, [{"messages": [question(UNSEEN)]}])
     run(f"corpus {TARGET} --prompts {{}} --keep-replies --out {{}}", chats, corpus)
-    sizes = "--steps 8 --batch-tokens 256 --row-length 256 --unroll 2 --optimizer adamw --learning-rate 2e-4"
-    run(f"train {TARGET} {SOURCE} --corpus {{}} {sizes} --validation-samples 2 --out {{}}", corpus, head)
-    measure = "--drafter head --draft {} --prompts {} --max-new-tokens 16 --replay --recordings {} --out {}"
+    sizes = "--steps 4 --batch-tokens 256 --row-length 256 --unroll 2 --optimizer adamw --learning-rate 2e-4"
+    run(f"train {TARGET} {SOURCE} --corpus {{}} {sizes} --out {{}}", corpus, head)
+    measure = "--drafter head --draft {} --prompts {} --max-new-tokens 12 --replay --recordings {} --out {}"
     run(f"bench {TARGET} {SOURCE} {measure}", head, prompts, out / "recordings", out / "bench")
     run("export {} --format speculators --out {}", head, out / "export")
