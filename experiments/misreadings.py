@@ -1,6 +1,6 @@
 """Break the shipped head's files in five ways, and see whether `measure_misreadings` names each, and blames no other.
 
-    python experiments/misreadings.py > experiments/results/misreadings.md
+    python experiments/misreadings.py
 
 The head keeps its 12,288 lowest ids, as in `jspec generate` on a CPU. That is quicker, and with all its tokens
 `load_head` already refuses a map of ids. It exits with 1 if a verdict is wrong.
