@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jspec.core.protocols import SampleKey
+from jspec.evaluation.conversations import key_of
+from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.partings import partings, twins
 from jspec.evaluation.tables import Cell, Table
 from jspec.report.contents import ends
@@ -16,7 +19,7 @@ def tables(study: Study) -> dict[str, Table]:
         own = [key for key in study.keys if key not in CONDITIONS]
         names: dict[str, Cell] = {"server": study.label(served, own), "local run": study.label(local, own)}
         names["at"] = words(served.conditions) or None
-        ours, theirs = served.measure("acceptance"), local.measure("acceptance")
+        ours, theirs = _acceptance(served, local), _acceptance(local, served)
         row = names | {"on the server": ours and ours.value, "locally": theirs and theirs.value}
         row |= zip(("difference", "low", "high"), ends(ours - theirs if ours and theirs else None), strict=True)
         if not served.runs[0].manifest["settings"]["temperature"]:  # A server samples with its own random numbers.
@@ -45,7 +48,20 @@ def notes(study: Study) -> list[str]:
     for served, twin in _pairs(study):
         if not (tree := served.runs[0].manifest["tree"]).items() <= twin.runs[0].manifest["tree"].items():
             found.append(f"{study.label(served)} drafts with {words(tree)}, and {study.label(twin)} has another tree.")
+        if left_out := len(_finished(served) ^ _finished(twin)):
+            found.append(f"{study.label(served)} is paired without the {left_out} samples that only one run finished.")
     return found
+
+
+def _finished(entry: Entry) -> set[SampleKey]:
+    return {*map(key_of, entry.figures.samples)}
+
+
+def _acceptance(entry: Entry, other: Entry) -> Estimate | None:
+    """On the samples that both finished. A server with a short context fails just the long prompts."""
+    finished = _finished(other)
+    shared = entry.figures.split(lambda sample: key_of(sample) in finished).get(True)
+    return shared and shared.acceptance_length()
 
 
 def _pairs(study: Study) -> Iterator[tuple[Entry, Entry]]:

@@ -93,6 +93,16 @@ def test_a_sample_that_was_given_other_tokens_is_not_compared(report_on):
     assert "1 of 3" in printed
 
 
+def test_only_samples_that_both_finished_are_paired(report_on, tmp_path):
+    local, served = local_run(), served_run()
+    local.samples[3] = replace(local.samples[3], rounds=[1] * 5)
+    served.samples[:] = [*local.samples[:3], replace(local.samples[3], finish_reason="error", error="Too long.")]
+    (_, warned), _ = report_on(local, served)
+    (row,) = csv.DictReader((tmp_path / "tables/servers.csv").read_text().splitlines())
+    assert [float(row[key]) for key in ("on the server", "locally", "difference")] == [2.5, 2.5, 0]
+    assert "only one run finished" in warned
+
+
 def test_a_server_is_paired_with_the_local_run_of_its_tree_and_conditions():
     runs = [served_run(), local_run(), local_run(nodes=16), local_run(temperature=1.0), local_run(drafter="none")]
     study = Study(dict(enumerate(runs)), named=False)
