@@ -1,13 +1,15 @@
 """Requests to a server, with retries. No message shows its key."""
 
 import base64
+import functools
 import json
 import os
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 import requests
 
@@ -15,6 +17,7 @@ from jspec.common.errors import JspecError, require
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 30, 300  # Seconds between tries.
 _CONNECT_SECONDS = 20
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Endpoint:
     model: str | None = None
     """The name that it serves the target under. The default is its only model, or the target's name."""
     concurrency: int = 32
-    """Requests in flight at once."""
+    """The most requests in flight at once."""
     timeout: float = 600.0
     """Seconds of silence after which a request is given up and tried again."""
     retries: int = 5
@@ -43,6 +46,15 @@ class Endpoint:
         require(is_url, "An endpoint must begin with http:// or https:// and a host, as in http://localhost:8000/v1.")
         require(1 <= self.concurrency <= 1000, f"concurrency must be from 1 to 1000, not {self.concurrency}.")
         require(self.timeout > 0 and self.retries >= 0, "timeout must be above 0, and retries 0 or more.")
+        check_key_variable(self.key_variable, "key_variable")
+
+
+def check_key_variable(name: str, option: str) -> None:
+    """Messages and stored options show the name, so a key that was given in its place must go no further."""
+    require(
+        name in os.environ or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name),
+        f"{option} takes the name of an environment variable, such as MY_KEY, and not the key itself.",
+    )
 
 
 class Refused(JspecError):
@@ -84,8 +96,15 @@ class Client:
         self._base, self._query = self.address + (path or "/v1"), url.query
         user, password = unquote(url.username or ""), unquote(url.password or "")
         login = base64.b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
+        is_named = endpoint.key_variable != Endpoint.key_variable
+        require(not (login and is_named), "A request carries either the URL's login or key_variable's key. Give one.")
         self._authorization = f"Basic {login}" if login else f"Bearer {key or 'none'}"
-        self._secrets = _as_echoed(key, login, password or user, *(value for _, value in parse_qsl(url.query)))
+        # The default variable often holds a key for OpenAI itself, which a plain-HTTP server gets only by asking.
+        self._sends_key = bool(login) or not key or is_named or url.scheme == "https"
+        # A proxy would be handed the key, and would look for the server on its own machine.
+        self._proxies = {"no_proxy": url.hostname or ""} if _LOOPBACK.fullmatch(url.hostname or "") else {}
+        in_query = [part.split("=", 1)[-1] for part in url.query.split("&")]
+        self._secrets = _as_echoed(key, login, password or user, *in_query, *map(unquote_plus, in_query))
 
     def call(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
         """What `read` makes of the JSON that comes back. With no `body`, the request is a GET.
@@ -108,18 +127,22 @@ class Client:
 
     def call_once(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
         url = self._base.removesuffix("/v1") + path if path.startswith("/") else f"{self._base}/{path}"
-        timeout = self.endpoint.timeout
+        timeout, sends_key = self.endpoint.timeout, self._sends_key
         try:
             response = requests.request(
                 "GET" if body is None else "POST",
                 url,
                 params=self._query,
                 json=body,
-                auth=self._authorise,
+                auth=functools.partial(_authorised, self._authorization if sends_key else "Bearer none"),
+                proxies=dict(self._proxies),
                 timeout=(min(timeout, _CONNECT_SECONDS), timeout),
             )
         except requests.RequestException as error:  # Its own text has the whole URL.
             raise TryAgain(_cause_of(error, timeout)) from None
+        if response.status_code in (401, 403) and not sends_key:
+            self._sends_key = True
+            return self.call_once(path, body, read)
         self._check_status(response)
         try:
             return read(response.json())
@@ -128,15 +151,10 @@ class Client:
         except (ValueError, AttributeError, LookupError, TypeError):
             raise TryAgain("its response is cut off, or not what its API promises") from None
 
-    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """A plain header would lose to a login in ~/.netrc."""
-        request.headers["Authorization"] = self._authorization
-        return request
-
     def _check_status(self, response: requests.Response) -> None:
         if response.ok:
             return
-        status, cause = response.status_code, self.quoted(f"status {response.status_code}: {response.text}")
+        status, cause = response.status_code, f"status {response.status_code}: {self.quoted(response.text)}"
         if status in (400, 413, 422):
             raise Refused(cause)
         if status in (408, 409, 429) or status >= 500:
@@ -155,6 +173,12 @@ class Client:
         return " ".join(text.split())[:300]
 
 
+def _authorised(value: str, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """A plain header would lose to a login in ~/.netrc. requests drops it at a redirect to another host or port."""
+    request.headers["Authorization"] = value
+    return request
+
+
 def _as_echoed(*secrets: str) -> list[str]:
     """Each as it is, and as a URL or JSON writes it. The longest come first, since one may hold another."""
     escaped = {json.dumps(secret)[1:-1] for secret in secrets}
@@ -164,7 +188,7 @@ def _as_echoed(*secrets: str) -> list[str]:
 
 def _cause_of(error: requests.RequestException, timeout: float) -> str:
     if isinstance(error, requests.ReadTimeout) or "Read timed out" in str(error):
-        return f"it was silent for {timeout:g} seconds, which --timeout can raise"
+        return f"it was silent for {timeout:g} seconds, so raise --timeout or lower --concurrency"
     if isinstance(error, requests.exceptions.ChunkedEncodingError) or "Connection aborted" in str(error):
         return "it cut the connection off before its response was whole"
     if isinstance(error, requests.exceptions.SSLError):

@@ -42,6 +42,8 @@ class StandIn(ThreadingHTTPServer):
         self.model = self.source = target.origin.name
         self.next_token = next_token or self._backwards
         self.authorization = None  # The header that it demands.
+        self.keys = []  # The Authorization header of each request.
+        self.moved_to = None  # An address that it redirects to.
         self.requests = []  # The body of each request to generate.
         self.applied = []  # For each, the sampling settings that it would use.
         # What goes wrong with the next of those: a status, "stall", "cut", "half", "abort", or a plain server's choice.
@@ -163,6 +165,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _respond(self, body, fault):
         server, path, key = self.server, urlsplit(self.path).path, self.headers["authorization"]
+        server.keys.append(key)
+        if server.moved_to:
+            return self._send(307, "", location=server.moved_to + path)
         try:
             if server.authorization not in (None, key):
                 raise Rejected(401, f"{key} is wrong")
@@ -179,8 +184,10 @@ class _Handler(BaseHTTPRequestHandler):
         text = json.dumps(response)
         self._send(200, text[:30] if fault in ("cut", "half") else text, len(text) if fault == "cut" else None)
 
-    def _send(self, status, text, length=None):
+    def _send(self, status, text, length=None, location=None):
         self.send_response(status)
+        if location:
+            self.send_header("location", location)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(length or len(text)))
         self.end_headers()
