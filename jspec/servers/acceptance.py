@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jspec.common.errors import JspecError, require
+from jspec.data.turn import Reply
+from jspec.servers.server import Server
 
 Response = Mapping[str, Any]
 
@@ -73,6 +75,11 @@ REQUEST_FIELDS: dict[str, dict[str, Any]] = {
     "sglang": {"return_spec_tokens_details": True},
     "llama.cpp": {"cache_prompt": False},
 }
+
+
+def rounds_in(server: Server, reply: Reply) -> list[Rounds]:
+    """Those of each response. A reply has several if the server stopped early."""
+    return [rounds_of(server.kind, response, len(server.read(response)[0])) for response in reply.responses]
 
 
 def rounds_of(kind: str, response: Response, tokens: int) -> Rounds:

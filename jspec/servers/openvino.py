@@ -9,7 +9,7 @@ from jspec.storage.identity import without
 
 
 class OpenVINO(VLLM):
-    kind = "openvino"
+    kind, is_serial = "openvino", True
 
     def check_settings(self, settings: Settings) -> None:
         require(

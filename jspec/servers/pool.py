@@ -13,7 +13,8 @@ class Pool:
     """`fields` are added to each request."""
 
     def __init__(self, server: Server, fields: Mapping[str, Any] | None = None):
-        self._server, self._fields, self.capacity = server, fields, server.client.endpoint.concurrency
+        self._server, self._fields = server, fields
+        self.capacity = 1 if server.is_serial else server.client.endpoint.concurrency
         self._threads = ThreadPool(self.capacity)  # Unlike an executor, it lets Ctrl-C leave a stalled request behind.
         self._done: queue.SimpleQueue[tuple[Turn, Reply] | BaseException] = queue.SimpleQueue()
 

@@ -22,6 +22,7 @@ class Server:
     """Made by `connect`. `card` is its model's entry in /v1/models. Threads may share it."""
 
     kind: ClassVar[str]
+    is_serial: ClassVar[bool] = False  # It takes one request at a time, and others would time out while they wait.
 
     def __init__(self, client: Client, card: Json, origin: Origin, vocab_size: int | None = None):
         self.client, self.card, self.origin, self._vocab_size = client, card, origin, vocab_size or math.inf

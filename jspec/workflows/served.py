@@ -23,18 +23,20 @@ from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import check_prompts, key_of
 from jspec.evaluation.evaluate import PROGRESS_FILE, claim_run, describe_prompts
 from jspec.evaluation.measures import Measures, with_scores
-from jspec.evaluation.results import Results, write_results
+from jspec.evaluation.results import RUN_FILE, Results, write_results
 from jspec.evaluation.scorers import Scorer
 from jspec.models.loading import load_target
 from jspec.models.target import Target
 from jspec.models.text_stream import TextStream
-from jspec.servers.acceptance import REQUEST_FIELDS, Rounds, rounds_of
+from jspec.servers.acceptance import REQUEST_FIELDS, rounds_in
 from jspec.servers.client import Endpoint
 from jspec.servers.connect import connect
 from jspec.servers.pool import Pool
+from jspec.servers.probes import PROBES, Mark, change_between, mark_of, probe
 from jspec.servers.server import Server
-from jspec.storage.files import PathLike, append_line, locked, resume_lines
+from jspec.storage.files import PathLike, append_line, locked, read_json, read_lines, resume_lines, write_json
 from jspec.storage.identity import label, options_of, without
+from jspec.storage.migrations.results import FORMAT
 from jspec.workflows.options import PromptFile, Run
 
 _OF_THE_TARGET = ("target", "system", "chat_template", "thinking")
@@ -82,6 +84,7 @@ def evaluate_server(
         prompts: Whatever `load_prompts` takes.
         settings: Sampling and stopping. `stop`, `logprobs` and `truncate` are refused.
         out: A folder to save the results in. A run that was cut short goes on, and failed samples are tried again.
+            A folder that was begun with another model, head or tree is refused.
         options: Anything to note in the manifest.
         scorer: As in `evaluate`.
 
@@ -102,18 +105,21 @@ def evaluate_server(
         server.kind in REQUEST_FIELDS, "This server is not vLLM, SGLang or llama-server, so it reports no acceptance."
     )
     server.check_settings(settings)
-    described = _describe(server, loaded, settings) | {"scorer": measures.identity(loaded)["scorer"]}
+    encoded = (encode(target.origin, prompt) for prompt in loaded)
+    probes = probe(server, encoded, 1 if out is None else PROBES, settings.max_new_tokens)
+    described = _describe(server, probes, loaded, settings) | {"scorer": measures.identity(loaded)["scorer"]}
     notes: dict[str, Any] = {"versions": {"jspec": version_of("jspec")}, "options": options, "in_training_corpus": []}
 
     with contextlib.ExitStack() as stack:
         folder, done = None if out is None else Path(out), list[Sample]()
         if folder is not None:
             stack.enter_context(locked(folder))
-            if claim_run(folder, described):
-                earlier = Results.load(folder)
-                if len(done := [sample for sample in earlier.samples if sample.ok]) == len(earlier.samples):
-                    say(f"{folder} is already finished. If the server now has another head or tree, use a new folder.")
-                    return earlier
+            earlier = Results.load(folder) if claim_run(folder, described) else None
+            _require_same_server(folder, [mark_of(server, reply) for reply in probes], earlier is not None)
+            done = [sample for sample in earlier.samples if sample.ok] if earlier is not None else []
+            if earlier is not None and len(done) == len(earlier.samples):
+                say(f"{folder} is already finished.")
+                return earlier
             done += map(Sample.from_json, resume_lines(folder / PROGRESS_FILE))
         samples = _samples(server, target, loaded, settings, done, folder and folder / PROGRESS_FILE)
         if found_scorer := measures.find_scorer():
@@ -126,13 +132,19 @@ def evaluate_server(
     return results
 
 
-def _describe(server: Server, prompts: Sequence[Prompt], settings: Settings) -> dict[str, Any]:
-    """The manifest. One short reply shows whether the server reports acceptance, and what it tells of its drafter."""
+def _require_same_server(folder: Path, marks: list[Mark], has_results: bool) -> None:
+    """A folder with no sample yet takes this server's `marks`. Any other must have been begun with the like."""
+    header = read_json(folder / RUN_FILE, FORMAT)
+    if not has_results and not any(read_lines(folder / PROGRESS_FILE)):
+        write_json(folder / RUN_FILE, header | {"probes": marks})
+    elif change := change_between(header.get("probes", []), marks):
+        raise JspecError(f"Since {folder} was begun, the server has got {change}. Restore it, or use another folder.")
+
+
+def _describe(server: Server, probes: Sequence[Reply], prompts: Sequence[Prompt], settings: Settings) -> dict[str, Any]:
+    """The manifest. The `probes` show whether the server reports acceptance, and what it tells of its drafter."""
     origin, tokenizer = server.origin, server.origin.tokenizer
-    ids = min((encode(origin, prompt) for prompt in prompts), key=len)
-    probe = server.reply(Turn("probe", 0, ids, Settings(max_new_tokens=4)), REQUEST_FIELDS[server.kind])
-    require(not probe.failure, f"The server refuses even the shortest prompt: {probe.failure}")
-    told = _rounds_by_response(server, probe)[0]
+    told = max((part for reply in probes for part in rounds_in(server, reply)), key=lambda part: part.count)
     text = {"tokenizer": "digest", "chat_template": "template", "system": "system", "thinking": "thinking"}
     return {
         "server": {"kind": server.kind, "model": label(server.model)},
@@ -191,29 +203,29 @@ def _converse(
                 continue
             for turn, reply in pool.finished():
                 prompt = running.pop(turn)
+                limit = turn.settings.max_new_tokens
                 if sum(len(server.read(response)[0]) for response in reply.responses) > len(reply.ids):
-                    # The server ran past an end token, and counted those rounds too. A limit stops it there.
-                    submit(replace(turn, settings=replace(settings, max_new_tokens=len(reply.ids))), prompt)
-                else:
-                    yield _sample(server, prompt, turn, reply)
-                    ready.appendleft(prompt)
+                    if len(reply.ids) < limit:
+                        # The server ran past an end token, and counted those rounds too. A limit stops it there.
+                        submit(replace(turn, settings=replace(settings, max_new_tokens=len(reply.ids))), prompt)
+                        continue
+                    reply = Reply.failed(f"it wrote more than the {limit} tokens that were asked for")
+                elif reply.was_cut and limit < settings.max_new_tokens:
+                    reply = Reply.failed("it ran past an end token, and wrote other tokens when it was asked again")
+                yield _sample(server, prompt, turn, reply)
+                ready.appendleft(prompt)
 
 
 def _failed(prompt: Prompt, turn: int, ids: list[int], error: str) -> Sample:
     return Sample(prompt.id, turn, prompt.category, ids, [], None, "error", [], error=error)
 
 
-def _rounds_by_response(server: Server, reply: Reply) -> list[Rounds]:
-    return [rounds_of(server.kind, response, len(server.read(response)[0])) for response in reply.responses]
-
-
 def _sample(server: Server, prompt: Prompt, turn: Turn, reply: Reply) -> Sample:
     if reply.failure:
-        return _failed(prompt, turn.number, turn.ids, f"The server gave no reply: {reply.failure}")
+        return _failed(prompt, turn.number, turn.ids, f"The server gave no usable reply: {reply.failure}")
     reason: Any = "length" if reply.was_cut else "stop"
     sample = Sample(prompt.id, turn.number, prompt.category, turn.ids, reply.ids, reply.text, reason, [])
-    # A reply has several parts if the server stopped early. The prefill of each later part is a round of one token.
-    parts = _rounds_by_response(server, reply)
+    parts = rounds_in(server, reply)  # The prefill of each later part is a round of one token.
     if all(part.lengths is not None for part in parts):
         sample = replace(sample, rounds=[length for part in parts for length in (1, *(part.lengths or ()))][1:])
     else:

@@ -12,6 +12,8 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.servers.acceptance import rounds_of
+from jspec.servers.connect import SERVERS
+from jspec.servers.probes import PROBES, change_between
 from jspec.workflows.served import evaluate_server
 from tests.support.models import checkpoint
 from tests.support.servers import KINDS, serving
@@ -43,11 +45,11 @@ def true_rounds(target, ids):
     return rounds
 
 
-def speculate(server, target, detailed=True):
+def speculate(server, target, detailed=True, most=DEPTH):
     def add_counts(body, ids, response):
         accepted, drafted, at = [], 0, 1
         while rest := ids[at:]:
-            count = guessed(target, rest)
+            count = min(guessed(target, rest), most)
             if server.kind == "llama.cpp":  # It drafts less near the limit, and accepts an end token only as the last.
                 drafted += (size := min(DEPTH, body["n_predict"] - at - 1))
                 count = min(count, size, len(rest) - (len(rest) < size))
@@ -132,6 +134,67 @@ def test_a_server_that_reports_no_acceptance_is_refused_with_its_flag(kind, way_
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_folder_takes_no_sample_from_another_head_or_model(kind, is_finished, target, tmp_path):
+    prompts = ["abdefgijk"[start:end] for start in range(3) for end in (7, 8, 9)]
+
+    def run():
+        endpoint = jspec.Endpoint(server.url, retries=0, concurrency=1)
+        return evaluate_server(endpoint, target, prompts, SETTINGS, out=tmp_path)
+
+    with speculating(kind, target) as server:
+        server.faults, own = [] if is_finished else [None] * (PROBES + 2) + [503] * 2, server.next_token
+        with contextlib.nullcontext() if is_finished else pytest.raises(jspec.JspecError, match="status 503"):
+            run()
+        stored = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        speculate(server, target, most=1)
+        with pytest.raises(jspec.JspecError, match="another head, tree or way to count: 8 of 8"):
+            run()
+        speculate(server, target)
+        server.next_token = lambda ids: ids[-4]
+        with pytest.raises(jspec.JspecError, match="another model or precision: 8 of 8"):
+            run()
+        assert stored == {path: path.read_bytes() for path in tmp_path.iterdir()}
+        server.next_token = own
+        assert all(sample.ok for sample in run().samples)
+
+
+def test_a_few_probes_may_differ_by_rounding():
+    same, tokens, rounds = ({"tokens": one, "rounds": other} for one, other in ("aa", "bb", "ab"))
+    assert change_between([same] * 8, [tokens] * 4 + [rounds] + [same] * 3) is None
+    assert change_between([same] * 8, [None] * 7 + [same]) is None
+    assert "another head" in change_between([same] * 8, [rounds] * 3 + [same] * 5)
+
+
+def test_a_server_that_passes_its_limit_is_not_asked_for_ever(target):
+    def one_more(body, ids, response):
+        response["tokens"] = ids + ids[-1:] * (len(body["prompt"]) > 8)
+        response["timings"] |= {"draft_n": 0}
+        response["tokens_cached"] = 0
+
+    with serving("llama.cpp", target) as server:
+        server.decorate = one_more
+        short, long = evaluate_server(server.url, target, ["ab", "abdefgijk"], jspec.Settings(max_new_tokens=4)).samples
+    assert short.ok and "more than the 4 tokens" in long.error
+
+
+def test_a_reply_that_changes_when_it_is_asked_for_again_is_not_kept(target):
+    settings = jspec.Settings(max_new_tokens=7, end_tokens=target.tokenizer.encode_piece("d"))
+    with speculating("llama.cpp", target) as server:
+        own, endpoint = server.next_token, jspec.Endpoint(server.url, concurrency=1)
+        server.next_token = lambda ids: ids[2] if server.requests[-1]["n_predict"] == 4 else own(ids)
+        kept, changed = evaluate_server(endpoint, target, ["de", "abdefg"], settings).samples
+    assert kept.ok and "other tokens when it was asked again" in changed.error
+
+
+def test_the_server_of_an_openvino_export_gets_one_request_at_a_time(target, monkeypatch):
+    monkeypatch.setitem(SERVERS, "vllm", SERVERS["openvino"])
+    with speculating("vllm", target) as server:
+        assert evaluate_server(server.url, target, PROMPTS[:8], SETTINGS).server["kind"] == "openvino"
+    assert server.most_active == 1
+
+
 def bench(server, flags=""):
     return main(f"bench --endpoint {server.url} --target {server.model} --out out --prompts p.jsonl {flags}".split())
 
@@ -167,13 +230,13 @@ def test_a_run_goes_on_at_another_address_and_stores_no_address_or_key(target, m
     monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
     flags = "--max-new-tokens 8 --concurrency 1 --retries 0 --scorer exact --temperature 0.7 --seed 3"
     with speculating("vllm", target) as first:
-        first.faults = [None] * 4 + [503] * 9  # The probe and three samples, and then it is down.
+        first.faults = [None] * 7 + [503] * 9  # Four probes and three samples, and then it is down.
         assert bench(first, flags) == 2 and "goes on from what is stored" in capsys.readouterr().err
     with speculating("vllm", target) as second:
-        second.faults = [None, None, 400]
+        second.faults = [None] * 5 + [400]
         assert bench(second, flags) == 0 and jspec.Results.load("out").summary["errors"] == 2
-        assert len(second.requests) == 1 + 4
-        assert bench(second, flags) == 0 and len(second.requests) == 5 + 1 + 2
+        assert len(second.requests) == 4 + 4
+        assert bench(second, flags) == 0 and len(second.requests) == 8 + 4 + 2
         assert bench(second, flags) == 0 and "already finished" in capsys.readouterr().err
         assert bench(second, flags.replace("seed 3", "seed 4")) == 2 and "seed was 3" in capsys.readouterr().err
     summary = jspec.Results.load("out").summary
