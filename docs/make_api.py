@@ -16,7 +16,8 @@ SECTIONS = {
     "Measuring": "evaluate evaluate_server Results Sample run_experiment audit AuditReport",
     "Reports and diagnosis": "write_report paper_table PaperTable plot Diagnosis RoundCosts",
     "Corpora and training": "build_corpus CorpusConfig Endpoint Corpus CorpusSample train TrainConfig "
-    "HiddenStatesConfig load_head save_head export_head export_for check_head HeadCheck",
+    "HiddenStatesConfig load_head save_head",
+    "Deploying a head": "export_for export_head check_head HeadCheck measure_misreadings Misreadings Reading",
     "The engine": "Engine EngineConfig Request Policy Bandit Call",
     "The round": "start prefill step explain_step State Round",
     "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape DraftShape DraftContext "

@@ -39,6 +39,7 @@ from jspec.engine.traces import explain_step
 from jspec.evaluation.audit import AuditReport, audit
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
+from jspec.evaluation.misreadings import Misreadings, Reading, measure_misreadings
 from jspec.evaluation.results import Results
 from jspec.heads.block_drafter import BlockDrafter
 from jspec.heads.eagle_drafter import EagleDrafter
@@ -113,6 +114,7 @@ __all__ = [
     "LayerView",
     "Linear",
     "MergedDrafter",
+    "Misreadings",
     "Mixer",
     "Model",
     "ModelDrafter",
@@ -127,6 +129,7 @@ __all__ = [
     "Prediction",
     "Prompt",
     "RMSNorm",
+    "Reading",
     "RecurrentState",
     "Request",
     "Results",
@@ -158,6 +161,7 @@ __all__ = [
     "load_head",
     "load_prompts",
     "load_target",
+    "measure_misreadings",
     "paper_table",
     "plot",
     "prefill",
