@@ -96,10 +96,10 @@ def _crc(tensor: np.ndarray) -> str:
 
 
 def feature_cache(root: PathLike, source: Source) -> FeatureStore:
-    """The store for training, in bfloat16. In `root`, each target has a folder of its own, with a header."""
-    identity = source.identity()
+    """The store for training, in bfloat16. In `root`, each target and source has a folder of its own."""
+    identity = {"source": None} | source.identity()  # Without the key, jspec's own pass would match any other's.
     folder = ResultStore(Path(root)).choose(HEADER_FILE, FORMAT, identity)
-    if not folder.exists():
+    if not folder.exists() and identity["source"] is None:
         folder = unmarked_feature_cache(Path(root), identity) or folder
     write_json(folder / HEADER_FILE, FORMAT.header(settings=identity))
     return FeatureStore(folder, source, jnp.bfloat16)
