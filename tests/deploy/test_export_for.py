@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -235,3 +236,27 @@ def test_no_option_is_ignored(target, options, flags, message, tmp_path, capsys)
     jspec.save_head(head_with(target, options), tmp_path / "head")
     assert main(f"export {tmp_path}/head --out {tmp_path}/out {flags}".split()) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--subset 4 --dtype float32", "no use for --"), ("--measure --for vllm", "Leave --for out")]
+)
+def test_check_ignores_no_option(flags, message, capsys):
+    assert main(f"check shipped {flags}".split()) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cause", [None, "taps"])
+def test_check_passes_its_options_to_the_measurement(target, cause, tmp_path, monkeypatch):
+    calls = []
+
+    def measure(*arguments, **options):
+        calls.append((*arguments, options))
+        return SimpleNamespace(cause=cause)
+
+    monkeypatch.setattr("jspec.evaluation.misreadings.measure_misreadings", measure)
+    jspec.save_head(random_head(target), tmp_path)
+    status = main(f"check {tmp_path} --measure --subset 5 --max-new-tokens 7 --system abc --arch a:B".split())
+    [(head, loaded, prompts, options)] = calls
+    assert (status, head, len(prompts)) == (bool(cause), str(tmp_path), 5)
+    assert (loaded.origin.name, loaded.tokenizer.system) == (target.origin.name, "abc")
+    assert options == {"max_new_tokens": 7, "arch": "a:B"}
