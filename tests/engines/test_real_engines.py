@@ -17,6 +17,8 @@ from tests.support.models import LETTERS, SPECIAL, TEMPLATE, random_head, random
 
 pytestmark = pytest.mark.slow
 by_hand = pytest.mark.skipif("JSPEC_ALL_ENGINES" not in os.environ, reason="`make test-engines` runs it")
+# With a prefix from its cache, llama.cpp drafts a little differently. bench --endpoint turns that off too.
+LLAMA_FIELDS = {"verbose": True, "return_tokens": True, "cache_prompt": False}
 AWKWARD = """it's a "$HOME" `x`"""
 TAPS = (1, 3, 7)  # For 8 layers, OpenVINO's own are 3, 5 and 6, and llama.cpp's are 2, 4 and 5.
 PROMPTS, NEW_TOKENS = random_prompts(12), 32
@@ -63,7 +65,7 @@ def served(export, engine):
     with serving(export) as port:
         for prompt in PROMPTS:
             request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
-            request |= {"verbose": True, "return_tokens": True} if engine == "llama.cpp" else {}
+            request |= LLAMA_FIELDS if engine == "llama.cpp" else {}
             reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=60).json()
             assert "error" not in reply, reply
             if engine == "llama.cpp":
