@@ -1,4 +1,4 @@
-"""jspec against real engines: python -m experiments.engines SPEC_BENCH DFLASH_HEAD OUT
+"""jspec against real engines: python -m experiments.engines SPEC_BENCH DFLASH_HEAD OUT [ENGINE]
 
 Each engine is converted and started by the scripts that `jspec export --for` writes, and measured by
 `jspec bench --endpoint`. jspec's side replays one recording. `make test-engines` installs the engines. What is
@@ -33,6 +33,11 @@ def samples_in(folder):
     return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
+def rounds_of(sample):
+    """llama-server gives only their number."""
+    return sample.get("round_count") or len(sample["rounds"])
+
+
 def serve_and_measure(head, tree, engine, folder):
     export = folder.with_name(f"{folder.name}-export")
     shutil.rmtree(export, ignore_errors=True)
@@ -47,11 +52,11 @@ def compared(ours, theirs):
     """Counted here from the samples, by jspec's definition: tokens after the first, over rounds."""
     pairs = list(zip(samples_in(ours), samples_in(theirs), strict=True))
     assert all((one["id"], one["turn"]) == (other["id"], other["turn"]) for one, other in pairs)
-    rounds = [sum(len(sample["rounds"]) for sample in side) for side in zip(*pairs, strict=True)]
+    rounds = [sum(rounds_of(sample) for sample in side) for side in zip(*pairs, strict=True)]
     tokens = [sum(len(sample["token_ids"]) - 1 for sample in side) for side in zip(*pairs, strict=True)]
     own, served = (count / passes for count, passes in zip(tokens, rounds, strict=True))
     other_tokens = [one["id"] for one, other in pairs if one["token_ids"] != other["token_ids"]]
-    other_rounds = [one["id"] for one, other in pairs if len(one["rounds"]) != len(other["rounds"])]
+    other_rounds = [one["id"] for one, other in pairs if rounds_of(one) != rounds_of(other)]
     return {
         "Same tokens": f"{len(pairs) - len(other_tokens)} of {len(pairs)}",
         "Same number of rounds": f"{len(pairs) - len(other_rounds)} of {len(pairs)}",
@@ -64,8 +69,10 @@ def compared(ours, theirs):
 
 rows = []
 for number, (name, (head, tree, engines)) in enumerate(CASES.items()):
+    engines = [engine for engine in engines if engine in (sys.argv[4:] or engines)]
     local = out / f"{number}-jspec"
-    jspec(*BENCH, "--draft", head, "--dtype", "float32", *tree.split(), "--replay", "--out", local)
+    if not (local / "summary.json").exists():
+        jspec(*BENCH, "--draft", head, "--dtype", "float32", *tree.split(), "--replay", "--out", local)
     for engine in engines:
         served = out / f"{number}-{engine}"
         if not (served / "summary.json").exists():

@@ -68,6 +68,6 @@ def measuring_script(deployment: Deployment) -> str:
     return script(
         "Compares the running server with jspec, prompt by prompt. Arguments, such as --prompts, go to both benches.",
         f'{bench} --endpoint "http://{_HOST}:{_PORT}" --out "${{OUT:-results}}/served" "$@"',
-        f'{bench} --draft . --dtype {deployment.head.dtype} {shape} --out "${{OUT:-results}}/local" "$@"',
+        f'{bench} --draft . --dtype {deployment.head.dtype} {shape} --no-baseline --out "${{OUT:-results}}/local" "$@"',
         'jspec report "${OUT:-results}/local" "${OUT:-results}/served" --out "${OUT:-results}/report"',
     )

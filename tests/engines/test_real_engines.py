@@ -9,7 +9,6 @@ import requests
 
 import jspec
 from jspec.cli import main
-from jspec.storage.files import read_lines
 from tests.engines.running import convert, environment, is_installed, serving
 from tests.support.blocks import random_block_head
 from tests.support.decoding import outputs_and_rounds
@@ -120,7 +119,6 @@ def test_the_last_script_measures_the_server_beside_jspec(target, engine, tmp_pa
     with serving(export) as port:
         command = ["sh", export / "measure.sh", "--prompts", prompts, "--max-new-tokens", "24"]
         subprocess.run(command, env=environment(PORT=str(port)), check=True)
-    ours, theirs = (read_lines(export / f"results/{side}/samples.jsonl") for side in ("local", "served"))
-    for one, other in zip(ours, theirs, strict=True):
-        assert one["token_ids"] == other["token_ids"] and len(one["rounds"]) == len(other["rounds"])
+    ours, theirs = (jspec.Results.load(export / "results" / side) for side in ("local", "served"))
+    assert theirs.partings(ours) == [] and theirs.acceptance_length == ours.acceptance_length > 1
     assert (export / "results/report/tables/servers.csv").exists()
