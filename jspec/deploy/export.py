@@ -9,8 +9,8 @@ import numpy as np
 from jspec.common.errors import JspecError, require, unknown
 from jspec.core.tree import DEFAULT_DEPTH, DEFAULT_WIDTH, TreeShape
 from jspec.deploy.engines import ENGINES, EngineName, support_for
-from jspec.deploy.scripts import Deployment, measuring_script
-from jspec.deploy.support import Support
+from jspec.deploy.engines.scripts import Deployment, measuring_script
+from jspec.deploy.engines.support import Support
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats import FORMATS
 from jspec.heads.formats.features import features_of, kind_of

@@ -16,9 +16,9 @@ from flax import nnx
 
 import jspec
 from jspec.cli import main
-from jspec.deploy import advice as training_advice
 from jspec.deploy.check import check_head
 from jspec.deploy.engines import ENGINES
+from jspec.deploy.engines import advice as training_advice
 from jspec.deploy.export import export_for
 from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.block import DSparkConfig

@@ -11,7 +11,7 @@ from typing import Literal
 
 from jspec.common.errors import unknown
 from jspec.deploy.engines import llama_cpp, openvino, sglang, vllm
-from jspec.deploy.support import Support
+from jspec.deploy.engines.support import Support
 from jspec.heads.formats.features import kind_of
 from jspec.heads.head import Head
 from jspec.models.outline import Outline

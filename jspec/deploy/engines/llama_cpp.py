@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from jspec.deploy.scripts import Deployment, script, serving_script
-from jspec.deploy.support import Support, TapRule, differing_options, differing_taps, other_architecture
+from jspec.deploy.engines.scripts import Deployment, script, serving_script
+from jspec.deploy.engines.support import Support, TapRule, differing_options, differing_taps, other_architecture
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats.reading import TAPS_KEY, HeadFiles
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jspec.deploy.scripts import Deployment, script, serving_script
-from jspec.deploy.support import Support, TapRule, differing_taps, other_architecture
+from jspec.deploy.engines.scripts import Deployment, script, serving_script
+from jspec.deploy.engines.support import Support, TapRule, differing_taps, other_architecture
 from jspec.heads.formats import specforge
 from jspec.heads.formats.reading import HeadFiles
 

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from jspec.core.tree import TreeShape
-from jspec.deploy.support import Support
+from jspec.deploy.engines.support import Support
 from jspec.heads.head import Head
 from jspec.models.origin import Origin, pinned_name
 

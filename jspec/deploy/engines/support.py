@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jspec.deploy.advice import advice_on
+from jspec.deploy.engines.advice import advice_on
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats.features import features_of
 from jspec.heads.formats.reading import HeadFiles
