@@ -260,6 +260,7 @@ def test_a_compact_head_leaves_out_the_targets_rows_and_export_restores_them(tar
     ("change", "message"),
     [
         (lambda tensors: tensors.pop("norm.weight"), "lacks tensors: norm.weight"),
+        (lambda tensors: tensors.update(gain=tensors.pop("norm.weight")), "norm.weight. It has unknown tensors: gain"),
         (lambda tensors: tensors.update({"fc_norm.0.weight": np.ones(32)}), "unknown tensors: fc_norm.0.weight"),
         (lambda tensors: tensors.update({"fc.weight": np.ones((32, 64))}), r"fc.weight .* has shape \(32, 64\)"),
         (lambda tensors: tensors.update(t2d=np.roll(tensors["t2d"], 1)), "d2t and t2d that name different tokens"),
