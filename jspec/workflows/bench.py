@@ -25,7 +25,9 @@ from jspec.workflows.locations import Finder, located, moved_with
 from jspec.workflows.options import Run, options_of_methods, resolve
 
 # What a repeat must share with its original. The device and the kernel may differ.
-_INPUTS = ("target", "drafter", "verifier", "prompts", "algorithms", "jax_threefry_partitionable")
+_INPUTS = (
+    "target", "drafter", "verifier", "prompts", "scorer", "hidden_states", "algorithms", "jax_threefry_partitionable",
+)  # fmt: skip
 
 
 def with_stored_defaults(run: Run, header: Path) -> Run:
@@ -92,9 +94,10 @@ def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) ->
     outside, decoder = source_for_replay(run.hidden_states, decoder, run.settings, run.replay)
     import_checksums(decoder.target, run.recordings)
     run, decoder = _with_the_head_it_had(run, decoder, manifest["drafter"]["weights"])
-    now = by_content(describe(decoder, run.settings)) | {"prompts": describe_prompts(run.load_prompts())}
+    prompts = run.load_prompts()
+    now = by_content(describe(decoder, run.settings)) | run.measures.identity(prompts)
+    now |= {"prompts": describe_prompts(prompts), "hidden_states": outside and outside.identity()}
     then, inputs = by_content(manifest), {key: now[key] for key in _INPUTS}
-    inputs["hidden_states"] = outside and outside.identity()
     changes = differences(then, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
     warn_of_unrecorded(then, inputs, path)
@@ -105,7 +108,11 @@ def _run_of(stored: dict[str, Any], find: Finder) -> Run:
     """The record that a manifest's options describe, with its files where they lie now."""
 
     def found(values: dict[str, Any], known: Any) -> dict[str, Any]:
-        return values | {name: located(values[name], known[name], find) for name in values.keys() & known.keys()}
+        now = {name: located(value, known[name], find) if name in known else value for name, value in values.items()}
+        for name in now:
+            if now[name] != values[name]:
+                say(f"{values[name]} is gone, so {now[name]} is taken for it.")
+        return now
 
     values = found(stored, flat_fields(Run))
     tables = {table: found(values.get(table, {}), known) for table, known in options_of_methods(Run, values).items()}

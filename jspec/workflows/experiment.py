@@ -1,6 +1,7 @@
 """Run an experiment file: a corpus, a grid of heads, and a grid of benchmarks."""
 
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -100,8 +101,8 @@ def _labels(cell: Point, head: Point, folder: Path) -> Point:
     A key of the head's that the cell also has, such as `seed`, gets a prefix.
     """
     values = cell | {f"head_{key}" if key in cell else key: value for key, value in head.items()}
-    added = "" if folder == Path() else f"{folder}/"
-    return {key: value.replace(added, "") if isinstance(value, str) else value for key, value in values.items()}
+    added = re.compile(rf"(^|(?<=\+)){re.escape(str(folder))}/" if folder != Path() else "")
+    return {key: added.sub("", value) if isinstance(value, str) else value for key, value in values.items()}
 
 
 def _name(brief: Point, cells: list[Point]) -> str:
