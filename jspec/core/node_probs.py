@@ -46,7 +46,7 @@ class NodeProbs(Record):
         return self.logits[node]
 
     def log_probs(self, node: Array) -> Float[Array, "V"]:
-        """[V], their log-softmax, which is what a request's `logprobs` record."""
+        """[V], the log-softmax of the logits after `node`, which is what a request's `logprobs` record."""
         return jax.nn.log_softmax(self.logits_after(node))
 
     def __call__(self, node: Array) -> Float[Array, "V"]:

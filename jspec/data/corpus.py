@@ -25,7 +25,9 @@ _MOST_MIXED = 100_000_000  # Samples, with their repeats.
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Text to train a head on. It has a length, can be indexed and sliced, and two can be joined with `+`."""
+    """Text to train a head on: `samples` for a `target`. It has a length, can be indexed and sliced, and two can be
+    joined with `+`.
+    """
 
     samples: SampleTable
     """Its samples, as a list that cannot be changed. Those of a stored corpus are read from the disk when asked for."""

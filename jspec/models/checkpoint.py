@@ -88,7 +88,10 @@ class Checkpoint(Outline):
     norm: Any = property(lambda self: self.ends.norm)
     lm_head: Any = property(lambda self: self.ends.lm_head)
     layers: Any = property(lambda self: _Layers(self))
-    dtype: Any = property(lambda self: self.shapes.dtype)
+
+    @property
+    def dtype(self) -> Any:
+        return self.shapes.dtype
 
     def embed(self, tokens: Any, positions: Any) -> Float[Array, "B T H"]:
         return self.ends.embed(tokens, positions)

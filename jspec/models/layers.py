@@ -36,6 +36,7 @@ class DecoderLayer(nnx.Module):
 
     plan = LLAMA
     self_attn: Attention
+    """Its mixer, if that is attention."""
 
     def __init__(
         self, config: LayerConfig | LayerPlan, index: int, rngs: nnx.Rngs, inputs: int | None = None,

@@ -31,9 +31,13 @@ class Origin:
     end_tokens: tuple[int, ...] = ()
     """The ids that end a reply."""
     architectures: tuple[str, ...] = ()
-    generation: Mapping[str, Any] = field(default_factory=dict)  # Its generation_config.json.
-    template_adds_end_token: bool = False  # Whether one of `end_tokens` comes from the chat template alone.
+    """The classes that its config names, which some formats of heads repeat."""
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """Its generation_config.json."""
+    template_adds_end_token: bool = False
+    """Whether one of `end_tokens` comes from the chat template alone."""
     folder: Path = Path()
+    """Where its files lie."""
 
     @classmethod
     def load(

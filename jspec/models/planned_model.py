@@ -48,6 +48,7 @@ class PlannedModel(Model):
     unused: ClassVar[tuple[str, ...]] = ()  # How the names of tensors that play no part in text begin.
     rotates_part: ClassVar[bool] = False  # Whether it reads partial_rotary_factor. In transformers, most do not.
     input_scale: float = 1.0
+    """What the embedding is multiplied by."""
 
     def __init__(self, config: Config, rngs: nnx.Rngs):
         for key, value in self.fixed.items():
