@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,21 +61,19 @@ def exported(head, engine, tree, folder):
 
 def served(export, engine):
     """Each prompt's new tokens, and its number of rounds."""
-    found = []
-    with serving(export) as port:
-        for prompt in PROMPTS:
-            request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
-            request |= LLAMA_FIELDS if engine == "llama.cpp" else {}
-            reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=60).json()
-            assert "error" not in reply, reply
-            if engine == "llama.cpp":
-                tokens = reply["__verbose"]["tokens"]
-                found.append((tokens, len(tokens) - 1 - reply["timings"].get("draft_n_accepted", 0)))
-            else:
-                found.append(
-                    (reply["choices"][0]["token_ids"], reply["metrics"]["speculative_decoding"]["num_spec_steps"])
-                )
-    return found
+
+    def ask(prompt):
+        request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
+        request |= LLAMA_FIELDS if engine == "llama.cpp" else {}
+        reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=300).json()
+        assert "error" not in reply, reply
+        if engine == "llama.cpp":
+            tokens = reply["__verbose"]["tokens"]
+            return tokens, len(tokens) - 1 - reply["timings"].get("draft_n_accepted", 0)
+        return reply["choices"][0]["token_ids"], reply["metrics"]["speculative_decoding"]["num_spec_steps"]
+
+    with serving(export) as port, ThreadPoolExecutor(len(PROMPTS)) as pool:  # All at once, as bench sends them.
+        return list(pool.map(ask, PROMPTS))
 
 
 def in_jspec(head, target, tree):

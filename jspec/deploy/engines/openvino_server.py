@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
+    HTTPServer.request_queue_size = 1024  # Requests wait their turn. Beyond the default of 5 they would be cut off.
     server = HTTPServer((options.host, options.port), handler_for(Pipeline(options)))
     print(f"Listening on http://{options.host}:{options.port}", flush=True)
     server.serve_forever()
