@@ -61,7 +61,7 @@ def _acceptance(entry: Entry, other: Entry) -> Estimate | None:
     """On the samples that both finished. A server with a short context fails just the long prompts."""
     finished = _finished(other)
     shared = entry.figures.split(lambda sample: key_of(sample) in finished).get(True)
-    return shared and shared.acceptance_length()
+    return shared.acceptance_length() if shared else None
 
 
 def _pairs(study: Study) -> Iterator[tuple[Entry, Entry]]:
