@@ -10,6 +10,7 @@ from typing import Any
 from jspec.common.errors import JspecError, require
 from jspec.engine.requests import Sample
 from jspec.evaluation import metrics
+from jspec.evaluation.conversations import key_of
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.partings import partings
 from jspec.storage.files import PathLike, atomic, read_json, read_lines, write_json, write_lines
@@ -99,9 +100,13 @@ class Results:
         return json.dumps(self.manifest, indent=2, ensure_ascii=False, default=str)
 
     def minus(self, other: "Results") -> Estimate:
-        """This acceptance length less that of `other` on the same prompts: a `value`, and a paired 95% `interval`."""
+        """This acceptance length less that of `other` on the same prompts: a `value`, and a paired 95% `interval`.
+        Only the samples that both finished count.
+        """
         metrics.require_same_prompts(self.samples, other.samples)
-        ours, theirs = (metrics.Figures.of(run.samples).acceptance_length() for run in (self, other))
+        failed = {key_of(sample) for sample in (*self.samples, *other.samples) if not sample.ok}
+        shared = ([sample for sample in run.samples if key_of(sample) not in failed] for run in (self, other))
+        ours, theirs = (metrics.Figures.of(samples).acceptance_length() for samples in shared)
         if ours is None or theirs is None:
             raise JspecError("A run with no rounds has no acceptance length to compare.")
         return ours - theirs

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jspec.common.errors import require
 from jspec.common.options import Location
+from jspec.servers.client import check_key_variable
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class HiddenStatesConfig:
             not (self.is_url and {"@", "?"} & {*str(self.hidden_states)}),  # Results store their options.
             "The URL of hidden_states must hold no password or key. Name the key's variable with hidden_states_key.",
         )
+        if self.hidden_states_key is not None:
+            check_key_variable(self.hidden_states_key, "hidden_states_key")
         require(
             not self.is_url or self.hidden_states_folder,
             "vLLM hands over hidden states as files. Set hidden_states_folder to its shared_storage_path.",

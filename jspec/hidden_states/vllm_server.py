@@ -26,7 +26,7 @@ from jspec.hidden_states.vllm_files import read_file
 from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint
 from jspec.servers.connect import connect
-from jspec.servers.server import Server
+from jspec.servers.server import Server, sampling_fields
 
 IN_FLIGHT = 8  # The most requests at once, and so the most files in the folder.
 _PROBES = 16  # The places in a sample at which the server's next token is checked.
@@ -89,8 +89,7 @@ class ServerSource(OutsideSource):
             "request_id": request_id,  # vLLM names its file by this, so jspec can tell its own files from others'.
             "return_token_ids": True,
             "max_tokens": settings.max_new_tokens,
-            "temperature": 0,
-            "repetition_penalty": 1,  # Or the server would take the model's own.
+            **sampling_fields(_ONE_TOKEN),  # Greedy, and with none of the server's default penalties.
             "ignore_eos": True,
             "stop_token_ids": list(settings.end_tokens or ()),
         }

@@ -14,7 +14,8 @@ from transformers.utils import chat_template_utils
 import jspec
 from jspec.corpus.conversation import Conversations
 from jspec.corpus.local import LocalReplier, _reply
-from jspec.evaluation.conversations import check_prompts, next_turn_ids
+from jspec.engine.prompting import next_turn_ids
+from jspec.evaluation.conversations import check_prompts
 from jspec.models.chat_template import PINNED_DATE
 from jspec.models.tokenizer import Tokenizer, assistant, user
 from tests.support.models import checkpoint

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 import scipy.stats
-from tests.engines.running import environment, is_installed, serving
-from tests.engines.test_real_engines import write_tokenizer
 
 import jspec
+from tests.engines.running import environment, is_installed, serving
+from tests.engines.test_real_engines import write_tokenizer
 from tests.support.models import random_prompts, write_model
 from tests.support.training import rows_of
 

@@ -100,7 +100,7 @@ def test_only_samples_that_both_finished_are_paired(report_on, tmp_path):
     (_, warned), _ = report_on(local, served)
     (row,) = csv.DictReader((tmp_path / "tables/servers.csv").read_text().splitlines())
     assert [float(row[key]) for key in ("on the server", "locally", "difference")] == [2.5, 2.5, 0]
-    assert "only one run finished" in warned
+    assert "only one run finished" in warned and served.minus(local).value == 0
 
 
 def test_a_server_is_paired_with_the_local_run_of_its_tree_and_conditions():

@@ -195,6 +195,9 @@ def test_replay_gives_the_rounds_of_a_local_run_from_every_source(tmp_path):
     with extracting(checkpoint(), tmp_path / "shared", range(4)) as server:
         served = HiddenStatesConfig(server.url, str(tmp_path / "shared"))
         assert replay(served).samples == local.samples
+    assert {(one["presence_penalty"], one["repetition_penalty"]) for one in server.applied} == {(0, 1)}
+    with pytest.raises(jspec.JspecError, match="not the key itself"):  # Results store their options.
+        HiddenStatesConfig(server.url, "shared", hidden_states_key="sk-pasted")
     assert replay(served).manifest["hidden_states"]["source"] == "vllm"  # A finished recording needs no server.
 
 

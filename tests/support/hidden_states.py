@@ -76,6 +76,7 @@ def write_stored(folder, out, samples, layers, **options):
 @contextlib.contextmanager
 def extracting(folder, shared, layers):
     """A stand-in server. It responds while it still holds a file's lock, and notes the most that `shared` has held."""
+
     def write(path, ids, lock):
         time.sleep(0.02)
         write_file(path, ids, states_of(folder, ids, sorted({*layers})))
@@ -96,7 +97,9 @@ def extracting(folder, shared, layers):
 
     writers = []
     shared.mkdir(exist_ok=True)
-    with serving("vllm", jspec.load_target(folder, layers=False), lambda ids: greedy_reply(folder, ids, 1)[0]) as server:
+    with serving(
+        "vllm", jspec.load_target(folder, layers=False), lambda ids: greedy_reply(folder, ids, 1)[0]
+    ) as server:
         server.decorate, server.most_bytes = decorate, 0
         yield server
     for writer in writers:
