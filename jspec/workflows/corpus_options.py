@@ -39,7 +39,10 @@ class CorpusOptions:
     def build(self, target: Outline, out: PathLike) -> Corpus:
         if not (shard := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", self.shard)):
             raise JspecError(f"shard must be I/N, such as 0/4, not {self.shard!r}.")
-        is_plain = self.method == MethodOptions(drafter="none", kernel=self.method.kernel)
+        is_plain = any(
+            self.method == MethodOptions(drafter="none", verifier=verifier, kernel=self.method.kernel)
+            for verifier in (None, "match")
+        )
         return build_corpus(
             target, self.tokens, self.file.prompts, self.config, out=out, batch_size=self.batch_size,
             kernel=self.method.kernel if is_plain else "auto", feature_folder=self.feature_folder,

@@ -5,7 +5,7 @@
 It uses that checkout's test helpers. Paths in the files are relative to NEW_FOLDER, so that tests can copy it anywhere.
 """
 
-# ruff: noqa: E402
+# ruff: noqa: E402, I001
 import contextlib
 import json
 import os
