@@ -258,7 +258,7 @@ FILES = {
     "drafter.weights": lambda: change_a_weight("head"),
     "head.layer.rope.theta": edit("head/config.json", rope_theta=9.0),
     "head.layer.norm_eps": edit("head/config.json", rms_norm_eps=0.1),
-    "head.taps": edit_head(taps=[0, 1, 3]),
+    "head.taps": edit_head(taps=[0]),
     "head.options.norm_output": edit_head(norm_output=True),
     "prompts.digest": lambda: write_rows(Path("prompts.jsonl"), [{"prompt": "ok", "category": "a"}] * 2),
     "algorithms.sampling": lambda: identity.ALGORITHMS.update(sampling=2),
@@ -289,16 +289,16 @@ def finished(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("finished"))
         for name, seed in (("target", 0), ("other", 1)):
-            shutil.copytree(checkpoint(num_key_value_heads=2, seed=seed), name)
+            shutil.copytree(checkpoint(num_hidden_layers=1, num_key_value_heads=2, seed=seed), name)
         with Path("target/chat_template.jinja").open("a") as template:
             template.write("{{ 'a' if enable_thinking }}")
         edit_json(Path("target/generation_config.json"), repetition_penalty=1.2)
-        jspec.save_head(random_head(jspec.load_target("target")), "head")
-        jspec.save_head(random_head(jspec.load_target("target"), seed=1), "other-head")
+        jspec.save_head(random_head(jspec.load_target("target"), taps=(1,)), "head")
+        jspec.save_head(random_head(jspec.load_target("target"), seed=1, taps=(1,)), "other-head")
         rows = [{"prompt": "Hi", "category": "a", "answer": "1"}, {"prompt": "a Big cab", "category": "b"}]
         write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
         Path("rule.py").write_text(RULE)
-        Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\n')
+        Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\ndiagnose = "off"\n')
         assert main(f"{BENCH} --out bench".split()) == main(["run", "run.toml", "--out", "run"]) == 0
     return folder
 

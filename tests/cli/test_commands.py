@@ -29,9 +29,11 @@ def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(line, *more):
+        line = line.replace("TINY", f"--target {checkpoint()}")
+        line = line.replace("ONE_LAYER", f"--target {checkpoint(num_hidden_layers=1)}")
         capsys.readouterr()
         try:
-            status = main([*line.replace("TINY", f"--target {checkpoint()}").split(), *more])
+            status = main([*line.split(), *more])
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()
@@ -77,12 +79,12 @@ def test_generate_narrows_the_vocabulary_of_a_shipped_head_only(flags, tokens, t
 
 
 def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
-    status, _, err = run("generate hi TINY --kernel pallas --verifier typical --temperature 1 --max-new-tokens 2")
+    status, _, err = run("generate hi ONE_LAYER --kernel pallas --verifier typical --temperature 1 --max-new-tokens 2")
     assert status == 0 and "interpreted" in err and "lossy" in err
 
 
 def test_the_doctor_reports_the_machine_and_times_a_round(run):
-    status, out, _ = run("doctor TINY")
+    status, out, _ = run("doctor ONE_LAYER")
     found = {name: value.strip() for name, value in (line.split(":", 1) for line in out.splitlines())}
     assert status == 0 and found["back end of tree_attention"] == "xla" and "needs a GPU" in found["check of mosaic"]
     assert "jax 0." in found["versions"] and float(found["plain step"].split()[0]) > 0 < float(
@@ -96,7 +98,7 @@ def test_the_doctor_reports_the_machine_and_times_a_round(run):
     [
         ("generate hi TINY --drafter ngram --drafter.breadth 2 --max-new-tokens 9", "draft verify accept gather"),
         (
-            "bench TINY --prompts p.jsonl --drafter ngram --max-new-tokens 8 --no-baseline --out out",
+            "bench ONE_LAYER --prompts p.jsonl --drafter ngram --max-new-tokens 8 --no-baseline --out out",
             "draft verify accept gather",
         ),
         ("train TINY --corpus corpus --arch.taps 0 1 2 --steps 3 --out out", "draft optimizer"),
@@ -124,8 +126,8 @@ def test_running_out_of_memory_names_what_to_lower(run, tmp_path):
 
 def test_a_run_is_repeated_from_its_manifest_unless_its_inputs_changed(run, tmp_path):
     prompts = write_rows(tmp_path / "p.jsonl", [{"question_id": "a", "turns": ["hi", "ok"]}, {"prompt_ids": [6, 7]}])
-    line = "bench TINY --prompts p.jsonl --drafter ngram --drafter.min-match 2 --temperature 1 --seed 3 --system be"
-    assert run(f"{line} --stop ab --stop cd --max-new-tokens 8 --no-baseline --out first")[0] == 0
+    line = "bench ONE_LAYER --prompts p.jsonl --drafter ngram --drafter.min-match 2 --temperature 1 --seed 3"
+    assert run(f"{line} --system be --stop ab --stop cd --max-new-tokens 8 --no-baseline --out first")[0] == 0
     manifest = json.loads((tmp_path / "first/summary.json").read_text())["manifest"]
     assert manifest["drafter"]["options"]["min_match"] == 2 and manifest["settings"]["stop"] == ["ab", "cd"]
     assert run("bench --repeat first --out second")[0] == 0
@@ -175,17 +177,37 @@ OPTIONS = {
     "policy": ["", "--adaptive", "--speculate-up-to 1"],
     "replay": ["--no-baseline", "--replay"],
 }
+# A drafter's two policies have one width, so that --speculate-up-to needs only trees that --adaptive has compiled.
+EVERY_PAIR = [
+    "--width 1 --replay",
+    "--verifier block --no-baseline",
+    "--verifier typical --width 1 --no-baseline",
+    "--drafter ngram --replay",
+    "--drafter ngram --verifier block --width 1 --no-baseline",
+    "--drafter ngram --verifier typical --no-baseline",
+    "--drafter ngram --adaptive --no-baseline",
+    "--drafter ngram --speculate-up-to 1 --no-baseline",
+    "--drafter eagle --draft head --replay",
+    "--drafter eagle --draft head --verifier block --width 1 --no-baseline",
+    "--drafter eagle --draft head --verifier typical --width 1 --no-baseline",
+    "--drafter eagle --draft head --width 1 --adaptive --no-baseline",
+    "--drafter eagle --draft head --width 1 --speculate-up-to 1 --no-baseline",
+]
 
 
 class Allocated(Exception):
     pass
 
 
+def pairs_in(combinations):
+    return {pair for flags in combinations for pair in itertools.combinations(enumerate(flags), 2)}
+
+
 @pytest.mark.slow
-def test_every_combination_is_accepted_or_refused_by_name_before_compiling_and_every_pair_runs(run, tmp_path, target):
-    jspec.save_head(random_head(target), tmp_path / "head")
+def test_every_combination_is_accepted_or_refused_by_name_before_compiling_and_every_pair_runs(run, tmp_path):
+    jspec.save_head(random_head(tiny_target(num_hidden_layers=1), taps=(1,)), tmp_path / "head")
     write_rows(tmp_path / "p.jsonl", [{"prompt_ids": [6, 7, 6]}])
-    line, accepted = "bench TINY --prompts p.jsonl --depth 2 --max-new-tokens 4 --temperature 1", []
+    line, accepted = "bench ONE_LAYER --prompts p.jsonl --depth 2 --max-new-tokens 4 --temperature 1", []
     for index, flags in enumerate(itertools.product(*OPTIONS.values())):
         try:
             with mock.patch.object(Batch, "__init__", side_effect=Allocated):
@@ -198,12 +220,11 @@ def test_every_combination_is_accepted_or_refused_by_name_before_compiling_and_e
             )
     # A drafter runs 8 ways under match and 3 under the rest. With none there is no policy, and block takes any width.
     assert len(accepted) == 2 * (8 + 3) + 4 + 4
-    untried = {flags: set(itertools.combinations(enumerate(flags), 2)) for flags in accepted}
-    while any(untried.values()):
-        flags = max(untried, key=lambda one: len(untried[one]))
-        assert run(f"{line} --out {accepted.index(flags)} {' '.join(flags)}")[0] == 0, flags
-        assert read_rows(tmp_path / f"{accepted.index(flags)}/samples.jsonl")[0]["finish_reason"] in ("stop", "length")
-        untried = {other: pairs - untried[flags] for other, pairs in untried.items()}
+    by_text = {" ".join(filter(None, flags)): flags for flags in accepted}
+    assert pairs_in(by_text[flags] for flags in EVERY_PAIR) == pairs_in(accepted)
+    for index, flags in enumerate(EVERY_PAIR):
+        assert run(f"{line} --out {index} {flags}")[0] == 0, flags
+        assert read_rows(tmp_path / f"{index}/samples.jsonl")[0]["finish_reason"] in ("stop", "length")
 
 
 @pytest.mark.slow

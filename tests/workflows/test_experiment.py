@@ -10,12 +10,12 @@ from jspec.storage.files import write_json
 from jspec.workflows import experiment
 from jspec.workflows.grid import distinguish, read_experiment
 from tests.support.faults import interrupted
-from tests.support.models import checkpoint, random_head
+from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 NGRAM = 'drafter = "ngram"\ncoupled = false\n'  # One program then serves every temperature.
-TRAINED = '[corpus]\n[train]\narch_options.taps = [0, 1, 2]\n[bench]\ndrafter = "eagle"\n'
+TRAINED = '[corpus]\n[train]\narch_options.taps = [0, 1]\n[bench]\ndrafter = "eagle"\n'
 DRAFTER = """
 import dataclasses, jax.numpy as jnp, jspec
 
@@ -37,7 +37,8 @@ def write(tmp_path):
     (tmp_path / "prompts.txt").write_text("a big cab\nab ab ab\nlemon\n")
 
     def write(text):
-        shared = f'target = "{checkpoint()}"\nprompts = "prompts.txt"\nmax_new_tokens = 12\nbatch_size = 1\n'
+        shared = f'target = "{checkpoint(num_hidden_layers=1)}"\nprompts = "prompts.txt"\n'
+        shared += "max_new_tokens = 12\nbatch_size = 1\n"
         (tmp_path / "x.toml").write_text(shared + text)
         return tmp_path / "x.toml"
 
@@ -53,9 +54,9 @@ def ran(monkeypatch):
 
 
 @pytest.mark.parametrize("draft", ['draft = "head"', ""], ids=["named", "shipped"])
-def test_a_head_runs_first_so_that_one_recording_serves_all_cells(draft, write, target, tmp_path, monkeypatch):
+def test_a_head_runs_first_so_that_one_recording_serves_all_cells(draft, write, tmp_path, monkeypatch):
     monkeypatch.setattr(shipped, "heads_for", lambda _: {"shipped@1": tmp_path / "head"})
-    jspec.save_head(random_head(target), tmp_path / "head")
+    jspec.save_head(random_head(tiny_target(num_hidden_layers=1), taps=(0, 1)), tmp_path / "head")
     file = write(f'[[bench]]\ndrafter = "ngram"\n[[bench]]\ndrafter = "eagle"\n{draft}')
     results = jspec.run_experiment(file, tmp_path / "out")
     assert [run.manifest["drafter"]["name"] for run in results.values()] == ["ngram", "eagle"]
@@ -92,7 +93,7 @@ def test_twice_or_killed_and_resumed_gives_identical_samples(write, tmp_path, mo
 @pytest.mark.slow
 def test_a_corpus_and_a_grid_of_heads_come_first(write, tmp_path):
     stages = "[corpus]\ntokens = 100\nmax_new_tokens = 12\nbatch_size = 4\n"
-    stages += "[train]\nsteps = [0, 2]\nunroll = 2\nbatch_tokens = 64\narch_options.taps = [0, 1, 2]\n"
+    stages += "[train]\nsteps = [0, 2]\nunroll = 2\nbatch_tokens = 64\narch_options.taps = [0, 1]\n"
     results = jspec.run_experiment(write(stages + '[bench]\ndrafter = ["ngram", "eagle"]'), tmp_path / "out")
     assert list(results) == ["ngram", "eagle, steps 0", "eagle, steps 2"]
     assert len({run.manifest["drafter"]["weights"] for run in results.values()}) == 3
