@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import torch
 
 import jspec
 from jspec.cache.keys_values import blank_keys_values, experts_used
-from jspec.evaluation.toy import toy_model
+from jspec.evaluation.toy import TOY_FAMILIES, toy_model
 from jspec.models.checkpoint import shapes_of
 from jspec.models.delta_net import DeltaInputs, over_tree
 from jspec.models.family_table import family_of
@@ -98,7 +99,7 @@ def test_distinct_experts_are_those_that_transformers_routes_to():
 )
 def test_reused_slots_and_new_weights_keep_nothing_of_the_old(name, drafter, options):
     """A model that drafts for itself is right as long as its own cache is, so its first level always holds."""
-    target = target_of(name)
+    target = target_of(name, layers=2)
     method = jspec.ModelDrafter(target, target) if drafter == "itself" else make_drafter(drafter, target)
     decoder = jspec.build_decoder(target, method, depth=3, width=2, nodes=11, coupled=False, **options)
     # Shrinking a batch treats all caches alike, so only the one with the most parts compiles a second size.
@@ -107,7 +108,7 @@ def test_reused_slots_and_new_weights_keep_nothing_of_the_old(name, drafter, opt
     engine.generate(random_prompts(2, seed=1), ENDLESS)
     engine.update_weights(target=target)
     samples = engine.generate(random_prompts(5), ENDLESS)
-    assert_greedy(family(name)[1], samples)
+    assert_greedy(family(name, layers=2)[1], samples)
     for sample in samples:
         assert drafter != "itself" or min(sample.rounds[:-1]) >= 3
         assert name == "gemma3_text" or (len(sample.experts) == len(sample.rounds) and 2 <= min(sample.experts) <= 6)
@@ -124,7 +125,7 @@ def test_a_windows_cache_does_not_grow_with_the_context():
 @pytest.mark.slow
 def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
     mesh = jax.make_mesh((2, 2), ("data", "model"))
-    folder, reference = family("qwen3_5_moe_text")
+    folder, reference = family("qwen3_5_moe_text", layers=2)
     target = jspec.load_target(folder, dtype="float32", mesh=mesh)
     assert target.layers[0].mlp.experts.down_proj[...].addressable_shards[0].data.shape == (3, 32, 16)
     decoder = jspec.build_decoder(target, "mtp", depth=2, width=2, coupled=False)
@@ -134,7 +135,9 @@ def test_a_mesh_holds_each_expert_once_and_gives_the_same_text():
 
 
 @pytest.mark.slow
-def test_the_audit_passes_on_recurrent_layers(optimised_audit):
+def test_the_audit_passes_on_recurrent_layers(optimised_audit, monkeypatch):
+    monkeypatch.setitem(TOY_FAMILIES["qwen3_5_text"], "layer_types", ["linear_attention", "full_attention"])
+    monkeypatch.setattr("jspec.evaluation.audit.toy_model", partial(toy_model, layers=2))
     report = jspec.audit("ngram", family="qwen3_5_text")
     assert report.passed and "same text" in repr(report), report
 

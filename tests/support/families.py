@@ -40,10 +40,15 @@ MTP_NAMES["qwen3_5_moe_text"] = MTP_NAMES["qwen3_5"]
 
 
 @functools.cache
-def family(name):
-    """The folder, whose files must not be changed, and transformers' model. With MTP tensors, that has `mtp`."""
+def family(name, layers=3):
+    """The folder, whose files must not be changed, and transformers' model. With MTP tensors, that has `mtp`.
+
+    Two `layers` are enough for one of each kind.
+    """
     folder, text = Path(tempfile.mkdtemp(dir=_FOLDER.name)), f"{name}_text" if name in _VISION else name
-    options = _COMMON | TOY_FAMILIES.get(text, {}) | _MORE.get(text, {})
+    options = _COMMON | TOY_FAMILIES.get(text, {}) | _MORE.get(text, {}) | {"num_hidden_layers": layers}
+    if "layer_types" in options:
+        options["layer_types"] = options["layer_types"][:layers]
     model = write_model(folder, text.replace("mimo", "qwen2"), **options)
     if name in _VISION:
         parts = {"text_config": model.config.to_dict(), "vision_config": _VISION[name]}
@@ -58,8 +63,8 @@ def family(name):
 
 
 @functools.cache
-def target_of(name):
-    return jspec.load_target(family(name)[0], dtype="float32")
+def target_of(name, **size):
+    return jspec.load_target(family(name, **size)[0], dtype="float32")
 
 
 def _add_mtp(folder, model, name):
