@@ -4,6 +4,7 @@ import re
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
@@ -33,6 +34,8 @@ def head(tmp_path):
 
 
 def run_script(monkeypatch, name, arguments):
+    # The scripts decode greedily, so coupling would only be compiled and never used.
+    monkeypatch.setattr(jspec, "build_decoder", partial(jspec.build_decoder, coupled=False))
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
     runpy.run_path(str(ROOT / "experiments" / name), run_name="__main__")
 
@@ -58,7 +61,7 @@ def test_the_speed_benchmark(draft, contenders, monkeypatch, tmp_path):
 def test_the_tree_benchmark(draft, monkeypatch, tmp_path):
     assert main(["corpus", "--tokens", "200", "--out", "corpus"]) == 0
     run_script(monkeypatch, "cpu_trees.py", f"corpus {draft} --trees 3 2 4 --limit 1 --out trees.md")
-    assert "| 3 | 2 | 4 |" in (tmp_path / "trees.md").read_text()
+    assert "|3|2|4|" in (tmp_path / "trees.md").read_text().replace(" ", "")
 
 
 def test_the_step_benchmark(monkeypatch, capsys):

@@ -72,7 +72,9 @@ def test_finished_work_is_recognised_and_not_done_again(name, monkeypatch):
     ],
     indirect=["release"],
 )
-def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(release, name):
+def test_a_repeat_gives_the_same_text_and_rounds_for_a_seed(release, name, monkeypatch):
+    # A baseline would compile each stage of the round apart, to time it. test_evaluate.py checks that.
+    monkeypatch.setattr("jspec.evaluation.timing.stage_seconds", lambda decoder, results: None)
     run(f"bench --repeat {name} --out again")
     assert_same_samples("again", release / name)
 
