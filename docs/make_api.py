@@ -59,6 +59,7 @@ def definition(value):
 def methods_of(cls):
     """Those that it defines, and does not merely override."""
     inherited = {name for base in cls.__mro__[1:] if base.__module__.startswith("jspec") for name in vars(base)}
+    inherited |= {"tree_flatten", "tree_unflatten"}  # They are for JAX.
     methods = (node for node in definition(cls).body if isinstance(node, ast.FunctionDef))
     return [one for one in methods if (one.name == "__call__" or one.name[0] != "_") and one.name not in inherited]
 

@@ -22,6 +22,7 @@ from jspec.common.options import from_flat
 from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
+from jspec.identity import for_settings
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.storage.files import Format, append_line, locked, resume_lines, write_text
 from jspec.storage.identity import claim
@@ -99,7 +100,7 @@ def contenders(options, target, max_length):
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
     generate = from_flat(Generate, {"prompt": "", "target": options.target, "draft": options.draft, **method})
-    decoder = generate.method.fastest_here().build_decoder(target)
+    decoder = for_settings(generate.method.fastest_here().build_decoder(target), generate.settings)
     found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
     found |= {f"llama.cpp, {path.stem}": llama_cpp_with(path, target.end_tokens, max_length) for path in options.gguf}
     if options.draft:

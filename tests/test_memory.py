@@ -54,7 +54,7 @@ def card(monkeypatch):
     [
         ("while trying to allocate 16.00GiB.", "17.2 GB"),
         ("while trying to allocate 17179869184 bytes.", "17.2 GB"),
-        ("allocating 4000000 bytes.", "0.004 GB"),
+        ("allocating 4000000 bytes.", "4.0 MB"),
     ],
 )
 def test_running_out_of_memory_says_what_was_needed_and_what_to_change(card, words, needed):

@@ -38,6 +38,6 @@ def test_a_corpus_is_a_sequence():
     corpus = tiny_corpus()
     joined = corpus[:3] + corpus[3:]
     assert (len(corpus[:3]), joined.digest(), joined.target) == (3, corpus.digest(), corpus.target)
-    assert list(corpus)[-1] is corpus[-1]
+    assert list(corpus)[-1] == corpus[-1] != corpus[0]
     with pytest.raises(jspec.JspecError, match="different tokenizers"):
         corpus + jspec.Corpus(corpus.samples, corpus.target | {"tokenizer": "other"})

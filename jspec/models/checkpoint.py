@@ -36,6 +36,12 @@ class Checkpoint(Outline):
 
     It has the sizes, tokenizer, identity, embedding, final norm and output layer of its `Model`, so heads can be
     built, exported and replayed with it. `len(layers)` reads nothing, and taking one of them loads the model.
+
+    Args:
+        config: Its Hugging Face config, with every default filled in.
+        origin: Its name, tokenizer and folder.
+        dtype: That of its weights, once they are read.
+        mesh: The devices to split it over.
     """
 
     def __init__(self, config: Mapping[str, Any], origin: Origin, dtype: str, mesh: Mesh | None = None):

@@ -62,9 +62,11 @@ class Origin:
         return self.name.partition("@")[0] if self.revision else self.name
 
     def describe(self) -> dict[str, Any]:
+        """What stands for it in the identity of a plug-in that holds it."""
         return {"name": self.name, "revision": self.revision}
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
+        """Its tokenizer, or an error that says which `purpose` needs one."""
         if self.tokenizer is None:
             raise JspecError(f"{self.name} has no tokenizer, which {purpose} needs. Give token ids instead.")
         return self.tokenizer

@@ -15,6 +15,7 @@ from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import RUN_FILE, beside_plain
 from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.shipped import head_for
+from jspec.identity import for_settings
 from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.report import write_report
@@ -92,7 +93,7 @@ def _show_rounds(run: Run, target: Model) -> None:
     settings = run.settings
     # With the benchmark's max_length, what compiles here serves there too.
     max_length = check_prompts(target, run.load_prompts(), settings, None)
-    engine = Engine(run.method.build_decoder(target), EngineConfig(max_length=max_length))
+    engine = Engine(for_settings(run.method.build_decoder(target), settings), EngineConfig(max_length=max_length))
     sample = engine.generate([_QUESTION], settings)[0]
     say(f"\n  {_QUESTION}\n  {'|'.join(sample.pieces())}\n")
     say(f"That was {len(sample.token_ids)} tokens in {1 + len(sample.rounds)} passes.")
