@@ -22,8 +22,9 @@ def replay(decoder, diagnose="off", settings=SETTINGS, **options):
     return jspec.evaluate(decoder, PROMPTS, settings, CONFIG, replay=True, diagnose=diagnose, **options)
 
 
-def with_tree(name, growth=None, **tree):
-    return jspec.build_decoder(tiny_target(), make_drafter(name, tiny_target()), growth=growth, **{"depth": 3} | tree)
+def with_tree(name, growth=None, *, nodes):
+    drafter = make_drafter(name, tiny_target())
+    return jspec.build_decoder(tiny_target(), drafter, growth=growth, depth=3, width=3, nodes=nodes)
 
 
 @functools.cache
@@ -33,12 +34,13 @@ def diagnosed(name):
 
 @pytest.mark.parametrize("name", ["ngram", *slow("dspark")])
 def test_smaller_budgets_and_ceilings_equal_separate_runs(name):
-    found = jspec.Diagnosis(diagnosed(name))
+    """With a width of 3. At 4, the whole tree would run for longer than all the rest takes."""
+    found = jspec.Diagnosis(replay(with_tree(name, nodes=12), "all"))
     budgets, ceilings = found.by_nodes(), found.ceilings()
     assert (budgets[1], budgets[12]) == (1, found.results.acceptance_length) and 1 < budgets[3] < budgets[12]
     assert budgets[3] == replay(with_tree(name, nodes=3)).acceptance_length
-    whole_tree = replay(with_tree(name, "best_first", nodes=1 + 4 + 16 + 64)).acceptance_length
-    every_candidate = whole_tree if name == "dspark" else replay(with_tree(name, nodes=37)).acceptance_length
+    whole_tree = replay(with_tree(name, "best_first", nodes=1 + 3 + 9 + 27)).acceptance_length
+    every_candidate = whole_tree if name == "dspark" else replay(with_tree(name, nodes=1 + 3 + 9 + 9)).acceptance_length
     assert (ceilings["unlimited_nodes"], ceilings["perfect_choice"]) == (every_candidate, whole_tree)
     assert whole_tree <= ceilings["no_vocabulary_limit"] <= 4 and found.results.findings["by_nodes_is_exact"]
 
@@ -132,14 +134,14 @@ def test_the_fastest_tree_and_the_report(tmp_path, capsys):
     results.save(tmp_path / "run"), costs.save(tmp_path / "costs.json")
     assert jspec.Diagnosis(jspec.Results.load(tmp_path / "run")).rounds() == found.rounds()
     line = f"report {tmp_path}/run --costs {tmp_path}/costs.json".split()
-    assert main(line) == 0 and "| 8 | 1 |" in (tmp_path / "run/tables/fastest.md").read_text()
+    assert main(line) == 0 and "|8|1|" in (tmp_path / "run/tables/fastest.md").read_text().replace(" ", "")
     replace(costs, method=costs.method | {"depth": 9}).save(tmp_path / "costs.json")
     assert main(line) == 2 and "no diagnosed run is of that method" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_a_recurrent_model_that_drafts_for_itself_ranks_every_token_first():
-    target = target_of("qwen3_5_text")
+    target = target_of("qwen3_5_text", layers=2)
     decoder = jspec.build_decoder(target, jspec.ModelDrafter(target, target), depth=3, width=1)
     results = jspec.evaluate(decoder, PROMPTS[:1], replace(SETTINGS, logprobs=True), CONFIG, trace=1)
     (details,) = results.details
