@@ -198,7 +198,8 @@ def test_scripts_pass_awkward_paths_whole_and_listen_on_loopback(engine, tmp_pat
         assert str(tmp_path / AWKWARD) in commands_of(out / script)[0]
     [server] = commands_of(out / "serve.sh", "--more", "a b")
     assert server[-6:] == ["--host", "127.0.0.1", "--port", "8123", "--more", "a b"]
-    assert after("--endpoint", commands_of(out / "measure.sh")[0]) == "http://127.0.0.1:8123"
+    local, served, _ = commands_of(out / "measure.sh")
+    assert after("--draft", local) == str(out) and after("--endpoint", served) == "http://127.0.0.1:8123"
 
 
 def test_scripts_have_the_engines_own_words_for_the_tree(target, tmp_path):

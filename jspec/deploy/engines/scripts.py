@@ -50,9 +50,9 @@ class Deployment:
         return _DOWNLOAD.format(name=name, revision=shlex.quote(self.origin.revision))
 
 
-def script(purpose: str, *commands: str) -> str:
-    """It runs in its own folder, so that the export can be moved to another machine."""
-    return "\n".join(["#!/bin/sh", f"# {purpose}", "set -eu", 'cd -- "$(dirname -- "$0")"', *commands, ""])
+def script(purpose: str, *commands: str, start: str = 'cd -- "$(dirname -- "$0")"') -> str:
+    """It finds its own folder, so that the export can be moved to another machine."""
+    return "\n".join(["#!/bin/sh", f"# {purpose}", "set -eu", start, *commands, ""])
 
 
 def serving_script(*parts: str) -> str:
@@ -67,7 +67,9 @@ def measuring_script(deployment: Deployment) -> str:
     shape = f"--depth {tree.depth} --width {tree.width} --nodes {tree.nodes}"
     return script(
         "Compares the running server with jspec, prompt by prompt. Arguments, such as --prompts, go to both benches.",
-        f'{bench} --endpoint "http://{_HOST}:{_PORT}" --out "${{OUT:-results}}/served" "$@"',
-        f'{bench} --draft . --dtype {deployment.head.dtype} {shape} --no-baseline --out "${{OUT:-results}}/local" "$@"',
-        'jspec report "${OUT:-results}/local" "${OUT:-results}/served" --out "${OUT:-results}/report"',
+        "out=${OUT:-$here/results}",
+        f'{bench} --draft "$here" --dtype {deployment.head.dtype} {shape} --no-baseline --out "$out/local" "$@"',
+        f'{bench} --endpoint "http://{_HOST}:{_PORT}" --out "$out/served" "$@"',
+        'jspec report "$out/local" "$out/served" --out "$out/report"',
+        start='here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)',  # The user's own relative paths still hold.
     )
