@@ -20,7 +20,7 @@ by_hand = pytest.mark.skipif("JSPEC_ALL_ENGINES" not in os.environ, reason="`mak
 # With a prefix from its cache, llama.cpp drafts a little differently. bench --endpoint turns that off too.
 LLAMA_FIELDS = {"verbose": True, "return_tokens": True, "cache_prompt": False}
 AWKWARD = """it's a "$HOME" `x`"""
-TAPS = (1, 3, 7)  # For 8 layers, OpenVINO's own are 3, 5 and 6, and llama.cpp's are 2, 4 and 5.
+TAPS = (1, 3, 7)  # OpenVINO's own are 3, 6 and 8, and llama.cpp's are 2, 5 and 7.
 PROMPTS, NEW_TOKENS = random_prompts(12), 32
 CHAIN, TREE = {"depth": 3, "width": 1, "nodes": 4}, {"depth": 3, "width": 4, "nodes": 12}
 WHOLE_BLOCK = {"depth": 4, "width": 1, "nodes": 5}
@@ -44,7 +44,7 @@ def write_tokenizer(folder):
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("target") / AWKWARD
-    write_model(folder, num_hidden_layers=8)
+    write_model(folder, num_hidden_layers=10)  # OpenVINO has taps of its own only from 10 layers on.
     write_tokenizer(folder)
     return jspec.load_target(folder, dtype="float32")
 
