@@ -36,8 +36,10 @@ class NodeProbs(Record):
     control_flow: ControlFlow = static("loops")
     """The form of the round's loops."""
 
-    def text_to(self, node: Array) -> Int[Array, "S+N"]:
-        """[S + N], the row's tokens and then the path below the root down to `node`. Negative entries are gaps."""
+    def text_to(self, node: Array) -> Int[Array, "text"]:
+        """The row's tokens, and then the path below the root down to `node`. Negative entries are gaps."""
+        if self.tree.size == 1:  # Joining an empty path would cost a GPU a launch.
+            return self.row.tokens
         on_path = self.tree.ancestors()[node] & (jnp.arange(self.tree.size) > 0)
         return jnp.concatenate([self.row.tokens, jnp.where(on_path, self.tree.tokens, NO_TOKEN)])
 
