@@ -47,15 +47,17 @@ def check_head(name: PathLike, target: str | None = None, engine: EngineName | N
         engine: "vllm", "sglang", "llama.cpp" or "openvino".
     """
     with loading_target_of(name, target, hub.DEFAULT_TARGET) as target:
-        model = load_target(target, layers=False).shapes
-    name = located(name, target)
+        checkpoint = load_target(target, layers=False)
+    model, name = checkpoint.shapes, located(name, target)
     files = open_head(name, len(model.layers))
     facts: dict[str, Any] = {"target": model.origin.name, "format": format_of(files)}
     try:
         facts["architecture"] = arch = describe_head(files).arch
         if engine and arch not in ARCHITECTURES:
             return HeadCheck(facts, [no_code_for(arch, engine)])
-        head = _head_of_shapes(describe_for(model, files, name), files, model, name)
+        found = describe_for(model, files, name)
+        checkpoint.check_provenance(found.notes.get("target"), f"The head {name}")
+        head = _head_of_shapes(found, files, model, name)
     except JspecError as error:
         return HeadCheck(facts, [f"jspec cannot load it: {error}"])
     facts |= {"taps": head.taps, "layers": head.cache_layers, "draft vocabulary": head.lm_head.weight.shape[0]}

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from flax import nnx
 import safetensors.numpy
 from flax import nnx
 
 import jspec
 from jspec.cli import main
+from jspec.common.pytrees import Notes
 from jspec.deploy.check import check_head
 from jspec.deploy.engines import ENGINES
 from jspec.deploy.engines import advice as training_advice
@@ -96,6 +98,14 @@ def test_check_refuses_what_export_refuses(target, name, tmp_path):
     for engine in ENGINES:
         problems = " ".join(check_head(tmp_path, engine=engine).problems)
         assert not problems if engine in engines.split() else re.search(advice, problems)
+
+
+def test_a_trained_head_is_checked_against_its_targets_tokenizer_with_no_weights_read(target, tmp_path):
+    head, identity = head_with(target, {}), target.identity()
+    for tokenizer, problems in ((identity["tokenizer"], 0), ("other", 1)):
+        head.notes = nnx.static(Notes(target=identity | {"tokenizer": tokenizer}))
+        jspec.save_head(head, tmp_path / tokenizer)
+        assert len(jspec.check_head(tmp_path / tokenizer, target.origin.name).problems) == problems
 
 
 def test_advice_names_only_real_options():

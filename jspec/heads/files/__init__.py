@@ -61,6 +61,7 @@ def load_head(name: PathLike, target: Outline, *, arch: str | None = None) -> He
             del tensors[key]
         return key in tensors
 
+    target.check_provenance(found.notes.get("target"), f"The head {name}")
     head = empty_head(found, target, vocabulary, name, is_its_own)
     fill(stored_variables(head), tensors, target.dtype, name)
     return head
@@ -106,7 +107,6 @@ def empty_head(
     found: HeadDescription, target: Outline, vocabulary: Any, name: PathLike, is_its_own: Callable[[str, Any], bool]
 ) -> Head:
     """The head that `found` describes, with random weights. `is_its_own` says which tables it does not borrow."""
-    target.check_provenance(found.notes.get("target"), f"The head {name}")
     require(
         found.target_layers in (None, len(target.layers)),
         f"The head {name} is for a target of {found.target_layers} layers, but {target.origin.name} has "
