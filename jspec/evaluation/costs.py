@@ -83,7 +83,9 @@ class RoundCosts:
     def load(cls, path: PathLike) -> "RoundCosts":
         """The costs in the file `path`."""
         is_huge = Path(path).is_file() and Path(path).stat().st_size > MAX_FILE_BYTES
-        stored = {} if is_huge else read_json(Path(path), FORMAT)
+        stored = {} if is_huge else read_json(Path(path))
+        if "seconds" in stored:  # Another kind of file has other versions.
+            FORMAT.upgrade(stored, Path(path))
         try:
             seconds = {
                 int(size): {int(nodes): float(value) for nodes, value in row.items()}

@@ -77,7 +77,8 @@ def test_no_flag_is_left_out(options, given):
 NOT_STORED = {
     "corpus": {"tokens", "prompts", "batch_size", "kernel", "feature_folder", "feature_taps", "column", "bad_rows",
                "shard", "prefill_chunk"},
-    "train": {"features", "feature_folder", "remat", "kernel", "validate_every", "checkpoint_every", "tensorboard"},
+    "train": {"features", "feature_folder", "remat", "kernel", "validate_every", "checkpoint_every", "tensorboard",
+              "validation_prompts"},
 }  # fmt: skip
 
 

@@ -111,7 +111,7 @@ def test_a_full_queue_and_an_impossible_cache_are_refused_with_the_numbers():
     with pytest.raises(jspec.JspecError, match="full with 2 requests"):
         engine.submit([2])
     with pytest.raises(
-        jspec.JspecError, match=r"batch_size 1000000000 and max_length 64 need [\d.]+ GB, but .* is free"
+        jspec.JspecError, match=r"batch_size 1000000000 and max_length 64 need [\d,.]+ GB, but .* is free"
     ):
         engine_for("none", batch_size=10**9)
 

@@ -17,7 +17,7 @@ from jspec.heads.formats.writing import stored_variables
 from jspec.heads.mtp import Mtp, MtpConfig
 from jspec.models.checkpoint import shapes_of
 from jspec.models.config import complete_config
-from jspec.models.weights import Stored, named_variables
+from jspec.models.weights import Stored, named_variables, stored_shapes
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text())
 
@@ -33,11 +33,11 @@ def pattern(name):
 def test_names_shapes_and_the_count_of_weights(name):
     facts = PUBLISHED[name]
     model = shapes_of(complete_config(facts["config"], name), "bfloat16")
-    own, mtp, layout = {key: one.shape for key, one in named_variables(model).items()}, {}, model.mtp
+    own, mtp, layout = stored_shapes(named_variables(model)), {}, model.mtp
     if layout:
 
         def build(model):
-            mtp.update({key: one.shape for key, one in stored_variables(Mtp(MtpConfig(), model, nnx.Rngs(0))).items()})
+            mtp.update(stored_shapes(stored_variables(Mtp(MtpConfig(), model, nnx.Rngs(0)))))
 
         jax.eval_shape(build, model)
     copies = [own["embed_tokens.weight"]] * len(layout.copies if layout else ())

@@ -9,6 +9,7 @@ from jspec.cli import main
 from jspec.data.sample import prompt_digest
 from jspec.heads import shipped
 from jspec.models.hub import DEFAULT_TARGET
+from jspec.storage.identity import by_content
 from jspec.workflows.grid import read_experiment
 from jspec.workflows.options import Run, resolve
 from tests.support.heads import shipping
@@ -52,7 +53,8 @@ def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypat
     assert main([*line.split(), "--draft", "shipped@1"]) == 0 and "already finished" in capsys.readouterr().err
     assert main(["bench", "--repeat", "old", "--out", "again"]) == 0 and "shipped@1" in capsys.readouterr().err
     old, again = jspec.Results.load("old"), jspec.Results.load("again")
-    assert again.manifest["drafter"] == old.manifest["drafter"] and again.samples[0].rounds == old.samples[0].rounds
+    assert by_content(again.manifest)["drafter"] == by_content(old.manifest)["drafter"]
+    assert again.samples[0].rounds == old.samples[0].rounds
     with pytest.raises(jspec.JspecError, match=r"No head shipped@2 ships .* It has shipped@10, shipped@1"):
         jspec.load_head("shipped@2", target)
 

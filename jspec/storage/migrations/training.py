@@ -67,7 +67,8 @@ def _store_every_value(header: dict[str, Any]) -> None:
         values = {f"validation_{name}": size for name, size in defaults.pop("validation_tree").items()}
         if not defaults.pop("gentle_warm_start"):  # A warm start had the rate of a new head.
             values["learning_rate"] = 1e-2 if settings.get("optimizer") == "muon" else 1.5e-3
-        if settings["head"] == NOT_RECORDED and ":" in settings["arch"]:  # Only its own code knows its defaults.
+        is_users = ":" in settings.get("arch", "")
+        if is_users and settings["head"] == NOT_RECORDED:  # Only its own code knows its defaults.
             defaults["recorded_arch_options"] = settings["arch_options"]
         defaults["options"] = constants | values | defaults["options"]
     settings |= {name: value for name, value in values.items() if settings.get(name) is None}
