@@ -2,7 +2,8 @@
 
 Each engine is converted and started by the scripts that `jspec export --for` writes, and measured by
 `jspec bench --endpoint`. jspec's side replays one recording. `make test-engines` installs the engines. What is
-finished in OUT is not done again. For a DFlash head that accepts something:
+finished in OUT is not done again. These commands give a DFlash head that accepts something, though not the
+table's own, which was trained on 8,192 draft tokens and then given the whole vocabulary:
 
     jspec corpus --prompts OTHER_PROMPTS --tokens 12000 --max-new-tokens 64 --max-length 256 --out corpus
     jspec train --corpus corpus --arch dflash --arch.block-size 4 --arch.layers 2 --arch.taps 2 15 27 \\

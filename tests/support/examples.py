@@ -7,7 +7,9 @@ A block whose first line is `# NAME.py`, `# NAME.toml` or `# NAME.jsonl` is save
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
+import jspec
 from jspec.cli import main
 from tests.support.stand_ins import shrunk
 
@@ -23,6 +25,7 @@ def examples_of(page):
     ]
 
 
+@mock.patch.dict(jspec.FAMILIES)  # An example may add its own.
 def run_examples(examples):
     """In the current folder, with smaller budgets."""
     namespace = {}
