@@ -21,6 +21,7 @@ LONG = [6 + index % 12 for index in range(12)] + [7] * 70  # Most of its tokens 
 PROMPTS = [*random_prompts(7), LONG]
 SERVE = 'cd -- "$(dirname -- "$0")"; exec llama-server --offline -m target.gguf --host 127.0.0.1 --port "$PORT" "$@"'
 EXACT = "-ctk", "f32", "-ctv", "f32", "--flash-attn", "off", "-t", "1"
+ROOM = "--parallel", "4", "--ctx-size", "1024"  # By default its slots share one context, which they can fill.
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def served(tmp_path_factory):
     subprocess.run(convert, shell=True, cwd=folder, env=environment(), check=True, capture_output=True)
     (folder / "serve.sh").write_text(SERVE)
     defaults = "--min-p", "0.3", "--presence-penalty", "2", "--dry-multiplier", "2", "--top-k", "2"
-    with serving(folder, *EXACT, *defaults) as port:
+    with serving(folder, *EXACT, *ROOM, *defaults) as port:
         yield (
             jspec.load_target(folder / "target", dtype="float32"),
             reference,

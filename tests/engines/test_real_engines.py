@@ -21,7 +21,7 @@ by_hand = pytest.mark.skipif("JSPEC_ALL_ENGINES" not in os.environ, reason="`mak
 LLAMA_FIELDS = {"verbose": True, "return_tokens": True, "cache_prompt": False}
 AWKWARD = """it's a "$HOME" `x`"""
 TAPS = (1, 3, 7)  # OpenVINO's own are 3, 6 and 8, and llama.cpp's are 2, 5 and 7.
-PROMPTS, NEW_TOKENS = random_prompts(12), 32
+PROMPTS, NEW_TOKENS = random_prompts(20), 32
 CHAIN, TREE = {"depth": 3, "width": 1, "nodes": 4}, {"depth": 3, "width": 4, "nodes": 12}
 WHOLE_BLOCK = {"depth": 4, "width": 1, "nodes": 5}
 BLOCK = {"taps": (2, 5), "vocabulary": False, "mask_token": 5}
