@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flax import nnx
 import safetensors.numpy
 from flax import nnx
 
