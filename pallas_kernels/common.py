@@ -1,5 +1,7 @@
 """What every back end shares."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,6 +9,23 @@ from jax.typing import DTypeLike
 
 # A finite stand-in for minus infinity, so that a range with no visible key gives no NaN.
 MASKED = -1e30
+
+
+class HeadShape(NamedTuple):
+    """The heads of one attention layer. A slot of its cache has `width` entries for each KV head: the key is the first
+    `key_size` of them and the value the last `value_size`. In latent attention the two overlap.
+    """
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    width: int
+
+    @classmethod
+    def plain(cls, heads: int, kv_heads: int, size: int) -> "HeadShape":
+        """Keys and values of one size, side by side."""
+        return cls(heads, kv_heads, size, size, 2 * size)
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision | None:
