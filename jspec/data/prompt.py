@@ -1,11 +1,16 @@
 """One row of a prompt file or of training data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jspec.common.errors import require
+from jspec.core.protocols import SampleKey
+from jspec.core.settings import whole_number
 from jspec.models.tokenizer import Message, assistant, user
 from jspec.storage.migrations.corpora import prompt_as_hashed
+
+MAX_SAMPLES = 4096
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Prompt:
     """The `input_ids` and `loss_mask` of a row that was tokenised elsewhere."""
     answer: str | None = field(default=None, compare=False)
     """The right answer to the last turn, for a scorer."""
+    sample_index: int = 0
+    """Which of the prompt's samples is asked for. Each has its own random numbers."""
 
     @property
     def uses_tools(self) -> bool:
@@ -43,7 +50,7 @@ class Prompt:
 
     @property
     def turn_count(self) -> int:
-        """How many samples it gives."""
+        """How many replies it asks for."""
         return len(self._reply_places()) if self.uses_tools else len(self.turns) or 1
 
     @property
@@ -73,3 +80,26 @@ class Prompt:
         """Where in the transcript the assistant speaks, or is due to."""
         places = [place for place, message in enumerate(self.transcript) if message["role"] == "assistant"]
         return places if self.transcript[-1]["role"] == "assistant" else [*places, len(self.transcript)]
+
+
+def sample_count(samples: int | None) -> int:
+    """The option `samples`, checked. None is 1."""
+    count = 1 if samples is None else whole_number("samples", samples)
+    require(1 <= count <= MAX_SAMPLES, f"samples must be from 1 to {MAX_SAMPLES:,}, not {count}.")
+    return count
+
+
+def for_each_sample(prompts: Sequence[Prompt], samples: int | None) -> list[Prompt]:
+    """Each prompt once for each of its samples. They are neighbours, so that they share a cached prefix."""
+    indices = range(sample_count(samples))
+    return [replace(prompt, sample_index=prompt.sample_index + index) for prompt in prompts for index in indices]
+
+
+def sample_id(id: int | str, sample_index: int) -> int | str:
+    """What a sample's random numbers come from. The first takes its prompt's `id`, however many samples follow."""
+    return f"{id}\N{INFORMATION SEPARATOR ONE}{sample_index}" if sample_index else id
+
+
+def sample_key(whose: Any, turn: int) -> SampleKey:
+    """For a `turn` of a prompt, a request or a sample."""
+    return str(sample_id(whose.id, whose.sample_index)), turn

@@ -2,12 +2,16 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from jspec.core.protocols import SampleKey
 from jspec.core.settings import Settings
+from jspec.data.prompt import sample_key
 from jspec.models.text_stream import TextStream
 from jspec.models.tokenizer import Tokenizer
+from jspec.storage.identity import without
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
@@ -35,7 +39,7 @@ class Sample:
     text_ends: list[int] | None = None
     """How much of `text` stood after prefill and after each round."""
     logprobs: list[float] | None = None
-    """The target's log-probability of each token, if that was asked for or the verifier is lossy."""
+    """The target's raw log-probability of each token, if that was asked for or the verifier is lossy."""
     error: str | None = None
     """Why it failed."""
     same_as_plain: bool | None = None
@@ -54,6 +58,13 @@ class Sample:
     """The number of rounds, from a server that does not report the length of each. `rounds` is then empty."""
     token_ends: list[int] | None = None
     """How much of `text` stood after each token. Only a server's samples have it."""
+    sample_index: int = 0
+    """Which of its prompt's samples it is, from 0."""
+    sampled_logprobs: list[float] | None = None
+    """If the settings ask for `logprobs`, those under the distribution that was sampled: after the penalty,
+    temperature, top-k and top-p."""
+    versions: list[int] | None = field(default=None, compare=False)
+    """For each token, the engine's `version` when it was drawn."""
 
     @property
     def ok(self) -> bool:
@@ -70,11 +81,13 @@ class Sample:
     def to_json(self) -> dict[str, Any]:
         """Its row of samples.jsonl."""
         optional = {item.name for item in fields(self) if item.default is None}
-        return {key: value for key, value in vars(self).items() if value is not None or key not in optional}
+        row = {key: value for key, value in vars(self).items() if value is not None or key not in optional}
+        return row if any(self.versions or ()) else without(row, "versions")
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Sample":
         """The sample in a `row` of samples.jsonl."""
+        row = {"versions": [0] * len(row.get("token_ids", ()))} | row
         return cls(**{item.name: row[item.name] for item in fields(cls) if item.name in row})
 
 
@@ -93,7 +106,7 @@ class Request:
     """What `Engine.submit` returns. Its lists grow as the engine steps."""
 
     id: int | str
-    """With the seed and the turn, it fixes the random numbers."""
+    """With the seed, the turn and `sample_index`, it fixes the random numbers."""
     turn: int
     """Which turn of a conversation."""
     prompt_ids: list[int]
@@ -109,7 +122,7 @@ class Request:
     token_ids: list[int] = field(default_factory=list)
     """The new tokens so far."""
     logprobs: list[float] = field(default_factory=list)
-    """Their log-probabilities, if the settings ask."""
+    """Their raw log-probabilities, if the settings ask."""
     rounds: list[int] = field(default_factory=list)
     """Tokens emitted by each round so far."""
     finish_reason: FinishReason | None = None
@@ -122,6 +135,12 @@ class Request:
     """As in `Sample`, for each round so far."""
     truncated: int = 0
     """The tokens that were cut from the prompt."""
+    sample_index: int = 0
+    """Which of its prompt's samples it is."""
+    sampled_logprobs: list[float] = field(default_factory=list)
+    """As in `Sample`, for each token so far."""
+    versions: list[int] = field(default_factory=list)
+    """As in `Sample`, for each token so far."""
 
     def __post_init__(self) -> None:
         self._restart_text()
@@ -138,8 +157,17 @@ class Request:
         """Whether it has finished."""
         return self.finish_reason is not None
 
-    def extend(self, tokens: list[int], logprobs: list[float]) -> None:
-        """For the engine: take one pass's `tokens` and `logprobs`, up to the one that completes a stop string."""
+    @property
+    def key(self) -> SampleKey:
+        """For the engine: the id and the turn that its random numbers come from, and that a recording knows it by."""
+        return sample_key(self, self.turn)
+
+    def extend(
+        self, tokens: list[int], logprobs: list[float], sampled_logprobs: Sequence[float] = (), version: int = 0
+    ) -> None:
+        """For the engine: take one pass's `tokens`, up to the one that completes a stop string, with their `logprobs`,
+        their `sampled_logprobs` and the `version` of the weights.
+        """
         before, stopped = len(self.token_ids), False
         for token, logprob in zip(tokens, logprobs, strict=True):
             self.token_ids.append(token)
@@ -148,8 +176,11 @@ class Request:
                 self._stream.add(token)
                 if stopped := self._stream.stopped:
                     break
+        taken = len(self.token_ids) - before
+        self.sampled_logprobs += sampled_logprobs[:taken]
+        self.versions += [version] * taken
         if before:
-            self.rounds.append(len(self.token_ids) - before)
+            self.rounds.append(taken)
         self.mark("first_token")
         if stopped or self.token_ids[-1] in (self.settings.end_tokens or ()):
             self.finish("stop")
@@ -179,7 +210,8 @@ class Request:
         self._restart_text()
 
     def _growing_lists(self) -> list[list[Any]]:
-        return [self.token_ids, self.logprobs, self.rounds, self.experts, self.trace or []]
+        by_token: list[list[Any]] = [self.token_ids, self.logprobs, self.sampled_logprobs, self.versions]
+        return [*by_token, self.rounds, self.experts, self.trace or []]
 
     @property
     def text_by_token(self) -> list[str]:
@@ -201,11 +233,12 @@ class Request:
         if self.finish_reason is None:
             raise RuntimeError("The request is still running. Step the engine until it is done.")
         text = None if self.tokenizer is None else self.text
-        logprobs = self.logprobs if self.settings.logprobs else None
+        logprobs, sampled = (self.logprobs, self.sampled_logprobs) if self.settings.logprobs else (None, None)
         return Sample(
             self.id, self.turn, category, self.prompt_ids, self.token_ids, text, self.finish_reason, self.rounds,
             None if text is None else self._text_ends(text), logprobs, self.error,
-            experts=self.experts or None, truncated=self.truncated or None,
+            experts=self.experts or None, truncated=self.truncated or None, sample_index=self.sample_index,
+            sampled_logprobs=sampled, versions=self.versions,
         )  # fmt: skip
 
     def _text_ends(self, text: str) -> list[int]:
