@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jspec.common.console import say
 from jspec.common.errors import JspecError, require
+from jspec.common.half_width import AsStored, HalfWidth, copy_of
 from jspec.common.pytrees import Notes
 from jspec.models.family_table import FAMILIES, family_of
 from jspec.models.foreign import ENDINGS, Foreign
@@ -65,7 +67,7 @@ class Checkpoint(Outline):
         if self._model is None:
             warn_of_widening(self.shapes)
             with jax.core.eval_context():  # A user's head may ask for a layer while it is being traced.
-                model = _copy(self.shapes)
+                model = copy_of(self.shapes)
                 read_into(model, is_in_a_layer)
                 self.ends.layers = model.layers
             self._model = self.ends
@@ -85,7 +87,7 @@ class Checkpoint(Outline):
     def ends(self) -> Model:
         """What comes before and after the layers: a model of its family with none. It is read when first used."""
         with jax.core.eval_context():
-            ends = _copy(self.shapes)
+            ends = copy_of(self.shapes)
             ends.layers = nnx.List()
             read_into(ends, lambda name: not is_in_a_layer(name))
         return ends
@@ -155,10 +157,14 @@ class _Layers(Sequence[Any]):
 
 def loaded(tree: T) -> T:
     """A target, a decoder or any other pytree, with each `Checkpoint` in it replaced by its `Model`."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Outline))
-    if not any(isinstance(leaf, Checkpoint) for leaf in leaves):
-        return tree
-    return jax.tree.unflatten(structure, [leaf.load() if isinstance(leaf, Checkpoint) else leaf for leaf in leaves])
+    if isinstance(tree, Outline):
+        return tree.load() if isinstance(tree, Checkpoint) else tree
+    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Outline | AsStored | HalfWidth))
+    parts = [node.tree if isinstance(node, AsStored) else node for node in nodes]
+    new = [
+        loaded(part) if isinstance(node, Outline | AsStored) else part for node, part in zip(nodes, parts, strict=True)
+    ]
+    return tree if all(map(operator.is_, new, parts)) else structure.unflatten(new)
 
 
 def _shapes_and_obstacle(config: Mapping[str, Any], dtype: str, origin: Origin) -> tuple[Model, str | None]:
@@ -189,10 +195,6 @@ class _OneKey(nnx.Rngs):
 
     def params(self) -> jax.Array:
         return self.default.key[...]
-
-
-def _copy(model: Model) -> Model:
-    return jax.tree.map(lambda leaf: leaf, model)
 
 
 def layer_checksums(model: Model, known: Any = None) -> dict[str, Any]:

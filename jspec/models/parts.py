@@ -11,8 +11,10 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jspec.common.half_width import Weight, stored
 from jspec.models.plans import LayerConfig, LayerPlan
 from pallas_kernels.common import on_cpu, precision_for
+from pallas_kernels.half_width import widen
 
 _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its weights does.
 
@@ -21,6 +23,7 @@ _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its we
 @jax.jit
 def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
     """`x @ weight.T`, in the form that is fastest on this platform."""
+    weight = widen(weight)
     x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
     if on_cpu() and weight.ndim > 2:  # A CPU would copy stacked weights at every call.
         return project(x, weight.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], *weight.shape[:-1])
@@ -61,12 +64,12 @@ class Linear(nnx.Module):
     """
 
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False):
-        self.weight = nnx.Param(_random_matrix(rngs.params(), outputs, inputs))
+        self.weight = Weight(_random_matrix(rngs.params(), outputs, inputs))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Array) -> Array:
         """[..., outputs], from `x` [..., inputs]."""
-        y = project(x, self.weight[...])
+        y = project(x, stored(self.weight))
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -83,16 +86,16 @@ class Embedding(nnx.Module):
     @classmethod
     def random(cls, tokens: int, size: int, rngs: nnx.Rngs) -> "Embedding":
         """A random table of `tokens` rows of `size`, drawn from `rngs`."""
-        return cls(nnx.Param(jax.random.normal(rngs.params(), (tokens, size)) * size**-0.5))
+        return cls(Weight(jax.random.normal(rngs.params(), (tokens, size)) * size**-0.5))
 
     def __call__(self, tokens: Int[Array, "*B"]) -> Float[Array, "*B H"]:
         """[..., H], the rows of `tokens` [...]."""
         # Two models may pad one vocabulary differently, so an id can lie past the last row.
-        return jnp.take(self.weight[...], tokens, axis=0, mode="clip")
+        return widen(jnp.take(stored(self.weight), tokens, axis=0, mode="clip"))
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
         """Float32 logits [..., V], from `hidden` [..., H]."""
-        return project(hidden, self.weight[...]).astype(jnp.float32)
+        return project(hidden, stored(self.weight)).astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):
@@ -160,15 +163,15 @@ class FusedMLP(nnx.Module):
     """
 
     def __init__(self, mlp: MLP):
-        def stacked(gate: Any, up: Any) -> nnx.Param:
-            return nnx.Param(jnp.stack([gate[...], up[...]]))
+        def stacked(gate: Any, up: Any) -> Weight:
+            return Weight(jnp.stack([gate[...], up[...]]))
 
         self.gate_up_weight = stacked(mlp.gate_proj.weight, mlp.up_proj.weight)
         self.gate_up_bias = None if mlp.gate_proj.bias is None else stacked(mlp.gate_proj.bias, mlp.up_proj.bias)
         self.down_proj, self.activation = mlp.down_proj, mlp.activation
 
     def __call__(self, x: Array) -> Array:
-        both = project(x, self.gate_up_weight[...])
+        both = project(x, stored(self.gate_up_weight))
         both = both if self.gate_up_bias is None else both + self.gate_up_bias[...]
         return self.down_proj(self.activation(both[..., 0, :]) * both[..., 1, :])
 
@@ -179,7 +182,7 @@ class FusedMLP(nnx.Module):
 
 class _LinearOf(Linear):
     def __init__(self, fused: FusedMLP, half: int):
-        self.weight = nnx.Param(fused.gate_up_weight[half])
+        self.weight = Weight(stored(fused.gate_up_weight)[half])
         self.bias = None if fused.gate_up_bias is None else nnx.Param(fused.gate_up_bias[half])
 
 

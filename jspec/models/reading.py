@@ -9,6 +9,7 @@ from flax import nnx
 
 from jspec.common.console import warn
 from jspec.common.errors import out_of_memory, require_memory
+from jspec.common.half_width import Weight
 from jspec.common.memory import readable_size
 from jspec.common.sharding import MODEL, place
 from jspec.models import hub
@@ -85,4 +86,4 @@ def _settle_tied_rows(model: Model, tensors: dict[str, Stored]) -> None:
         warn(
             f"The config of {model.origin.name} ties its embeddings, but its stored lm_head differs. That one is used."
         )
-        model.lm_head = nnx.data(Embedding(nnx.Param(model.embed_tokens.weight.get_value())))
+        model.lm_head = nnx.data(Embedding(Weight(model.embed_tokens.weight.get_value())))
