@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jspec.common.console import announced
+from jspec.common.console import announced, warn
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.pytrees import as_pytree
 from jspec.core.protocols import Drafter
@@ -18,7 +18,7 @@ from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings, whole_number
 from jspec.core.tree import PLAIN
 from jspec.data.encoding import PromptLike
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_count
 from jspec.decode import Decoder
 from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
@@ -120,6 +120,11 @@ class Engine:
         """The method of decoding, with its latest weights."""
         return self._runner.decoder
 
+    @property
+    def version(self) -> int:
+        """That of its weights, which each token is marked with. It starts at 0, and `update_weights` moves it on."""
+        return self._inbox.version
+
     def __repr__(self) -> str:
         return f"Engine({self.decoder!r}, {self._scheduler.running} running, {len(self._scheduler.waiting)} waiting)"
 
@@ -152,6 +157,7 @@ class Engine:
         turn: int = 0,
         trace: bool = False,
         earlier: Sequence[Sample] = (),
+        sample_index: int | None = None,
     ) -> Request:
         """Check a request for one reply, and queue it.
 
@@ -164,6 +170,8 @@ class Engine:
             trace: Keep every round's tree in the request's `trace`.
             earlier: For a `Prompt` with several turns, the samples of those before this one. With none, the request is
                 for its first turn.
+            sample_index: Which of the prompt's samples this is. Each has its own random numbers. The default is that
+                of `earlier`, or else a `Prompt`'s own, or else 0.
 
         Returns:
             The request. A bad one comes back finished, with `error` set.
@@ -172,7 +180,7 @@ class Engine:
         require(
             waiting < self.config.max_queue, f"The queue is full with {waiting} requests. Step, or raise max_queue."
         )
-        request = self._checked(prompt, Settings() if settings is None else settings, id, turn, earlier)
+        request = self._checked(prompt, Settings() if settings is None else settings, id, turn, earlier, sample_index)
         if request.done:
             self._lock.run(lambda: self.stats.add(request))
         else:
@@ -181,15 +189,19 @@ class Engine:
         return request
 
     def _checked(
-        self, prompt: PromptLike, settings: Settings, id: int | str | None, turn: int, earlier: Sequence[Sample]
-    ) -> Request:
+        self, prompt: PromptLike, settings: Settings, id: int | str | None, turn: int, earlier: Sequence[Sample],
+        sample_index: int | None,
+    ) -> Request:  # fmt: skip
         target, is_settings = self.decoder.target, isinstance(settings, Settings)
         own = (settings if is_settings else Settings()).ending_with(target.end_tokens)
         if id is None:
             id = prompt.id if isinstance(prompt, Prompt) else next(self._ids)
+        if sample_index is None:
+            sample_index = earlier[-1].sample_index if earlier else _own_index(prompt)
         request = Request(id, turn, [], own, 0, target.origin.tokenizer)
         try:
             require(is_settings, f"settings must be a jspec.Settings, not {type(settings).__name__}.")
+            request.sample_index = whole_number("sample_index", sample_index)
             request.turn = whole_number("turn", turn) or len(earlier)
             require(
                 request.turn == len(earlier) or not (earlier or isinstance(prompt, Prompt)),
@@ -215,18 +227,20 @@ class Engine:
         return self._scheduler.busy or bool(self._inbox.updated)
 
     def generate(
-        self, prompts: Iterable[PromptLike], settings: Settings | Sequence[Settings] | None = None
-    ) -> list[Sample]:
+        self, prompts: Iterable[PromptLike], settings: Settings | Sequence[Settings] | None = None, *, samples: int = 1
+    ) -> list[Sample]:  # fmt: skip
         """Run prompts to their ends. If that is interrupted, they are cancelled.
 
         Args:
             prompts: Each as `submit` takes it. Prompt i has the id i, unless it is a `Prompt` with its own, so in
                 float32 the same call gives the same text.
             settings: One for all prompts, or one for each.
+            samples: How many to draw for each prompt, each with its own random numbers. The first is the same whatever
+                their number.
 
         Returns:
-            A sample for each prompt, in order. A prompt with several turns gives one for each turn, which follows the
-            target's own earlier replies.
+            The samples, prompt by prompt, and then by `sample_index`. A prompt with several turns gives one for each
+            turn, which follows the target's own earlier replies.
         """
         require(
             not isinstance(prompts, str | Prompt | Mapping),
@@ -235,25 +249,31 @@ class Engine:
         prompts = list(prompts)
         each = settings if isinstance(settings, Sequence) else [settings] * len(prompts)
         require(len(each) == len(prompts), f"There are {len(prompts)} prompts but {len(each)} settings.")
-        samples: list[list[Sample]] = [[] for _ in prompts]
+        indices = range(sample_count(samples))
+        if len(indices) > 1 and not any(getattr(own, "temperature", 0) for own in each):
+            warn("At temperature 0, the samples of a prompt are copies. Set a temperature.", once=True)
+        # By the prompt's place and the sample's index, its turns so far.
+        turns: dict[tuple[int, int], list[Sample]] = {
+            (place, _own_index(prompt) + index): [] for place, prompt in enumerate(prompts) for index in indices
+        }
         with announced(f"Compiling, and decoding {len(prompts)} prompts", quiet=self._runner.warm):
-            while due := [index for index, own in enumerate(samples) if len(own) < turn_count(prompts[index])]:
+            while due := [key for key, own in turns.items() if len(own) < turn_count(prompts[key[0]])]:
                 requests: list[Request] = []
                 try:
-                    for index in due:
+                    for place, index in due:
                         while len(self._scheduler.waiting) >= self.config.max_queue:
                             self._advance()
-                        id = None if isinstance(prompts[index], Prompt) else index
-                        requests.append(self.submit(prompts[index], each[index], id=id, earlier=samples[index]))
-                    for index, request in zip(due, requests, strict=True):
+                        id = None if isinstance(prompts[place], Prompt) else place
+                        asked, earlier = (prompts[place], each[place]), turns[place, index]
+                        requests.append(self.submit(*asked, id=id, earlier=earlier, sample_index=index))
+                    for (place, index), request in zip(due, requests, strict=True):
                         while not request.done:
                             self._advance()
-                        prompt = prompts[index]
-                        samples[index].append(request.sample(prompt.category if isinstance(prompt, Prompt) else None))
+                        turns[place, index].append(request.sample(getattr(prompts[place], "category", None)))
                 finally:
                     self._withdraw(requests)
         self._runner.warm = True
-        return [sample for own in samples for sample in own]
+        return [sample for own in turns.values() for sample in own]
 
     @_guarded
     def _withdraw(self, requests: list[Request]) -> None:
@@ -308,8 +328,13 @@ class Engine:
         self._runner.flush()
 
     @_guarded
-    def update_weights(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
-        """Swap in a `target` or a `drafter` of the same structure, and flush. Nothing compiles."""
+    def update_weights(
+        self, *, target: Target | None = None, drafter: Drafter | None = None, version: int | None = None
+    ) -> None:
+        """Swap in a `target` or a `drafter` of the same structure, and flush. Nothing compiles. Tokens are then marked
+        with `version`, such as your training step. The default is one more than the last.
+        """
+        version = self.version + 1 if version is None else whole_number("version", version)
         decoder = self.decoder
         for name, new in (("target", loaded(target)), ("drafter", drafter)):
             if new is not None:
@@ -318,7 +343,7 @@ class Engine:
                     f"The new {name} differs from the old in structure, shape or dtype. Build a new engine for it.",
                 )
                 decoder = decoder.replace(**{name: new})
-        self._runner.use(decoder)
+        self._runner.use(decoder, version)
 
     @_guarded
     def release_memory(self) -> None:
@@ -338,6 +363,10 @@ def default_policy(decoder: Decoder, config: EngineConfig) -> Policy:
         "adaptive and speculate_up_to need a drafter other than 'none'.",
     )
     return Bandit.below(decoder.shape) if config.adaptive else Fixed(decoder.shape, config.speculate_up_to)
+
+
+def _own_index(prompt: PromptLike) -> int:
+    return prompt.sample_index if isinstance(prompt, Prompt) else 0
 
 
 def _memory_advice(**options: int) -> str:

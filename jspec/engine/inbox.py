@@ -32,6 +32,7 @@ class Inbox:
     def __init__(self, stats: EngineStats):
         self.pending: deque[Pending] = deque()
         self.updated: dict[Request, None] = {}  # Requests with new tokens that the engine's caller has not been shown.
+        self.version = 0  # Of the weights. They change only while nothing is pending.
         self._stats = stats
         self._made_at = self._last_result_at = time.perf_counter()
 
@@ -66,7 +67,9 @@ class Inbox:
         if not (count := emitted.count[row]):
             return
         self.updated[request] = None
-        request.extend(emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist())
+        request.extend(
+            emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist(), version=self.version
+        )
         if isinstance(one, Round) and one.experts is not None and request.rounds:
             request.experts.append(round(float(one.experts[row]), 3))
         if request.trace is not None and isinstance(one, Round):

@@ -10,7 +10,7 @@ from jspec.core.sequences import Sequences, check_prompt, fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.data.encoding import PromptLike, encode
 from jspec.data.layouts import prompt_from
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_id
 from jspec.decode import Decoder, State, allocate
 from jspec.engine.requests import Sample
 from jspec.models.target import Target
@@ -64,5 +64,6 @@ def start(decoder: Decoder, prompts: Sequence[PromptLike], settings: Settings, m
     for index, (prompt, whole) in enumerate(zip(prompts, encoded, strict=True)):
         id, ids = prompt.id if isinstance(prompt, Prompt) else index, fitted(whole, settings, max_length)
         check_prompt(ids, settings, target.vocab_size, max_length, f"Prompt {id!r}")
-        rows.append(Sequences.of(ids, settings, max_length, id, turn=0))
+        noise_id = sample_id(id, prompt.sample_index) if isinstance(prompt, Prompt) else id
+        rows.append(Sequences.of(ids, settings, max_length, noise_id, turn=0))
     return allocate(decoder, jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows))

@@ -65,11 +65,11 @@ class Runner:
     def _begin(self, batch: Batch, request: Request, shared: int) -> None:
         request.mark("started")
         left = replace(request.settings, max_new_tokens=request.limit - len(request.token_ids))
-        text = Sequences.of(request.prompt_ids + request.token_ids, left, self.max_length, request.id, request.turn)
+        text = Sequences.of(request.prompt_ids + request.token_ids, left, self.max_length, *request.key)
         if shared:
             batch.begin_after_prefix(text, shared)
         else:
-            batch.begin(text, (str(request.id), request.turn))
+            batch.begin(text, request.key)
 
     def _queue_rounds(self) -> None:
         if not self.scheduler.running:
@@ -149,10 +149,10 @@ class Runner:
             if self._batch is not None:
                 self._batch.fit([], 1)
 
-    def use(self, decoder: Decoder) -> None:
+    def use(self, decoder: Decoder, version: int) -> None:
         self.flush()
         with self._changing_rows():
-            self.decoder = decoder
+            self.decoder, self.inbox.version = decoder, version
             if self._batch is not None:
                 self._batch.use(decoder)
 
