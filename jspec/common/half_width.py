@@ -127,7 +127,7 @@ class AsStored:
     def tree_unflatten(cls, layout: Any, arrays: Any) -> Any:
         structure, kinds = layout
         pairs = zip(arrays, kinds, strict=True)
-        return structure.unflatten(kind[0].from_metadata(array, kind[1]) if kind else array for array, kind in pairs)
+        return structure.unflatten(kind[0].from_metadata(one, dict(kind[1])) if kind else one for one, kind in pairs)
 
 
 def as_stored(tree: T) -> T:
