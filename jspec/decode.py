@@ -20,6 +20,7 @@ from jspec.core.context import DraftContext
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
 from jspec.core.node_probs import NodeProbs
+from jspec.core.packing import Packing, fitting
 from jspec.core.protocols import Commit, Drafter, Taps, Verifier
 from jspec.core.sampling import draft_key, draw, only_if
 from jspec.core.sequences import Emitted, Sequences
@@ -111,7 +112,7 @@ class Round(Record):
     path: Int[Array, "B P"]
     """The accepted nodes from the root down. The first `emitted.count` are real."""
     emitted: Emitted
-    """The `tokens` [B, P] that were added, their `count` [B], and their `logprobs` [B, P]."""
+    """The `tokens` [B, P] that were added, their `count` [B], and their `logprobs` and `sampled_logprobs` [B, P]."""
     experts: Float[Array, "B"] | None = None
     """[B], the distinct experts that each row's tree used in a layer, on average. None if the target has none."""
 
@@ -232,24 +233,28 @@ def _emit(probs: NodeProbs, path: Array, tokens: Array, count: Array) -> tuple[S
     @jax.vmap
     def score(probs: NodeProbs, path: Array, tokens: Array) -> Array:
         def logprobs(_: Array) -> Array:
-            return pick(jax.vmap(probs.log_probs)(path), tokens)
+            return jax.vmap(probs.score)(path, tokens)
 
-        return only_if("logprobs", probs.row.wants_logprobs, logprobs, jnp.zeros(tokens.shape))
+        return only_if("logprobs", probs.row.wants_logprobs, logprobs, jnp.zeros((len(tokens), 2)))
 
     sequences, count = probs.row.append(tokens, count)
-    return sequences, Emitted(tokens, count, score(probs, path, tokens))
+    return sequences, Emitted(tokens, count, *jnp.unstack(score(probs, path, tokens), axis=-1))
 
 
 @jax.named_scope("prefill")
-def prefill_chunk(decoder: Decoder, state: State, size: int, most: Array | None = None) -> tuple[State, Emitted]:
-    """Run the next `size` tokens of each prompt, or `most` of them. A row that reaches its end emits a token."""
+def prefill_chunk(
+    decoder: Decoder, state: State, size: int, most: Array | None = None, packed: int | None = None
+) -> tuple[State, Emitted]:
+    """Read the next `size` tokens of each row, or its `most` [B]. With `packed`, the rows of a data shard read that
+    many in all, and the pass costs only those. A row that ends its prompt emits a token, unless it is being resumed.
+    """
     sequences, start = state.sequences, state.cache.length
-    count = jnp.clip(sequences.prompt_length - start, 0, size if most is None else most)
-    ends = (count > 0) & (start + count == sequences.prompt_length)
+    count = fitting(jnp.clip(sequences.to_read - start, 0, size if most is None else most), packed, decoder.mesh)
+    ends = (count > 0) & (start + count == sequences.length)
     positions = start[:, None] + jnp.arange(size)
     tokens = jnp.maximum(pick(sequences.tokens, positions), 0)
-    mask = causal_mask(len(start), size)
-    hidden, features, cache = decoder.target(tokens, positions, mask, state.cache, decoder.taps)
+    packing, mask = Packing.of_counts(count, size, packed, decoder.mesh), causal_mask(len(start), size)
+    hidden, features, cache = decoder.target.run_packed(packing, tokens, positions, mask, state.cache, decoder.taps)
 
     def no_logits(last: Array) -> Array:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(decoder.target.logits, last))
@@ -258,7 +263,7 @@ def prefill_chunk(decoder: Decoder, state: State, size: int, most: Array | None 
     probs = NodeProbs(sequences, Tree.chain(sequences.newest[:, None]), logits, control_flow=decoder.control_flow)
     token = jax.vmap(lambda probs: draw(probs.row.key, probs.row.length, probs(0)))(probs)[:, None]
     sequences, emitted = _emit(probs, jnp.zeros_like(token), token, ends.astype(jnp.int32))
-    commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count)
+    commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count, packed)
     state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit), state.verifier)
     return lay_out(state, decoder.mesh), emitted
 
@@ -276,7 +281,7 @@ def prefill(decoder: Decoder, state: State, chunk: int = 64) -> State:
         A state that is ready for `step`.
     """
     return lax.while_loop(
-        lambda state: (state.cache.length < state.sequences.prompt_length).any(),
+        lambda state: (state.cache.length < state.sequences.to_read).any(),
         lambda state: prefill_chunk(decoder, state, chunk)[0],
         state,
     )
@@ -295,7 +300,7 @@ def _run_rounds(decoder: Decoder, state: State, rounds: Array, capacity: int) ->
     steps = jnp.zeros((*nodes.shape[:2], decoder.shape.levels + 1), jnp.int32)
     tree = Tree(nodes, nodes, nodes.astype(bool), nodes.astype(jnp.float32))
     experts = None if experts_used(state.cache) is None else jnp.zeros(nodes.shape[:2])
-    log = Round(tree, steps, Emitted(steps, steps[..., 0], steps.astype(jnp.float32)), experts)
+    log = Round(tree, steps, Emitted(steps, steps[..., 0], *[steps.astype(jnp.float32)] * 2), experts)
 
     def unfinished(carry: tuple[Array, State, Round]) -> Array:
         return (carry[0] < jnp.minimum(rounds, capacity)) & carry[1].sequences.active.any()

@@ -48,8 +48,12 @@ class NodeProbs(Record):
         return self.logits[node]
 
     def log_probs(self, node: Array) -> Float[Array, "V"]:
-        """[V], the log-softmax of the logits after `node`, which is what a request's `logprobs` record."""
+        """[V], the log-softmax of `logits_after(node)`."""
         return jax.nn.log_softmax(self.logits_after(node))
+
+    def score(self, node: Array, token: Array) -> Float[Array, "2"]:
+        """[2], the log-probability of `token` after `node`: the model's own, and that under the request's settings."""
+        return jnp.stack([jax.nn.log_softmax(self.logits[node])[token], jnp.log(self(node)[token])])
 
     def __call__(self, node: Array) -> Float[Array, "V"]:
         """[V], the distribution after `node`."""

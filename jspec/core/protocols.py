@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
-from jspec.common.pytrees import Record, pick
+from jspec.common.pytrees import Record, pick, static
 from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
 from jspec.core.node_probs import NodeProbs
@@ -34,6 +34,8 @@ class Commit(Record):
     """The token after them, which the target has not run yet. It is the root of the next tree."""
     count: Int[Array, "B"]
     """How many of the T tokens are real. A row with 0 must learn nothing, and its `next_token` is its old root."""
+    packed: int | None = static(None)
+    """When several prompts are read in one pass, the most real tokens that the rows of a data shard have in all."""
 
     def following(self) -> Int[Array, "B T"]:
         """[B, T], the token that follows each of `tokens`."""
@@ -114,6 +116,12 @@ class Drafter:
         diagnosis can then judge every smaller budget from one tree. The default asks its growth rule.
         """
         return self.growth is not None and self.growth.is_by_score
+
+    def is_chunk_invariant(self) -> bool:
+        """Whether its state depends only on the tokens and features that it has observed, and not on how they were
+        split into commits. The engine can then reuse more of a shared prefix. The default is False for your own.
+        """
+        return type(self).observe.__module__.startswith("jspec.")
 
     def describe(self) -> Mapping[str, Any]:
         """All that can change its results, for a run's identity. The default is every attribute."""

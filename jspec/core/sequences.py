@@ -28,8 +28,11 @@ class Sequences(Record):
     wants_logprobs: Bool[Array, "B"]
 
     @classmethod
-    def of(cls, prompt: Sequence[int], settings: Settings, max_length: int, id: int | str, turn: int) -> "Sequences":
-        """A batch of one row, as NumPy arrays."""
+    def of(
+        cls, prompt: Sequence[int], settings: Settings, max_length: int, id: int | str, turn: int,
+        reply: Sequence[int] = (),
+    ) -> "Sequences":  # fmt: skip
+        """A batch of one row, as NumPy arrays. To resume a sample, give its unfinished `reply`."""
 
         def padded(ids: Sequence[int], size: int) -> np.ndarray:
             return np.pad(np.asarray(ids, np.int32), (0, size - len(ids)), constant_values=NO_TOKEN)
@@ -42,8 +45,8 @@ class Sequences(Record):
             np.float32(settings.repetition_penalty),
         )
         fields: dict = {
-            "tokens": padded(prompt, max_length),
-            "length": np.int32(len(prompt)),
+            "tokens": padded([*prompt, *reply], max_length),
+            "length": np.int32(len(prompt) + len(reply)),
             "prompt_length": np.int32(len(prompt)),
             "limit": np.int32(min(len(prompt) + settings.max_new_tokens, max_length) if len(prompt) else 0),
             "end_tokens": padded(settings.end_tokens or (), MAX_END_TOKENS),
@@ -56,6 +59,11 @@ class Sequences(Record):
     @property
     def active(self) -> Bool[Array, "B"]:
         return self.length < self.limit
+
+    @property
+    def to_read(self) -> Int[Array, "B"]:
+        """The tokens that prefill reads: the prompt, and all of a resumed reply but its newest, which is the root."""
+        return jnp.maximum(self.prompt_length, self.length - 1)
 
     @property
     def newest(self) -> Int[Array, "B"]:
@@ -83,7 +91,8 @@ class Emitted(Record):
 
     tokens: Int[Array, "B P"]
     count: Int[Array, "B"]
-    logprobs: Float[Array, "B P"]  # 0 in rows that did not ask for them.
+    logprobs: Float[Array, "B P"]  # The model's own. Both kinds are 0 in rows that did not ask for them.
+    sampled_logprobs: Float[Array, "B P"]  # Under the request's settings, which a lossy verifier does not follow.
 
 
 def fitted(ids: list[int], settings: Settings, max_length: int) -> list[int]:

@@ -76,6 +76,9 @@ class MergedDrafter(Drafter):
     def can_couple(self) -> bool:
         return any(part.can_couple() for part in self.parts)
 
+    def is_chunk_invariant(self) -> bool:
+        return super().is_chunk_invariant() and all(part.is_chunk_invariant() for part in self.parts)
+
     def trees_nest(self, shape: TreeShape) -> bool:
         return False  # A path's score depends on whether both parts had room for it.
 

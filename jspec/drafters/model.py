@@ -12,6 +12,7 @@ from jspec.common.errors import require
 from jspec.common.pytrees import Record, pick
 from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
+from jspec.core.packing import Packing
 from jspec.core.protocols import Commit, Drafter
 from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth import Beam
@@ -77,7 +78,9 @@ class ModelDrafter(Drafter):
         with_first = jnp.concatenate([commit.tokens[:, :1], following], axis=1)
         tokens, count = jnp.where(is_new[:, None], with_first, jnp.roll(with_first, -1, axis=1)), commit.count + is_new
         positions = state.cache.length[:, None] + jnp.arange(tokens.shape[1])
-        hidden, _, cache = self.model(tokens, positions, causal_mask(*tokens.shape), state.cache)
+        packed = commit.packed and commit.packed + len(count)
+        packing = Packing.of_counts(count, tokens.shape[1], packed, state.cache.mesh)
+        hidden, _, cache = self.model.run_packed(packing, tokens, positions, causal_mask(*tokens.shape), state.cache)
         return state.after(commit, cache.advance(count), pick(hidden, jnp.maximum(count - 1, 0)))
 
     def propose(

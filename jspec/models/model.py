@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.cache.attention import Attend, CachedAttention
 from jspec.cache.spec import StateSpec
 from jspec.common.sharding import MODEL
+from jspec.core.packing import Packing
 from jspec.core.protocols import Taps
 from jspec.models.layers import cache_for
 from jspec.models.outline import Outline
@@ -115,6 +116,18 @@ class Model(Outline, nnx.Module):
         """
         attend = CachedAttention(cache, mask)
         return *self.forward(tokens, positions, attend, taps), attend.cache
+
+    def run_packed(
+        self, packing: Packing, tokens: Array, positions: Array, mask: Array, cache: Any, taps: Taps = ()
+    ) -> tuple[Array, Array, Any]:
+        """`__call__` of `tokens`, `positions`, `mask`, `cache` and `taps`, with the layers run on only the tokens
+        that `packing` keeps. A subclass with a `__call__` of its own runs them all.
+        """
+        if type(self).__call__ is not Model.__call__:
+            return self(tokens, positions, mask, cache, taps)
+        attend = packing.attend(cache, mask)
+        hidden, features = self.forward(packing.pack(tokens), packing.pack(positions), attend, taps)
+        return packing.unpack(hidden), packing.unpack(features), attend.cache
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
         """Float32 logits [..., V], from `hidden` [..., H]."""

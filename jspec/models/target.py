@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.cache.spec import StateSpec
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
+from jspec.core.packing import Packing
 from jspec.core.protocols import SampleKey, Taps
 from jspec.core.settings import Settings
 from jspec.models.generation_config import requested_settings
@@ -60,6 +61,14 @@ class Target:
             scratch.
         """
         raise NotImplementedError
+
+    def run_packed(
+        self, packing: Packing, tokens: Array, positions: Array, mask: Array, cache: Any, taps: Taps = ()
+    ) -> tuple[Array, Array, Any]:
+        """`__call__` of `tokens`, `positions`, `mask`, `cache` and `taps`, when only the tokens that `packing` keeps
+        matter. The default runs them all.
+        """
+        return self(tokens, positions, mask, cache, taps)
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B V"]:
         """Float32 logits [..., V], from `hidden` [..., H]."""
