@@ -40,6 +40,7 @@ TOY_FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, **_SLIDING},
     "glm4_moe": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, **_EXPERTS},
     "mimo": {},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
     "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.3, "residual_multiplier": 0.7},
 }
 

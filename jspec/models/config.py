@@ -35,7 +35,7 @@ def complete_config(stored: Mapping[str, Any], name: str, rope_scaling: RopeScal
 def _is_a_head(stored: Mapping[str, Any]) -> bool:
     keys = {"draft_vocab_size", "speculators_model_type", "jspec", "dflash_config", "eagle_config"}
     names = " ".join(stored.get("architectures") or ()).lower()
-    return bool(keys & stored.keys()) or any(family in names for family in ("eagle", "dflash", "dspark"))
+    return bool(keys & stored.keys()) or any(family in names for family in ("eagle", "dflash", "dspark", "assistant"))
 
 
 def _with_defaults(stored: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -86,9 +86,12 @@ class DecoderLayer(nnx.Module):
         plan = self.plan
         mixed = self.mixer(attention_input, positions, attend)
         x = residual + self._scaled(self.attention_output_norm(mixed) if plan.output_norms else mixed)
-        normed = self.post_attention_layernorm(x)
-        added = self.mlp(normed, attend) if plan.experts else self.mlp(normed)
+        added = self._feed_forward(x, attend)
         return x + self._scaled(self.mlp_output_norm(added) if plan.output_norms else added)
+
+    def _feed_forward(self, x: Array, attend: Attend) -> Array:
+        normed = self.post_attention_layernorm(x)
+        return self.mlp(normed, attend) if self.plan.experts else self.mlp(normed)
 
     def _scaled(self, added: Array) -> Array:
         return added if self.plan.residual_scale == 1 else self.plan.residual_scale * added
@@ -104,6 +107,6 @@ def cache_for(
             return layers[index].mixer.new_entry(spec, dtype)
         return blank_keys_values(spec, sizes.kv_heads, sizes.head_size, dtype)
 
-    with_experts = [index for index, layer in enumerate(layers) if isinstance(getattr(layer, "mlp", None), Mixture)]
-    counts = {index: jnp.zeros(spec.batch, jnp.int32) for index in with_experts}
+    mixtures = [part for layer in layers for part in vars(layer).values() if isinstance(part, Mixture)]
+    counts = {mixture.index: jnp.zeros(spec.batch, jnp.int32) for mixture in mixtures}
     return KVCache.of_entries(spec, len(layers), entry, windows).replace(experts=counts)

@@ -47,6 +47,8 @@ class PlannedModel(Model):
     """Parts of tensors' names: the checkpoint's, and the attribute that each stands for."""
     unused: ClassVar[tuple[str, ...]] = ()  # How the names of tensors that play no part in text begin.
     rotates_part: ClassVar[bool] = False  # Whether it reads partial_rotary_factor. In transformers, most do not.
+    layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
+    """What each plan is given to. A subclass can add parts that no plan describes."""
     input_scale: float = 1.0
     """What the embedding is multiplied by."""
 
@@ -70,7 +72,9 @@ class PlannedModel(Model):
         self.layer_config = sizes = self.next_plan.sizes
         require(self.rotates_part or sizes.rope.fraction == 1, "This family does not support partial_rotary_factor.")
         self.embed_tokens = Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
-        self.layers = nnx.List([DecoderLayer(plan, index, rngs, fused=True) for index, plan in enumerate(self.plans)])
+        self.layers = nnx.List(
+            [self.layer_class(plan, index, rngs, fused=True) for index, plan in enumerate(self.plans)]
+        )
         self.norm = norm_for(self.next_plan)
         tied = config.get("tie_word_embeddings")
         self.lm_head = None if tied else Embedding.random(config["vocab_size"], sizes.hidden_size, rngs)
@@ -107,7 +111,7 @@ class PlannedModel(Model):
         plans = list(dict.fromkeys(self.plans))
         layers: dict[str, Any] = {f"plan {place}": _described(plan) for place, plan in enumerate(plans)}
         layers |= {"order": [plans.index(plan) for plan in self.plans], "input_scale": self.input_scale}
-        is_llama = all(plan.is_llama for plan in plans)
+        is_llama = all(plan.is_llama and plan.sizes == self.layer_config for plan in plans)
         return super().architecture() | {"windows": self.windows, "layer_plans": None if is_llama else layers}
 
 

@@ -95,6 +95,7 @@ class ExpertPlan:
     shared_is_gated: bool = False
     bias: bool = False
     clamp: tuple[float, float] | None = None  # For gpt-oss's activation: its limit, and the slope of its gate.
+    gelu: bool | None = None  # Whether the gate is GELU, and not SiLU.
 
     def __post_init__(self) -> None:
         require(

@@ -20,8 +20,12 @@ _REQUIRED_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "original_max_position_embeddings"),
+    "proportional": (),
 }
-_OPTIONAL_KEYS = {"yarn": ("attention_factor", "beta_fast", "beta_slow", "truncate")}
+_OPTIONAL_KEYS = {
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "truncate"),
+    "proportional": ("factor", "partial_rotary_factor"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Rope:
     theta: float = 10_000.0
     """The base of the frequencies."""
     kind: str = "default"
-    """The scaling: "default", "linear", "llama3" or "yarn"."""
+    """The scaling: "default", "linear", "llama3", "yarn" or "proportional". "none" rotates nothing."""
     scaling: tuple[tuple[str, float], ...] = ()
     """That scaling's options, as sorted pairs."""
     fraction: float = 1.0
@@ -51,6 +55,8 @@ class Rope:
             given.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
         fraction = given.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1
         require(0 < fraction <= 1, f"partial_rotary_factor must be above 0 and at most 1, not {fraction}.")
+        if kind == "proportional":  # It pairs channels over the whole head, and stops the slowest pairs.
+            given["partial_rotary_factor"], fraction = fraction, 1
         if given.pop("attn_factor", 1) != 1:
             warn("RoPE's attn_factor is ignored, as transformers ignores it. vLLM and SGLang apply it.", once=True)
         for key in _REQUIRED_KEYS[kind]:
@@ -87,11 +93,15 @@ class Rope:
             first, last = max(first, 0), min(last, size - 1)
             kept = 1 - np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1)
             gain = options.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        elif self.kind == "proportional":
+            base[int(options["partial_rotary_factor"] * size // 2) :] = 0
         return (base * kept + base / factor * (1 - kept)).astype(np.float32), gain
 
     @partial(jax.jit, static_argnums=0)
     def rotate(self, heads: Float[Array, "B T heads D"], positions: Int[Array, "B T"]) -> Float[Array, "B T heads D"]:
         """`heads` [B, T, heads, D], rotated for `positions` [B, T]."""
+        if self.kind == "none":
+            return heads
         if self.fraction < 1:
             size = int(heads.shape[-1] * self.fraction)
             rotated = replace(self, fraction=1.0).rotate(heads[..., :size], positions)
