@@ -60,6 +60,8 @@ def load_target(
     origin = read_origin(str(name), folder, revision, config, Tokenizer.load(folder, system, chat_template, thinking))
     checkpoint = Checkpoint(config, origin, resolved, mesh and checked_mesh(mesh))
     layer, parts = checkpoint.layer_config, checkpoint.mesh.shape[MODEL] if checkpoint.mesh else 1
+    for plan in getattr(checkpoint.shapes, "plans", ()):  # Gemma 4's full layers can have fewer.
+        layer = plan.sizes if plan.sizes.kv_heads % parts else layer
     require(
         layer.kv_heads % parts == 0,
         f"Tensor parallelism over {parts} devices does not divide the {layer.heads} heads and {layer.kv_heads} "
