@@ -1,0 +1,72 @@
+"""The C++ back end for CPUs: its library, and how to call an operation in it. See docs/cpu.md."""
+
+import ctypes
+import shutil
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.common import on_cpu
+from pallas_kernels.half_width import is_half
+from pallas_kernels.native.build import FOLDER, compiler, library_name
+
+TARGET = "jspec_native"  # XLA's name for the one handler of all operations.
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(FOLDER / library_name()))
+    library.vector_path.restype = ctypes.c_char_p
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.handler), platform="cpu")
+    return library
+
+
+@cache
+def missing() -> str | None:
+    """What the back end needs and lacks here. If it lacks nothing, XLA can call it from now on."""
+    if not (FOLDER / library_name()).exists():
+        rebuild = f"run `python {FOLDER / 'build.py'}`"
+        if not shutil.which(compiler()[0]):
+            return f"a C++ compiler: install GCC 12 or Clang 14, or newer, and {rebuild}"
+        state = "was built from other sources" if any(FOLDER.glob("library-*.so")) else "is not built"
+        return f"its library, which {state}: {rebuild}"
+    try:
+        _library()
+    except OSError as error:
+        return f"a library that loads here ({error}): delete it, and run `python {FOLDER / 'build.py'}`"
+    return None
+
+
+def available() -> bool:
+    return missing() is None
+
+
+def can_run(*arrays: jax.Array) -> bool:
+    """Whether the code being traced can give the C++ these arrays: float32 or half-width, and not empty.
+
+    XLA cannot split a custom call over a mesh, so arrays on one must be inside a `shard_map`.
+    """
+    return on_cpu() and all(map(_suits, arrays)) and available()
+
+
+def _suits(array: jax.Array) -> bool:
+    mesh = jax.typeof(array).sharding.mesh
+    is_whole = all(mesh.shape[axis] == 1 or axis in mesh.manual_axes for axis in mesh.axis_names)
+    return (array.dtype == np.float32 or is_half(array)) and array.size > 0 and is_whole
+
+
+def vector_path() -> str:
+    """The instruction set that was chosen for this processor."""
+    return _library().vector_path().decode()
+
+
+def call(
+    operation: str, results: Any, *arguments: jax.Array, aliases: Mapping[int, int] | None = None, **numbers: float
+) -> Any:
+    """Arrays of the shapes in `results`. `aliases` maps an argument to the result that is written in its place."""
+    _library()
+    run = jax.ffi.ffi_call(TARGET, results, vmap_method="sequential", input_output_aliases=dict(aliases or {}))
+    return run(*arguments, operation=operation, **{name: np.float64(value) for name, value in numbers.items()})

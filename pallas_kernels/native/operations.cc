@@ -1,0 +1,13 @@
+// The table of operations. This file is compiled once for each vector path, with RUN as the name of its function.
+#include "product.h"
+
+bool RUN(std::string_view operation, const Call& call) {
+    if (operation == "product") {
+        call.arguments[1].is_half ? product<BFloat16>(call) : product<float>(call);
+    } else if (operation == "grouped_product") {
+        call.arguments[1].is_half ? grouped_product<BFloat16>(call) : grouped_product<float>(call);
+    } else {
+        return false;
+    }
+    return true;
+}

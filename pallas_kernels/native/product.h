@@ -1,0 +1,204 @@
+// x @ weight.T, for float32 x and row-major weights of bfloat16 or float32.
+//
+// Each result is one dot product, summed in an order that depends only on its length. So its bits do not depend on
+// the other rows, on the threads, or on how the weights are stored.
+#pragma once
+
+#include "threads.h"
+#include "vectors.h"
+
+#ifndef LOCALITY
+#define LOCALITY 2
+#endif
+#ifndef AHEAD
+#define AHEAD 4
+#endif
+namespace {
+
+constexpr int kStep = 2 * kLanes;                    // Inputs that one load of bfloat16 holds.
+constexpr int kTileOutputs = 4;                      // A tile's sums stay in registers.
+constexpr int kTileRows = kRegisters == 32 ? 6 : 3;  //
+constexpr int kTaskOutputs = 16;                     // A task's weights stay in the first cache, or the second.
+constexpr int64_t kBlockFloats = 1 << 17;            // A block of rows stays in the second cache.
+constexpr int64_t kLeastBlockRows = 48;              // Fewer would not hide the time to read the weights again.
+
+// Rows that meet the same weights.
+template <class Weight>
+struct Block {
+    const float* x;
+    int64_t rows;
+    const Weight* weight;
+    float* out;
+};
+
+// Calls `use(first, count)` for tiles of nearly equal size.
+template <class Use>
+INLINE void for_row_tiles(int64_t rows, const Use& use) {
+    for (int64_t first = 0, left = divide_up(rows, kTileRows); left > 0; --left) {
+        const int64_t count = divide_up(rows - first, left);
+        use(first, count);
+        first += count;
+    }
+}
+
+// Lays each tile out as [step][parity][row][lane], padded with zeros: the order in which `multiply_tile` reads it.
+inline void pack_rows(const float* x, int64_t rows, int64_t inputs, float* packed) {
+    for_row_tiles(rows, [&](int64_t first, int64_t count) {
+        for (int64_t row = 0; row < count; ++row) {
+            const float* from = x + (first + row) * inputs;
+            float* to = packed + first * round_up(inputs, kStep) + row * kLanes;
+            const auto pack_step = [&](const float* step) {
+                store(to, load_alternate<0>(step));
+                store(to + count * kLanes, load_alternate<1>(step));
+                to += count * kStep;
+            };
+            int64_t input = 0;
+            for (; input + kStep <= inputs; input += kStep) pack_step(from + input);
+            if (input == inputs) continue;
+            float last[kStep] = {};
+            std::copy(from + input, from + inputs, last);
+            pack_step(last);
+        }
+    });
+}
+
+template <int parity, int rows, class Weight>
+INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const Weight* const (&weights)[kTileOutputs],
+                       int64_t input) {
+    asm("" : "+r"(input));  // Both parities load the weights, as there is no register to keep them in.
+    if constexpr (rows < kTileOutputs) {
+        Floats held[rows];
+        UNROLLED for (int row = 0; row < rows; ++row) held[row] = load(x + row * kLanes);
+        UNROLLED for (int output = 0; output < kTileOutputs; ++output) {
+            const Floats weight = load_alternate<parity>(weights[output] + input);
+            UNROLLED for (int row = 0; row < rows; ++row) {
+                sums[row][output] = multiply_add(held[row], weight, sums[row][output]);
+            }
+        }
+    } else {
+        Floats held[kTileOutputs];
+        UNROLLED for (int output = 0; output < kTileOutputs; ++output) {
+            held[output] = load_alternate<parity>(weights[output] + input);
+        }
+        UNROLLED for (int row = 0; row < rows; ++row) {
+            Floats value = load(x + row * kLanes);
+            keep_in_register(value);
+            UNROLLED for (int output = 0; output < kTileOutputs; ++output) {
+                sums[row][output] = multiply_add(value, held[output], sums[row][output]);
+            }
+        }
+    }
+}
+
+// Asks memory for the next task's weights, evenly over this task's arithmetic, so that the two overlap.
+struct Prefetcher {
+    uintptr_t address, stride;
+
+    template <int count>
+    INLINE void advance() {
+        UNROLLED for (int i = 0; i < count; ++i, address += stride) {
+            __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LOCALITY);
+        }
+    }
+};
+
+template <int rows, class Weight>
+void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t outputs, float* out,
+                   int64_t out_stride, Prefetcher& shared_prefetcher) {
+    constexpr int lines = divide_up(kTileOutputs * kStep * sizeof(Weight), 64);
+    Prefetcher prefetcher = shared_prefetcher;
+    const Weight* weights[kTileOutputs];
+    UNROLLED for (int i = 0; i < kTileOutputs; ++i) weights[i] = weight + std::min<int64_t>(i, outputs - 1) * inputs;
+    Floats sums[rows][kTileOutputs];
+    UNROLLED for (int i = 0; i < rows * kTileOutputs; ++i) sums[i / kTileOutputs][i % kTileOutputs] = Floats{};
+    Weight last[kTileOutputs][kStep];
+    // The second turn, if any, is for inputs that do not fill a step. It reads a padded copy.
+    for (int64_t left = inputs;;) {
+        int64_t input = 0;
+        for (; input + kStep <= left; input += kStep, x += rows * kStep) {
+            prefetcher.advance<lines>();
+            accumulate<0>(sums, x, weights, input);
+            accumulate<1>(sums, x + rows * kLanes, weights, input);
+        }
+        if (__builtin_expect(input == left, 1)) break;
+        UNROLLED for (int i = 0; i < kTileOutputs; ++i) {
+            for (int j = 0; j < kStep; ++j) last[i][j] = input + j < left ? weights[i][input + j] : 0;
+            weights[i] = last[i];
+        }
+        left = kStep;
+    }
+    FourFloats found[rows];
+    UNROLLED for (int row = 0; row < rows; ++row) found[row] = sum_each(sums[row]);
+    if (outputs >= kTileOutputs) {
+        UNROLLED for (int row = 0; row < rows; ++row) std::memcpy(out + row * out_stride, &found[row], sizeof *found);
+    } else {
+        for (int row = 0; row < rows; ++row) std::memcpy(out + row * out_stride, &found[row], outputs * sizeof(float));
+    }
+    shared_prefetcher = prefetcher;
+}
+
+// The outputs from `begin` to `end`, for all of a block's rows.
+template <class Weight>
+void multiply_task(const Block<Weight>& block, const float* packed, int64_t inputs, int64_t outputs, int64_t begin,
+                   int64_t end) {
+    const int64_t tiles = divide_up(block.rows, kTileRows);
+    const int64_t ahead = tiles == 1 ? AHEAD : kTaskOutputs;
+    Prefetcher prefetcher{
+        reinterpret_cast<uintptr_t>(block.weight) + (begin + ahead) * inputs * sizeof(Weight),
+        static_cast<uintptr_t>(divide_up(std::min<int64_t>(64, kTileOutputs * kStep * sizeof(Weight)), tiles))};
+    for_row_tiles(block.rows, [&](int64_t first, int64_t count) {
+        with_constant<kTileRows>(count, [&](auto rows) {
+            for (int64_t output = begin; output < end; output += kTileOutputs) {
+                multiply_tile<rows()>(packed + first * round_up(inputs, kStep), block.weight + output * inputs, inputs,
+                                      end - output, block.out + first * outputs + output, outputs, prefetcher);
+            }
+        });
+    });
+}
+
+// `block_at(i)` gives each of `blocks` blocks, which have at most `rows` rows.
+template <class BlockAt>
+void multiply_blocks(const Pool& pool, int64_t blocks, int64_t rows, int64_t inputs, int64_t outputs,
+                     const BlockAt& block_at) {
+    const int64_t per_block = divide_up(outputs, kTaskOutputs);
+    const int64_t cost = blocks * (rows + 4) * inputs * outputs;  // Reading a weight costs about four rows.
+    in_parallel(pool, blocks * per_block, cost, rows * round_up(inputs, kStep), [&](Tasks& tasks, float* packed) {
+        for (int64_t task = 0, packed_block = -1; tasks.next(task);) {
+            const int64_t index = task / per_block, begin = task % per_block * kTaskOutputs;
+            const auto block = block_at(index);
+            if (std::exchange(packed_block, index) != index) pack_rows(block.x, block.rows, inputs, packed);
+            multiply_task(block, packed, inputs, outputs, begin, std::min(begin + kTaskOutputs, outputs));
+        }
+    });
+}
+
+// x [rows, in], weight [*out, in] -> [rows, *out]
+template <class Weight>
+void product(const Call& call) {
+    const Array &x = call.arguments[0], &weight = call.arguments[1];
+    const int64_t inputs = x.shape[x.rank - 1], rows = x.vectors(), outputs = weight.vectors();
+    const int64_t even = divide_up(rows, divide_up(rows, std::max(kLeastBlockRows, kBlockFloats / inputs)));
+    const int64_t size = std::min(rows, round_up(even, kTileRows));
+    multiply_blocks(call.pool, divide_up(rows, size), size, inputs, outputs, [&](int64_t index) {
+        const int64_t first = index * size;
+        return Block<Weight>{x.as<float>() + first * inputs, std::min(size, rows - first), weight.as<Weight>(),
+                             call.results[0].as<float>() + first * outputs};
+    });
+}
+
+// tiles [tiles, rows, in], weights [E, out, in], groups [tiles], used [] -> [tiles, rows, out]
+template <class Weight>
+void grouped_product(const Call& call) {
+    const Array &tiles = call.arguments[0], &weights = call.arguments[1];
+    const int64_t rows = tiles.shape[1], inputs = tiles.shape[2], outputs = weights.shape[1];
+    const int64_t used = std::clamp<int64_t>(*call.arguments[3].as<int32_t>(), 0, tiles.shape[0]);
+    float* out = call.results[0].as<float>();
+    std::fill(out + used * rows * outputs, out + tiles.shape[0] * rows * outputs, 0.0F);
+    multiply_blocks(call.pool, used, rows, inputs, outputs, [&](int64_t index) {
+        const int64_t group = std::clamp<int64_t>(call.arguments[2].as<int32_t>()[index], 0, weights.shape[0] - 1);
+        return Block<Weight>{tiles.as<float>() + index * rows * inputs, rows,
+                             weights.as<Weight>() + group * outputs * inputs, out + index * rows * outputs};
+    });
+}
+
+}  // namespace
