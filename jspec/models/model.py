@@ -103,10 +103,14 @@ class Model(Outline, nnx.Module):
             The last hidden state [B, T, H], after the final norm, and the taps side by side [B, T, F].
         """
         stream = [self.embed(tokens, positions)]
-        for layer in self.layers:
-            stream.append(layer(stream[-1], positions, attend))
+        for layer, more in zip(self.layers, self._inputs_by_layer(tokens, stream[0]), strict=True):
+            stream.append(layer(stream[-1], positions, attend, *more))
         stream.append(self.norm(stream[-1]))
         return stream[-1], jnp.concatenate([stream[tap] for tap in taps] or [stream[0][..., :0]], axis=-1)
+
+    def _inputs_by_layer(self, tokens: Array, embedded: Array) -> list[tuple[Array, ...]]:
+        """What each layer is given besides the residual stream."""
+        return [()] * len(self.layers)
 
     def __call__(
         self, tokens: Array, positions: Array, mask: Bool[Array, "B T N"], cache: Any, taps: Taps = ()
