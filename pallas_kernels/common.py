@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 # A finite stand-in for minus infinity, so that a range with no visible key gives no NaN.
 MASKED = -1e30
+PAGE = 64  # Slots in a page of the cache. Hopper's matrix instruction takes 64 keys, and a block lies in one page.
 
 
 class HeadShape(NamedTuple):
@@ -47,6 +48,20 @@ def on_cpu() -> bool:
 
 def power_of_2_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def column_pieces(size: int) -> list[tuple[int, int]]:
+    """`size` columns as the start and count of one or two pieces, of which the last is the larger.
+
+    Triton pads what it multiplies to a power of two, which would make 1,024 of 576. In pieces, that is 64 and 512.
+    """
+    rest = size - (1 << size.bit_length() - 1)
+    return [(0, rest), (rest, size - rest)] if 16 <= rest == power_of_2_from(rest) else [(0, size)]
+
+
+def triton_width(count: int) -> int:
+    """The least size that holds `count` columns, and that Triton can multiply."""
+    return max(16, power_of_2_from(count))
 
 
 def round_up(count: int, multiple: int) -> int:
