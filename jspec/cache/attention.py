@@ -58,9 +58,10 @@ class CachedAttention(Attend):
     offset: Array | int = 0
     """The scratch slot of the first new token."""
 
-    def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
+    def __call__(self, layer: int, queries: Array, keys: Any, values: Any, sinks: Array | None = None) -> Array:
         """Write `keys` and `values` [B, T, Hkv, D] for the layer numbered `layer`, and attend with `queries` [B, T,
         Hq, D]. The result has their shape. `sinks` [B, Hq] are logits that join each softmax, and have no value.
+        With None for `keys` and `values` it writes nothing, and reads what that layer wrote in this pass.
         """
         mixed, self.cache = self.cache.attend(layer, queries, keys, values, self.mask, self.offset_by_row, sinks)
         return mixed

@@ -11,27 +11,17 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.cache.pool import Pool, is_pool, new_table, write_and_attend
 from jspec.cache.recurrent import RecurrentState, is_state
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
 from jspec.common.pytrees import Record, static
-from jspec.common.sharding import DATA, MODEL, per_shard
+from jspec.common.sharding import DATA, per_shard
 from pallas_kernels.back_ends import Kernel
-from pallas_kernels.common import round_up
+from pallas_kernels.common import PAGE, round_up
 from pallas_kernels.gather_path import gather_paths
-from pallas_kernels.tree_attention import tree_attention
-from pallas_kernels.tree_attention.blocks import MOSAIC_BLOCK, Problem, Tuning
-
-
-class LayerView(Record):
-    """The keys and values of one layer of the target, for a drafter to read."""
-
-    keys: Float[Array, "B S Hkv D"]
-    """After RoPE. With a sliding window they may be in any order."""
-    values: Float[Array, "B S Hkv D"]
-    """In the same order."""
-    visible: Bool[Array, "B S"]
-    """The slots of the final tokens that the root sees. The others may hold anything."""
+from pallas_kernels.tree_attention.blocks import Tuning
+from pallas_kernels.tree_attention.layout import Options
 
 
 class KVCache(Record):
@@ -43,8 +33,8 @@ class KVCache(Record):
     """
 
     layers: tuple[Any, ...]
-    """Each layer's entry. Attention's is an array [B, Hkv, 2, S, D] with each head's keys and then its values, so that
-    one launch writes both. Another mixer's is what its `new_entry` gave."""
+    """Each layer's entry. Attention's is a pool of pages of 64 slots, and another mixer's is what its `new_entry`
+    gave. A layer that reads another's keys and values has None."""
     length: Int[Array, "B"]
     """The final tokens in each row."""
     kernel: Kernel = static()
@@ -55,11 +45,17 @@ class KVCache(Record):
     """Block sizes from `jspec tune`."""
     windows: tuple[int, ...] = static(())
     """For each layer, how many of the latest tokens it sees. 0 is all of them."""
-    ring: bool = static(False)
-    """Whether, in layers with a window, slot s lies at s mod S, so that tokens which have left it are overwritten."""
+    keep_first: int = static(0)
+    """How many of the first tokens the layers with a window also see."""
+    table: Any = None
+    """[B, pages], the page that holds each 64 slots of each row."""
+    window_table: Any = None
+    """The same for the layers whose pools hold only their window, if there are any."""
+    ring_slots: int = static(0)
+    """After how many slots `window_table` repeats its pages. It is 0 if an engine hands them out."""
     experts: dict[int, Int[Array, "B"]] = field(default_factory=dict)
     """For each layer that has experts, how many of them the last pass used."""
-    mesh_axes: ClassVar = (DATA, MODEL)
+    mesh_axes: ClassVar = (DATA,)
 
     @classmethod
     def empty(cls, spec: StateSpec, layers: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> "KVCache":
@@ -80,33 +76,40 @@ class KVCache(Record):
     ) -> "KVCache":
         """An empty cache for `spec`, in which each of the `layers` has `entry(layer, spec)`.
 
-        Those with `windows` are asked for a ring, with room for the window and for one pass, so that a rejected
-        token overwrites nothing that is still in view.
+        Those with `windows` get smaller pools, with room for the window and for one pass, so that a rejected token
+        overwrites nothing that is still in view.
         """
         ring_slots = max(windows, default=0) - 1 + (spec.longest_pass or spec.slots)
-        ring = any(windows) and ring_slots < spec.slots
-        ring_spec = replace(spec, slots=ring_slots)
-        entries = tuple(entry(layer, ring_spec if ring and windows[layer] else spec) for layer in range(layers))
-        return cls(entries, jnp.zeros(spec.batch, jnp.int32), spec.kernel, spec.mesh, spec.tuning, windows, ring)
+        ring = replace(spec, slots=ring_slots, pages=spec.window_pages or spec.pages)
+        in_ring = [ring_slots < spec.slots and any(windows[layer : layer + 1]) for layer in range(layers)]
+
+        def new_entry(layer: int) -> Any:
+            own = entry(layer, ring if in_ring[layer] else spec)
+            return own.replace(windowed=in_ring[layer]) if is_pool(own) else own
+
+        entries, length = tuple(map(new_entry, range(layers))), jnp.zeros(spec.batch, jnp.int32)
+        cache = cls(entries, length, spec.kernel, spec.mesh, spec.tuning, windows, table=new_table(spec, spec.slots))
+        if not any(in_ring):
+            return cache
+        period = 0 if spec.pages else round_up(ring_slots, PAGE)
+        return cache.replace(window_table=new_table(spec, ring_slots), ring_slots=period)
 
     @property
     def keys(self) -> tuple[Float[Array, "B Hkv S D"], ...]:
         """[B, Hkv, S, D] for each attention layer. These are copies, for inspection."""
-        return tuple(entry[:, :, 0] for entry in self.layers if _is_attention(entry))
+        return tuple(pool.by_row(self._table(pool))[0] for pool in filter(is_pool, self.layers))
 
     @property
     def values(self) -> tuple[Float[Array, "B Hkv S D"], ...]:
         """[B, Hkv, S, D] for each attention layer. These are copies, for inspection."""
-        return tuple(entry[:, :, 1] for entry in self.layers if _is_attention(entry))
+        return tuple(pool.by_row(self._table(pool))[1] for pool in filter(is_pool, self.layers))
 
-    def view(self, layer: int) -> LayerView:
+    def view(self, layer: int) -> "LayerView":
         """The keys and values of the final tokens in `layer`."""
         require(0 <= layer < len(self.layers), f"There is no layer {layer} among the model's {len(self.layers)}.")
-        require(_is_attention(entry := self.layers[layer]), f"Layer {layer} is recurrent, and has no keys and values.")
-        slots, length = jnp.arange(entry.shape[3]), self.length[:, None]
-        age = (length - 1 - slots) % len(slots) + 1 if self._is_ring(layer) else length - slots  # The latest is 1.
-        visible = (age > 0) & (age <= length) & (age < (self._window(layer) or jnp.inf))
-        return LayerView(entry[:, :, 0].swapaxes(1, 2), entry[:, :, 1].swapaxes(1, 2), visible)
+        require((entry := self.layers[layer]) is not None, f"Layer {layer} has no keys and values of its own.")
+        require(is_pool(entry), f"Layer {layer} is recurrent, and has no keys and values.")
+        return LayerView(self.replace(layers=(entry,), windows=(self._window(layer),), experts={}))
 
     def advance(self, count: Int[Array, "B"]) -> "KVCache":
         """The cache with the first `count` [B] scratch slots of each row made final."""
@@ -117,12 +120,11 @@ class KVCache(Record):
         pair for each layer. This is for tokens that attend to nothing.
         """
 
-        def write(layer: int, keys: Array, values: Array) -> Array:
-            run = per_shard(lambda *own: (_write(self._is_ring(layer), *own),), self.mesh, (1, 2, 2, None), (1,))
-            return run(self.layers[layer], keys, values, self.length)[0]
+        def write(pool: Pool, keys: Array, values: Array) -> Pool:
+            run = per_shard(lambda *own: (Pool.written(*own),), self.mesh, (2, None, 2, 2, None), (2,))
+            return run(pool, self._table(pool), keys, values, self.length)[0]
 
-        pairs = zip(range(len(self.layers)), by_layer, strict=True)
-        return self.replace(layers=tuple(write(layer, *new) for layer, new in pairs))
+        return self.replace(layers=tuple(write(pool, *new) for pool, new in zip(self.layers, by_layer, strict=True)))
 
     def reset(self) -> "KVCache":
         """The same memory, with every row empty."""
@@ -133,34 +135,36 @@ class KVCache(Record):
         cache = self._each_state(lambda state: state.gather(path))
         if path.shape[1] == 1:  # Only the root, which is already in place.
             return cache
-        alike: dict[tuple[Any, bool], list[int]] = {}  # One launch moves all the arrays of one shape.
+        alike: dict[tuple[Any, bool], dict[int, Pool]] = {}  # One launch moves all the pools of one shape.
         for layer, entry in enumerate(self.layers):
-            if _is_attention(entry):
-                alike.setdefault((entry.shape, self._is_ring(layer)), []).append(layer)
-        for (_, ring), layers in alike.items():
-            gather = partial(gather_paths, kernel=self.kernel, ring=ring)
-            move = per_shard(gather, self.mesh, (1, None, None), (1,) * len(layers))
-            moved = move(tuple(self.layers[layer] for layer in layers), self.length, path)
-            cache = cache.with_entries(dict(zip(layers, moved, strict=True)))
+            if is_pool(entry):
+                alike.setdefault((entry.pages.shape, entry.windowed), {})[layer] = entry
+        for pools in alike.values():
+            gather, table = partial(gather_paths, kernel=self.kernel), self._table(next(iter(pools.values())))
+            move = per_shard(gather, self.mesh, (2, None, None, None), (2,) * len(pools))
+            moved = move(tuple(pool.pages for pool in pools.values()), table, self.length, path)
+            cache = cache.with_entries({at: pools[at].replace(pages=new) for at, new in zip(pools, moved, strict=True)})
         return cache
 
     def attend(
-        self, layer: int, queries: Array, keys: Array, values: Array, mask: Array, offset: Array, sinks: Array | None
-    ) -> tuple[Array, "KVCache"]:
+        self, layer: int, queries: Array, keys: Array | None, values: Array | None, mask: Array, offset: Array,
+        sinks: Array | None, scale: float | None = None,
+    ) -> tuple[Array, "KVCache"]:  # fmt: skip
         """For `CachedAttention`, whose arguments `layer`, `queries`, `keys`, `values`, `mask`, `offset` and `sinks`
-        are: its result, and the new cache.
+        are: its result, and the new cache. `scale` multiplies the scores, in place of 1 over the root of a key's size.
         """
-        window, ring = self._window(layer), self._is_ring(layer)
-        room = self.layers[layer].shape[3] - window + 1
+        pool, window = self.layers[layer], self._window(layer)
+        table, room = self._table(pool), self.ring_slots - window + 1
         require(
-            not ring or mask.shape[-1] <= room,
+            not (pool.windowed and self.ring_slots) or mask.shape[-1] <= room,
             f"A model with a sliding window takes at most {room - 1} tokens in a pass, not {mask.shape[-1]}. "
             "Lower prefill_chunk.",
         )
-        work = partial(_write_and_attend, self.kernel, self.tuning, window, ring)
-        run = per_shard(work, self.mesh, (1, 2, 2, 2, None, None, None, 1), (1, 2))
-        written, mixed = run(self.layers[layer], queries, keys, values, self.length, offset, mask, sinks)
-        return mixed, self.with_entries({layer: written})
+        reach = (window, self.keep_first) if 0 < window < table.shape[1] * PAGE else ()
+        work = partial(write_and_attend, self.kernel, self.tuning, Options(scale or 0, pool.value_size, *reach))
+        run = per_shard(work, self.mesh, (2, None, 2, 2, 2, None, None, None, 1), (2, 2))
+        written, mixed = run(pool, table, queries, keys, values, self.length, offset, mask, sinks)
+        return mixed, self if keys is None else self.with_entries({layer: written})
 
     def with_entries(self, entries: dict[int, Any]) -> "KVCache":
         """The cache with these `entries`, by layer, in place of its own."""
@@ -177,45 +181,53 @@ class KVCache(Record):
     def _window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
-    def _is_ring(self, layer: int) -> bool:
-        return self.ring and self._window(layer) > 0
+    def _table(self, pool: Pool) -> Any:
+        return self.window_table if pool.windowed else self.table
 
 
-def blank_keys_values(spec: StateSpec, kv_heads: int, head_size: int, dtype: DTypeLike) -> Float[Array, "B Hkv 2 S D"]:
-    slots = round_up(spec.slots, MOSAIC_BLOCK)  # That kernel copies a cache that ends in mid-block.
-    return jnp.zeros((spec.batch, kv_heads, 2, slots, head_size), dtype)
+class LayerView(Record):
+    """The keys and values of one layer of the target, for a drafter to read. It shows the final tokens, or as many
+    of the latest as the layer's window holds.
+    """
+
+    cache: KVCache
+    """The target's cache, with only this layer."""
+
+    def attend(self, queries: Float[Array, "B T Hq D"], scale: float | None = None) -> Float[Array, "B T Hq D"]:
+        """Attention's output for `queries` [B, T, Hq, D], through the kernels and with no copy of the cache. `scale`
+        multiplies the scores, in place of 1 over the root of D.
+        """
+        last = self.cache.replace(length=jnp.maximum(self.length - 1, 0))  # The last token poses as a tree's root.
+        mask = jnp.ones((*queries.shape[:2], 1), bool)
+        return last.attend(0, queries, None, None, mask, jnp.zeros_like(self.length), None, scale)[0]
+
+    @property
+    def length(self) -> Int[Array, "B"]:
+        """[B], the final tokens in each row."""
+        return self.cache.length
+
+    @property
+    def keys(self) -> Float[Array, "B S Hkv D"]:
+        """[B, S, Hkv, D] by position, after RoPE. This is a copy, as long as the longest row can be."""
+        return self.cache.keys[0].swapaxes(1, 2)
+
+    @property
+    def values(self) -> Float[Array, "B S Hkv D"]:
+        """[B, S, Hkv, D], likewise."""
+        return self.cache.values[0].swapaxes(1, 2)
+
+    @property
+    def visible(self) -> Bool[Array, "B S"]:
+        """[B, S], the slots of those that hold the tokens shown. The others may hold anything."""
+        age = self.length[:, None] - jnp.arange(self.cache.table.shape[1] * PAGE)  # The latest is 1.
+        return (age > 0) & (age <= (self.cache.windows[0] or jnp.inf))
+
+
+def blank_keys_values(spec: StateSpec, kv_heads: int, head_size: int, dtype: DTypeLike) -> Pool:
+    return Pool.empty(spec, kv_heads, head_size, head_size, 2 * head_size, dtype)
 
 
 def experts_used(cache: Any) -> Float[Array, "B"] | None:
     """The distinct experts that each row's last pass used, on average over the layers that have any."""
     counts = list(getattr(cache, "experts", {}).values())
     return jnp.stack(counts).mean(axis=0) if counts else None
-
-
-def _is_attention(entry: Any) -> bool:
-    return hasattr(entry, "shape")
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _write_and_attend(
-    kernel: Kernel, tuning: Tuning, window: int, ring: bool, layer: Array, queries: Array, keys: Array, values: Array,
-    prefix: Array, offset: Array, mask: Array, sinks: Array | None,
-) -> tuple[Array, Array]:  # fmt: skip
-    layer = _write(ring, layer, keys, values, prefix + offset)
-    blocks = dict(tuning).get(Problem.of(kernel, queries, layer))
-    window = window if ring or window < layer.shape[3] else 0
-    return layer, tree_attention(queries, layer, prefix, mask, kernel, blocks, window, sinks)
-
-
-def _write(ring: bool, layer: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> Array:
-    slots = start[:, None] + jnp.arange(keys.shape[1])
-    slots = slots % layer.shape[3] if ring else slots
-    # A select, unlike a stack, fuses into the write, together with RoPE before it.
-    both = jnp.where(jnp.arange(2)[:, None] == 0, keys[..., None, :], values[..., None, :])
-    rows, heads, halves = (
-        jnp.arange(len(layer))[:, None, None, None],
-        jnp.arange(layer.shape[1])[:, None],
-        jnp.arange(2),
-    )
-    # Only the padding of a prompt chunk can fall off the end.
-    return layer.at[rows, heads, halves, slots[..., None, None]].set(both, mode="drop", unique_indices=True)

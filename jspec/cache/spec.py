@@ -28,6 +28,10 @@ class StateSpec:
     """The block sizes that `jspec tune` found."""
     longest_pass: int | None = None
     """The most tokens that are run before the cache advances, if that is fewer than `slots`."""
+    pages: int | None = None
+    """The pages in a `KVCache`'s pool on each data shard, which an engine hands out. None gives each row its own."""
+    window_pages: int | None = None
+    """The same, for the layers that keep only a window."""
 
 
 def lay_out(state: Any, mesh: Mesh | None) -> Any:

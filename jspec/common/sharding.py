@@ -73,7 +73,7 @@ def per_shard(
     """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
 
     Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, or None. If
-    any has heads, the first argument has the KV heads, at 1.
+    any has heads, the first argument has the KV heads.
     """
     if mesh is None:
         return function
@@ -81,7 +81,8 @@ def per_shard(
     def sharded(*arguments: Any) -> Any:
         if not still_to_split(mesh):
             return function(*arguments)
-        rows, heads = split(mesh, jax.tree.leaves(arguments)[0].shape, DATA, MODEL)
+        shape = jax.tree.leaves(arguments)[0].shape
+        rows, heads = split(mesh, (shape[0], shape[inputs[0] or 0]), DATA, MODEL)
         specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
         in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)

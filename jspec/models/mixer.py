@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jspec.cache.attention import Attend
 from jspec.cache.spec import StateSpec
+from pallas_kernels.common import HeadShape
 
 
 class Mixer(nnx.Module):
@@ -19,6 +20,11 @@ class Mixer(nnx.Module):
 
     index: int
     """Its layer's number, which is its entry's place in the cache."""
+
+    @property
+    def head_shape(self) -> HeadShape | None:
+        """The shape of its heads if it runs the attention kernels, which are then checked and tuned for that."""
+        return None
 
     def new_entry(self, spec: StateSpec, dtype: DTypeLike) -> Any:
         """Its empty entry in the cache of a model of `dtype`: a `RecurrentState`, or a tuple of them, for `spec`."""

@@ -4,22 +4,19 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
-
-@jax.jit
-@jax.vmap
-def _move(cache: Array, start: Array, nodes: Array) -> Array:
-    return lax.dynamic_update_slice(cache, cache[:, start + nodes], (0, start, 0))
+from pallas_kernels.tree_attention.layout import places
 
 
 @jax.jit
-@jax.vmap
-def _move_in_ring(cache: Array, start: Array, nodes: Array) -> Array:
-    slots = cache.shape[1]
-    return cache.at[:, (start + jnp.arange(len(nodes))) % slots].set(cache[:, (start + nodes) % slots])
+def _move(pool: Array, sources: tuple[Array, ...], destinations: tuple[Array, ...]) -> Array:
+    moved = pool.at[sources].get(mode="clip", wrap_negative_indices=False)
+    return pool.at[destinations].set(moved, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def gather(caches: Sequence[Array], prefix: Array, path: Array, ring: bool = False) -> list[Array]:
-    return [(_move_in_ring if ring else _move)(cache, prefix, path) for cache in caches]
+def gather(pools: Sequence[Array], table: Array, prefix: Array, path: Array) -> list[Array]:
+    sources, destinations = (
+        places(pools[0], table, prefix[:, None] + nodes) for nodes in (path, jnp.arange(path.shape[1]))
+    )
+    return [_move(pool, sources, destinations) for pool in pools]

@@ -1,8 +1,36 @@
 """Array layouts shared by the attention back ends."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a layer attends. `tree_attention` fills in the two defaults that depend on the size of a key."""
+
+    scale: float = 0  # Of the scores. The default is 1 over the root of that size.
+    value_size: int = 0  # The default is that size.
+    window: int = 0  # If not 0, a query sees only the last so many tokens of its own path,
+    keep_first: int = 0  # and the first so many.
+
+
+def places(pool: Array, table: Int[Array, "B pages"], slots: Int[Array, "B T"]) -> tuple[Array, ...]:
+    """The index at which `pool` has [B, T, Hkv, W] for these `slots`. One past the table is out of bounds."""
+    groups, pages, heads, page_size, _ = pool.shape
+    rows, entry, within = jnp.arange(len(table))[:, None], lax.div(slots, page_size), lax.rem(slots, page_size)
+    page = jnp.asarray(table).at[rows, entry].get(mode="fill", fill_value=pages, wrap_negative_indices=False)
+    # With a slice in place of the heads' index, XLA would transpose the pool to write to it.
+    return rows[..., None] // (len(table) // groups), page[..., None], jnp.arange(heads), within[..., None]
+
+
+def by_row(pool: Array, table: Int[Array, "B pages"]) -> Float[Array, "B Hkv S W"]:
+    """A copy of each row's slots, in order."""
+    groups = jnp.arange(len(table))[:, None] // (len(table) // len(pool))
+    return jnp.asarray(pool)[groups, table].swapaxes(1, 2).reshape(len(table), pool.shape[2], -1, pool.shape[-1])
 
 
 def pack_groups(queries: Float[Array, "B T Hq D"], kv_heads: int) -> Float[Array, "B Hkv M D"]:
@@ -30,24 +58,31 @@ def oldest_slot(prefix: Array, window: int) -> Array:
 
 
 def within_window(
-    prefix: Int[Array, "*B"], mask: Bool[Array, "*B T N"], window: int
+    prefix: Int[Array, "*B"], mask: Bool[Array, "*B T N"], options: Options
 ) -> tuple[Int[Array, "*B T"], Bool[Array, "*B T N"]]:
-    """The first slot of the prefix that each query sees, and its mask less the ancestors that are too far above it."""
-    from_last = jnp.cumsum(mask[..., ::-1], axis=-1)[..., ::-1]
-    return prefix[..., None] + from_last[..., 0] - window, mask & (from_last <= window)
+    """The first slot of each query's window, and its mask less the ancestors that are neither in that nor kept.
+
+    Under a square mask query t is node t. Any later nodes that it sees, as in a block, take no room in its window.
+    """
+    length, nodes = mask.shape[-2:]
+    counted = mask & jnp.tri(nodes, dtype=bool) if length == nodes else mask
+    from_last = jnp.cumsum(counted[..., ::-1], axis=-1)[..., ::-1]
+    end, in_reach = prefix[..., None] + from_last[..., 0], from_last <= options.window
+    if options.keep_first:
+        in_reach |= end[..., None] - from_last < options.keep_first
+    return end - options.window, mask & in_reach
 
 
-def visible_in_cache(prefix: Int[Array, "B"], mask: Bool[Array, "B T N"], slots: int, window: int) -> Array:
-    """[B, T, S], every row's mask over its whole cache. With a `window`, that is a ring."""
-    if not window:
-        return jax.vmap(lambda start, rows: visible_slots(start, rows, slots))(prefix, mask)
+def visible_in_cache(prefix: Int[Array, "B"], mask: Bool[Array, "B T N"], slots: int, options: Options) -> Array:
+    """[B, T, S], every row's mask over all its slots."""
 
     @jax.vmap
     def of_row(prefix: Array, mask: Array) -> Array:
-        (first, mask), oldest = within_window(prefix, mask, window), oldest_slot(prefix, window)
-        in_order = visible_slots(prefix - oldest, mask, slots)
-        in_order &= oldest + jnp.arange(slots) >= jnp.minimum(first, prefix)[:, None]
-        return jnp.roll(in_order, oldest, axis=1)
+        if not options.window:
+            return visible_slots(prefix, mask, slots)
+        (first, mask), slot = within_window(prefix, mask, options), jnp.arange(slots)
+        in_reach = (slot >= jnp.minimum(first, prefix)[:, None]) | (slot < options.keep_first)
+        return visible_slots(prefix, mask, slots) & in_reach
 
     return of_row(prefix, mask)
 

@@ -153,8 +153,9 @@ def test_after_any_rounds_the_draft_is_that_of_a_fresh_prefill_and_scratch_may_h
     def poison(part):
         if not isinstance(part, KVCache):
             return part
-        scratch = (jnp.arange(part.layers[0].shape[3]) >= part.length[:, None])[:, None, None, :, None]
-        return part.replace(layers=tuple(jnp.where(scratch, jnp.nan, layer) for layer in part.layers))
+        _, pages, _, size, _ = part.layers[0].pages.shape  # Each row has its own, in order.
+        scratch = jnp.arange(pages * size).reshape(pages, 1, size, 1) >= part.length.reshape(-1, 1, 1, 1, 1)
+        return part.replace(layers=jax.tree.map(lambda pool: jnp.where(scratch, jnp.nan, pool), part.layers))
 
     decoder, prompt = decoder_for(name, coupled=False), PROMPTS[1]
     state = prefilled(decoder, [prompt])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import jspec
-from jspec.cache.keys_values import blank_keys_values, experts_used
+from jspec.cache.keys_values import experts_used
 from jspec.evaluation.toy import TOY_FAMILIES, toy_model
 from jspec.models.checkpoint import shapes_of
 from jspec.models.delta_net import DeltaInputs, over_tree
@@ -19,6 +19,7 @@ from jspec.models.family_table import family_of
 from jspec.models.weights import cast, named_variables, stored_shapes, weights_digest, write_tensors
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
+from pallas_kernels.common import PAGE
 from tests.support.decoding import ENDLESS, engine_for
 from tests.support.examples import examples_of
 from tests.support.families import NAMES, assert_greedy, family, logits_of, target_of
@@ -57,7 +58,7 @@ def test_every_node_equals_a_fresh_pass_over_its_path(name):
             np.testing.assert_allclose(logits.reshape(-1, VOCAB), [one[-1] for one in fresh], atol=5e-4)
         texts = [text + paths[row][last[row]][: count[row]] for row, text in enumerate(texts)]
     if any(cache.windows):
-        assert cache.layers[np.argmax(cache.windows)].shape[3] == 64 < len(texts[0])
+        assert cache.layers[np.argmax(cache.windows)].pages.shape[1] * PAGE == 64 < len(texts[0])
 
     samples = [
         jspec.CorpusSample(np.array(text, np.int32), (), "") for text in (texts[0][:70], texts[0][:30], texts[1][:9])
@@ -117,7 +118,7 @@ def test_reused_slots_and_new_weights_keep_nothing_of_the_old(name, drafter, opt
 def test_a_windows_cache_does_not_grow_with_the_context():
     decoder = jspec.build_decoder(toy_model(family="mistral", max_positions=10**6))
     states = [jax.eval_shape(lambda n=n: jspec.start(decoder, [[1]], ENDLESS, n)) for n in (2000, 10**6)]
-    assert [state.cache.layers[0].shape[3] for state in states] == [576, 576]
+    assert [state.cache.layers[0].pages.shape[1] * PAGE for state in states] == [576, 576]
     with pytest.raises(jspec.JspecError, match="Lower prefill_chunk"):
         jax.eval_shape(lambda state: jspec.prefill(decoder, state, 1024), states[0])
 
@@ -148,22 +149,6 @@ def test_bfloat16_keeps_what_is_too_fine_for_it_and_hashes_alike_from_the_files(
     for model in (target, cast(target_of("glm4_moe"), "bfloat16")):
         assert model.layers[1].mlp.gate.e_score_correction_bias.dtype == np.float32
     assert jspec.load_target(folder, dtype="bfloat16", layers=False).identity()["weights"] == weights_digest(target)
-
-
-@pytest.mark.parametrize(("window", "longest_pass"), [(0, None), (5, None), (5, 4)])
-def test_a_view_shows_the_final_tokens_that_the_root_sees(window, longest_pass):
-    """Each key is its token's position. The last case is a ring, which the second row has gone round."""
-    spec, lengths = jspec.StateSpec(2, 128, longest_pass=longest_pass), [3, 66]
-    cache = jspec.KVCache.of_entries(spec, 1, lambda _, spec: blank_keys_values(spec, 1, 1, "float32"), (window,))
-    keys = np.full(cache.layers[0].shape, np.nan, np.float32)
-    for row, length in enumerate(lengths):
-        for position in range(length + 4):  # The last four are scratch.
-            keys[row, :, :, position % keys.shape[3]] = position
-    view = cache.replace(layers=(keys,), length=np.array(lengths)).view(0)
-    assert cache.ring == bool(longest_pass)
-    for row, length in enumerate(lengths):
-        expected = list(range(length))[1 - window if window else 0 :]
-        assert sorted(view.keys[row, np.asarray(view.visible[row])].ravel()) == expected
 
 
 def test_a_recurrent_layer_has_no_view_and_needs_its_own_cache():
