@@ -32,6 +32,14 @@ class Attend(Protocol):
         """The output of any other mixer, by whichever of its two passes suits this one."""
         raise JspecError(f"Layer {layer} of the head is recurrent, but only heads of attention layers can be trained.")
 
+    def unpack(self, x: Array) -> Array:
+        """`x`, which is laid out as the layers' input is, by row: [B, T, ...]. Only a packed pass changes it."""
+        return x
+
+    def pack(self, x: Array) -> Array:
+        """`x` [B, T, ...], laid out as the layers' input is."""
+        return x
+
     def note_experts(self, layer: int, is_used: Bool[Array, "B E"]) -> None:
         """Hear which experts each row has used. Only a cache keeps count."""
         return

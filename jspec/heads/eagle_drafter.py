@@ -11,6 +11,7 @@ from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import pick
 from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
+from jspec.core.packing import Packing
 from jspec.core.protocols import Commit, Drafter
 from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
 from jspec.drafters.growth import Beam
@@ -53,17 +54,21 @@ class EagleDrafter(Drafter):
         return NeuralState.empty(self.head.empty_cache(spec), self.head.layer_config.hidden_size, self.head.dtype)
 
     def observe(self, state: NeuralState, commit: Commit) -> NeuralState:
-        def run(cache: KVCache, tokens: Array, fused: Array) -> tuple[Array, KVCache]:
-            attend = CachedAttention(cache, causal_mask(*tokens.shape))
-            return self.head(tokens, fused, cache.length[:, None] + jnp.arange(tokens.shape[1]), attend), attend.cache
+        def run(cache: KVCache, tokens: Array, fused: Array, packing: Packing) -> tuple[Array, KVCache]:
+            attend = packing.attend(cache, causal_mask(*tokens.shape))
+            positions = cache.length[:, None] + jnp.arange(tokens.shape[1])
+            return packing.unpack(self.head(packing.pack(tokens), fused, packing.pack(positions), attend)), attend.cache
 
-        tokens, fused, last = commit.following(), self.head.fuse(commit.features), jnp.maximum(commit.count - 1, 0)
-        hidden, cache = run(state.cache, tokens, fused)
+        tokens, last = commit.following(), jnp.maximum(commit.count - 1, 0)
+        packing = Packing.of_counts(commit.count, tokens.shape[1], commit.packed, state.cache.mesh)
+        fused = self.head.fuse(packing.pack(commit.features))
+        hidden, cache = run(state.cache, tokens, fused, packing)
         if tokens.shape[1] < LONG_COMMIT:
             return state.after(commit, cache.advance(commit.count), pick(hidden, last))
         # Only the last token's output is needed, so it is run again alone. The first pass is then needed only for
         # its keys and values, and XLA drops its attention and MLP.
-        hidden, cache = run(cache.advance(last), pick(tokens, last[:, None]), pick(fused, last[:, None]))
+        tokens, fused = pick(tokens, last[:, None]), pick(packing.unpack(fused), last[:, None])
+        hidden, cache = run(cache.advance(last), tokens, fused, Packing())
         return state.after(commit, cache.advance(commit.count - last), hidden[:, 0])
 
     def propose(

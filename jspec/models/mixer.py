@@ -51,5 +51,6 @@ class Mixer(nnx.Module):
 
     def __call__(self, x: Array, positions: Array, attend: Attend) -> Array:
         """[B, T, H], from `x` [B, T, H] at `positions` [B, T], by whichever of the two passes `attend` runs."""
+        x, positions = attend.unpack(x), attend.unpack(positions)
         passes = partial(self.over_tree, x, positions), partial(self.over_packed_rows, x, positions)
-        return attend.mix(self.index, *passes)
+        return attend.pack(attend.mix(self.index, *passes))
