@@ -44,10 +44,10 @@ class UnrolledAttention(Attend):
     mesh: Mesh | None = None  # A target's. A head's pass is already traced for one device.
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
-        if self.adds_keys:
+        if self.adds_keys and keys is not None:  # A layer with none reads those of `layer`.
             self.history = {**self.history, layer: [*self.history.get(layer, []), (keys, values)]}
         (first_keys, first_values), *later = self.history[layer]
-        batch, length, kv_heads, size = keys.shape
+        (batch, length, _, size), kv_heads = queries.shape, first_keys.shape[2]
         last = jnp.broadcast_to(jnp.arange(length), (batch, length)) if self.places is None else self.places
         first = last - pick(self.rows.positions, last)
         if self.windows and self.windows[layer]:
