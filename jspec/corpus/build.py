@@ -28,6 +28,7 @@ from jspec.data.corpus_folder import (
     read_tally,
     shard_writer,
 )
+from jspec.data.prompt import sample_count
 from jspec.data.prompt_store import PromptStore
 from jspec.data.prompts import PromptSource, read_prompts
 from jspec.data.sample_table import SampleTable
@@ -133,16 +134,17 @@ def build_corpus(
             if part == 0 and not writer.shards:
                 writer.add(-1, [], store.skipped)  # The rows that reading skipped are stored once.
             if writer.tokens < wanted:
-                new = range(writer.next + (part - writer.next) % parts, sys.maxsize, parts)
+                begun = writer.next // (each := sample_count(config.samples))  # A part takes whole prompts.
+                new = range(begun + (part - begun) % parts, sys.maxsize, parts)
                 failed = {} if folder and is_read_only(folder) else failed_rows(writer.shards)
-                writers = conversations.writers(sources(store, config, bool(tokens), new, failed))
+                writers = conversations.writers(sources(store, config, bool(tokens), new, writer.next, failed))
                 results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
                 if writer.is_finished and not config.own_prompts and 0 < len(store) <= new.start:
                     results = _if_the_server_is_up(results)
                 if feature_folder is not None:
                     cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
                     results = _with_features(results, cache, taps, int(wanted) - writer.tokens if tokens else 0)
-                unusable = _gather(results, writer, wanted, len(store))
+                unusable = _gather(results, writer, wanted, len(store) * each)
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
         warn(f"The prompts ran out at {writer.tokens} of {wanted} tokens. Give more, or set own_prompts.")
@@ -199,7 +201,7 @@ def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int) -> 
 def _check_use_of(store: PromptStore, config: CorpusConfig, way_to_write: object) -> None:
     require(not config.keep_replies or store.has_replies, "keep_replies is set, but no prompt has replies.")
     if not store.needs_replies and not config.own_prompts:
-        idle = [name for name in SAMPLING if getattr(config, name) != getattr(CorpusConfig, name)]
+        idle = [name for name in (*SAMPLING, "samples") if getattr(config, name) != getattr(CorpusConfig, name)]
         for name in idle + ["An endpoint or a drafter"] * bool(way_to_write):
             warn(f"{name} has no effect, since every reply is kept from the prompts.")
 
@@ -232,6 +234,7 @@ def _identity(
         method = {key: described[key] for key in ("drafter", "verifier", "tree")}
     return {
         **asdict(config),
+        "samples": None if config.samples == 1 else config.samples,
         "target": without(target.identity(), "name", "revision"),
         "prompts": store.hash.digest() if store else None,
         "dtype": None if endpoint else target.dtype.name,

@@ -6,6 +6,7 @@ from typing import Any
 
 from jspec.common.errors import require
 from jspec.core.settings import Settings
+from jspec.data.prompt import sample_count
 from jspec.models.checkpoint import Checkpoint
 from jspec.models.target import Target
 from jspec.models.weights import named_variables
@@ -49,6 +50,8 @@ class CorpusConfig:
     """Token ids that end a reply, in place of the model's own."""
     loop_filter: bool = True
     """Cut a reply that the target writes where it begins to loop. Kept replies are never cut for that."""
+    samples: int | None = None
+    """Write this many samples for each prompt, which needs a temperature. A row whose replies are kept gives one."""
 
     def __post_init__(self) -> None:
         require(0 <= self.own_prompts < 1, f"own_prompts must be at least 0 and below 1, not {self.own_prompts}.")
@@ -57,6 +60,11 @@ class CorpusConfig:
         )
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}.")
         object.__setattr__(self, "stop", self.settings().stop)
+        require(
+            sample_count(self.samples) == 1 or (self.temperature > 0 and self.top_k != 1),
+            f"Greedy replies are all alike, so samples {self.samples} would fill the corpus with copies. Set a "
+            "temperature above 0 and a top_k other than 1, or leave samples out.",
+        )
 
     def for_target(self, target: Target) -> "CorpusConfig":
         """This config, with the lengths that are unset chosen for `target`."""

@@ -14,7 +14,7 @@ from jspec.core.settings import Settings
 from jspec.corpus.config import CorpusConfig
 from jspec.data.messages import is_empty
 from jspec.data.omissions import Omission
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_count, sample_id
 from jspec.data.replies import Exchange, context_of, exchange, in_own_form, reply_end
 from jspec.data.sample import CorpusSample, prompt_digest
 from jspec.data.segments import Ids, SegmentEncoder
@@ -142,16 +142,17 @@ class Conversations:
 
     def _write(self, source: Source, kept: list[Exchange] | BadRow, encoder: SegmentEncoder | None) -> Writer:
         index, place, prompt = source
+        number, sample_index = divmod(index, sample_count(self.config.samples))
         written = Written(place)
         if prompt is None:
             settings = Settings(
                 temperature=1.0, seed=self.config.seed, max_new_tokens=_MAX_USER_TOKENS, end_tokens=self._user_ends
             )
-            asked = yield from _reply_to(Turn(index, -1, self.user_opening, settings))
+            asked = yield from _reply_to(Turn(number, -1, self.user_opening, settings))
             if asked.was_cut or not asked.message["content"].strip():
                 written.count("of the target's own prompts left out: empty or too long")
                 return written
-            prompt = Prompt(index, (asked.message["content"].strip(),))
+            prompt = Prompt(number, (asked.message["content"].strip(),))
         given = prompt.labelled[0] if prompt.labelled else prompt.prompt_ids or (0,)
         written.prompt_hash = prompt_digest(prompt.turns[0] if prompt.turns else given)
         try:
@@ -163,7 +164,7 @@ class Conversations:
                 self._add_whole(written, prompt, encoder)
             elif self._add_kept(written, prompt, kept, encoder):
                 replies = [in_own_form(self.target.tokenizer, one) for one in prompt.answers[: len(kept)]]
-                yield from self._add_generated(written, index, prompt, replies)
+                yield from self._add_generated(written, sample_id(number, sample_index), prompt, replies)
         except BadRow as fault:
             written = Written(place)
             written.tally.reject(fault, place, self._bad_rows)
@@ -214,7 +215,7 @@ class Conversations:
         return not ends_early
 
     def _add_generated(
-        self, written: Written, index: int, prompt: Prompt, replies: list[Message]
+        self, written: Written, id: int | str, prompt: Prompt, replies: list[Message]
     ) -> Generator[Turn, Reply, None]:
         for turn in range(len(replies), prompt.turn_count):
             messages = None if prompt.prompt_ids and not turn else prompt.messages(replies)
@@ -223,7 +224,7 @@ class Conversations:
                 return
             room = self.max_length - len(context)
             settings = replace(self.settings, max_new_tokens=min(self.settings.max_new_tokens, room))
-            reply = yield from _reply_to(Turn(index, turn, context, settings, messages, prompt.template_options))
+            reply = yield from _reply_to(Turn(id, turn, context, settings, messages, prompt.template_options))
             ids = reply.ids[:room]
             written.count("replies written by the target, since the row has none", self.config.keep_replies)
             # What comes before a loop is sound text, which took as long to write as any other.

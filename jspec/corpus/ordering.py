@@ -11,6 +11,7 @@ import numpy as np
 from jspec.common.errors import JspecError
 from jspec.corpus.config import CorpusConfig
 from jspec.corpus.conversation import Source, Writer, Written
+from jspec.data.prompt import sample_count
 from jspec.data.prompt_store import PromptStore
 from jspec.data.turn import Reply, Turn
 
@@ -27,12 +28,16 @@ class Replier(Protocol):
 
 
 def sources(
-    store: PromptStore, config: CorpusConfig, endless: bool, new: range, failed: Container[int]
+    store: PromptStore, config: CorpusConfig, endless: bool, new: range, first: int, failed: Container[int]
 ) -> Iterator[Source]:
-    """Those whose indices are `new`, or `failed` before."""
-    for index, row in enumerate(_shuffled_rows(len(store) or None, config, endless)):
-        if index in new or index in failed:
-            yield (index, f"its own prompt {index}", None) if row is None else (index, *store[row])
+    """A source for each sample of the prompts that are `new`, from the index `first` on, and those that `failed`."""
+    count = sample_count(config.samples)
+    for number, row in enumerate(_shuffled_rows(len(store) or None, config, endless)):
+        for index in range(number * count, (number + 1) * count):
+            if (number in new and index >= first) or index in failed:
+                place, prompt = (f"its own prompt {number}", None) if row is None else store[row]
+                if index == number * count or prompt is None or store.needs_a_reply(prompt):
+                    yield index, place, prompt
 
 
 def _shuffled_rows(count: int | None, config: CorpusConfig, endless: bool) -> Iterator[int | None]:

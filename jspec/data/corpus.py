@@ -59,11 +59,14 @@ class Corpus:
     @classmethod
     def of(cls, rollouts: Iterable[Any]) -> "Corpus":
         """A corpus from `rollouts`, an engine's finished samples, with their new tokens supervised."""
-        samples = []
+        samples, openings = [], {}
         for rollout in rollouts:
+            # Later turns differ from sample to sample, so the first says which prompt they belong to.
+            if not rollout.turn or rollout.id not in openings:
+                openings[rollout.id] = prompt_digest(rollout.prompt_ids)
             if rollout.ok:
                 ids, start = np.array(rollout.prompt_ids + rollout.token_ids, np.int32), len(rollout.prompt_ids)
-                samples.append(CorpusSample(ids, ((start, len(ids)),), prompt_digest(rollout.prompt_ids)))
+                samples.append(CorpusSample(ids, ((start, len(ids)),), openings[rollout.id]))
         return cls(samples)
 
     @classmethod

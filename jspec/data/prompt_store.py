@@ -39,9 +39,11 @@ class PromptStore:
             ) from None
         self.hash.extend([prompt.identity(self._keep_replies)])
         self._count += 1
-        is_whole, replies = prompt.is_document or prompt.labelled is not None, len(prompt.answers)
-        self.has_replies |= is_whole or replies > 0
-        self.needs_replies |= not is_whole and (replies < prompt.turn_count or not self._keep_replies)
+        self.has_replies |= _is_whole(prompt) or bool(prompt.answers)
+        self.needs_replies |= self.needs_a_reply(prompt)
+
+    def needs_a_reply(self, prompt: Prompt) -> bool:
+        return not _is_whole(prompt) and (len(prompt.answers) < prompt.turn_count or not self._keep_replies)
 
     def __getitem__(self, number: int) -> tuple[str, Prompt]:
         """A prompt's place in its file, and the prompt."""
@@ -50,3 +52,7 @@ class PromptStore:
 
     def close(self) -> None:
         self._database.close()
+
+
+def _is_whole(prompt: Prompt) -> bool:
+    return prompt.is_document or prompt.labelled is not None

@@ -13,7 +13,7 @@ from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings
 from jspec.data.encoding import encode
 from jspec.data.omissions import omissions
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_id, sample_key
 from jspec.data.tally import Tally
 from jspec.engine.engine import Engine
 from jspec.engine.prompting import check_request
@@ -29,7 +29,22 @@ class Stopwatch:
 def key_of(sample: Sample | Request | dict[str, Any]) -> SampleKey:
     """A dict is a stored row about a sample, such as its trace."""
     fields = sample if isinstance(sample, dict) else vars(sample)
-    return str(fields["id"]), fields["turn"]
+    return str(sample_id(fields["id"], fields.get("sample_index", 0))), fields["turn"]
+
+
+def naming_columns(sample: Sample) -> dict[str, Any]:
+    """What a row about `sample` begins with."""
+    return {"id": sample.id, "turn": sample.turn, "sample_index": sample.sample_index}
+
+
+def in_words(id: int | str, sample_index: int) -> str:
+    """A prompt's id for a reader, who counts its samples from 1."""
+    return f"{id}, sample {sample_index + 1}" if sample_index else str(id)
+
+
+def all_keys(prompts: Sequence[Prompt]) -> list[SampleKey]:
+    """In the order that results have."""
+    return [sample_key(prompt, turn) for prompt in prompts for turn in range(prompt.turn_count)]
 
 
 def longest_turns(target: Target, prompt: Prompt, settings: Settings) -> list[int]:
@@ -87,11 +102,11 @@ def converse(
         # Only as many as can run, so that a request's delays are its own and not the queue's.
         while ready and len(running) < (engine.config.batch_size or 1):
             prompt, earlier = ready.popleft()
-            while (str(prompt.id), len(earlier)) in done:
-                earlier.append(done[str(prompt.id), len(earlier)])
-            if (turn := len(earlier)) == prompt.turn_count:
+            while (key := sample_key(prompt, len(earlier))) in done:
+                earlier.append(done[key])
+            if len(earlier) == prompt.turn_count:
                 continue
-            request = engine.submit(prompt, settings, earlier=earlier, trace=(str(prompt.id), turn) in traced)
+            request = engine.submit(prompt, settings, earlier=earlier, trace=key in traced)
             running[request] = prompt, earlier
         started = time.perf_counter()
         while running and not any(request.done for request in running):

@@ -14,7 +14,7 @@ from jspec.decode import Decoder
 from jspec.drafters.growth.following import UNSAYABLE
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import key_of
+from jspec.evaluation.conversations import key_of, naming_columns
 from jspec.evaluation.measures import with_likelihood
 from jspec.evaluation.replay import Lookup
 from jspec.evaluation.results import Results
@@ -70,7 +70,7 @@ class Findings:
         if stops.path is not None:
             self._try_other_trees(stops)
             ranks = None if ranks is None else ranks[np.cumsum([0, *sample.rounds])[:-1]]
-        row: dict[str, Any] = {"id": sample.id, "turn": sample.turn, "causes": [], "ranks": [], "proposed_by": []}
+        row: dict[str, Any] = naming_columns(sample) | {"causes": [], "ranks": [], "proposed_by": []}
         last = 0
         for index, count in enumerate(sample.rounds):
             for level in range(count):

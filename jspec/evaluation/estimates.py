@@ -111,8 +111,8 @@ def geometric_mean(timings: Sequence[float]) -> Estimate:
 
 
 class Units:
-    """A run's prompts as independent units. A prompt's turns are one unit, and so are all prompts whose first turn is
-    the same, since copies of a prompt say nothing new about other prompts.
+    """A run's prompts as independent units. A prompt's turns and samples are one unit, and so are all prompts whose
+    first turn is the same, since copies of a prompt say nothing new about other prompts.
 
     Args:
         samples: Those of one run.

@@ -15,7 +15,7 @@ from jspec.core.protocols import claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.encoding import encode
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, for_each_sample, sample_count
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.data.sample import prompt_digest
 from jspec.decode import Decoder
@@ -23,9 +23,9 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
 from jspec.evaluation import timing
-from jspec.evaluation.conversations import Stopwatch, check_prompts, converse, key_of
+from jspec.evaluation.conversations import Stopwatch, all_keys, check_prompts, converse, key_of, naming_columns
 from jspec.evaluation.diagnose import diagnosed
-from jspec.evaluation.idle_options import warn_of_idle_options
+from jspec.evaluation.idle_options import warn_of_copies, warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures, with_likelihood, with_plain_twin, with_scores
 from jspec.evaluation.outside_replies import source_for_replay
 from jspec.evaluation.recordings import import_checksums, open_recording
@@ -63,6 +63,7 @@ def evaluate(
     likelihood: bool = False,
     diagnose: Diagnose = "causes",
     hidden_states: HiddenStatesConfig | str | None = None,
+    samples: int | None = None,
 ) -> Results:
     """Decode every turn of every prompt, and measure acceptance and speed.
 
@@ -86,6 +87,7 @@ def evaluate(
             also drafts at every position, for ceilings and smaller budgets. "off" saves the time.
         hidden_states: For a greedy `replay`, take the target's replies and states from a folder, a vLLM server or
             "transformers", and run none of its layers here.
+        samples: How many to draw for each prompt, each with its own random numbers. Intervals take them as one unit.
 
     Returns:
         The samples and their metrics.
@@ -102,8 +104,12 @@ def evaluate(
     else:
         decoder = loaded(decoder)
     asked = config
-    config, described = plan_run(decoder, prompts, settings, asked, replay, trace, bool(baseline), measures, outside)
-    warn_of_idle_options(decoder, settings, asked, prompts)
+    config, described = plan_run(
+        decoder, prompts, settings, asked, replay, trace, bool(baseline), measures, outside, samples
+    )
+    wanted = for_each_sample(prompts, samples)
+    warn_of_idle_options(decoder, settings, asked, wanted)
+    warn_of_copies(settings, samples)
     notes = {"versions": versions(), "options": options, "in_training_corpus": _trained_on(decoder, prompts)}
     manifest = without(described, "baseline") | notes
 
@@ -115,16 +121,17 @@ def evaluate(
                 say(f"{folder} is already finished.")
                 return Results.load(folder)
         if replay:
-            recording = stack.enter_context(open_recording(decoder, prompts, settings, config, recordings, outside))
+            recording = stack.enter_context(open_recording(decoder, wanted, settings, config, recordings, outside))
             manifest |= {"recorded_on": recording.device}
         engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config)
         engine.warm_up()
-        results = _run(engine, prompts, settings, trace, folder and folder / PROGRESS_FILE, manifest)
+        results = _run(engine, wanted, settings, trace, folder and folder / PROGRESS_FILE, manifest)
         engine.release_memory()
         results = _with_quality(replace(results, speed={}) if replay else results, decoder, prompts, config, measures)
-        if baseline is True:
-            is_plain = decoder.shape == PLAIN
-            baseline = results if is_plain else evaluate(plain(decoder), prompts, settings, plain_config(config))
+        if baseline is True and decoder.shape == PLAIN:
+            baseline = results
+        elif baseline is True:
+            baseline = evaluate(plain(decoder), prompts, settings, plain_config(config), samples=samples)
         if baseline:
             results = beside_plain(results, _with_quality(baseline, decoder, prompts, config, measures))
             if decoder.shape != PLAIN:
@@ -132,7 +139,7 @@ def evaluate(
                 results = replace(results, speed=results.speed | {"stage_seconds": stages})
         if repeats > 1:
             rivals = [Engine(plain(decoder), plain_config(config))] if baseline and decoder.shape != PLAIN else []
-            results = replace(results, speed=results.speed | repeated([engine, *rivals], prompts, settings, repeats))
+            results = replace(results, speed=results.speed | repeated([engine, *rivals], wanted, settings, repeats))
         if diagnose != "off" and decoder.shape != PLAIN:
             lookup = recording.lookup if replay else None
             results = diagnosed(results, decoder, settings, config, lookup, everywhere=diagnose == "all")
@@ -150,6 +157,7 @@ def evaluate(
 def plan_run(
     decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, config: EngineConfig, replay: bool = False,
     trace: int = 0, baseline: bool = False, measures: Measures | None = None, outside: OutsideSource | None = None,
+    samples: int | None = None,
 ) -> tuple[EngineConfig, dict[str, Any]]:  # fmt: skip
     """The config with its sizes settled, and all that the run depends on. `by_content` makes that an identity."""
     measures = measures or Measures()
@@ -159,10 +167,11 @@ def plan_run(
     if replay:
         check_replayable(decoder, settings, config)
     max_length = check_prompts(decoder.target, prompts, settings, config.max_length)
-    batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts))
+    batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts) * sample_count(samples))
     config = replace(config, batch_size=batch_size, max_length=max_length)
     run: dict[str, Any] = {
         "prompts": describe_prompts(prompts),
+        "samples": describe_samples(samples),
         "settings": options_of(settings),
         "engine": without(options_of(config), "smaller_batches"),
     }
@@ -193,6 +202,11 @@ def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
     return {"count": len(prompts), "digest": digest([prompt.identity() for prompt in prompts])}
 
 
+def describe_samples(samples: int | None) -> int | None:
+    """One sample is the same run as none asked for."""
+    return count if (count := sample_count(samples)) > 1 else None
+
+
 def plain_config(config: EngineConfig) -> EngineConfig:
     return replace(config, adaptive=False, speculate_up_to=None)
 
@@ -221,7 +235,7 @@ def _run(
     journal: Path | None,
     manifest: dict[str, Any],
 ) -> Results:
-    order = [(str(prompt.id), turn) for prompt in prompts for turn in range(prompt.turn_count)]
+    order = all_keys(prompts)
     rows = resume_lines(journal) if journal else []
     done = {key_of(sample): sample for sample in map(Sample.from_json, rows)}
     traces = {key: row["trace"] for key, row in zip(done, rows, strict=True) if row.get("trace")}
@@ -236,12 +250,7 @@ def _run(
             if request.trace is not None:
                 tokens = sorted({token for entry in request.trace for token in entry["tokens"] + entry["emitted"]})
                 pieces = {str(token): tokenizer.piece(token) for token in tokens} if tokenizer else {}
-                traces[key_of(sample)] = {
-                    "id": sample.id,
-                    "turn": sample.turn,
-                    "rounds": request.trace,
-                    "pieces": pieces,
-                }
+                traces[key_of(sample)] = naming_columns(sample) | {"rounds": request.trace, "pieces": pieces}
             if sample.error:
                 warn(f"Turn {sample.turn} of prompt {sample.id!r} failed and stays out of the metrics. {sample.error}")
             if journal:
@@ -270,5 +279,9 @@ def beside_plain(results: Results, baseline: Results) -> Results:
     for part in ("prompts", "settings", "target"):
         changes = differences(theirs[part], ours[part])
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
+    require(
+        [*map(key_of, results.samples)] == [*map(key_of, baseline.samples)],
+        "The baseline has another number of samples for each prompt. Run it with the same.",
+    )
     samples = [with_plain_twin(*pair) for pair in zip(results.samples, baseline.samples, strict=True)]
     return replace(results, samples=samples, speed=results.speed | ratios(results.speed, baseline.speed))

@@ -8,7 +8,7 @@ from jspec.common.sharding import DATA
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.encoding import encode
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_count
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.models.generation_config import requested_settings, unsupported_settings
@@ -24,6 +24,16 @@ def warn_of_idle_options(decoder: Decoder, settings: Settings, config: EngineCon
         *_of_prompts(target, settings, config, prompts),
     ):
         warn(message, once=True)
+
+
+def warn_of_copies(settings: Settings, samples: int | None) -> None:
+    """They are still decoded, since a load of copies can be what is to be timed."""
+    if sample_count(samples) > 1 and (settings.temperature == 0 or settings.top_k == 1):
+        warn(
+            f"Decoding is greedy, so the {samples} samples of each prompt are copies, which narrow no interval. Set a "
+            "temperature, or leave samples out.",
+            once=True,
+        )
 
 
 def _listed(settings: Mapping[str, Any]) -> str:

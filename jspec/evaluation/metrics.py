@@ -85,6 +85,10 @@ class Figures:
             for value, indices in parts.items()
         }
 
+    def conversations(self) -> dict[Any, "Figures"]:
+        """Each sample of each prompt, with all its turns."""
+        return self.split(lambda sample: (str(sample.id), sample.sample_index))
+
     def groups(self) -> dict[str, "Figures"]:
         """Spec-Bench's groups. Other prompts have none."""
         groups = self.split(lambda sample: SPEC_BENCH_GROUPS.get(str(sample.category)))
@@ -183,7 +187,7 @@ def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
 
     figures = Figures.of(samples)
     good, acceptance = figures.samples, figures.acceptance_length()
-    per_prompt = [length for length in lengths(figures.split(lambda sample: str(sample.id))).values() if length]
+    per_prompt = [length for length in lengths(figures.conversations()).values() if length]
     steady = [sample for sample in good if length_before_loop(sample.token_ids) == len(sample.token_ids)]
     experts = [count for sample in good for count in sample.experts or ()]
     by_round = {

@@ -8,7 +8,7 @@ from jspec.common.errors import require
 from jspec.core.protocols import SampleKey
 from jspec.core.sequences import fitted
 from jspec.core.settings import Settings
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_key
 from jspec.decode import Decoder
 from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
@@ -48,8 +48,8 @@ def replies_from(
     settings = settings.ending_with(target.end_tokens)
     for turn in range(max(prompt.turn_count for prompt in prompts)):
         asked = []
-        for prompt in (one for one in prompts if turn < one.turn_count and (str(one.id), turn) not in done):
-            whole = next_turn_ids(target, prompt, [done[str(prompt.id), earlier] for earlier in range(turn)])
+        for prompt in (one for one in prompts if turn < one.turn_count and sample_key(one, turn) not in done):
+            whole = next_turn_ids(target, prompt, [done[sample_key(prompt, earlier)] for earlier in range(turn)])
             ids = fitted(whole, settings, max_length)
             require(
                 len(ids) < max_length,
@@ -57,7 +57,7 @@ def replies_from(
                 "truncate, or raise max_length.",
             )
             asked.append(Sample(prompt.id, turn, prompt.category, ids, [], None, "length", []))
-            asked[-1] = replace(asked[-1], truncated=len(whole) - len(ids) or None)
+            asked[-1] = replace(asked[-1], truncated=len(whole) - len(ids) or None, sample_index=prompt.sample_index)
         limits = [min(settings.max_new_tokens, max_length - len(sample.prompt_ids)) for sample in asked]
         wanted = [(one.prompt_ids, replace(settings, max_new_tokens=n)) for one, n in zip(asked, limits, strict=True)]
         for sample, reply in zip(asked, source.replies(wanted), strict=True):
@@ -67,5 +67,5 @@ def replies_from(
             has_ended, tokenizer = reply[-1] in (settings.end_tokens or ()), target.origin.tokenizer
             text = tokenizer.decode_output(reply) if tokenizer else None
             finished = replace(sample, token_ids=reply, text=text, finish_reason="stop" if has_ended else "length")
-            done[str(sample.id), turn] = finished
+            done[sample_key(sample, turn)] = finished
             yield finished

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import key_of
+from jspec.evaluation.conversations import key_of, naming_columns
 from jspec.evaluation.metrics import count_rounds
 
 SHOWN_CHARACTERS = 16
@@ -30,7 +30,7 @@ def partings(ours: Sequence[Sample], theirs: Sequence[Sample]) -> list[dict[str,
         position, counts = first_difference(sample.token_ids, twin.token_ids), [count_rounds(one) for one in pair]
         first_round = first_difference(sample.rounds, twin.rounds) if sample.rounds and twin.rounds else None
         if position is not None or first_round is not None or counts[0] != counts[1]:
-            row = {"id": sample.id, "turn": sample.turn, "our_rounds": counts[0], "their_rounds": counts[1]}
+            row = naming_columns(sample) | {"our_rounds": counts[0], "their_rounds": counts[1]}
             rows.append(row | {"round": first_round, "position": position} | _around(sample, twin, position))
     return rows
 

@@ -31,7 +31,7 @@ class Results:
     """What `evaluate` measured."""
 
     samples: list[Sample]
-    """One for each turn, in the prompts' order."""
+    """One for each turn, in the prompts' order, and then by `sample_index`."""
     manifest: dict[str, Any]
     """What is needed to repeat the run."""
     speed: dict[str, Any] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Results:
         """A flat row for each sample, with the run's `cell`, for `pandas.DataFrame(results.rows())`."""
         return [
             self.cell
-            | {key: getattr(sample, key) for key in ("id", "turn", "category", "finish_reason", "text")}
+            | {key: getattr(sample, key) for key in ("id", "turn", "sample_index", "category", "finish_reason", "text")}
             | {
                 "prompt_tokens": len(sample.prompt_ids),
                 "new_tokens": len(sample.token_ids),
@@ -187,7 +187,7 @@ def _holds_results(folder: Path) -> bool:
 
 def _are_one_run(first: Results, second: Results) -> bool:
     """What was measured afterwards, such as scores or a speed-up, may differ."""
-    ours, theirs = ([(one.id, one.turn, one.token_ids, one.rounds) for one in run.samples] for run in (first, second))
+    ours, theirs = ([(key_of(one), one.token_ids, one.rounds) for one in run.samples] for run in (first, second))
     return ours == theirs and not differences(*(json.loads(run.manifest_text()) for run in (first, second)))
 
 

@@ -73,7 +73,7 @@ def survey(
                 text.features[row, : len(features)] = features
             own = [1] * sum(sample.rounds) if everywhere else sample.rounds
             hops[: len(own), row] = own
-        rows = [Sequences.of(one.prompt_ids, settings, length, one.id, one.turn) for one in batch]
+        rows = [Sequences.of(one.prompt_ids, settings, length, *key_of(one)) for one in batch]
         rows += [Sequences.of([], settings, length, 0, 0)] * (size - len(batch))
         sequences = jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
         found = jax.device_get(_walk(flat, sequences, text, hops, min(config.chunk, length), everywhere))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jspec.common.errors import require
-from jspec.evaluation.conversations import key_of
+from jspec.evaluation.conversations import in_words, key_of
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.metrics import heading
@@ -197,7 +197,8 @@ def viewer_data(runs: Runs) -> list[dict[str, Any]]:
         good = [sample for sample in good if not sample.round_count]  # Those have no rounds to show.
         spread = {key_of(sample) for sample in good[:: max(1, len(good) // SHOWN_SAMPLES)][:SHOWN_SAMPLES]}
         samples = [
-            {"title": f"{sample.id}, turn {sample.turn + 1}" + (" (traced)" if key in traces else ""),
+            {"title": f"{in_words(sample.id, sample.sample_index)}, turn {sample.turn + 1}"
+                + " (traced)" * (key in traces),
              "rounds": [1, *sample.rounds], "pieces": sample.pieces(), "trace": traces.get(key)}
             for sample in good
             if (key := key_of(sample)) in traces or key in spread

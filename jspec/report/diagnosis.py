@@ -10,7 +10,7 @@ import numpy as np
 
 from jspec.common.errors import require
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import key_of
+from jspec.evaluation.conversations import key_of, naming_columns
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.diagnose import CAUSES
 from jspec.evaluation.metrics import require_same_prompts, round_positions
@@ -21,8 +21,8 @@ Rows = list[dict[str, Any]]
 PASSAGE_TOKENS = 32
 # The columns of `rounds` and `nodes`. A cell's option with such a name gets the prefix cell_.
 _COLUMNS = (
-    "id", "turn", "category", "round", "position", "emitted", "cause", "token", "rank", "proposed_by", "target_prob",
-    "node", "parent", "depth", "node_token", "score", "accepted",
+    "id", "turn", "sample_index", "category", "round", "position", "emitted", "cause", "token", "rank", "proposed_by",
+    "target_prob", "node", "parent", "depth", "node_token", "score", "accepted",
 )  # fmt: skip
 FLAGS_FOR = {  # What a run needs for each of its findings.
     "causes": "--replay or --trace N, and no --diagnose off",
@@ -139,7 +139,7 @@ class Diagnosis:
         cell = {f"cell_{key}" if key in _COLUMNS else key: one for key, one in self.results.cell.items()}
         for details in self.results.details:
             sample = samples[key_of(details)]
-            shared = cell | {"id": sample.id, "turn": sample.turn, "category": sample.category}
+            shared = cell | naming_columns(sample) | {"category": sample.category}
             *starts, _ = round_positions(sample)
             yield sample, details, [shared | {"round": index, "position": at} for index, at in enumerate(starts)]
 
@@ -159,7 +159,8 @@ class Diagnosis:
             if abs(sums[start]) > 1e-6:
                 found.append((float(sums[start]), start, min(start + PASSAGE_TOKENS, same), ours, twin))
         return [
-            {"id": ours.id, "turn": ours.turn, "position": start, "rounds_saved": saved}
+            naming_columns(ours)
+            | {"position": start, "rounds_saved": saved}
             | {"ours": _pieces(ours, start, end), "theirs": _pieces(twin, start, end)}
             for saved, start, end, ours, twin in sorted(found, key=lambda one: -abs(one[0]))[:count]
         ]

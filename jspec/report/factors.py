@@ -13,7 +13,7 @@ Factors = dict[str, Any]  # A factor that does not apply to a run, such as depth
 # The conditions of a comparison, as opposed to the methods compared. Runs are paired only under equal conditions.
 CONDITIONS = (
     "target", "prompts", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "system",
-    "thinking", "chat_template", "rope_scaling", "dtype", "batch_size", "device",
+    "thinking", "chat_template", "rope_scaling", "dtype", "batch_size", "device", "samples",
 )  # fmt: skip
 DEFAULT = "default"  # The value of an option that applies to a run, and was left unset.
 SEEDS = ("seed", "head_seed")
@@ -93,6 +93,7 @@ def _facts(run: Results) -> Factors:
     found: Factors = {"drafter": manifest["drafter"]["name"]}
     conditions = {key: stated.get(key) for key in CONDITIONS}
     conditions["batch_size"] = manifest.get("engine", {}).get("batch_size")
+    conditions["samples"] = manifest.get("samples") or 1
     conditions["chat_template"] = digest(manifest["target"].get("chat_template"))[:6]
     if manifest.get("replay"):  # It has no speed for a batch to change.
         del conditions["batch_size"]

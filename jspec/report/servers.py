@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.core.protocols import SampleKey
-from jspec.evaluation.conversations import key_of
+from jspec.evaluation.conversations import in_words, key_of
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.partings import partings, twins
 from jspec.evaluation.tables import Cell, Table
@@ -78,7 +78,7 @@ def _in_words(row: dict[str, Any]) -> dict[str, Cell]:
         return "nothing more" if token is None else f"{text!r} (id {token})"
 
     return {
-        "prompt": row["id"],
+        "prompt": in_words(row["id"], row["sample_index"]),
         "turn": row["turn"] + 1,
         "server's rounds": row["our_rounds"],
         "local rounds": row["their_rounds"],

@@ -64,6 +64,7 @@ def bench(
         baseline=run.baseline and not run.replay and (baseline or True),
         hidden_states=run.hidden_states,
         trace=run.trace,
+        samples=run.samples,
         out=out,
         options=_for_manifest(run, decoder),
         **asdict(run.measures),

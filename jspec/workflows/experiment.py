@@ -16,10 +16,8 @@ from jspec.common.console import say
 from jspec.common.errors import JspecError, require
 from jspec.common.options import changed
 from jspec.core import plugins
-from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.kernels import platform_line
-from jspec.engine.config import EngineConfig
 from jspec.engine.engine import default_policy
 from jspec.evaluation.evaluate import claim_run, evaluate, plain_config, plan_run
 from jspec.evaluation.outside_replies import source_for_replay
@@ -192,7 +190,7 @@ class _Runner:
         default_policy(decoder, config)
         beside_plain = run.baseline and not run.replay
         _, described = plan_run(
-            decoder, prompts, settings, config, run.replay, run.trace, beside_plain, run.measures, outside
+            decoder, prompts, settings, config, run.replay, run.trace, beside_plain, run.measures, outside, run.samples
         )
         identity = by_content(described)
         folder = ResultStore(self._out / "cells", label=name).choose(RUN_FILE, FORMAT, identity)
@@ -204,17 +202,17 @@ class _Runner:
             say(f"Running it again: {'; '.join(changes)}.")
         say(platform_line(target, decoder.kernel))
         live = beside_plain and run.method.drafter != "none"
-        results = bench(run, folder, decoder, self._baseline(decoder, prompts, settings, config) if live else None)
+        results = bench(run, folder, decoder, self._baseline(decoder, prompts, run) if live else None)
         if run.method.drafter == "none" and not run.replay:
-            self._baselines[digest(plan_run(decoder, prompts, settings, config)[1])] = results
+            self._baselines[digest(plan_run(decoder, prompts, settings, config, samples=run.samples)[1])] = results
         return folder
 
-    def _baseline(self, decoder: Decoder, prompts: Any, settings: Settings, config: EngineConfig) -> Results:
+    def _baseline(self, decoder: Decoder, prompts: Any, run: Run) -> Results:
         """Plain decoding, timed once in this process for all the cells that share it."""
-        run = plain(decoder), prompts, settings, plain_config(config)
-        key = digest(plan_run(*run)[1])
+        asked = plain(decoder), prompts, run.settings, plain_config(run.engine)
+        key = digest(plan_run(*asked, samples=run.samples)[1])
         if key not in self._baselines:
-            self._baselines[key] = evaluate(*run)
+            self._baselines[key] = evaluate(*asked, samples=run.samples)
         return self._baselines[key]
 
     def _train(self, target: Outline, writing: CorpusOptions, config: TrainConfig) -> Path:

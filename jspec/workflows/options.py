@@ -14,7 +14,7 @@ from jspec.common.options import Location, Option, changed, flat_fields, from_fl
 from jspec.common.sharding import make_mesh
 from jspec.core import plugins
 from jspec.core.settings import Settings
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_count
 from jspec.data.prompts import load_prompts, spread_over_categories
 from jspec.data.tally import BadRows
 from jspec.decode import Decoder
@@ -195,6 +195,8 @@ class Run(Decoding):
     """With subset, take the first prompt of each category, then the second, and so on, whatever their proportions."""
     category: tuple[str, ...] = ()
     """Take only these categories or groups."""
+    samples: int | None = None
+    """Draw this many samples for each prompt. Intervals take them as one unit."""
     replay: bool = False
     """Record the target once, and compute the rounds from that. Gives no speed."""
     recordings: Location | None = None
@@ -205,6 +207,9 @@ class Run(Decoding):
     baseline: bool = True
     """In a live run, also time plain decoding and the stages of a round."""
     measures: Measures = group(Measures)
+
+    def __post_init__(self) -> None:
+        sample_count(self.samples)
 
     def load_prompts(self) -> list[Prompt]:
         reading = without(to_flat(self.file), "prompts")

@@ -15,13 +15,14 @@ from jspec.common.versions import version_of
 from jspec.core.protocols import SampleKey
 from jspec.core.settings import Settings
 from jspec.data.encoding import encode
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, for_each_sample, sample_id
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.data.turn import Reply, Turn
 from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
-from jspec.evaluation.conversations import check_prompts, key_of
-from jspec.evaluation.evaluate import PROGRESS_FILE, claim_run, describe_prompts
+from jspec.evaluation.conversations import all_keys, check_prompts, key_of
+from jspec.evaluation.evaluate import PROGRESS_FILE, claim_run, describe_prompts, describe_samples
+from jspec.evaluation.idle_options import warn_of_copies
 from jspec.evaluation.measures import Measures, with_scores
 from jspec.evaluation.results import RUN_FILE, Results, write_results
 from jspec.evaluation.scorers import Scorer
@@ -40,7 +41,7 @@ from jspec.storage.migrations.results import FORMAT
 from jspec.workflows.options import PromptFile, Run
 
 _OF_THE_TARGET = ("target", "system", "chat_template", "thinking")
-_OF_THE_PROMPTS = ("limit", "subset", "spread", "category", *flat_fields(PromptFile))
+_OF_THE_PROMPTS = ("limit", "subset", "spread", "category", "samples", *flat_fields(PromptFile))
 # Every other option of a `Run` says how jspec decodes, and a server cannot obey it.
 SHARED_OPTIONS = (*_OF_THE_TARGET, *_OF_THE_PROMPTS, *flat_fields(Settings), "generation_config", "scorer")
 # Any other setting is refused, so that a new one is never ignored.
@@ -63,7 +64,9 @@ def bench_server(run: Run, given: Collection[str], endpoint: Endpoint, out: Path
     values = to_flat(run) | {"target": run.model.name}
     prompts, options = run.load_prompts(), {name: values[name] for name in SHARED_OPTIONS}
     target = run.model.load_target(layers=False)
-    return evaluate_server(endpoint, target, prompts, run.settings, out=out, options=options, scorer=values["scorer"])
+    return evaluate_server(
+        endpoint, target, prompts, run.settings, out=out, options=options, scorer=values["scorer"], samples=run.samples
+    )
 
 
 def evaluate_server(
@@ -75,6 +78,7 @@ def evaluate_server(
     out: PathLike | None = None,
     options: Mapping[str, Any] | None = None,
     scorer: str | Scorer | None = None,
+    samples: int | None = None,
 ) -> Results:
     """Measure the acceptance of a running vLLM, SGLang or llama-server, as `evaluate` measures jspec's own.
 
@@ -87,6 +91,7 @@ def evaluate_server(
             A folder that was begun with another model, head or tree is refused.
         options: Anything to note in the manifest.
         scorer: As in `evaluate`.
+        samples: As in `evaluate`. Each is a request with a seed of its own.
 
     Returns:
         The samples and their metrics, with no speed. A sample's `rounds` are empty if the server reports only their
@@ -97,6 +102,8 @@ def evaluate_server(
         way_out = _WAYS_OUT.get(name, "Leave it out, or use a local run")
         require(value == getattr(type(settings), name), f"{name} cannot be used with an endpoint. {way_out}.")
     measures.check(loaded, replay=False)
+    wanted = for_each_sample(loaded, samples)
+    warn_of_copies(settings, samples)
     target = target if isinstance(target, Target) else load_target(target, layers=False)
     check_prompts(target, loaded, settings, None)
     endpoint = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
@@ -108,6 +115,7 @@ def evaluate_server(
     encoded = (encode(target.origin, prompt) for prompt in loaded)
     probes = probe(server, encoded, 1 if out is None else PROBES, settings.max_new_tokens)
     described = _describe(server, probes, loaded, settings) | {"scorer": measures.identity(loaded)["scorer"]}
+    described["samples"] = describe_samples(samples)
     notes: dict[str, Any] = {"versions": {"jspec": version_of("jspec")}, "options": options, "in_training_corpus": []}
 
     with contextlib.ExitStack() as stack:
@@ -121,10 +129,10 @@ def evaluate_server(
                 say(f"{folder} is already finished.")
                 return earlier
             done += map(Sample.from_json, resume_lines(folder / PROGRESS_FILE))
-        samples = _samples(server, target, loaded, settings, done, folder and folder / PROGRESS_FILE)
+        drawn = _samples(server, target, wanted, settings, done, folder and folder / PROGRESS_FILE)
         if found_scorer := measures.find_scorer():
-            samples = with_scores(samples, loaded, found_scorer, target.tokenizer)
-        results = Results(samples, described | notes)
+            drawn = with_scores(drawn, loaded, found_scorer, target.tokenizer)
+        results = Results(drawn, described | notes)
         if folder is not None:
             write_results(results, folder)
             (folder / PROGRESS_FILE).unlink(missing_ok=True)
@@ -163,7 +171,7 @@ def _samples(
     server: Server, target: Target, prompts: Sequence[Prompt], settings: Settings, finished: Sequence[Sample],
     journal: Path | None,
 ) -> list[Sample]:  # fmt: skip
-    order = [(str(prompt.id), turn) for prompt in prompts for turn in range(prompt.turn_count)]
+    order = all_keys(prompts)
     done = {key_of(sample): sample for sample in finished}
     with progress("Asking the server", len(order), len(done)) as update:
         for sample in _converse(server, target, prompts, settings, done):
@@ -192,11 +200,12 @@ def _converse(
         while ready or running:
             if ready and len(running) < pool.capacity:
                 prompt = ready.popleft()
-                earlier = [done[key] for turn in range(prompt.turn_count) if (key := (str(prompt.id), turn)) in done]
+                earlier = [done[key] for key in all_keys([prompt]) if key in done]
                 if len(earlier) == prompt.turn_count:
                     continue
                 try:
-                    submit(Turn(prompt.id, len(earlier), next_turn_ids(target, prompt, earlier), settings), prompt)
+                    id = sample_id(prompt.id, prompt.sample_index)
+                    submit(Turn(id, len(earlier), next_turn_ids(target, prompt, earlier), settings), prompt)
                 except JspecError as error:
                     yield _failed(prompt, len(earlier), [], str(error))
                     ready.appendleft(prompt)
@@ -217,14 +226,26 @@ def _converse(
 
 
 def _failed(prompt: Prompt, turn: int, ids: list[int], error: str) -> Sample:
-    return Sample(prompt.id, turn, prompt.category, ids, [], None, "error", [], error=error)
+    return Sample(
+        prompt.id, turn, prompt.category, ids, [], None, "error", [], error=error, sample_index=prompt.sample_index
+    )
 
 
 def _sample(server: Server, prompt: Prompt, turn: Turn, reply: Reply) -> Sample:
     if reply.failure:
         return _failed(prompt, turn.number, turn.ids, f"The server gave no usable reply: {reply.failure}")
     reason: Any = "length" if reply.was_cut else "stop"
-    sample = Sample(prompt.id, turn.number, prompt.category, turn.ids, reply.ids, reply.text, reason, [])
+    sample = Sample(
+        prompt.id,
+        turn.number,
+        prompt.category,
+        turn.ids,
+        reply.ids,
+        reply.text,
+        reason,
+        [],
+        sample_index=prompt.sample_index,
+    )
     parts = rounds_in(server, reply)  # The prefill of each later part is a round of one token.
     if all(part.lengths is not None for part in parts):
         sample = replace(sample, rounds=[length for part in parts for length in (1, *(part.lengths or ()))][1:])
