@@ -20,6 +20,7 @@ GPU_MACHINE := $(CACHE)/gpu-machine-$(KEY)
 ALLOCATOR := $(addprefix LD_PRELOAD=,$(firstword $(wildcard /usr/lib/*/libtcmalloc_minimal.so.4)))
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 MARKS ?= not slow
+NATIVE := $(wildcard pallas_kernels/native/*.cc pallas_kernels/native/*.h)
 
 .PHONY: install demo lint test test-slow test-newest test-cuda test-engines install-openvino test-all budget cache-key
 
@@ -28,7 +29,7 @@ install: $(VENV)/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 
-$(VENV)/installed: pyproject.toml | $(BIN)/pip
+$(VENV)/installed: pyproject.toml setup.py pallas_kernels/native/build.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(GPU),[cuda12])'
 	touch $@
 
@@ -46,6 +47,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/folder_circles.py
+	clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/kernels/*.cc)
+	cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability --language=c++ --std=c++17 \
+		--inline-suppr -DRUN=run -D__x86_64__ $(filter %.cc,$(NATIVE))
 
 test: $(VENV)/installed-dev
 	$(ALLOCATOR) $(BIN)/python $(PYTEST) -m '$(MARKS)'
