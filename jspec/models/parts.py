@@ -13,8 +13,10 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.half_width import Weight, stored
 from jspec.models.plans import LayerConfig, LayerPlan
+from pallas_kernels import native
 from pallas_kernels.common import on_cpu, precision_for
-from pallas_kernels.half_width import widen
+from pallas_kernels.half_width import is_half, widen
+from pallas_kernels.product import product
 
 _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its weights does.
 
@@ -22,17 +24,19 @@ _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its we
 # These three are jitted so that a deep model traces each once, which saves seconds at every start.
 @jax.jit
 def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
-    """`x @ weight.T`, in the form that is fastest on this platform."""
+    """`x @ weight.T`, in the form that is fastest on this platform. `weight` may be as it is `stored`."""
+    x, rows = x.astype(jnp.float32 if is_half(weight) else weight.dtype), math.prod(x.shape[:-1])
+    if native.can_run(x, weight):
+        return product(x, weight)
     weight = widen(weight)
-    x, rows = x.astype(weight.dtype), math.prod(x.shape[:-1])
     if on_cpu() and weight.ndim > 2:  # A CPU would copy stacked weights at every call.
         return project(x, weight.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], *weight.shape[:-1])
     if on_cpu() and 1 < rows <= _FEW_ROWS:
         # With the weights on the left a CPU passes 8 tokens in 1.5 times the time of one, not 3
         # times, which is what makes a tree pay. The barriers stop XLA from swapping the operands back.
         columns = lax.optimization_barrier(x.reshape(rows, -1).T)
-        product = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
-        return product.T.reshape(*x.shape[:-1], -1)
+        result = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
+        return result.T.reshape(*x.shape[:-1], -1)
     return jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype))
 
 

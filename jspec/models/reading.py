@@ -9,7 +9,7 @@ from flax import nnx
 
 from jspec.common.console import warn
 from jspec.common.errors import out_of_memory, require_memory
-from jspec.common.half_width import Weight
+from jspec.common.half_width import HalfWidth, Weight, nodes_of
 from jspec.common.memory import readable_size
 from jspec.common.sharding import MODEL, place
 from jspec.models import hub
@@ -19,6 +19,9 @@ from jspec.models.model import Model
 from jspec.models.quantisation import quantisation_of, widened
 from jspec.models.weights import Stored, fill, named_variables
 from jspec.storage.files import read_json
+from pallas_kernels import native
+from pallas_kernels.common import on_cpu
+from pallas_kernels.half_width import HALF
 
 _OUTPUT_ROWS, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
@@ -45,12 +48,17 @@ def read_into(model: Model, is_wanted: Callable[[str], bool]) -> None:
     if model.lm_head is None and _OUTPUT_ROWS in tensors:
         _settle_tied_rows(model, tensors)
     with out_of_memory(f"loading {name}, which needs {readable_size(size)} on each device", way_out):
-        fill(variables_of(model, is_wanted), tensors, model.dtype, name, to_device)
+        fill(variables_of(model, is_wanted), tensors, model.dtype, name, to_device, _may_halve(model))
+
+
+def _may_halve(model: Model) -> bool:
+    """Only the CPU back end has a product for half-width weights, and XLA cannot split that over a mesh."""
+    return model.dtype.name == "float32" and model.mesh is None and on_cpu() and native.available()
 
 
 def warn_of_widening(model: Model) -> None:
     if kind := quantisation_of(read_json(model.origin.folder / "config.json"), model.origin.name):
-        whole = readable_size(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model)))
+        whole = readable_size(sum(leaf.size * leaf.dtype.itemsize for leaf in nodes_of(model)))
         advice = "" if model.dtype.name == "bfloat16" else " The dtype bfloat16 takes half of that."
         warn(f"The {kind} weights of {model.origin.name} are widened to {model.dtype.name}: {whole}.{advice}")
 
@@ -70,8 +78,13 @@ def stored_tensors(model: Model, is_wanted: Callable[[str], bool]) -> dict[str, 
 
 def _bytes_on_each_device(model: Model, variables: Mapping[str, nnx.Variable]) -> float:
     parts = model.mesh.shape[MODEL] if model.mesh else 1
+    config = read_json(model.origin.folder / "config.json")
+    saved_as = config.get("dtype") or config.get("torch_dtype")
+    is_halved = _may_halve(model) and saved_as == "bfloat16" and not quantisation_of(config, model.origin.name)
     return sum(
-        variable.size * variable.dtype.itemsize / (parts if parts > 1 and MODEL in model.mesh_axes(name) else 1)
+        variable.size
+        * (HALF if is_halved and isinstance(variable, HalfWidth) else variable.dtype).itemsize
+        / (parts if parts > 1 and MODEL in model.mesh_axes(name) else 1)
         for name, variable in variables.items()
     )
 

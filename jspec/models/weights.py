@@ -19,6 +19,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jspec.common.errors import JspecError, require
+from jspec.common.half_width import HalfWidth, halved
 from jspec.models.parts import FusedMLP, Wide
 from jspec.storage.files import atomic, read_json
 from jspec.storage.fingerprints import checksum
@@ -168,15 +169,20 @@ def fill(
     dtype: DTypeLike,
     source: Any,
     to_device: Callable[[str, np.ndarray], jax.Array] = lambda _, array: jax.device_put(array),
+    half_width: bool = False,
 ) -> None:
-    """Set every variable from the tensors that `stored_names` gives. Nothing may be missing, spare or misshapen."""
+    """Set every variable from the tensors that `stored_names` gives. Nothing may be missing, spare or misshapen.
+
+    With `half_width`, a matrix that fits bfloat16 is stored so.
+    """
     check_shapes(variables, {name: tensor.shape for name, tensor in tensors.items()}, source)
 
     def load(name: str) -> jax.Array:
-        wanted = dtype_of(variables[name], dtype)
-        parts = [tensors[part].read().astype(wanted, copy=False) for part in stored_names(name)]
-        # Waiting keeps the host from reading ahead of the copies.
-        return to_device(name, parts[0] if name in tensors else np.stack(parts)).block_until_ready()
+        parts = [tensors[part].read() for part in stored_names(name)]
+        array = parts[0] if name in tensors else np.stack(parts)
+        bits = halved(array) if half_width and isinstance(variables[name], HalfWidth) else None
+        array = array.astype(dtype_of(variables[name], dtype), copy=False) if bits is None else bits
+        return to_device(name, array).block_until_ready()  # Waiting keeps the host from reading ahead of the copies.
 
     with ThreadPoolExecutor(_READERS) as pool:
         for variable, array in zip(variables.values(), pool.map(load, variables), strict=True):
@@ -196,13 +202,15 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 
 def weights_digest(tree: Any) -> str:
     """A hash of every value in a pytree. It tells runs apart; it is no signature."""
-    return digest([(array.shape, int(checksum(array))) for array in _as_stored(tree)])
+    return digest([(array.shape, int(checksum(array))) for array in _as_saved(tree)])
 
 
-def _as_stored(tree: Any) -> Iterator[Any]:
+def _as_saved(tree: Any) -> Iterator[Any]:
     """The arrays as a checkpoint holds them, however they are fused in memory."""
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, FusedMLP)):
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, FusedMLP | HalfWidth)):
         if isinstance(leaf, FusedMLP):
-            yield from jax.tree.leaves(leaf.separated())
+            yield from _as_saved(leaf.separated())
+        elif isinstance(leaf, HalfWidth):
+            yield leaf[...]
         elif hasattr(leaf, "shape"):
             yield leaf
