@@ -12,7 +12,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The tests' other environments outlive a checkout. Each is named by a checksum of what it installs.
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/jspec-ci
-KEY := $(firstword $(shell cat pyproject.toml tests/requirements/*.txt | cksum))
+KEY := $(firstword $(shell sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | cat - tests/requirements/*.txt | cksum))
 NEWEST := $(CACHE)/newest-$(KEY)
 GPU_MACHINE := $(CACHE)/gpu-machine-$(KEY)
 
