@@ -51,7 +51,8 @@ def as_pytree(method: T) -> T:
 
     def flatten(instance: Any) -> tuple[list[Any], Any]:
         attributes = vars(instance)
-        leaves = {name: jax.tree.leaves(value) for name, value in attributes.items()}
+        # A variable counts as one array, since flattening it may widen a copy.
+        leaves = {name: jax.tree.leaves(value, _is_array) for name, value in attributes.items()}
         # One with no leaves, such as a drafter with no weights, then compares by structure and not by identity.
         inputs = [name for name, own in leaves.items() if not own or any(map(_is_array, own))]
         fixed = tuple((name, value) for name, value in attributes.items() if name not in inputs)

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jspec.cache.attention import Attend
 from jspec.common.errors import require
+from jspec.common.half_width import Weight
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
@@ -130,7 +131,7 @@ class Eagle3(ScaledTaps, Head):
         if config.own_lm_head:
             rows = self.lm_head.weight[...]
             same_size = size == tap_size
-            self.lm_head = Embedding(nnx.Param(rows)) if same_size else Embedding.random(len(rows), size, rngs)
+            self.lm_head = Embedding(Weight(rows)) if same_size else Embedding.random(len(rows), size, rngs)
 
     def _fc_input(self, features: Array) -> Array:
         if self.input_norm is not None:

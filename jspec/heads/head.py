@@ -13,15 +13,17 @@ from jspec.cache.attention import Attend
 from jspec.cache.keys_values import KVCache
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
+from jspec.common.half_width import HalfWidth, stored
 from jspec.common.pytrees import Notes
 from jspec.core.protocols import Drafter, Taps
 from jspec.heads.eagle_drafter import EagleDrafter
 from jspec.models.layers import Embedding, LayerConfig
 from jspec.models.outline import Outline
 from jspec.storage.identity import options_of
+from pallas_kernels.half_width import widen
 
 
-class Borrowed(nnx.Variable):
+class Borrowed(HalfWidth):
     """Weights that belong to the target: not trained, and not stored with the head."""
 
 
@@ -89,8 +91,8 @@ class Head(nnx.Module):
         self.target_sizes = (target.hidden_size, target.vocab_size)
         self.target_positions = target.max_positions
         self.vocabulary = None if vocabulary is None else Fixed(jnp.asarray(vocabulary, jnp.int32))
-        self.embed_tokens = Embedding(Borrowed(target.embed_tokens.weight[...]))
-        self.lm_head = Embedding(Borrowed(self.rows_of(target)))
+        self.embed_tokens = Embedding(Borrowed(stored(target.embed_tokens.weight)))
+        self.lm_head = Embedding(Borrowed(self._stored_rows(target)))
         self.notes = nnx.static(Notes(built_for=target.origin.describe()))
 
     def __repr__(self) -> str:
@@ -153,7 +155,7 @@ class Head(nnx.Module):
 
     def narrow(self, columns: Int[Array, "C"]) -> None:
         """Keep only these `columns` of the logits. Training calls it on a copy, for `sampled_vocab`."""
-        self.lm_head = Embedding(Borrowed(self.lm_head.weight[...][columns]))
+        self.lm_head = Embedding(Borrowed(stored(self.lm_head.weight)[columns]))
 
     def take_weights_from(self, target: Outline) -> bool:
         """If the checkpoint of `target` holds weights for this head, take them and return True. Training then
@@ -174,7 +176,10 @@ class Head(nnx.Module):
 
     def rows_of(self, target: Outline) -> Float[Array, "C H"]:
         """[C, H], the output rows of `target` for the draft vocabulary."""
-        rows = target.output_head.weight[...]
+        return widen(self._stored_rows(target))
+
+    def _stored_rows(self, target: Outline) -> Array:
+        rows = stored(target.output_head.weight)
         return rows if self.vocabulary is None else rows[self.vocabulary[...]]
 
     def describe(self) -> dict[str, Any]:

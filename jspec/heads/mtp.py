@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jspec.cache.attention import Attend
 from jspec.common.console import warn
 from jspec.common.errors import require
+from jspec.common.half_width import stored
 from jspec.common.sharding import place
 from jspec.core.protocols import FINAL_TAP
 from jspec.heads.head import Head
@@ -101,8 +102,8 @@ def tensors_in_checkpoint(target: Outline) -> dict[str, Stored]:
 def load_own_mtp(config: MtpConfig, target: Outline) -> Mtp:
     # Built from shapes, since random experts would take gigabytes.
     head = nnx.eval_shape(lambda: Mtp(config, target, nnx.Rngs(0)))
-    head.embed_tokens.weight.set_value(target.embed_tokens.weight[...])
-    head.lm_head.weight.set_value(target.output_head.weight[...])
+    head.embed_tokens.weight.set_value(stored(target.embed_tokens.weight))
+    head.lm_head.weight.set_value(stored(target.output_head.weight))
     require(
         head.take_weights_from(target),
         f"{target.origin.name} has no MTP layers{' among its tensors' if target.mtp else ''}. "
