@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jspec.cache.attention import causal_mask
 from jspec.cache.spec import StateSpec
+from jspec.common.half_width import as_stored
 from jspec.common.pytrees import pick
 from jspec.core.protocols import Taps
 from jspec.hidden_states.source import TokenIds
@@ -45,7 +46,7 @@ class LocalSource:
     def _run(self, ids: TokenIds, taps: Taps | None) -> np.ndarray:
         tokens = np.zeros(self._max_length, np.int32)
         tokens[: len(ids)] = ids
-        found = _run(loaded(self.target), tokens, len(ids) - 1, taps, self._spec, self._chunk)
+        found = _run(as_stored(loaded(self.target)), tokens, len(ids) - 1, taps, self._spec, self._chunk)
         return np.asarray(found)[: len(ids) - 1]
 
 
