@@ -29,6 +29,13 @@ _RECURRENT = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
 }
+_GEMMA_4 = {
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 64,
+}
 # By model_type, what a family's toy of three layers needs beyond a Llama's sizes.
 TOY_FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -37,6 +44,7 @@ TOY_FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": {"num_experts": 6, "shared_expert_intermediate_size": 16, **_EXPERTS, **_RECURRENT},
     "gemma3_text": {"query_pre_attn_scalar": 24, **_SLIDING},
+    "gemma4_text": {"global_head_dim": 32, "final_logit_softcapping": 4.0, **_GEMMA_4},
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, **_SLIDING},
     "glm4_moe": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, **_EXPERTS},
     "mimo": {},

@@ -10,6 +10,7 @@ _BUILT_IN = {
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen3_5:Qwen35"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "gemma3:Gemma3"),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), "gemma4:Gemma4"),
     "smollm3": "smollm3:SmolLM3",
     "gpt_oss": "gpt_oss:GptOss",
     "glm4_moe": "glm4_moe:Glm4Moe",

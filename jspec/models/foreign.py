@@ -42,7 +42,7 @@ ENDINGS = {
     **_each("llama4 llama4_text olmo2 olmo3 olmoe exaone4 seed_oss apertus ernie4_5 hunyuan_v1_dense jamba", Ending()),
     **_each("gemma qwen3_next", Ending(offset=1)),
     **_each("gemma2 gemma3 gemma3_text", Ending(offset=1, is_capped=True)),
-    **_each("gemma4 gemma4_text", Ending(is_capped=True)),
+    **_each("gemma4 gemma4_text gemma4_unified gemma4_unified_text", Ending(is_capped=True)),
     **_each("granite granitemoehybrid", Ending(scale=lambda config: 1 / config["logits_scaling"])),
     **_each("cohere cohere2", Ending("layer_norm_eps", centres=True, scale=lambda config: config["logit_scale"])),
     **_each("gpt_neox stablelm", Ending("layer_norm_eps", centres=True, has_bias=True)),

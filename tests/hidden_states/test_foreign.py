@@ -38,7 +38,7 @@ OPTIONS = {
     "jamba": {"attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 QUICK = ("nemotron_h", "gemma2", "cohere", "nemotron")
-WRAPPERS = {"gemma3", "gemma4", "llama4"}  # Of the text models, beside models for images.
+WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "llama4"}  # Of the text models, beside models for images.
 
 
 @pytest.mark.parametrize("family", [*QUICK, *slow(*sorted(ENDINGS.keys() - {*QUICK} - WRAPPERS))])

@@ -20,6 +20,8 @@ _MORE = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "qwen3_moe": {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 9},
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": True}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 16},
     "gpt_oss": {"swiglu_limit": 1.5},
     "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
     "granitemoe": {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
