@@ -85,5 +85,9 @@ class Replays:
 @partial(jax.jit, static_argnames=("chunk", "most_rounds"))
 def _run(decoder: Decoder, sequences: Sequences, cache: Any, chunk: int, most_rounds: int) -> tuple[State, Round]:
     """Decode a batch to its end, over a recording or, if `cache` is None, live."""
-    state = decode.allocate(decoder, sequences) if cache is None else decode.first_state(decoder, sequences, cache)
+    target: Any = decoder.target
+    spec = decoder.spec(*sequences.tokens.shape)
+    state = decode.first_state(
+        decoder, sequences, target.init_cache(spec) if cache is None else target.with_room(cache, spec)
+    )
     return decode.run_rounds(decoder, decode.prefill(decoder, state, chunk), most_rounds, most_rounds)

@@ -16,7 +16,7 @@ from jspec.common.errors import JspecError
 from jspec.common.memory import readable_size
 from jspec.core.protocols import SampleKey, Taps, select_taps
 from jspec.core.settings import Settings
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import Prompt, sample_key
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
@@ -24,6 +24,7 @@ from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns
 from jspec.evaluation.outside_replies import replies_from
+from jspec.evaluation.replay import recorded_taps
 from jspec.hidden_states.checks import check_source
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.outside import OutsideSource
@@ -107,7 +108,7 @@ def open_recording(
     outside: OutsideSource | None = None,
 ) -> Iterator[Recording]:  # fmt: skip
     """The recording for this run, made or finished first if need be. A finished one is only read, with no lock."""
-    root, taps, target = recordings_folder(folder), decoder.taps, decoder.target
+    root, taps, target = recordings_folder(folder), recorded_taps(decoder), decoder.target
     identity, turns = _identity(decoder, prompts, settings, config), sum(prompt.turn_count for prompt in prompts)
     identity |= {"hidden_states": outside and without(outside.identity(), "layers")}
     source: Source = outside or LocalSource(target, config.max_length, decoder.kernel)
@@ -177,7 +178,7 @@ def _usable_samples(folder: Path, target: Target, prompts: Sequence[Prompt]) -> 
     stored, usable = _stored_samples(folder), {}
     for prompt in prompts:
         earlier: list[Sample] = []
-        while (sample := stored.get((str(prompt.id), len(earlier)))) and _is_current(sample, target, prompt, earlier):
+        while (sample := stored.get(sample_key(prompt, len(earlier)))) and _is_current(sample, target, prompt, earlier):
             usable[key_of(sample)] = sample
             earlier.append(sample)
     return usable
@@ -213,7 +214,7 @@ def _record(
         min(length, config.max_length or length)
         for prompt in prompts
         for turn, length in enumerate(longest_turns(target, prompt, settings))
-        if (str(prompt.id), turn) not in samples
+        if sample_key(prompt, turn) not in samples
     )
     size = tokens * (len(recording.recorded_taps) * target.hidden_size * target.dtype.itemsize + 16)
     say(f"Recording the target in {folder}, which takes up to {readable_size(size)}.")

@@ -100,13 +100,15 @@ class DecoderLayer(nnx.Module):
 def cache_for(
     layers: Sequence[Any], sizes: LayerConfig, windows: tuple[int, ...], spec: StateSpec, dtype: DTypeLike
 ) -> KVCache:
-    """A model's empty cache. A layer that is no `DecoderLayer` gets room for keys and values of these `sizes`."""
+    """A model's empty cache. A layer that is no `DecoderLayer` gets room for keys and values of these `sizes`, and
+    None in place of a layer gets none.
+    """
 
     def entry(index: int, spec: StateSpec) -> Any:
         if isinstance(layers[index], DecoderLayer) and isinstance(layers[index].mixer, Mixer):
             return layers[index].mixer.new_entry(spec, dtype)
-        return blank_keys_values(spec, sizes.kv_heads, sizes.head_size, dtype)
+        return None if layers[index] is None else blank_keys_values(spec, sizes.kv_heads, sizes.head_size, dtype)
 
-    mixtures = [part for layer in layers for part in vars(layer).values() if isinstance(part, Mixture)]
+    mixtures = [part for layer in layers if layer for part in vars(layer).values() if isinstance(part, Mixture)]
     counts = {mixture.index: jnp.zeros(spec.batch, jnp.int32) for mixture in mixtures}
     return KVCache.of_entries(spec, len(layers), entry, windows).replace(experts=counts)

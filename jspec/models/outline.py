@@ -38,6 +38,10 @@ class Outline(Target):
         """The `Model`, with all its layers."""
         raise NotImplementedError
 
+    def layers_at(self, indices: Sequence[int]) -> list[Any]:
+        """The layers with these `indices`. A `Checkpoint` reads no others."""
+        return [self.layers[index] for index in indices]
+
     def run_elsewhere(self) -> "Outline":
         """This target, for a run that is given its hidden states."""
         return self

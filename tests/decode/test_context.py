@@ -69,9 +69,10 @@ def test_a_layer_that_the_target_lacks_is_refused_before_prefill():
         jspec.start(jspec.build_decoder(tiny_target(), Spy(3)), PROMPTS, ENDLESS)
 
 
-def test_replay_refuses_a_drafter_that_reads_layers():
-    with pytest.raises(jspec.JspecError, match="keys and values"):
-        jspec.evaluate(jspec.build_decoder(tiny_target(), Spy(0)), PROMPTS, ENDLESS, replay=True)
+def test_replay_refuses_a_layer_that_the_target_lacks_before_it_records(tmp_path):
+    with pytest.raises(jspec.JspecError, match="no layer 3"):
+        jspec.evaluate(jspec.build_decoder(tiny_target(), Spy(3)), PROMPTS, ENDLESS, replay=True, recordings=tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
