@@ -75,6 +75,14 @@ class Checkpoint(Outline):
                 self._warn_of_other_weights(recorded, what)
         return self._model
 
+    def layers_at(self, indices: Sequence[int]) -> list[Any]:
+        if self._model is not None or self._obstacle:
+            return super().layers_at(indices)
+        with jax.core.eval_context():
+            model = copy_of(self.shapes)
+            read_into(model, lambda name: name.startswith(tuple(f"layers.{index}." for index in indices)))
+        return model.layers_at(indices)
+
     def run_elsewhere(self) -> "Checkpoint":
         """One on the Hub is then known by its commit, since hashing its layers would download them."""
         if self._obstacle or self._model is not None or not self.origin.revision:

@@ -46,7 +46,8 @@ def load_target(
         thinking: The thinking switch of templates that have one.
         mesh: Splits the weights along its axis "model", and batches along its axis "data".
         layers: If false, the layers' weights stay on the disk until `evaluate`, `train` or `build_corpus` needs
-            them. Exporting a head and replaying a recording never do.
+            them. Exporting a head and replaying a recording never do, but for the layers whose keys and
+            values a drafter reads.
         rope_scaling: Stretch its context by this factor, with YaRN. It can also be the `rope_scaling` object of a
             Qwen model card, as a dict or as JSON.
 
