@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Kernel = Literal["xla", "pallas", "mosaic"]  # "pallas" is Pallas's Triton back end, and "mosaic" its Mosaic GPU one.
+from pallas_kernels import native
+
+# "native" is the C++ for CPUs, "pallas" is Pallas's Triton back end, and "mosaic" its Mosaic GPU one.
+Kernel = Literal["xla", "native", "pallas", "mosaic"]
 Operation = Literal["tree_attention", "gather_path", "span_attention", "top_k", "grouped_product"]
 
 
 @dataclass(frozen=True)
 class BackEnd:
     module: str  # Its file in each operation's package.
-    missing_from_jax: Callable[[], str | None] = lambda: None
+    missing: Callable[[], str | None] = lambda: None  # What this install lacks for it.
     generations: range | None = None  # NVIDIA's major compute capabilities. None is any device.
     cards: str = ""  # Those generations, in words.
     head_sizes: tuple[int, ...] | None = None
@@ -46,21 +49,23 @@ BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
             lacks=("top_k", "grouped_product"),
         ),
         "pallas": BackEnd("triton", _without_triton, range(8, 100), "an NVIDIA GPU from Ampere on"),
+        "native": BackEnd("native", native.missing, range(0), "a CPU", dtypes=("float32",), lacks=("span_attention",)),
         "xla": BackEnd("reference"),
     }
 )
+GPU_KERNELS = tuple(name for name, back_end in BACK_ENDS.items() if back_end.generations)
 
 
 def unmet_need(kernel: Kernel, head_size: int, dtype: DTypeLike, generation: int | None = None) -> str | None:
     """What a back end needs that this model, card or JAX lacks. With no `generation`, a CPU interprets it."""
     back_end = BACK_ENDS[kernel]
-    if generation is not None and back_end.generations and generation not in back_end.generations:
+    if generation is not None and back_end.generations is not None and generation not in back_end.generations:
         return back_end.cards
     if back_end.head_sizes and head_size not in back_end.head_sizes:
         return f"a head size of {' or '.join(map(str, back_end.head_sizes))}, not {head_size}"
     if back_end.dtypes and jnp.dtype(dtype).name not in back_end.dtypes:
         return f"{' or '.join(back_end.dtypes)}, not {jnp.dtype(dtype).name}"
-    return back_end.missing_from_jax()
+    return back_end.missing()
 
 
 def fastest_for(generation: int) -> Kernel:
@@ -70,9 +75,9 @@ def fastest_for(generation: int) -> Kernel:
 
 def back_end_for(operation: Operation, kernel: Kernel) -> Kernel:
     """`kernel` if it has the operation, or else the next in order that has it and that this JAX supports."""
-    names = list(BACK_ENDS)
-    later = [name for name in names[names.index(kernel) + 1 :] if not BACK_ENDS[name].missing_from_jax()]
-    return next(name for name in (kernel, *later) if operation not in BACK_ENDS[name].lacks)
+    later = GPU_KERNELS[GPU_KERNELS.index(kernel) + 1 :] if kernel in GPU_KERNELS else ()
+    names: tuple[Kernel, ...] = (kernel, *(name for name in later if not BACK_ENDS[name].missing()), "xla")
+    return next(name for name in names if operation not in BACK_ENDS[name].lacks)
 
 
 def implementation(operation: Operation, kernel: Kernel) -> ModuleType:

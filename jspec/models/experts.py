@@ -15,6 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import Attend
+from jspec.common.half_width import Weight, stored
 from jspec.common.sharding import DATA, MODEL, split
 from jspec.models.parts import MLP, Linear, Wide
 from jspec.models.plans import ExpertPlan, LayerConfig
@@ -60,9 +61,9 @@ class Experts(nnx.Module):
     """All experts' weights, [E, out, in]. In `gate_up_proj` the gate's rows come first."""
 
     def __init__(self, hidden_size: int, plan: ExpertPlan, rngs: nnx.Rngs):
-        def matrices(outputs: int, inputs: int) -> nnx.Param:
+        def matrices(outputs: int, inputs: int) -> Weight:
             bound = inputs**-0.5
-            return nnx.Param(
+            return Weight(
                 jax.random.uniform(rngs.params(), (plan.count, outputs, inputs), minval=-bound, maxval=bound)
             )
 
@@ -72,7 +73,7 @@ class Experts(nnx.Module):
 
     def arrays(self) -> tuple[Array | None, ...]:
         variables = self.gate_up_proj, self.gate_up_proj_bias, self.down_proj, self.down_proj_bias
-        return tuple(None if variable is None else variable[...] for variable in variables)
+        return tuple(None if variable is None else stored(variable) for variable in variables)
 
 
 class Mixture(nnx.Module):
@@ -82,8 +83,9 @@ class Mixture(nnx.Module):
         self.shared_expert = MLP(replace(sizes, mlp_size=plan.shared_size), rngs) if plan.shared_size else None
         self.shared_expert_gate = Linear(sizes.hidden_size, 1, rngs) if plan.shared_is_gated else None
 
-    def __call__(self, x: Float[Array, "B T H"], attend: Attend) -> Float[Array, "B T H"]:
-        chosen, weights = self.gate.choose(x)
+    def __call__(self, x: Float[Array, "B T H"], attend: Attend, to_route: Array | None = None) -> Array:
+        """`to_route` is what the router reads, if that is not `x`."""
+        chosen, weights = self.gate.choose(x if to_route is None else to_route)
         attend.note_experts(self.index, (chosen[..., None] == jnp.arange(self.plan.count)).any(axis=(1, 2)))
         out = _on_mesh(self.plan, *attend.devices, x, chosen, weights, self.experts.arrays())
         if self.shared_expert is not None:
@@ -123,7 +125,7 @@ def _through_experts(plan: ExpertPlan, kernel: Kernel, x: Array, chosen: Array, 
 
     gate, up = jnp.split(linear(tokens[sources.reshape(-1, rows)], gate_up, gate_up_bias), 2, axis=-1)
     if plan.clamp is None:
-        inner = jax.nn.silu(gate) * up
+        inner = (jax.nn.gelu if plan.gelu else jax.nn.silu)(gate) * up
     else:
         limit, slope = plan.clamp
         gate = jnp.minimum(gate, limit)

@@ -82,7 +82,7 @@ def describe_install() -> str:
             "lacks its CUDA plug-in: in jspec's folder, run `pip install -e '.[cuda12]'`."
         )
     fastest = "xla" if generation is None else fastest_for(generation)
-    if need := BACK_ENDS[fastest].missing_from_jax():
+    if need := BACK_ENDS[fastest].missing():
         return (
             f"lacks {fastest!r}, the fastest back end for this card, which needs {need}. With Python 3.12 or newer, "
             "install into a new environment: in jspec's folder, delete .venv and run `make install PYTHON=python3.12`."

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.back_ends import Kernel, implementation
 from pallas_kernels.grouped_product import reference
+from pallas_kernels.half_width import is_half
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -21,8 +22,11 @@ def grouped_product(
     used: Int[Array, ""],
     kernel: Kernel = "xla",
 ) -> Float[Array, "tiles rows out"]:
-    """`tiles[i] @ weights[groups[i]].T` for the first `used` tiles, and 0 for the rest."""
-    return implementation("grouped_product", kernel).product(tiles, weights, groups, used)
+    """`tiles[i] @ weights[groups[i]].T` for the first `used` tiles, and 0 for the rest.
+
+    Only the C++ is quick with half-width weights, so it takes those whatever the `kernel`.
+    """
+    return implementation("grouped_product", "native" if is_half(weights) else kernel).product(tiles, weights, groups, used)
 
 
 def _forward(
@@ -34,7 +38,8 @@ def _forward(
 def _backward(kernel: Kernel, saved: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
     tiles, weights, groups, used = saved
     d_tiles = grouped_product(d_out, weights.swapaxes(1, 2), groups, used, kernel)
-    return d_tiles, reference.weight_gradient(tiles, d_out, len(weights), groups, used), None, None
+    d_weights = None if is_half(weights) else reference.weight_gradient(tiles, d_out, len(weights), groups, used)
+    return d_tiles, d_weights, None, None
 
 
 grouped_product.defvjp(_forward, _backward)

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.common import dot, on_cpu, precision_for
+from pallas_kernels.half_width import widen
 
 
 def _turns(tiles: Array, used: Array) -> Array | int:
@@ -14,7 +15,7 @@ def _turns(tiles: Array, used: Array) -> Array | int:
 
 def product(tiles: Array, weights: Array, groups: Array, used: Array) -> Array:
     def one(index: Array, out: Array) -> Array:
-        found = jnp.dot(weights[groups[index]], tiles[index].T, precision=precision_for(tiles.dtype))
+        found = jnp.dot(widen(weights[groups[index]]), tiles[index].T, precision=precision_for(tiles.dtype))
         return out.at[index].set(jnp.where(index < used, found.T, 0))
 
     return lax.fori_loop(0, _turns(tiles, used), one, jnp.zeros((*tiles.shape[:2], weights.shape[1]), tiles.dtype))

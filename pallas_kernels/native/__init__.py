@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.common import on_cpu
@@ -61,6 +62,17 @@ def _suits(array: jax.Array) -> bool:
 def vector_path() -> str:
     """The instruction set that was chosen for this processor."""
     return _library().vector_path().decode()
+
+
+def check_shapes(**pairs: tuple[jax.Array, tuple[int, ...]]) -> None:
+    """Each array against the shape that it must have, since the C++ would read past its end."""
+    for name, (array, shape) in pairs.items():
+        if array.shape != shape:
+            raise TypeError(f"The shape of {name} must be {shape}, not {array.shape}.")
+
+
+def integers(*arrays: Any) -> list[jax.Array]:
+    return [jnp.asarray(array, jnp.int32) for array in arrays]
 
 
 def call(
