@@ -73,6 +73,11 @@ def fastest_for(generation: int) -> Kernel:
     return next(name for name, one in BACK_ENDS.items() if one.generations is None or generation in one.generations)
 
 
+def name_in_identity(kernel: Kernel) -> Kernel:
+    """The C++ and XLA both sum in float32, and differ as two CPUs do. So what one has stored serves the other."""
+    return "xla" if kernel == "native" else kernel
+
+
 def back_end_for(operation: Operation, kernel: Kernel) -> Kernel:
     """`kernel` if it has the operation, or else the next in order that has it and that this JAX supports."""
     later = GPU_KERNELS[GPU_KERNELS.index(kernel) + 1 :] if kernel in GPU_KERNELS else ()

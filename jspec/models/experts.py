@@ -63,9 +63,7 @@ class Experts(nnx.Module):
     def __init__(self, hidden_size: int, plan: ExpertPlan, rngs: nnx.Rngs):
         def matrices(outputs: int, inputs: int) -> Weight:
             bound = inputs**-0.5
-            return Weight(
-                jax.random.uniform(rngs.params(), (plan.count, outputs, inputs), minval=-bound, maxval=bound)
-            )
+            return Weight(jax.random.uniform(rngs.params(), (plan.count, outputs, inputs), minval=-bound, maxval=bound))
 
         self.gate_up_proj, self.down_proj = matrices(2 * plan.size, hidden_size), matrices(hidden_size, plan.size)
         self.gate_up_proj_bias = nnx.Param(jnp.zeros((plan.count, 2 * plan.size))) if plan.bias else None
@@ -86,7 +84,8 @@ class Mixture(nnx.Module):
     def __call__(self, x: Float[Array, "B T H"], attend: Attend, to_route: Array | None = None) -> Array:
         """`to_route` is what the router reads, if that is not `x`."""
         chosen, weights = self.gate.choose(x if to_route is None else to_route)
-        attend.note_experts(self.index, (chosen[..., None] == jnp.arange(self.plan.count)).any(axis=(1, 2)))
+        is_chosen = attend.unpack(chosen)[..., None] == jnp.arange(self.plan.count)
+        attend.note_experts(self.index, is_chosen.any(axis=(1, 2)))
         out = _on_mesh(self.plan, *attend.devices, x, chosen, weights, self.experts.arrays())
         if self.shared_expert is not None:
             shared = self.shared_expert(x)

@@ -26,7 +26,9 @@ def grouped_product(
 
     Only the C++ is quick with half-width weights, so it takes those whatever the `kernel`.
     """
-    return implementation("grouped_product", "native" if is_half(weights) else kernel).product(tiles, weights, groups, used)
+    return implementation("grouped_product", "native" if is_half(weights) else kernel).product(
+        tiles, weights, groups, used
+    )
 
 
 def _forward(

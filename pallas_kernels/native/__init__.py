@@ -71,6 +71,10 @@ def check_shapes(**pairs: tuple[jax.Array, tuple[int, ...]]) -> None:
             raise TypeError(f"The shape of {name} must be {shape}, not {array.shape}.")
 
 
+def like(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
 def integers(*arrays: Any) -> list[jax.Array]:
     return [jnp.asarray(array, jnp.int32) for array in arrays]
 

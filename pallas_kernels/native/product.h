@@ -7,9 +7,6 @@
 #include "threads.h"
 #include "vectors.h"
 
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
 #ifndef AHEAD
 #define AHEAD 4
 #endif
@@ -89,18 +86,6 @@ INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const
         }
     }
 }
-
-// Asks memory for the next task's weights, evenly over this task's arithmetic, so that the two overlap.
-struct Prefetcher {
-    uintptr_t address, stride;
-
-    template <int count>
-    INLINE void advance() {
-        UNROLLED for (int i = 0; i < count; ++i, address += stride) {
-            __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LOCALITY);
-        }
-    }
-};
 
 template <int rows, class Weight>
 void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t outputs, float* out,

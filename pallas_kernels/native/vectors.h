@@ -66,6 +66,17 @@ INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof valu
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+// Calls `use(values, place)` for each vector of a row. The last is filled up with `padding`.
+template <class Use>
+INLINE void for_vectors(const float* row, int64_t size, float padding, const Use& use) {
+    int64_t place = 0;
+    for (; place + kLanes <= size; place += kLanes) use(load(row + place), place);
+    if (place == size) return;
+    Floats last = splat(padding);
+    std::memcpy(&last, row + place, (size - place) * sizeof(float));
+    use(last, place);
+}
+
 template <int (*source)(int), int... lanes>
 INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, lanes...>) {
     return __builtin_shufflevector(a, b, source(lanes)...);
@@ -119,6 +130,7 @@ INLINE Floats fold(Floats value, Combine combine) {
 }
 
 constexpr auto add = [](Floats a, Floats b) { return a + b; };
+constexpr auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
 
 // The sum of each vector's lanes, in an order that is the same for all four.
 INLINE FourFloats sum_each(const Floats (&four)[4]) {
@@ -126,6 +138,32 @@ INLINE FourFloats sum_each(const Floats (&four)[4]) {
         fold<4>(add_neighbours(add_neighbours(four[0], four[1]), add_neighbours(four[2], four[3])), add);
     return __builtin_shufflevector(sums, sums, 0, 1, 2, 3);
 }
+
+// e^x for x up to 88, within two units in the last place. It is 0 below -87, and NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+    constexpr float kRounder = 0x1.8p23F;  // Adding it leaves a whole number in the low bits.
+    const Floats shifted = multiply_add(x, splat(1.44269504F), splat(kRounder)), whole = shifted - kRounder;
+    // ln 2 in two parts, the first of which multiplies exactly.
+    const Floats rest = multiply_add(whole, splat(-1.42860677e-6F), multiply_add(whole, splat(-0x1.62e4p-1F), x));
+    Floats series = splat(1.0F / 5040);
+    UNROLLED for (const float factor : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+        series = multiply_add(series, rest, splat(factor));
+    }
+    const auto power_of_two = reinterpret_cast<Floats>((reinterpret_cast<Bits>(shifted) + 127) << 23);
+    return x < -87.0F ? Floats{} : series * power_of_two;
+}
+
+// Asks memory for what is needed next, evenly over the present arithmetic, so that the two overlap.
+struct Prefetcher {
+    uintptr_t address, stride;
+
+    template <int count>
+    INLINE void advance() {
+        UNROLLED for (int i = 0; i < count; ++i, address += stride) {
+            __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+        }
+    }
+};
 
 constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t round_up(int64_t count, int64_t size) { return divide_up(count, size) * size; }

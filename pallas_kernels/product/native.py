@@ -10,9 +10,11 @@ from pallas_kernels import native
 from pallas_kernels.product import reference
 
 
-@jax.custom_batching.custom_vmap
-def _product(x: Array, weight: Array) -> Array:
+def multiply(x: Array, weight: Array) -> Array:
     return native.call("product", jax.ShapeDtypeStruct((*x.shape[:-1], *weight.shape[:-1]), jnp.float32), x, weight)
+
+
+_product = jax.custom_batching.custom_vmap(multiply)
 
 
 @_product.def_vmap
