@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-import jax
-
 from jspec.common.console import announced, warn
 from jspec.common.errors import JspecError, out_of_memory, require
+from jspec.common.half_width import stored_like
 from jspec.common.pytrees import as_pytree
 from jspec.core.protocols import Drafter
 from jspec.core.sequences import fitted, length_limit
@@ -331,15 +330,18 @@ class Engine:
     def update_weights(
         self, *, target: Target | None = None, drafter: Drafter | None = None, version: int | None = None
     ) -> None:
-        """Swap in a `target` or a `drafter` of the same structure, and flush. Nothing compiles. Tokens are then marked
-        with `version`, such as your training step. The default is one more than the last.
+        """Swap in a `target` or a `drafter` of the same structure, and flush. Tokens are then marked with `version`,
+        such as your training step. The default is one more than the last.
+
+        Nothing compiles, except once on a CPU, when weights that were stored at half width no longer fit bfloat16.
         """
         version = self.version + 1 if version is None else whole_number("version", version)
         decoder = self.decoder
         for name, new in (("target", loaded(target)), ("drafter", drafter)):
             if new is not None:
+                new = stored_like(as_pytree(new), getattr(decoder, name))
                 require(
-                    _structure(as_pytree(new)) == _structure(getattr(decoder, name)),
+                    new is not None,
                     f"The new {name} differs from the old in structure, shape or dtype. Build a new engine for it.",
                 )
                 decoder = decoder.replace(**{name: new})
@@ -372,8 +374,3 @@ def _own_index(prompt: PromptLike) -> int:
 def _memory_advice(**options: int) -> str:
     """Names those of the `options` that can still be lowered."""
     return f"Lower {' or '.join(f'{name} (now {value})' for name, value in options.items() if value > 1)}."
-
-
-def _structure(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
