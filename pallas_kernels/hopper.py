@@ -1,5 +1,6 @@
 """Building blocks of the Mosaic GPU kernels, in each of which one warpgroup runs a program."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,12 @@ def tiled(shape: tuple[int, ...], head_size: int) -> Any:
 
 def output_columns(head_size: int) -> int:
     """The columns of a result that one program sums. More than 128 would not fit in its registers."""
-    return min(head_size, 128)
+    return head_size if head_size <= 128 else math.gcd(head_size, 128)
+
+
+def group_of(row: Array, table: Any, pool: Any) -> Array:
+    """Which of the pool's groups of pages a row uses."""
+    return lax.div(row, jnp.int32(table.shape[0] // pool.shape[0]))
 
 
 def product(first: Any, second: Any) -> Array:

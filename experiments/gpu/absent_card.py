@@ -23,7 +23,8 @@ _UNPOLISHED = {"xla_gpu_disable_gpuasm_optimizations": True}
 SCHEDULE_ONLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 H100_BYTES = 84_942_979_072
 CARDS = {
-    "sm_80": ("NVIDIA A100-SXM4-80GB", "major: 8", 108, 166_912),
+    # With only the shared memory of an A10, an L40 or an RTX 4090, so that what compiles fits those too.
+    "sm_80": ("NVIDIA A100-SXM4-80GB", "major: 8", 108, 101_376),
     "sm_90a": ("NVIDIA H100 80GB HBM3", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 232_448),
 }
 # With no driver's version, XLA assumes an old one and leaves every conditional outside its CUDA graphs.

@@ -106,7 +106,7 @@ def rounds_of(decoder, count, split_k=False):
 def time_attention(workload, measure):
     seconds, found = measure(workload)
     assert workload.agree(found, workload.expected()), "the output is wrong"
-    least = seconds_to_read(workload.caches[0].nbytes)
+    least = seconds_to_read(workload.pools[0].nbytes)
     return {"seconds": seconds, "share of bandwidth": least and least / seconds}
 
 
@@ -116,11 +116,11 @@ def time_flex(workload):
 
 def time_gather(workload, kernel):
     path, prefix = jnp.tile(jnp.array([0, 2, 3, 5, 6, 7, 0, 0]), (len(workload.prefix), 1)), workload.prefix
-    caches = tuple(workload.caches)
-    found, expected = (gather_paths(caches[:2], prefix, path, one) for one in (kernel, "xla"))
+    pools, table = tuple(workload.pools), workload.table
+    found, expected = (gather_paths(pools[:2], table, prefix, path, one) for one in (kernel, "xla"))
     assert all(jnp.array_equal(*pair) for pair in zip(found, expected, strict=True)), "the output is wrong"
-    move = jax.jit(lambda caches: gather_paths(caches, prefix, path, kernel), donate_argnums=0)
-    return {"seconds": time_updates(move, jax.tree.map(jnp.copy, caches))[0], "layers": len(workload.caches)}
+    move = jax.jit(lambda pools: gather_paths(pools, table, prefix, path, kernel), donate_argnums=0)
+    return {"seconds": time_updates(move, jax.tree.map(jnp.copy, pools))[0], "layers": len(pools)}
 
 
 def time_updates(update, state):

@@ -1,25 +1,33 @@
 """Other implementations of tree attention, each at its best: masks and layouts are made outside the timing."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.checks.tuning import Workload, median_seconds
-from pallas_kernels.tree_attention.layout import visible_slots
+from pallas_kernels.checks.tuning import median_seconds
+from pallas_kernels.common import PAGE
+from pallas_kernels.tree_attention.layout import by_row, visible_slots
 
 
 def dense_mask(workload):
     """Every row of a workload has the same one."""
-    return visible_slots(workload.prefix[0], workload.mask[0], workload.caches[0].shape[3])
+    return visible_slots(workload.prefix[0], workload.mask[0], workload.table.shape[1] * PAGE)
+
+
+def dense_caches(workload):
+    """Keys and values [B, Hkv, S, D] for each call. The peers are spared the page table."""
+    return [tuple(jnp.split(by_row(pool, workload.table), 2, axis=-1)) for pool in workload.pools]
 
 
 def cudnn(workload, fold):
     """With `fold`, the query heads that share a key head count as more queries. A CPU runs XLA's version."""
     batch, nodes, heads, size = workload.queries.shape
-    group = heads // workload.caches[0].shape[1]
+    group = heads // workload.pools[0].shape[2]
     implementation = "xla" if jax.default_backend() == "cpu" else "cudnn"
 
-    def attend(queries, cache, _, mask):
+    def attend(queries, cache, _table, _prefix, mask, options):
         keys, values = cache
         if not fold:
             return jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation=implementation)
@@ -27,9 +35,9 @@ def cudnn(workload, fold):
         out = jax.nn.dot_product_attention(folded, keys, values, mask=mask, implementation=implementation)
         return out.reshape(batch, nodes, group, -1, size).swapaxes(2, 3).reshape(queries.shape)
 
-    caches = [tuple(cache[:, :, half].swapaxes(1, 2) for half in (0, 1)) for cache in workload.caches]
+    caches = [tuple(half.swapaxes(1, 2) for half in cache) for cache in dense_caches(workload)]
     mask = jnp.repeat(dense_mask(workload), group if fold else 1, axis=0)[None, None]
-    return Workload(workload.queries, caches, workload.prefix, mask).measure(attend)
+    return replace(workload, pools=caches, mask=mask).measure(attend)
 
 
 def flex(workload):
@@ -39,7 +47,7 @@ def flex(workload):
 
     on_gpu = jax.default_backend() != "cpu"
     visible, queries = torch.from_dlpack(dense_mask(workload)), torch.from_dlpack(workload.queries).transpose(1, 2)
-    caches = [tuple(torch.from_dlpack(cache[:, :, half]) for half in (0, 1)) for cache in workload.caches]
+    caches = [tuple(map(torch.from_dlpack, cache)) for cache in dense_caches(workload)]
     padded = torch.nn.functional.pad(visible, (0, 128, 0, 128))  # The mask is read in whole blocks.
     blocks = create_block_mask(lambda b, h, q, k: padded[q, k], None, None, *visible.shape, device=visible.device)
     torch.compiler.reset()  # Past a few shapes it would stop compiling, without a word.

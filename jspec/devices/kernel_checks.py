@@ -14,6 +14,7 @@ from jspec.common.errors import JspecError
 from jspec.common.versions import version_of
 from jspec.decode import GPU_OPTIONS
 from jspec.devices.driver import driver_version
+from jspec.devices.head_shapes import head_shapes
 from jspec.models.target import Target
 from jspec.storage.files import Format, cache_home, locked, read_json, write_json
 from jspec.storage.identity import digest
@@ -27,15 +28,15 @@ _MOST_CARDS = 2  # Enough to show that a kernel loads on a card other than the f
 _in_this_process: dict[Path, str | None] = {}  # Also holds what may not be stored, so that no check runs twice.
 
 
-def remembered_check(kernel: Kernel, target: Target, training: bool = False, again: bool = False) -> str | None:
-    """Why a back end cannot be trusted with this target on this card, or None if it can."""
-    layer = target.layer_config
-    assert layer is not None  # `why_not` has ruled out every kernel for such a target.
+def remembered_check(
+    kernel: Kernel, target: Target, training: bool = False, drafter: Any = None, again: bool = False
+) -> str | None:
+    """Why a back end cannot be trusted with this target and drafter on this card, or None if it can."""
+    shapes = {one._replace(heads=one.heads // one.kv_heads, kv_heads=1) for one in head_shapes(target, drafter)}
     cards = (target.mesh.local_devices if target.mesh else jax.local_devices()[:1])[:_MOST_CARDS]
     problem: dict[str, Any] = {
         "kernel": kernel,
-        "group": layer.heads // layer.kv_heads,
-        "head_size": layer.head_size,
+        "shapes": sorted(map(list, shapes)),
         "dtype": target.dtype.name,
         "training": training,
         "options": {} if training else GPU_OPTIONS["unrolled"],

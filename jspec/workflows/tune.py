@@ -10,12 +10,13 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.common.sharding import DATA, MODEL
 from jspec.core.tree import MAX_NODES, USUAL_SCRATCH
+from jspec.devices.head_shapes import head_shapes
 from jspec.devices.kernels import why_not
 from jspec.devices.tuning_file import add_tuning, tuning_for
 from jspec.models.model import Model
 from pallas_kernels.back_ends import BACK_ENDS, Kernel
 from pallas_kernels.checks.tuning import Tuned, Workload, tune
-from pallas_kernels.common import round_up
+from pallas_kernels.common import PAGE, round_up
 from pallas_kernels.gather_path import gather_paths
 
 
@@ -39,14 +40,15 @@ class TuneOptions:
 
 def tune_kernels(target: Model, shapes: TuneOptions) -> Iterator[Tuned]:
     """Each result is stored as it comes."""
-    kernels = [kernel for kernel in BACK_ENDS if kernel != "xla" and not why_not(kernel, target)]
+    kernels = [kernel for kernel in BACK_ENDS if BACK_ENDS[kernel].generations and not why_not(kernel, target)]
     require(kernels, f"There is nothing to tune, since the kernels need {why_not('pallas', target)}.")
-    layer, devices = target.layer_config, target.mesh.shape if target.mesh else {}
+    devices = target.mesh.shape if target.mesh else {}
     replicas, parts = devices.get(DATA, 1), devices.get(MODEL, 1)
-    for batch, length, nodes in itertools.product(shapes.batch_sizes, shapes.max_lengths, shapes.nodes):
-        rows, slots = max(1, batch // replicas), round_up(length + round_up(nodes, USUAL_SCRATCH), 64)
-        heads = layer.heads // parts, layer.kv_heads // parts, layer.head_size
-        workload = Workload.random(rows, slots, nodes, *heads, target.dtype)
+    sizes = itertools.product(head_shapes(target), shapes.batch_sizes, shapes.max_lengths, shapes.nodes)
+    for heads, batch, length, nodes in sizes:
+        rows, slots = max(1, batch // replicas), round_up(length + round_up(nodes, USUAL_SCRATCH), PAGE)
+        own = heads._replace(heads=heads.heads // parts, kv_heads=max(1, heads.kv_heads // parts))
+        workload = Workload.random(rows, slots, nodes, own, target.dtype)
         for kernel in kernels:
             found = tune(kernel, workload, shapes.trials, tuning_for(kernel))
             found = found if _gather_is_right(kernel, workload) else replace(found, seconds=None)
@@ -56,5 +58,5 @@ def tune_kernels(target: Model, shapes: TuneOptions) -> Iterator[Tuned]:
 
 def _gather_is_right(kernel: Kernel, workload: Workload) -> bool:
     path = jnp.tile(jnp.array([0, 2, 3, 7, 0]), (len(workload.prefix), 1))  # Slot 2 is both read and written.
-    operands = (workload.caches[0],), workload.prefix - 8, path
+    operands = (workload.pools[0],), workload.table, workload.prefix - 8, path
     return all(map(np.array_equal, gather_paths(*operands, kernel), gather_paths(*operands, "xla")))

@@ -1,8 +1,9 @@
 """Compare a back end with the references on the device at hand, in a few seconds."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.checks.verdicts import Inconclusive, doubt_in
+from pallas_kernels.common import PAGE, HeadShape
 from pallas_kernels.gather_path import gather_paths
 from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention.layout import Options
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # Of the largest output.
 RUNS = 3  # XLA runs a program launch by launch, then builds its CUDA graph, and then reuses it.
@@ -34,11 +37,11 @@ class Case:
 
 
 def check(
-    kernel: Kernel, group: int, head_size: int, dtype: str, training: bool = False,
+    kernel: Kernel, shapes: Sequence[Sequence[int]], dtype: str, training: bool = False,
     options: Mapping[str, Any] | None = None, devices: Sequence[Any] = (),
     watched: Watch = lambda *_: contextlib.nullcontext(),
 ) -> str | None:  # fmt: skip
-    """The first fault of the kernels for decoding or for training, or None. `group` is the queries per KV head.
+    """The first fault of the kernels for decoding or for training, or None. `shapes` are `HeadShape`s.
 
     `options` are for XLA. `watched(name, is_running)` surrounds the compiling of each kernel, and then its runs.
     Raises `Inconclusive` for a failure that is not the kernel's.
@@ -48,7 +51,9 @@ def check(
     def normal(*shape: int) -> np.ndarray:
         return rng.normal(size=shape).astype(jnp.dtype(dtype))
 
-    for case in (_training if training else _decoding)(normal, group, head_size, TOLERANCE[dtype]):
+    tolerance, cases_of = TOLERANCE[dtype], _training if training else _decoding
+    for_each_shape = (cases_of(normal, HeadShape(*shape), tolerance) for shape in shapes)
+    for case in itertools.chain(*for_each_shape, () if training else _of_any_shape(normal, tolerance)):
         try:
             operands = jax.device_put((np.True_, case.operands), NamedSharding(mesh, PartitionSpec()))
             expected = jax.device_get(jax.jit(partial(case.function, kernel="xla"))(*case.operands))
@@ -90,36 +95,41 @@ def _in_short(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:200]}"
 
 
-def _decoding(normal: Callable[..., np.ndarray], group: int, size: int, tolerance: float) -> Iterator[Case]:
-    # One row uses a single split, and the other all of them and the cache's last slot. The rest is NaN, as it may be.
-    slots = 704
+def _decoding(normal: Callable[..., np.ndarray], shape: HeadShape, tolerance: float) -> Iterator[Case]:
+    # One row uses a single split, and the other all of them and its last slot. The rest is NaN, as it may be.
+    group, pages = shape.heads // shape.kv_heads, 11
+    table = np.random.default_rng(0).permutation(2 * pages).astype(np.int32).reshape(2, pages)
+    options = Options(value_size=shape.value_size)
     for nodes in (1, 5, 36):
-        prefix, cache = np.array([3, slots - nodes], np.int32), normal(2, 1, 2, slots, size)
-        cache[0, :, :, prefix[0] + nodes :] = np.nan
+        prefix, pool = np.array([3, pages * PAGE - nodes], np.int32), normal(1, table.size, 1, PAGE, shape.width)
+        pool[0, table[0, 0], :, prefix[0] + nodes :] = pool[0, table[0, 1:]] = np.nan
         mask = np.tile(np.tri(nodes, dtype=bool) & ~np.eye(nodes, k=-1, dtype=bool), (2, 1, 1))
-        queries = normal(2, nodes, group, size)
+        queries = normal(2, nodes, group, shape.key_size)
         queries += queries  # Sharper weights make a wrong mask easier to see.
-        yield Case(f"attention over {nodes} nodes", tree_attention, (queries, cache, prefix, mask), tolerance)
+        operands = queries, pool, table, prefix, mask
+        yield Case(f"attention over {nodes} nodes", partial(tree_attention, options=options), operands, tolerance)
 
     def windowed(*operands: Any, kernel: Kernel) -> jax.Array:
-        return tree_attention(*operands[:4], kernel=kernel, window=300, sinks=operands[4])
+        own = replace(options, scale=0.7 * shape.key_size**-0.5, window=300, keep_first=4)
+        return tree_attention(*operands[:5], kernel=kernel, options=own, sinks=operands[5])
 
-    # A ring that the second row goes round, with sinks.
-    ring, prefix = normal(2, 1, 2, 384, size), np.array([3, 760], np.int32)
-    yield Case("attention over a window", windowed, (queries, ring, prefix, mask, normal(2, group)), tolerance)
+    yield Case("attention over a window", windowed, (*operands, normal(2, group)), tolerance)
+    # Slot 2 is both read and written, and the second path crosses from one page to another.
+    path = np.array([[0, 2, 3, 7, 0], [0, 1, 2, 3, 9]], np.int32)
+    pools = normal(*pool.shape), normal(*pool.shape)
+    yield Case("gather", gather_paths, (pools, table, np.array([0, PAGE - 6], np.int32), path), 0)
+
+
+def _of_any_shape(normal: Callable[..., np.ndarray], tolerance: float) -> Iterator[Case]:
     grouped = normal(4, 16, 256), normal(3, 128, 256), np.array([2, 0, 0, 1], np.int32), np.int32(3)
     yield Case("grouped product", grouped_product, grouped, tolerance)
-    path = np.array([[0, 2, 3, 7, 0], [0, 1, 2, 3, 9]], np.int32)  # Slot 2 is both read and written.
-    caches = normal(2, 1, 2, 64, size), normal(2, 1, 2, 64, size)
-    yield Case("gather", gather_paths, (caches, np.array([0, 50], np.int32), path), 0)
-    yield Case("gather in a ring", partial(gather_paths, ring=True), (caches, np.array([0, 125], np.int32), path), 0)
     yield Case("top k", partial(top_log_probs, count=4), (normal(1, 3, 10_000).astype(np.float32),), 1e-5)
 
 
-def _training(normal: Callable[..., np.ndarray], group: int, size: int, tolerance: float) -> Iterator[Case]:
-    last = np.repeat(np.arange(100, dtype=np.int32), group)[None]
-    operands = normal(1, 1, last.size, size), normal(1, 1, 100, size), normal(1, 1, 100, size)
-    cotangents = normal(1, 1, last.size, size), normal(1, 1, last.size).astype(np.float32)
+def _training(normal: Callable[..., np.ndarray], shape: HeadShape, tolerance: float) -> Iterator[Case]:
+    last, size = np.repeat(np.arange(100, dtype=np.int32), shape.heads // shape.kv_heads)[None], shape.key_size
+    operands = normal(1, 1, last.size, size), normal(1, 1, 100, size), normal(1, 1, 100, shape.value_size)
+    cotangents = normal(1, 1, last.size, shape.value_size), normal(1, 1, last.size).astype(np.float32)
 
     def with_gradients(operands: Any, cotangents: Any, kernel: Kernel) -> Any:
         def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> Any:

@@ -14,9 +14,10 @@ from jaxtyping import Array
 
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.checks.self_check import TOLERANCE, agree
-from pallas_kernels.common import on_cpu
+from pallas_kernels.common import PAGE, HeadShape, on_cpu
 from pallas_kernels.tree_attention import tree_attention
 from pallas_kernels.tree_attention.blocks import Blocks, Problem, Tuning, default_blocks, neighbours
+from pallas_kernels.tree_attention.layout import Options
 
 _BYTES_TO_CYCLE = 1 << 29  # Far more than a GPU's L2 cache, so that every call reads from memory.
 _MOST_CALLS = 32
@@ -34,45 +35,53 @@ def median_seconds(run: Callable[[], Any], repeats: int = 7) -> float:
 
 @dataclass(frozen=True)
 class Workload:
-    """Random operands, with a cache for each of several calls in a row, as a model's layers have."""
+    """Random operands, with a pool for each of several calls in a row, as a model's layers have."""
 
     queries: Array
-    caches: list[Array]
+    pools: list[Any]
+    table: Array
     prefix: Array
     mask: Array
+    options: Options
 
     @classmethod
-    def random(cls, batch: int, slots: int, nodes: int, heads: int, kv_heads: int, size: int, dtype: Any) -> "Workload":
-        """Full caches that end in a binary tree."""
-        shape = batch, kv_heads, 2, slots, size
-        calls = np.clip(_BYTES_TO_CYCLE // (np.prod(shape) * jnp.dtype(dtype).itemsize), 2, _MOST_CALLS)
+    def random(cls, batch: int, slots: int, nodes: int, shape: HeadShape, dtype: Any) -> "Workload":
+        """Full rows that end in a binary tree. Their pages are in no order, as in an engine that has run a while."""
+        pages = -(-slots // PAGE)
+        table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
+        pool = 1, table.size, shape.kv_heads, PAGE, shape.width
+        calls = np.clip(_BYTES_TO_CYCLE // (np.prod(pool) * jnp.dtype(dtype).itemsize), 2, _MOST_CALLS)
         seeds = iter(jax.random.split(jax.random.key(0), _MOST_CALLS + 1))
         mask = np.eye(nodes, dtype=bool)
         for node in range(1, nodes):
             mask[node] |= mask[(node - 1) // 2]
 
-        def normal(shape: tuple[int, ...]) -> Array:
+        def normal(*shape: int) -> Array:
             return jax.random.normal(next(seeds), shape, dtype)
 
-        caches = [normal(shape) for _ in range(1 if on_cpu() else calls)]
+        pools = [normal(*pool) for _ in range(1 if on_cpu() else calls)]
+        queries, prefix = normal(batch, nodes, shape.heads, shape.key_size), jnp.full(batch, slots - nodes)
         masks = jnp.broadcast_to(mask, (batch, nodes, nodes))
-        return cls(normal((batch, nodes, heads, size)), caches, jnp.full(batch, slots - nodes), masks)
+        return cls(queries, pools, jnp.asarray(table), prefix, masks, Options(value_size=shape.value_size))
 
     def measure(self, attend: Callable[..., Array], repeats: int = 7) -> tuple[float, np.ndarray]:
         """The seconds for one call, and the first call's output."""
 
         @jax.jit
-        def in_a_row(queries: Array, caches: list[Array], prefix: Array, mask: Array) -> list[Array]:
-            outputs = [queries]
-            for cache in caches:
-                outputs.append(attend(outputs[-1], cache, prefix, mask))
-            return [outputs[1], outputs[-1]]
+        def in_a_row(queries: Array, pools: list[Any], *rest: Array) -> list[Array]:
+            outputs = []
+            for pool in pools:
+                outputs.append(attend(queries, pool, *rest, options=self.options))
+                # Each call must wait for the last. Where values are smaller than keys, this is one more launch.
+                queries = queries.at[..., : outputs[-1].shape[-1]].set(outputs[-1])
+            return [outputs[0], outputs[-1]]
 
-        run = partial(in_a_row, self.queries, self.caches, self.prefix, self.mask)
-        return median_seconds(run, repeats) / len(self.caches), np.asarray(run()[0], np.float32)
+        run = partial(in_a_row, self.queries, self.pools, self.table, self.prefix, self.mask)
+        return median_seconds(run, repeats) / len(self.pools), np.asarray(run()[0], np.float32)
 
     def expected(self) -> np.ndarray:
-        return np.asarray(tree_attention(self.queries, self.caches[0], self.prefix, self.mask), np.float32)
+        operands = self.queries, self.pools[0], self.table, self.prefix, self.mask
+        return np.asarray(tree_attention(*operands, options=self.options), np.float32)
 
     def agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
         return agree(found, expected, TOLERANCE[self.queries.dtype.name])
@@ -87,7 +96,7 @@ class Tuned:
 
 def tune(kernel: Kernel, workload: Workload, trials: int, known: Tuning = ()) -> Tuned:
     """Start from the blocks in use, and move to any neighbour that is right and clearly faster."""
-    problem, expected = Problem.of(kernel, workload.queries, workload.caches[0]), workload.expected()
+    problem, expected = Problem.of(kernel, workload.queries, workload.pools[0], workload.table), workload.expected()
 
     def seconds_with(blocks: Blocks) -> float:
         try:

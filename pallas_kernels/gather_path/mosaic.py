@@ -14,33 +14,36 @@ from pallas_kernels import hopper
 from pallas_kernels.common import round_up
 
 
-def gather(caches: Sequence[Array], prefix: Array, path: Array, ring: bool = False) -> list[Array]:
-    batch, heads, slots, size = caches[0].shape
-    in_place = [jax.new_ref(cache) for cache in caches]
+def gather(pools: Sequence[Array], table: Array, prefix: Array, path: Array) -> list[Array]:
+    _, _, heads, page, width = pools[0].shape
+    in_place = [jax.new_ref(pool) for pool in pools]
 
-    def kernel(refs: Sequence[Any], prefix_ref: Any, path_ref: Any, held: Any, arrived: Any) -> None:
+    def kernel(refs: Sequence[Any], table_ref: Any, prefix_ref: Any, path_ref: Any, held: Any, arrived: Any) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
-        start = prefix_ref[row]
+        start, group, slots = prefix_ref[row], hopper.group_of(row, table, pools[0]), table.shape[1] * page
 
-        def slot_of(node: Array) -> Array:
-            return lax.rem(start + node, jnp.int32(slots)) if ring else start + node
+        def place_of(node: Array) -> tuple[Array, ...]:
+            slot = jnp.minimum(start + node, slots - 1)
+            return group, table_ref[row, lax.div(slot, jnp.int32(page))], head, lax.rem(slot, jnp.int32(page))
 
         # A step at a time, in all layers at once. A path rises, so no later step reads a slot that this one writes.
         @pl.loop(1, path.shape[1])
         def _(step: Array) -> None:
             node = path_ref[row, step]
 
-            @pl.when(node != step)
+            @pl.when((node != step) & (start + step < slots))
             def _() -> None:
-                for layer, cache in enumerate(refs):
-                    plgpu.copy_gmem_to_smem(cache.at[row, head, slot_of(node)], held.at[layer, :size], arrived)
+                source, destination = place_of(node), place_of(step)
+                for layer, pool in enumerate(refs):
+                    plgpu.copy_gmem_to_smem(pool.at[source], held.at[layer, :width], arrived)
                 plgpu.barrier_wait(arrived)
                 plgpu.commit_smem()
-                for layer, cache in enumerate(refs):
-                    plgpu.copy_smem_to_gmem(held.at[layer, :size], cache.at[row, head, slot_of(step)])
+                for layer, pool in enumerate(refs):
+                    plgpu.copy_smem_to_gmem(held.at[layer, :width], pool.at[destination])
                 plgpu.wait_smem_to_gmem(0)
 
     # The copy engine needs each row to start on a multiple of 128 bytes.
-    scratch = plgpu.SMEM((len(caches), round_up(size, 64)), jnp.bfloat16), plgpu.Barrier(num_arrivals=len(caches))
-    hopper.launcher("gather_path", kernel, {"row": batch, "head": heads}, scratch, ())(in_place, prefix, path)
+    scratch = plgpu.SMEM((len(pools), round_up(width, 64)), jnp.bfloat16), plgpu.Barrier(num_arrivals=len(pools))
+    grid = {"row": len(table), "head": heads}
+    hopper.launcher("gather_path", kernel, grid, scratch, ())(in_place, table, prefix, path)
     return [jax.freeze(ref) for ref in in_place]

@@ -18,7 +18,7 @@ from jaxtyping import Array
 from pallas_kernels import hopper
 from pallas_kernels.common import MASKED, round_up
 from pallas_kernels.hopper import across, product, product_through
-from pallas_kernels.span_attention.padding import padded, unpadded
+from pallas_kernels.span_attention.padding import forward_results, padded, unpadded
 
 BLOCK, STAGES = 64, 2
 
@@ -116,14 +116,15 @@ def _blocks_to_visit(first: Array, last: Array, key_blocks: int, holds_queries: 
 def _launch(
     body: Callable[..., None], own: Sequence[str], streamed: Sequence[str], operands: Sequence[Array], results: Any
 ) -> list[Array]:
-    size = operands[0].shape[-1]
+    size = max(operand.shape[-1] for operand in operands[1:3])  # Keys and values are padded alike.
     size = round_up(size, 64 if size <= 128 else 128)
     names = "queries", "keys", "values", "first", "last", "lse", "d_out", "shift"
-    arrays = {name: padded(operand, BLOCK, size) for name, operand in zip(names, operands, strict=False)}
+    pad = partial(padded, block=BLOCK, columns_for=lambda _: size)
+    arrays = {name: pad(operand) for name, operand in zip(names, operands, strict=False)}
     arrays["first_block"], arrays["end_block"] = _blocks_to_visit(
         arrays["first"], arrays["last"], arrays["keys"].shape[2] // BLOCK, "queries" in own
     )
-    shapes = [jax.eval_shape(lambda array: padded(array, BLOCK, size), result) for result in results]
+    shapes = [jax.eval_shape(pad, result) for result in results]
 
     def kernel(refs: dict[str, Any], *rest: Any) -> None:
         body(_Program(refs, own, streamed, rest[len(shapes) :]), *rest[: len(shapes)])
@@ -142,7 +143,7 @@ def _launch(
 
 
 def forward(*operands: Array) -> tuple[Array, ...]:
-    results = operands[0], jax.ShapeDtypeStruct(operands[0].shape[:3], jnp.float32)
+    results = forward_results(operands[0], operands[2])
     return tuple(_launch(_forward, ["queries"], ["keys", "values"], operands, results))
 
 

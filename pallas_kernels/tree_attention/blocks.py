@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels.back_ends import Kernel
-from pallas_kernels.common import power_of_2_from
+from pallas_kernels.common import PAGE, power_of_2_from
 
 PROGRAMS = 256  # About two for each multiprocessor of an H100.
 MAX_SPLITS = 32
 MOSAIC_BLOCK = 64  # Hopper's matrix instruction takes 64 rows.
+WIDE = 256  # Heads that are larger take smaller blocks, to fit in shared memory.
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,15 @@ class Problem:
 
     kernel: Kernel
     dtype: str
-    head_size: int
+    head_size: int  # Of the keys.
     heads: int  # KV heads over the whole batch.
     rows: int  # Queries for each of them.
     slots: int
 
     @classmethod
-    def of(cls, kernel: Kernel, queries: Any, cache: Any) -> "Problem":
-        (batch, length, heads, size), kv_heads, slots = queries.shape, cache.shape[1], cache.shape[-2]
-        counts = batch * kv_heads, length * heads // kv_heads, slots
+    def of(cls, kernel: Kernel, queries: Any, pool: Any, table: Any) -> "Problem":
+        (batch, length, heads, size), kv_heads = queries.shape, pool.shape[2]
+        counts = batch * kv_heads, length * heads // kv_heads, table.shape[1] * PAGE
         return cls(kernel, jnp.dtype(queries.dtype).name, size, *map(power_of_2_from, counts))
 
 
@@ -53,10 +54,12 @@ def default_blocks(problem: Problem) -> Blocks:
     elif problem.dtype == "float32":  # Full precision runs outside the tensor cores, and needs far more registers.
         rows, keys = 16, 32
     else:  # Wide heads would outgrow the shared memory of smaller cards.
-        rows, keys = min(max(problem.rows, 16), 64), 64 if problem.head_size <= 128 else 32
+        rows = min(max(problem.rows, 16), 64 if problem.head_size <= WIDE else 32)
+        keys = 64 if problem.head_size <= 128 else 32
     programs = problem.heads * max(1, problem.rows // rows)
     splits = min(MAX_SPLITS, PROGRAMS // programs, problem.slots // slots_per_split(problem.rows))
-    return Blocks(rows, keys, max(1, splits), stages=2)
+    stages = 1 if problem.kernel == "mosaic" and problem.head_size > WIDE else 2
+    return Blocks(rows, keys, max(1, splits), stages)
 
 
 def neighbours(problem: Problem, blocks: Blocks) -> list[Blocks]:
@@ -65,7 +68,7 @@ def neighbours(problem: Problem, blocks: Blocks) -> list[Blocks]:
     limits = {
         "splits": (1, min(2 * MAX_SPLITS, problem.slots // slots_per_split(problem.rows))),
         "stages": (1, 4),
-        "keys": fixed or (32, 128),
+        "keys": fixed or (32, PAGE),
         "rows": fixed or (16, min(128, problem.rows)),
     }
     found = []

@@ -1,8 +1,9 @@
 """What the GPU back ends have in common: the work before and after their kernel.
 
 A program takes one block of packed query rows and one split of its row's whole blocks of keys, which need no mask.
-The last split in use also takes the edge: the rest of the prefix, and the tree. With a window, the blocks before it
-are skipped, and the whole blocks are masked by each query's first slot.
+The last split in use also takes the edge: the rest of the prefix, and the tree. With a window, the blocks between the
+kept first tokens and the window are skipped, and the whole blocks are masked by each query's first slot. A block lies
+within one page.
 """
 
 import math
@@ -12,80 +13,104 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.common import round_up
-from pallas_kernels.tree_attention.blocks import MOSAIC_BLOCK, Blocks, slots_per_split
-from pallas_kernels.tree_attention.layout import oldest_slot, pack_groups, unpack_groups, visible_slots, within_window
+from pallas_kernels.common import PAGE, round_up
+from pallas_kernels.tree_attention.blocks import Blocks, slots_per_split
+from pallas_kernels.tree_attention.layout import (
+    Options,
+    oldest_slot,
+    pack_groups,
+    unpack_groups,
+    visible_slots,
+    within_window,
+)
 
 WORD = 32  # Keys for each word of the mask.
 
 Softmax = tuple[Array, Array, Array]  # The running peak, total weight and weighted sum.
 
 
-def score_scale(head_size: int) -> float:
-    """The kernels keep scores in base 2, since a GPU has an instruction for exp2."""
-    return math.log2(math.e) / math.sqrt(head_size)
-
-
 @dataclass(frozen=True)
 class Division:
-    """How a row's keys are divided over programs. The kernels and the merge work it out from the prefix alike."""
+    """How a row's keys are divided over programs. The kernels and the merge work it out from the prefix alike.
+
+    A block's index counts only the blocks that are visited.
+    """
 
     blocks: Blocks
     rows: int
     nodes: int
-    slots: int
-    window: int = 0
+    slots: int  # That the page table has room for.
+    options: Options
 
-    def in_ring(self, slot: Array) -> Array:
-        """Where the block that begins at `slot` lies in the cache."""
-        return lax.rem(slot, jnp.int32(self.slots)) if self.window else slot
+    @property
+    def scale(self) -> float:
+        """The kernels keep scores in base 2, since a GPU has an instruction for exp2."""
+        return self.options.scale * math.log2(math.e)
+
+    @property
+    def window(self) -> int:
+        return self.options.window
 
     def splits_in_use(self, prefix: Array) -> Array:
         """The grid fits a full cache. With a shorter context, the other programs end at once and write nothing."""
-        seen = jnp.minimum(prefix, self.window) if self.window else prefix
+        seen = jnp.minimum(prefix, self.window + self.options.keep_first) if self.window else prefix
         return jnp.clip(lax.div(seen, jnp.int32(slots_per_split(self.rows))), 1, self.blocks.splits)
 
     def blocks_of(self, prefix: Array, split: Array) -> tuple[Array, Array, Array]:
-        """A split's first block, the first that needs a mask, and the one after its last."""
-        size, used = jnp.int32(self.blocks.keys), self.splits_in_use(prefix)
-        skipped = lax.div(oldest_slot(prefix, self.window), size) if self.window else 0
-        whole = lax.div(prefix, size) - skipped
-        first, unmasked_end = (skipped + lax.div(part * whole, used) for part in (split, split + 1))
-        last = prefix + self.nodes if self.window else jnp.minimum(prefix + self.nodes, self.slots)
-        edge_end = lax.div(last + size - 1, size)
-        return first, unmasked_end, jnp.where(split == used - 1, edge_end, unmasked_end)
+        """A split's first block, the first that is at the edge, and the one after its last."""
+        size, used, skipped = jnp.int32(self.blocks.keys), self.splits_in_use(prefix), self._skipped(prefix)
+        whole = lax.div(jnp.minimum(prefix, self.slots), size) - skipped
+        first, whole_end = (lax.div(part * whole, used) for part in (split, split + 1))
+        edge_end = lax.div(jnp.minimum(prefix + self.nodes, self.slots) + size - 1, size) - skipped
+        return first, whole_end, jnp.where(split == used - 1, edge_end, whole_end)
+
+    def start_of(self, prefix: Array, index: Array) -> Array:
+        """The first slot of a block."""
+        skipped = self._skipped(prefix)
+        return (index + (jnp.where(index < self._kept, 0, skipped) if self._kept else skipped)) * self.blocks.keys
+
+    def in_view(self, slots: Array, first_seen: Array) -> Array:
+        """Which `slots` of the prefix a query with a window sees."""
+        return (slots >= first_seen) | (slots < self.options.keep_first) if self._kept else slots >= first_seen
+
+    @property
+    def _kept(self) -> int:
+        return -(-self.options.keep_first // self.blocks.keys)
+
+    def _skipped(self, prefix: Array) -> Array | int:
+        if not self.window:
+            return 0
+        oldest = jnp.minimum(oldest_slot(prefix, self.window), self.slots)
+        return jnp.maximum(lax.div(oldest, jnp.int32(self.blocks.keys)) - self._kept, 0)
 
 
 def attend_in_splits(
-    launch: Callable[..., Any], blocks: Blocks, queries: Array, cache: Array, prefix: Array, mask: Array,
-    window: int = 0, sinks: Array | None = None,
+    launch: Callable[..., Any], blocks: Blocks, queries: Array, pool: Array, table: Array, prefix: Array, mask: Array,
+    options: Options, sinks: Array | None,
 ) -> Array:  # fmt: skip
     """`launch` runs the kernel, which gives each split's output and the base-2 log of its total weight."""
-    (_, length, heads, _), (_, kv_heads, _, slots, _) = queries.shape, cache.shape
+    (_, length, heads, _), kv_heads = queries.shape, pool.shape[2]
     packed = pack_groups(queries, kv_heads)
-    rows = packed.shape[2]
-    blocks = replace(blocks, splits=max(1, min(blocks.splits, slots // slots_per_split(rows))))
-    if window:  # No block may go round the end of the ring.
-        if slots % MOSAIC_BLOCK:
-            raise ValueError(f"With a window, a kernel needs a multiple of {MOSAIC_BLOCK} slots, not {slots}.")
-        blocks = replace(blocks, keys=min(blocks.keys, MOSAIC_BLOCK))
-    division, padded_rows = Division(blocks, rows, mask.shape[-1], slots, window), round_up(rows, blocks.rows)
+    rows, slots = packed.shape[2], table.shape[1] * PAGE
+    most_seen = min(slots, options.window + options.keep_first) if options.window else slots
+    splits = max(1, min(blocks.splits, most_seen // slots_per_split(rows)))
+    blocks = replace(blocks, keys=min(blocks.keys, PAGE), splits=splits)
+    division = Division(blocks, rows, mask.shape[-1], slots, options)
+    padded_rows = round_up(rows, blocks.rows)
     packed = jnp.pad(packed, ((0, 0), (0, 0), (0, padded_rows - rows), (0, 0)))
-    bits = _edge_bits(mask, prefix, division, heads // kv_heads, padded_rows)
-    shape = (blocks.splits, *packed.shape)
-    results = jax.ShapeDtypeStruct(shape, queries.dtype), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-    out, log_total = launch(results, division, packed, cache, prefix, bits)
-    if blocks.splits == 1 and sinks is None:
+    bits = _edge_bits(mask, prefix, division, padded_rows)
+    shape = (splits, *packed.shape[:-1])
+    results = ShapeDtypeStruct((*shape, options.value_size), queries.dtype), ShapeDtypeStruct(shape, jnp.float32)
+    out, log_total = launch(results, division, packed, pool, table, prefix, bits)
+    if splits == 1 and sinks is None:
         return unpack_groups(out[0, :, :, :rows], length)
     return _merge(out, log_total, division.splits_in_use(prefix), length, heads, sinks)
 
 
-def _edge_bits(
-    mask: Bool[Array, "B T N"], prefix: Array, division: Division, group: int, padded_rows: int
-) -> Int[Array, "B words M"]:
+def _edge_bits(mask: Bool[Array, "B T N"], prefix: Array, division: Division, padded_rows: int) -> Int[Array, "B W M"]:
     """Which of the edge's slots each packed row sees. This is the same for every layer, so XLA computes it once.
 
     With a window, one more word at the end is the first slot that the row sees.
@@ -93,14 +118,14 @@ def _edge_bits(
     size = division.blocks.keys
     rest, width = prefix % size, round_up(mask.shape[-1] - 1, size) + size
     slots = (prefix - rest)[:, None, None] + jnp.arange(width)
+    in_reach = slots < division.slots
     if division.window:
-        first, mask = within_window(prefix, mask, division.window)
-        in_reach = slots >= jnp.minimum(first, prefix[:, None])[..., None]
-    else:
-        in_reach = slots < division.slots
+        first, mask = within_window(prefix, mask, division.options)
+        in_reach &= division.in_view(slots, jnp.minimum(first, prefix[:, None])[..., None])
 
     def packed(by_query: Array) -> Array:
-        return jnp.pad(jnp.tile(by_query, (1, group, 1)), ((0, 0), (0, padded_rows - division.rows), (0, 0)))
+        """The rows that fill the last block repeat the first queries, so they add no slot to those that are seen."""
+        return jnp.tile(by_query, (1, -(-padded_rows // by_query.shape[1]), 1))[:, :padded_rows]
 
     edge = packed(jax.vmap(lambda start, rows: visible_slots(start, rows, width))(rest, mask) & in_reach)
     bits = edge.reshape(*edge.shape[:2], -1, WORD).astype(jnp.int32) << jnp.arange(WORD, dtype=jnp.int32)

@@ -15,50 +15,59 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
 from experiments.gpu.absent_card import findings
+from pallas_kernels.back_ends import back_end_for
+from pallas_kernels.common import PAGE, HeadShape
 from pallas_kernels.gather_path import gather_paths
+from pallas_kernels.gather_path.triton import COLUMNS
 from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention.layout import Options
 
 PTXAS = next(path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/ptxas"))
-# Query heads, key heads, head size, and sizes of tree that together reach every default block.
-SHAPES = [(9, 3, 64, (1, 8, 128)), (8, 8, 80, (64,)), (8, 4, 96, (8,)), (32, 8, 128, (1, 8, 512)), (8, 4, 256, (1, 64))]
+# The heads, and sizes of tree that together reach every default block.
+SHAPES = {
+    HeadShape.plain(9, 3, 64): (1, 8, 128),
+    HeadShape.plain(8, 8, 80): (64,),
+    HeadShape.plain(8, 4, 96): (8,),
+    HeadShape.plain(32, 8, 128): (1, 8, 512),
+    HeadShape.plain(8, 4, 256): (1, 64),
+    HeadShape.plain(8, 2, 512): (1, 32),
+    HeadShape(20, 1, 576, 512, 576): (32,),
+}
+TABLE, PREFIX = Shape((2, 256), "int32"), Shape((2,), "int32")
+
+
+def attention_case(kernel, shape, dtype, nodes, window=0):
+    pool = Shape((1, TABLE.size, shape.kv_heads, PAGE, shape.width), dtype)
+    queries, mask = Shape((2, nodes, shape.heads, shape.key_size), dtype), Shape((2, nodes, nodes), bool)
+    options = Options(value_size=shape.value_size, window=window, keep_first=window // 1024)
+    sinks = Shape((2, shape.heads), dtype) if window else None
+    attend = jax.jit(lambda sinks, *operands: tree_attention(*operands, kernel, options=options, sinks=sinks))
+    name = f"tree_attention {dtype} {shape.key_size} {nodes} {window}"
+    return name, attend, (sinks, queries, pool, TABLE, PREFIX, mask), pool.size * pool.dtype.itemsize
 
 
 def cases(kernel):
-    """Each program's name, function and arguments, and the bytes of its caches."""
-    for heads, kv_heads, size, trees in SHAPES:
-        in_float32_too = kernel == "pallas" and size in (64, 128, 256)
+    """Each program's name, function and arguments, and the bytes of its pools."""
+    for shape, trees in SHAPES.items():
+        size, in_float32_too = shape.key_size, kernel == "pallas" and shape.key_size in (64, 128, 256)
         for dtype in ("bfloat16", "float32")[: 1 + in_float32_too]:
-            cache, prefix = Shape((2, kv_heads, 2, 16_384, size), dtype), Shape((2,), "int32")
-            cache_bytes = cache.size * cache.dtype.itemsize
             for nodes in trees if (kernel, dtype) == ("pallas", "bfloat16") else trees[-1:]:
-                queries, mask = Shape((2, nodes, heads, size), dtype), Shape((2, nodes, nodes), bool)
-                attend = jax.jit(partial(tree_attention, kernel=kernel))
-                yield (
-                    f"tree_attention {dtype} {size} {nodes}",
-                    attend,
-                    (queries, cache, prefix, mask),
-                    cache_bytes,
-                )
-            layers = (cache,) * 3
-            gather = jax.jit(partial(gather_paths, kernel=kernel), donate_argnums=0)
-            yield f"gather_path {dtype} {size}", gather, (layers, prefix, Shape((2, 9), "int32")), 3 * cache_bytes
-            keys, bounds = Shape((1, kv_heads, 2048, size), dtype), Shape((1, 2048), "int32")
-            gradient = jax.jit(jax.grad(partial(summed_span_attention, kernel), (0, 1, 2)))
-            yield f"span_attention {dtype} {size}", gradient, (keys, keys, keys, bounds, bounds), None
-    ring, mask = Shape((2, 8, 2, 4608, 128), "bfloat16"), Shape((2, 32, 32), bool)
-    operands = Shape((2, 32, 32, 128), "bfloat16"), ring, prefix, mask, Shape((2, 32), "bfloat16")
-    windowed = jax.jit(lambda *arrays: tree_attention(*arrays[:4], kernel, window=4096, sinks=arrays[4]))
-    yield "tree_attention in a window", windowed, operands, 2 * ring.size
-    layers, gather = (Shape((2, 8, 2, 640, 64), "bfloat16"),), partial(gather_paths, kernel=kernel, ring=True)
-    yield (
-        "gather_path in a ring",
-        jax.jit(gather, donate_argnums=0),
-        (layers, prefix, Shape((2, 9), "int32")),
-        2 * layers[0].size,
-    )
+                yield (case := attention_case(kernel, shape, dtype, nodes))
+            if kernel == "mosaic" or shape.width <= COLUMNS or size == 576:  # Other widths give the same kernel.
+                gather = jax.jit(partial(gather_paths, kernel=kernel), donate_argnums=0)
+                operands = (case[2][2],) * 3, TABLE, PREFIX, Shape((2, 9), "int32")
+                yield f"gather_path {dtype} {size}", gather, operands, 3 * case[3]
+            # Mosaic GPU pads 80 and 96 to 128.
+            if back_end_for("span_attention", kernel, size) == kernel and (kernel == "pallas" or size % 64 == 0):
+                keys, values = (Shape((1, shape.kv_heads, 2048, own), dtype) for own in (size, shape.value_size))
+                gradient = jax.jit(jax.grad(partial(summed_span_attention, kernel), (0, 1, 2)))
+                operands = keys, keys, values, *[Shape((1, 2048), "int32")] * 2
+                yield f"span_attention {dtype} {size}", gradient, operands, None
+    for shape in (HeadShape.plain(32, 8, 128), HeadShape.plain(8, 4, 256)):
+        yield attention_case(kernel, shape, "bfloat16", 32, window=4096)
     if kernel == "pallas":
         for dtype, rows in (("bfloat16", 16), ("bfloat16", 64), ("float32", 64)):
             operands = (

@@ -12,21 +12,22 @@ from jspec.storage.files import cache_home
 from jspec.workflows import doctor
 from pallas_kernels.checks import isolated_check, self_check
 from pallas_kernels.checks.verdicts import Inconclusive, NoRoom
+from pallas_kernels.common import HeadShape
 from pallas_kernels.tree_attention import tree_attention
 from tests.support.kernels import described_target
 
-TARGET = described_target()
+TARGET, SHAPES = described_target(), [HeadShape.plain(2, 1, 64)]
 
 
 def test_the_real_kernels_for_decoding_pass():
-    assert self_check.check("pallas", 2, 64, "float32") is None
+    assert self_check.check("pallas", SHAPES, "float32") is None
 
 
 @pytest.mark.slow
 def test_the_real_kernels_for_training_pass_in_a_subprocess_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "jax.py").write_text("raise SystemExit('the wrong jax')")
-    problem = {"kernel": "pallas", "group": 2, "head_size": 64, "dtype": "float32", "training": True, "platform": "cpu"}
+    problem = {"kernel": "pallas", "shapes": SHAPES, "dtype": "float32", "training": True, "platform": "cpu"}
     assert isolated_check.check_in_subprocess(problem, [0, 1]) is None
 
 
@@ -40,12 +41,12 @@ def raising(error):
 def check_with(fault, monkeypatch):
     """With attention alone, on two devices. `fault` changes the kernel's result."""
 
-    def attention(*operands, kernel):
-        right = tree_attention(*operands)
+    def attention(*operands, kernel, options):
+        right = tree_attention(*operands, options=options)
         return right if kernel == "xla" else fault(right)
 
     monkeypatch.setattr(self_check, "tree_attention", attention)
-    return self_check.check("pallas", 2, 64, "float32", devices=jax.devices()[:2])
+    return self_check.check("pallas", SHAPES, "float32", devices=jax.devices()[:2])
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def on_two_hosts(tmp_path, monkeypatch):
     monkeypatch.setattr(multihost_utils, "broadcast_one_to_all", lambda value: gathered(value)[0])
     monkeypatch.setattr(tuning_file, "cache_home", lambda: tmp_path / str(host.index))
     monkeypatch.setattr(kernels, "card_generation", lambda: 9)
-    monkeypatch.setattr(kernels, "why_not", lambda name, _: "a newer JAX" if name in host.lacks else None)
+    monkeypatch.setattr(kernels, "why_not", lambda name, *_: "a newer JAX" if name in host.lacks else None)
     monkeypatch.setattr(kernels, "remembered_check", lambda name, *_: "it is wrong" if name in host.fails else None)
 
     def run(work, *hosts):

@@ -13,11 +13,13 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from jspec.decode import GPU_OPTIONS
 from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for, unmet_need
+from pallas_kernels.common import PAGE, HeadShape
 from pallas_kernels.gather_path import gather_paths
 from pallas_kernels.grouped_product import grouped_product
 from pallas_kernels.span_attention import span_attention
 from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.tree_attention.layout import Options
 
 H100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda"))
 CALLS = {"pallas": "xla.gpu.triton", "mosaic": "@mosaic_gpu"}
@@ -25,10 +27,10 @@ OFFERED = [
     (kernel, dtype)
     for kernel in BACK_ENDS
     for dtype in ("float32", "bfloat16")
-    if kernel != "xla" and not unmet_need(kernel, 128, dtype, generation=9)
+    if BACK_ENDS[kernel].generations and not unmet_need(kernel, 128, dtype, generation=9)
 ]
 each_back_end = pytest.mark.parametrize(("kernel", "dtype"), OFFERED)
-PREFIX = Shape((2,), "int32")
+PREFIX, TABLE = Shape((2,), "int32"), Shape((2, 34), "int32")
 
 
 def lowered(function, *arguments):
@@ -44,45 +46,52 @@ def test_nothing_in_the_table_is_left_out_here():
     assert {kernel for kernel, _ in OFFERED} == CALLS.keys() - (
         {"mosaic"} if jax.__version_info__ < (0, 11, 2) else set()
     )
-    assert all(f"test_{operation}" in globals() for operation in get_args(Operation))
+    on_gpu = [one for one in get_args(Operation) if any(one not in BACK_ENDS[kernel].lacks for kernel in CALLS)]
+    assert all(f"test_{operation}" in globals() for operation in on_gpu)
 
 
-@each_back_end
-@pytest.mark.parametrize(
-    ("length", "nodes", "heads", "kv_heads", "size", "window"),
+def with_each_back_end(names, cases, size_of):
+    """Each case, with each back end that is offered for its head size."""
+    found = [(*case, *way) for case in cases for way in OFFERED if not unmet_need(way[0], size_of(case), way[1])]
+    return pytest.mark.parametrize((*names, "kernel", "dtype"), found)
+
+
+@with_each_back_end(
+    ("length", "nodes", "shape", "window"),
     [
-        (1, 1, 9, 3, 64, 0),
-        (10, 60, 8, 8, 80, 0),
-        (60, 60, 8, 4, 96, 1024),
-        (128, 128, 32, 8, 128, 0),
-        (8, 8, 8, 4, 256, 0),
+        (1, 1, HeadShape.plain(9, 3, 64), 0),
+        (10, 60, HeadShape.plain(8, 8, 80), 0),
+        (60, 60, HeadShape.plain(8, 4, 96), 1024),
+        (128, 128, HeadShape.plain(32, 8, 128), 0),
+        (8, 8, HeadShape.plain(8, 4, 256), 0),
+        (8, 8, HeadShape.plain(8, 1, 512), 0),
+        (8, 8, HeadShape(20, 1, 576, 512, 576), 0),
     ],
+    lambda case: case[2].key_size,
 )
-def test_tree_attention(length, nodes, heads, kv_heads, size, window, kernel, dtype):
-    queries, cache = Shape((2, length, heads, size), dtype), Shape((2, kv_heads, 2, 2176, size), dtype)
-    attend = partial(tree_attention, kernel=kernel, window=window)
-    text = lowered(attend, queries, cache, PREFIX, Shape((2, length, nodes), bool))
+def test_tree_attention(length, nodes, shape, window, kernel, dtype):
+    queries = Shape((2, length, shape.heads, shape.key_size), dtype)
+    pool = Shape((1, 69, shape.kv_heads, PAGE, shape.width), dtype)
+    options = Options(value_size=shape.value_size, window=window, keep_first=window // 256)
+    attend = partial(tree_attention, kernel=kernel, options=options)
+    text = lowered(attend, queries, pool, TABLE, PREFIX, Shape((2, length, nodes), bool))
     assert launches(text, "tree_attention", kernel) == 1
 
 
 @each_back_end
-@pytest.mark.parametrize(
-    ("size", "steps", "ring"), [(64, 2, False), (80, 5, False), (96, 9, True), (128, 9, False), (256, 5, False)]
-)
-def test_gather_path(size, steps, ring, kernel, dtype):
-    cache = Shape((2, 4, 2, 2176, size), dtype)
-    gather = partial(gather_paths, kernel=kernel, ring=ring)
-    text = lowered(gather, (cache, cache), PREFIX, Shape((2, steps), "int32"))
+@pytest.mark.parametrize(("width", "steps"), [(128, 2), (160, 5), (192, 9), (256, 9), (576, 5), (1024, 5)])
+def test_gather_path(width, steps, kernel, dtype):
+    pool = Shape((2, 34, 4, PAGE, width), dtype)
+    text = lowered(partial(gather_paths, kernel=kernel), (pool, pool), TABLE, PREFIX, Shape((2, steps), "int32"))
     assert launches(text, "gather_path", kernel) == 1 and "output_operand_aliases" in text
 
 
-@each_back_end
-@pytest.mark.parametrize("size", [64, 128, 256])  # Other head sizes are padded to these.
-def test_span_attention(size, kernel, dtype):
-    queries, keys, bounds = Shape((2, 8, 900, size), dtype), Shape((2, 8, 2000, size), dtype), Shape((2, 900), "int32")
+@with_each_back_end(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256), (576, 512)], max)
+def test_span_attention(size, value_size, kernel, dtype):
+    operands = [Shape((2, 8, *own), dtype) for own in ((900, size), (2000, size), (2000, value_size))]
     gradient = jax.grad(lambda *operands: span_attention(*operands, kernel)[1].sum(), (0, 1, 2))
-    text = lowered(gradient, queries, keys, keys, bounds, bounds)
-    assert launches(text, "span_attention", kernel) == {"pallas": 3, "mosaic": 4}[kernel]
+    text, used = lowered(gradient, *operands, *[Shape((2, 900), "int32")] * 2), "pallas" if size > 256 else kernel
+    assert launches(text, "span_attention", used) == {"pallas": 3, "mosaic": 4}[used]
 
 
 @each_back_end

@@ -15,12 +15,18 @@ def by_autodiff(queries, keys, values, first, last):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "size"), [*((*back_end, 80) for back_end in BACK_ENDS), ("mosaic", "bfloat16", 256)]
+    ("kernel", "dtype", "size", "value_size"),
+    [
+        *((*back_end, 80, 64) for back_end in BACK_ENDS),
+        ("pallas", "float32", 20, 28),
+        ("mosaic", "bfloat16", 256, 256),
+        ("mosaic", "bfloat16", 576, 512),  # It hands this size to Triton.
+    ],
 )
-def test_outputs_and_gradients(kernel, dtype, size, capfd):
+def test_outputs_and_gradients(kernel, dtype, size, value_size, capfd):
     skip_unless_supported(kernel, size, dtype)
     rng, tolerance, heads = np.random.default_rng(0), {"float32": 1e-4, "bfloat16": 0.1}[dtype], 1 + (size < 256)
-    shapes = *((2, heads, length, size) for length in (70, 150, 150, 70)), (2, heads, 70)
+    shapes = [(2, heads, *own) for own in ((70, size), (150, size), (150, value_size), (70, value_size), (70,))]
     *operands, d_out, d_lse = (1.4 * size**-0.25 * rng.normal(size=shape).astype("f4") for shape in shapes)
     last = np.sort(rng.integers(0, 150, (2, 70))).astype("i4")
     first = (last - rng.integers(0, 90, (2, 70))).clip(0).astype("i4")

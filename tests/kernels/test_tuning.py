@@ -12,6 +12,7 @@ from jspec.models.weights import cast
 from jspec.workflows.tune import TuneOptions, tune_kernels
 from pallas_kernels.checks import tuning
 from pallas_kernels.checks.tuning import Tuned, Workload
+from pallas_kernels.common import HeadShape
 from pallas_kernels.tree_attention.blocks import Blocks, Problem
 from tests.support.kernels import described_target
 
@@ -24,7 +25,7 @@ def small_target(dtype):
 
 
 def test_the_search_climbs_to_the_fastest_blocks_that_are_right(monkeypatch):
-    workload = Workload.random(1, 1024, 4, 1, 1, 64, "bfloat16")
+    workload = Workload.random(1, 1024, 4, HeadShape.plain(1, 1, 64), "bfloat16")
     expected = workload.expected()
 
     def measure(self, attend):

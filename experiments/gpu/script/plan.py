@@ -23,6 +23,7 @@ from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.verifiers import VERIFIERS
 from pallas_kernels.back_ends import unmet_need
 from pallas_kernels.checks.tuning import Workload
+from pallas_kernels.common import HeadShape
 from pallas_kernels.tree_attention import tree_attention
 
 
@@ -147,8 +148,8 @@ def rows(sizes):
 
 
 def _workload(sizes, attention):
-    heads = sizes.model["num_attention_heads"], sizes.model["num_key_value_heads"], 128
-    return partial(Workload.random, *attention, *heads, "bfloat16")
+    heads = HeadShape.plain(sizes.model["num_attention_heads"], sizes.model["num_key_value_heads"], 128)
+    return partial(Workload.random, *attention, heads, "bfloat16")
 
 
 def _attention_rows(sizes, kernels, attention):
