@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType, ModuleType
 from typing import Literal
 
@@ -26,6 +26,8 @@ class BackEnd:
     head_sizes: tuple[int, ...] | None = None
     dtypes: tuple[str, ...] | None = None
     lacks: tuple[Operation, ...] = ()
+    largest_heads: Mapping[str, int] = field(default_factory=dict)  # For each dtype that has a limit.
+    lacks_above: Mapping[Operation, int] = field(default_factory=dict)  # Operations that it has up to a head size.
 
 
 def _without_mosaic() -> str | None:
@@ -44,11 +46,18 @@ BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
             _without_mosaic,
             generations=range(9, 10),
             cards="a Hopper GPU",
-            head_sizes=(64, 80, 96, 128, 256),
+            head_sizes=(64, 80, 96, 128, 256, 512, 576),
             dtypes=("bfloat16",),
             lacks=("top_k", "grouped_product"),
+            lacks_above={"span_attention": 256},  # Its gradient holds six blocks in shared memory.
         ),
-        "pallas": BackEnd("triton", _without_triton, range(8, 100), "an NVIDIA GPU from Ampere on"),
+        "pallas": BackEnd(
+            "triton",
+            _without_triton,
+            generations=range(8, 100),
+            cards="an NVIDIA GPU from Ampere on",
+            largest_heads={"bfloat16": 576, "float32": 256},
+        ),
         "native": BackEnd("native", native.missing, range(0), "a CPU", dtypes=("float32",), lacks=("span_attention",)),
         "xla": BackEnd("reference"),
     }
@@ -65,6 +74,8 @@ def unmet_need(kernel: Kernel, head_size: int, dtype: DTypeLike, generation: int
         return f"a head size of {' or '.join(map(str, back_end.head_sizes))}, not {head_size}"
     if back_end.dtypes and jnp.dtype(dtype).name not in back_end.dtypes:
         return f"{' or '.join(back_end.dtypes)}, not {jnp.dtype(dtype).name}"
+    if head_size > (largest := back_end.largest_heads.get(jnp.dtype(dtype).name, head_size)):
+        return f"a head size of at most {largest} in {jnp.dtype(dtype).name}, not {head_size}"
     return back_end.missing()
 
 
@@ -78,13 +89,15 @@ def name_in_identity(kernel: Kernel) -> Kernel:
     return "xla" if kernel == "native" else kernel
 
 
-def back_end_for(operation: Operation, kernel: Kernel) -> Kernel:
+def back_end_for(operation: Operation, kernel: Kernel, head_size: int = 0) -> Kernel:
     """`kernel` if it has the operation, or else the next in order that has it and that this JAX supports."""
     later = GPU_KERNELS[GPU_KERNELS.index(kernel) + 1 :] if kernel in GPU_KERNELS else ()
     names: tuple[Kernel, ...] = (kernel, *(name for name in later if not BACK_ENDS[name].missing()), "xla")
-    return next(name for name in names if operation not in BACK_ENDS[name].lacks)
+    having = (name for name in names if operation not in BACK_ENDS[name].lacks)
+    return next(name for name in having if head_size <= BACK_ENDS[name].lacks_above.get(operation, head_size))
 
 
-def implementation(operation: Operation, kernel: Kernel) -> ModuleType:
+def implementation(operation: Operation, kernel: Kernel, head_size: int = 0) -> ModuleType:
     """Imported on first use, since Pallas is slow to import and a given JAX may lack a back end."""
-    return importlib.import_module(f"pallas_kernels.{operation}.{BACK_ENDS[back_end_for(operation, kernel)].module}")
+    back_end = BACK_ENDS[back_end_for(operation, kernel, head_size)]
+    return importlib.import_module(f"pallas_kernels.{operation}.{back_end.module}")
