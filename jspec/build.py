@@ -1,18 +1,23 @@
 """Put a decoder together from names or objects, and refuse what cannot work before anything compiles."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.common.pytrees import Notes, as_pytree
+from jspec.common.sharding import DATA
 from jspec.core import plugins
 from jspec.core.growth import Growth
+from jspec.core.logits_function import LogitsFunction, NodeText, PlainFunction, changed_logits
 from jspec.core.protocols import Drafter, Verifier, check_method, claims_lossless, default_depth_of
+from jspec.core.settings import MAX_END_TOKENS
 from jspec.core.tree import DEFAULT_DEPTH, DEFAULT_NODES, PLAIN, TreeShape
 from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName, resolve_kernel
@@ -58,11 +63,20 @@ def find_drafter(name: str) -> DrafterFactory:
     return DrafterFactory(tuple(plugins.find("drafter", one, DRAFTERS) for one in drafter_names(name)))
 
 
+def find_logits_function(name: str) -> plugins.Factory:
+    """It names the function itself, or what builds one: a class, or a function of only `config` and `target`."""
+    found = plugins.find("logits function", name, {})
+    if inspect.isclass(found.build) or inspect.signature(found.build).parameters.keys() <= {"config", "target"}:
+        return found
+    return plugins.Factory(name, lambda: found.build)
+
+
 # For each kind of method: how to find one by name, and its base class.
 _KINDS: dict[str, tuple[Callable[[str], Any], type]] = {
     "drafter": (find_drafter, Drafter),
     "verifier": (find_verifier, Verifier),
     "growth": (find_growth, Growth),
+    "logits_function": (find_logits_function, LogitsFunction),
 }
 
 
@@ -81,6 +95,9 @@ def build_decoder(
     growth: str | Growth | None = None,
     growth_options: Mapping[str, Any] | None = None,
     coupled: bool | None = None,
+    node_budget: int | None = None,
+    logits_function: str | Callable[..., Any] | None = None,
+    logits_function_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
     """Join a target, a drafter, a verifier and the bounds of a tree.
 
@@ -104,6 +121,11 @@ def build_decoder(
         growth_options: For a growth rule that is given by name.
         coupled: Rank the drafter's choices with the noise that the target will sample with. It needs "match", under
             which it is the default for any drafter that can. It changes nothing for a greedy request.
+        node_budget: The nodes that all rows of a batch share in each round, roots included, by their chance of
+            acceptance. `nodes` still bounds each row. It needs "match". The default gives each row its whole tree.
+        logits_function: A function of `logits` [V] and a `NodeText` that returns the logits to sample from, or a
+            `LogitsFunction`, or the name of either.
+        logits_function_options: For a `LogitsFunction` that is given by name.
 
     Returns:
         A decoder for `evaluate`, `Engine` or `step`.
@@ -122,6 +144,13 @@ def build_decoder(
         rule = _build("growth", growth, growth_options, target)[0]
         built_drafter = built_drafter.with_growth(rule)
     shape = _shape_for(built_drafter, built_verifier, depth, width, nodes, coupled)
+    if node_budget is not None:
+        _check_node_budget(node_budget, shape, built_verifier, target)
+    require(logits_function is not None or not logits_function_options, "logits_function_options need its name.")
+    function = None
+    if logits_function is not None:
+        function, notes["logits_function"] = _build("logits_function", logits_function, logits_function_options, target)
+        _try_out(function, target)
     kernel = resolve_kernel(kernel, target)
     return Decoder(
         target,
@@ -133,7 +162,26 @@ def build_decoder(
         target.mesh,
         control_flow,
         tuning_for(kernel, target.mesh),
+        function,
+        node_budget,
     )
+
+
+def _check_node_budget(budget: int, shape: TreeShape, verifier: Verifier, target: Target) -> None:
+    shards = target.mesh.shape[DATA] if target.mesh else 1
+    require(shape != PLAIN, "node_budget needs a drafter, and this one is 'none'.")
+    require(
+        verifier.same_text,
+        "node_budget needs the verifier 'match'. Under any other, a row's text would depend on its neighbours.",
+    )
+    require(budget >= 1, f"node_budget must be at least 1, not {budget}.")
+    require(budget % shards == 0, f"node_budget must be a multiple of data_parallel, which is {shards}, not {budget}.")
+
+
+def _try_out(function: LogitsFunction, target: Target) -> None:
+    tokens, length = jax.ShapeDtypeStruct((256,), jnp.int32), jax.ShapeDtypeStruct((), jnp.int32)
+    text = NodeText(tokens, length, length, jax.ShapeDtypeStruct((MAX_END_TOKENS,), jnp.int32))  # type: ignore[arg-type]
+    jax.eval_shape(changed_logits, function, jax.ShapeDtypeStruct((target.vocab_size,), jnp.float32), text)
 
 
 def _shape_for(
@@ -186,7 +234,7 @@ def name_of(method: Any) -> str:
     if is_built_in and hasattr(method, "head"):
         return _name_of_head(method)
     built_in = {cls: name for name, cls in (DRAFTERS | VERIFIERS | {"model": ModelDrafter}).items()}
-    return built_in.get(type(method), type(method).__name__)
+    return built_in.get(type(method), getattr(method, "__name__", type(method).__name__))
 
 
 def _name_of_head(drafter: Any) -> str:
@@ -209,14 +257,16 @@ def _build(kind: str, method: Any, options: Mapping[str, Any] | None, target: Ta
         config = getattr(method, "config", None)
         name, sources = name_of(method), [type(method)]
         values = options_of(config) if dataclasses.is_dataclass(type(config)) else {}
+    if base is LogitsFunction and callable(method) and not isinstance(method, base):
+        method = PlainFunction(method)
     check_method(method, base)
     source = sorted(filter(None, set(map(source_digest, sources))))
     return loaded(as_pytree(method)), {"name": name, "options": values, "source": source}
 
 
 def plain(decoder: Decoder) -> Decoder:
-    """Plain decoding with the same target and kernel."""
+    """Plain decoding with the same target, logits function and kernel."""
     drafter, drafter_notes = _build("drafter", "none", None, None)
     verifier, verifier_notes = _build("verifier", "match", None, None)
-    notes = Notes(drafter=drafter_notes, verifier=verifier_notes)
-    return decoder.replace(drafter=drafter, verifier=verifier, shape=PLAIN, notes=notes)
+    notes = Notes(drafter=drafter_notes, verifier=verifier_notes, logits_function=decoder.notes.get("logits_function"))
+    return decoder.replace(drafter=drafter, verifier=verifier, shape=PLAIN, notes=notes, node_budget=None)

@@ -1,6 +1,7 @@
 """Prefill and the speculative round, as pure functions of a decoder and a state."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,16 @@ from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import causal_mask
 from jspec.cache.keys_values import KVCache, LayerView, experts_used
+from jspec.cache.paging import split_pools
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
 from jspec.common.pytrees import Notes, Record, pick, static
-from jspec.common.sharding import per_data_shard, per_shard
+from jspec.common.sharding import DATA, per_data_shard, per_shard
 from jspec.core.context import DraftContext
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
+from jspec.core.logits_function import LogitsFunction
+from jspec.core.node_budget import share_nodes
 from jspec.core.node_probs import NodeProbs
 from jspec.core.packing import Packing, fitting
 from jspec.core.protocols import Commit, Drafter, Taps, Verifier
@@ -66,6 +70,10 @@ class Decoder(Record):
     """The form of the round's loops."""
     tuning: Tuning = static(())
     """Block sizes from `jspec tune`."""
+    logits_function: LogitsFunction | None = None
+    """What changes the target's logits before a token is drawn."""
+    node_budget: int | None = static(None)
+    """The nodes that all rows of a batch share in a round."""
 
     def __repr__(self) -> str:
         shape, names = self.shape, (type(one).__name__ for one in (self.drafter, self.verifier))
@@ -76,6 +84,11 @@ class Decoder(Record):
     def taps(self) -> Taps:
         """The drafter's taps."""
         return tuple(self.drafter.taps)
+
+    @property
+    def shard_budget(self) -> int | None:
+        """The part of `node_budget` that the rows of one data shard share."""
+        return self.node_budget and self.node_budget // (self.mesh.shape[DATA] if self.mesh else 1)
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
         """What to allocate for `batch` rows of up to `max_length` tokens."""
@@ -108,7 +121,7 @@ class Round(Record):
     """What one round did."""
 
     tree: Tree
-    """The tree that was drafted."""
+    """The tree that was verified."""
     path: Int[Array, "B P"]
     """The accepted nodes from the root down. The first `emitted.count` are real."""
     emitted: Emitted
@@ -149,9 +162,10 @@ def _step(decoder: Decoder, state: State) -> tuple[State, Round]:
 
 def _check_room(decoder: Decoder, state: State) -> None:
     if decoder.shape.scratch > USUAL_SCRATCH:
-        needed = jax.tree.leaves(jax.eval_shape(allocate, decoder, state.sequences))
+        needed = jax.eval_shape(allocate, decoder, state.sequences)
+        have, need = (jax.tree.leaves(split_pools(one)[0]) for one in (state, needed))  # An engine's pools are smaller.
         require(
-            all(have.size >= need.size for have, need in zip(jax.tree.leaves(state), needed, strict=True)),
+            all(ours.size >= least.size for ours, least in zip(have, need, strict=True)),
             "This state was started for a smaller tree, and has no room for this one. Start it with this decoder.",
         )
 
@@ -159,7 +173,10 @@ def _check_room(decoder: Decoder, state: State) -> None:
 @jax.named_scope("draft")
 def propose(decoder: Decoder, state: State) -> tuple[Tree, Any]:
     tree, drafter_state = unchecked_proposal(decoder, state)
-    return tree.repaired(state.sequences.newest, decoder.target.vocab_size, decoder.shape.levels), drafter_state
+    tree = tree.repaired(state.sequences.newest, decoder.target.vocab_size, decoder.shape.levels)
+    if decoder.shard_budget:
+        tree = share_nodes(tree, state.sequences, decoder.shard_budget, decoder.mesh)
+    return tree, drafter_state
 
 
 def unchecked_proposal(decoder: Decoder, state: State, truth: Array | None = None) -> tuple[Tree, Any]:
@@ -184,9 +201,10 @@ def _layers_read(decoder: Decoder, cache: Any) -> tuple[LayerView, ...]:
 
 @jax.named_scope("verify")
 def run_target(decoder: Decoder, cache: Any, tree: Tree) -> tuple[Outputs, Float[Array, "B N F"], Any]:
-    positions = cache.length[:, None] + tree.depths()
-    hidden, features, cache = decoder.target(tree.tokens, positions, tree.ancestors(), cache, decoder.taps)
-    return Outputs(decoder.target.logits(hidden), hidden), features, cache
+    target, positions = decoder.target, cache.length[:, None] + tree.depths()
+    packing = Packing.of(tree.valid, decoder.shard_budget, decoder.mesh)
+    hidden, features, cache = target.run_packed(packing, tree.tokens, positions, tree.ancestors(), cache, decoder.taps)
+    return Outputs(packing.unpack(target.logits(packing.pack(hidden))), hidden), features, cache
 
 
 @jax.named_scope("accept")
@@ -208,6 +226,7 @@ def _accept(
         return (*verify(), None) if state is None else verify(state)
 
     probs = NodeProbs(sequences, tree, outputs.logits, decoder.shape.width, outputs.hidden, decoder.control_flow)
+    probs = probs.changed_by(decoder.logits_function)
     node, token, verifier_state = judge(probs, verifier_state)
     path = tree.path_to(node, decoder.shape.levels + 1)
     accepted = pick(tree.depths(), node)
@@ -261,6 +280,7 @@ def prefill_chunk(
 
     logits = lax.cond(ends.any(), decoder.target.logits, no_logits, pick(hidden, count[:, None] - 1))
     probs = NodeProbs(sequences, Tree.chain(sequences.newest[:, None]), logits, control_flow=decoder.control_flow)
+    probs = probs.changed_by(decoder.logits_function)
     token = jax.vmap(lambda probs: draw(probs.row.key, probs.row.length, probs(0)))(probs)[:, None]
     sequences, emitted = _emit(probs, jnp.zeros_like(token), token, ends.astype(jnp.int32))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count, packed)
@@ -327,13 +347,17 @@ def compiler_options(decoder: Decoder) -> Mapping[str, Any]:
     return {} if on_cpu() else GPU_OPTIONS[decoder.control_flow]
 
 
-@jax.jit
-def allocate(decoder: Decoder, sequences: Sequences) -> State:
-    return first_state(decoder, sequences, decoder.target.init_cache(decoder.spec(*sequences.tokens.shape)))
+@partial(jax.jit, static_argnames=("pages", "window_pages"))
+def allocate(
+    decoder: Decoder, sequences: Sequences, pages: int | None = None, window_pages: int | None = None
+) -> State:
+    """An empty state. Each row has pages of its own, unless the sizes of an engine's pools are given."""
+    spec = replace(decoder.spec(*sequences.tokens.shape), pages=pages, window_pages=window_pages)
+    return first_state(decoder, sequences, decoder.target.init_cache(spec), spec)
 
 
-def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any) -> State:
-    spec = decoder.spec(*sequences.tokens.shape)
+def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any, spec: StateSpec | None = None) -> State:
+    spec = spec or decoder.spec(*sequences.tokens.shape)
     _layers_read(decoder, empty_cache)  # To refuse a wrong layer before anything compiles.
     of_one_row = decoder.verifier and decoder.verifier.initial_state()
     verifier_state = jax.tree.map(

@@ -1,10 +1,11 @@
 """The one pipeline from the target's logits to a token, for a prompt's first token and for every node of a tree.
 
-    logits -> `logits_after` -> repetition penalty -> temperature, top-k, top-p -> `draw`
+    raw logits -> a user's logits function -> repetition penalty -> temperature, top-k, top-p -> `draw`
 
-Everything that reads the target's logits starts from `logits_after`. A step that must hold for all of them, such as a
-grammar, belongs there, and can read the node's own text from `text_to`.
+The user's function is applied to all nodes before a verifier sees any, so it holds whatever the verifier reads.
 """
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record, static
 from jspec.core.control_flow import ControlFlow
+from jspec.core.logits_function import LogitsFunction, at_every_node
 from jspec.core.sampling import any_row, argmax, distribution, draw, penalise
 from jspec.core.sequences import NO_TOKEN, Sequences
 from jspec.core.tree import Tree
@@ -28,13 +30,22 @@ class NodeProbs(Record):
     tree: Tree
     """The row's tree."""
     logits: Float[Array, "N V"]
-    """[N, V], the target's own logits after each node, before any penalty or temperature."""
+    """[N, V], the logits after each node, with the `logits_function` applied but no penalty or temperature."""
     most_children: int | None = static(None)
     """The tree's width."""
     hidden: Float[Array, "N H"] | None = None
     """[N, H], the target's last hidden state at each node, after its final norm."""
     control_flow: ControlFlow = static("loops")
     """The form of the round's loops."""
+    raw_logits: Float[Array, "N V"] | None = None
+    """[N, V], the target's own, if a logits function has changed them."""
+
+    def changed_by(self, function: LogitsFunction | None) -> "NodeProbs":
+        """For the round: a whole batch of these, after the decoder's logits `function`."""
+        if function is None:
+            return self
+        changed = jax.vmap(partial(at_every_node, function))(self.row, self.tree, self.logits)
+        return self.replace(logits=changed, raw_logits=self.logits)
 
     def text_to(self, node: Array) -> Int[Array, "text"]:
         """The row's tokens, and then the path below the root down to `node`. Negative entries are gaps."""
@@ -52,8 +63,9 @@ class NodeProbs(Record):
         return jax.nn.log_softmax(self.logits_after(node))
 
     def score(self, node: Array, token: Array) -> Float[Array, "2"]:
-        """[2], the log-probability of `token` after `node`: the model's own, and that under the request's settings."""
-        return jnp.stack([jax.nn.log_softmax(self.logits[node])[token], jnp.log(self(node)[token])])
+        """[2], the log-probability of `token` after `node`: the target's own, and that at the pipeline's end."""
+        raw = self.logits if self.raw_logits is None else self.raw_logits
+        return jnp.stack([jax.nn.log_softmax(raw[node])[token], jnp.log(self(node)[token])])
 
     def __call__(self, node: Array) -> Float[Array, "V"]:
         """[V], the distribution after `node`."""

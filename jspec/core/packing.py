@@ -46,11 +46,11 @@ class Packing(Record):
             return x
         return pick(x.reshape(len(self.slots), x.shape[0] * x.shape[1] // len(self.slots), *x.shape[2:]), self.slots)
 
-    def unpack(self, x: Array) -> Array:
-        """[B, T, ...], from `x` [G, P, ...]."""
-        if self.places is None:
-            return x
-        return pick(x, self.places.reshape(len(x), -1)).reshape(*self.places.shape, *x.shape[2:])
+    def unpack(self, tree: Any) -> Any:
+        """[B, T, ...], from each array [G, P, ...] of a pytree."""
+        if (places := self.places) is None:
+            return tree
+        return jax.tree.map(lambda x: pick(x, places.reshape(len(x), -1)).reshape(*places.shape, *x.shape[2:]), tree)
 
     def attend(self, cache: Any, mask: Bool[Array, "B T N"]) -> CachedAttention:
         """What to give layers that run on packed tokens."""
@@ -65,7 +65,7 @@ class PackedAttention(CachedAttention):
         self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None, **options: Any
     ) -> Array:
         sinks = None if sinks is None else jnp.broadcast_to(sinks[0], (len(self.mask), sinks.shape[1]))
-        queries, keys, values = jax.tree.map(self.unpack, (queries, keys, values))
+        queries, keys, values = self.packing.unpack((queries, keys, values))
         return self.pack(super().__call__(layer, queries, keys, values, sinks, **options))
 
     def pack(self, x: Array) -> Array:

@@ -13,6 +13,7 @@ from jspec.common.errors import require
 from jspec.common.pytrees import Record, pick, static
 from jspec.core.context import DraftContext
 from jspec.core.growth import Growth
+from jspec.core.logits_function import LogitsFunction
 from jspec.core.node_probs import NodeProbs
 from jspec.core.tree import DEFAULT_DEPTH, Tree, TreeShape
 
@@ -161,7 +162,7 @@ class Verifier:
             position: The root's position in the sequence.
             tree: One row's tree, with no batch axis.
             target_probs: `target_probs(node)` is the target's distribution [V] after that node, under the request's
-                settings. It also has the raw `logits` and `hidden` states.
+                settings. It also has the `logits` and `hidden` states.
 
         Returns:
             The last accepted node, which is 0 if none is, and the token that follows it.
@@ -173,11 +174,12 @@ _MUST_DEFINE: dict[type, tuple[str, ...]] = {
     Drafter: ("init", "observe", "propose"),
     Verifier: ("verify",),
     Growth: ("priority",),
+    LogitsFunction: ("__call__",),
 }
 
 
 def check_method(method: Any, base: type) -> None:
-    """Refuse what is not a `base`, which is `Drafter`, `Verifier` or `Growth`, or lacks a method that it must have."""
+    """Refuse what is not a `base`, such as `Drafter`, or lacks a method that it must have."""
     name = type(method).__name__
     require(isinstance(method, base), f"{name} must subclass jspec.{base.__name__}.")
     for needed in _MUST_DEFINE[base]:

@@ -1,5 +1,7 @@
 """The attention mixer. Its passes are `attend`'s own, since each way to train a head shows it other keys."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +14,7 @@ from jspec.cache.spec import StateSpec
 from jspec.models.mixer import Mixer
 from jspec.models.parts import Linear, RMSNorm, norm_for
 from jspec.models.plans import LLAMA, LayerConfig, LayerPlan, as_plan
+from pallas_kernels.common import HeadShape
 
 
 class Attention(Mixer):
@@ -42,8 +45,13 @@ class Attention(Mixer):
         if plan.sinks:
             self.sinks = nnx.Param(jnp.zeros(sizes.heads))
 
-    def new_entry(self, spec: StateSpec, dtype: DTypeLike) -> Array:
-        """[B, Hkv, 2, S, D] of `dtype`, for the keys and values of `spec`'s slots."""
+    @property
+    def head_shape(self) -> HeadShape:
+        """The numbers and sizes of its heads, by which a kernel is chosen."""
+        return HeadShape.plain(self.config.heads, self.config.kv_heads, self.config.head_size)
+
+    def new_entry(self, spec: StateSpec, dtype: DTypeLike) -> Any:
+        """A pool of pages of `dtype`, for the keys and values of `spec`'s slots."""
         return blank_keys_values(spec, self.config.kv_heads, self.config.head_size, dtype)
 
     def __call__(self, x: Array, positions: Array, attend: Attend) -> Array:
