@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
+from jspec.common.half_width import halve, holds_halves
 from jspec.common.pytrees import Notes, as_pytree
 from jspec.common.sharding import DATA
 from jspec.core import plugins
@@ -138,6 +139,8 @@ def build_decoder(
     built_drafter, drafter_notes = _build("drafter", drafter, drafter_options, target)
     target.check_taps(tuple(built_drafter.taps))
     built_drafter.check(target)
+    if holds_halves(built_drafter):  # Such as the embedding that it borrows, so the CPU back end is here.
+        halve(built_drafter)
     notes = Notes(drafter=drafter_notes, verifier=verifier_notes, asked_to_couple=coupled)
     require(growth is not None or not growth_options, "growth_options need a growth rule's name.")
     if growth is not None:

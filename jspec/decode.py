@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import causal_mask
-from jspec.cache.keys_values import KVCache, LayerView, experts_used
+from jspec.cache.keys_values import LayerView, experts_used
 from jspec.cache.paging import split_pools
 from jspec.cache.spec import StateSpec, lay_out
 from jspec.common.errors import require
+from jspec.common.half_width import RecordOfWeights
 from jspec.common.pytrees import Notes, Record, pick, static
 from jspec.common.sharding import DATA, per_data_shard, per_shard
 from jspec.core.context import DraftContext
@@ -47,7 +48,7 @@ _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COND
 GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_command_buffer": _IN_GRAPHS}}
 
 
-class Decoder(Record):
+class Decoder(RecordOfWeights):
     """A method of decoding with its weights, from `build_decoder`. Pass it to `jit` as an argument; do not close
     over it.
     """
@@ -195,7 +196,7 @@ def unchecked_proposal(decoder: Decoder, state: State, truth: Array | None = Non
 
 def _layers_read(decoder: Decoder, cache: Any) -> tuple[LayerView, ...]:
     layers = decoder.drafter.reads_layers
-    require(not layers or isinstance(cache, KVCache), "The drafter has reads_layers, but this target has no KVCache.")
+    require(not layers or hasattr(cache, "view"), "The drafter has reads_layers, but this target has no KVCache.")
     return tuple(cache.view(layer) for layer in layers)
 
 

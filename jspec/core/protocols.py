@@ -59,8 +59,7 @@ class Drafter:
     taps: Taps = ()
     """The target's layers whose input it wants in `Commit.features`. `FINAL_TAP` is the last hidden state."""
     reads_layers: tuple[int, ...] = ()
-    """The target's layers whose cached keys and values it wants in `DraftContext.target_layers`. It cannot then be
-    replayed."""
+    """The target's layers whose cached keys and values it wants in `DraftContext.target_layers`."""
     growth: Growth | None = None
     """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
     max_depth: int | None = None

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.cache.attention import Attend, CachedAttention
 from jspec.cache.spec import StateSpec
+from jspec.common.half_width import nodes_of
 from jspec.common.sharding import MODEL
 from jspec.core.packing import Packing
 from jspec.core.protocols import Taps
@@ -37,7 +37,7 @@ class Model(Outline, nnx.Module):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        weights = sum(leaf.size for leaf in jax.tree.leaves(self))
+        weights = sum(leaf.size for leaf in nodes_of(self))
         sizes = f"{len(self.layers)} layers of size {self.hidden_size}, {self.vocab_size:,} tokens, {weights:,} weights"
         return f"{type(self).__name__}({self.origin.name}: {sizes}, {self.dtype.name})"
 
