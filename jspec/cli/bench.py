@@ -1,13 +1,16 @@
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jspec.cli.parsing import read_flags
 from jspec.common.console import say
 from jspec.common.errors import require
 from jspec.common.options import optional_group
-from jspec.report.contents import headline, labelled, stages
+from jspec.evaluation.results import checked_factors
+from jspec.report.contents import by_context, headline, labelled, speed_bench, stages
 from jspec.servers.client import Endpoint
 from jspec.workflows.bench import bench, repeat
 from jspec.workflows.options import Run, resolve
@@ -24,12 +27,15 @@ class Bench(Run):
     """Take every option from this earlier run's folder or summary.json."""
     profile: Path | None = None
     """After the run, write a trace of a few more rounds for JAX's profiler to this folder."""
+    factor: tuple[str, ...] = ()
+    """NAME=VALUE, such as step=100: a factor of your own, for reports. Give several after one flag."""
     server: Endpoint | None = optional_group(Endpoint, url="endpoint", model="endpoint_model")
 
 
 def main(arguments: Sequence[str]) -> None:
     given = read_flags(Bench, "bench", arguments)
     command = resolve(Bench, given)
+    factors = checked_factors(dict(map(_factor, command.factor)))
     if command.server is not None:
         require(not (command.repeat or command.profile), "A server cannot obey --repeat or --profile. Leave that out.")
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The server may be on this very card.
@@ -37,11 +43,23 @@ def main(arguments: Sequence[str]) -> None:
     elif command.repeat is None:
         results = bench(command, command.out, profile=command.profile)
     else:
-        others = given.keys() - {"repeat", "out", "profile"}
-        require(not others, "--repeat takes no other options than --out and --profile.")
+        others = given.keys() - {"repeat", "out", "profile", "factor"}
+        require(not others, "--repeat takes no other options than --out, --profile and --factor.")
         results = repeat(command.repeat, command.out, command.profile)
+    if not factors.items() <= results.factors.items():
+        (results := results.with_factors(**factors)).save(command.out)
     runs = labelled({"": results})
-    for table in (headline(runs), stages(runs)):
+    for table in (headline(runs), speed_bench(runs), by_context(runs), stages(runs)):
         if table.rows:
             table.print()
     say(f"The results are in {command.out}. For a page of them: jspec report {command.out}")
+
+
+def _factor(text: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    require(value, f"--factor takes NAME=VALUE, such as step=100, not {text!r}.")
+    name = name.replace("-", "_")
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return name, kind(value)
+    return name, value

@@ -28,6 +28,7 @@ _MAY_FOLLOW = {
     "tool": ("tool", "assistant"),
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"  # How a turn begins that SPEED-Bench may not publish.
 
 
 def lowered(row: Any, what: str) -> dict[str, Any]:
@@ -53,6 +54,12 @@ def text_of(value: Any, what: str, may_be_empty: bool = False) -> str:
         raise BadRow("a message is not text", f"{what} is {value!r:.40}")
     if not (may_be_empty or (value and not value.isspace())):
         raise BadRow("a message is empty", what)
+    if value and value.lstrip().startswith(_PLACEHOLDER):
+        raise BadRow(
+            "a turn is still a placeholder of SPEED-Bench",
+            "to fill it, run examples/specdec_bench/prepare_data.py of NVIDIA/Model-Optimizer, or NeMo's "
+            "speed-bench/prepare.py, and give what that wrote as speed-bench:DIR",
+        )
     check_characters(value or "", what)
     return value or ""
 

@@ -8,6 +8,7 @@ from typing import Any
 from jspec.common.errors import JspecError
 from jspec.data.readers import Row
 from jspec.data.sources import rows_of
+from jspec.data.speed_bench import is_speed_bench, speed_bench_rows
 from jspec.storage.files import cache_home
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -65,10 +66,12 @@ SET_NAMES = ("builtin", "spec-bench", *HUB_SETS)
 
 def is_set_name(source: Any) -> bool:
     """A name wins over a file or folder, which is written `./gsm8k`. Else `--out gsm8k` would become the prompts."""
-    return isinstance(source, str) and source in SET_NAMES
+    return is_speed_bench(source) or (isinstance(source, str) and source in SET_NAMES)
 
 
 def rows_of_set(name: str) -> Iterator[Row]:
+    if is_speed_bench(name):
+        return speed_bench_rows(name)
     if name not in HUB_SETS:
         return rows_of(BUILT_IN if name == "builtin" else spec_bench())
     return (

@@ -11,6 +11,7 @@ from jspec.models.tokenizer import Message, assistant, user
 from jspec.storage.migrations.corpora import prompt_as_hashed
 
 MAX_SAMPLES = 4096
+SPEED_BENCH = "speed-bench"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Prompt:
     """The right answer to the last turn, for a scorer."""
     sample_index: int = 0
     """Which of the prompt's samples is asked for. Each has its own random numbers."""
+    benchmark: str | None = None
+    """Its set, if that has its own way to take subsets and averages: "speed-bench"."""
 
     @property
     def uses_tools(self) -> bool:

@@ -13,7 +13,7 @@ from jspec.common.errors import require, unknown
 from jspec.data.layouts import prompt_from
 from jspec.data.messages import TooDeep
 from jspec.data.named_sets import is_set_name, rows_of_set
-from jspec.data.prompt import Prompt
+from jspec.data.prompt import SPEED_BENCH, Prompt
 from jspec.data.prompt_store import PromptStore
 from jspec.data.sources import rows_of
 from jspec.data.tally import BadRow, BadRows
@@ -41,10 +41,11 @@ def load_prompts(
     """Read prompts, and choose among them. The same arguments always choose the same ones.
 
     Args:
-        source: A file, a folder of shards, a pattern, an `hf://datasets/` path, or a set's name such as "spec-bench".
-            Or a list of `Path` objects. Or any iterable of rows, strings, lists of token ids or `Prompt` objects.
+        source: A file, a folder of shards, a pattern, an `hf://datasets/` path, or a set's name such as "spec-bench"
+            or "speed-bench:DIR". Or a list of `Path` objects. Or any iterable of rows, strings, lists of token ids or
+            `Prompt` objects.
         limit: A second spelling of `subset`.
-        subset: Take this many, with each group in its true proportion.
+        subset: Take this many, with each group in its true proportion. SPEED-Bench's categories take turns.
         category: Take only these categories or groups.
         column: Where a row's prompt or conversation is, if the usual names do not say.
         bad_rows: "refuse" stops at a row that cannot be used. "skip" leaves such rows out, and counts them by cause.
@@ -54,12 +55,21 @@ def load_prompts(
     """
     require(None in (limit, subset) or limit == subset, "limit is a second spelling of subset. Give only one.")
     subset = limit if subset is None else subset
+    require(subset is None or subset >= 1, f"subset, or limit, must be at least 1, not {subset}.")
     with read_prompts(source, column, bad_rows) as store:
         prompts = [store[number][1] for number in range(len(store))]
     if skipped := store.skipped.lines():
         warn("\n".join(["Some rows cannot be used.", *skipped]), once=True)
     prompts = _in_categories(prompts, [category] if isinstance(category, str) else category)
-    return prompts if subset is None else _in_proportion(prompts, subset)
+    if subset is None:
+        return prompts
+    return (spread_over_categories if benchmark_of(prompts) == SPEED_BENCH else _in_proportion)(prompts, subset)
+
+
+def benchmark_of(prompts: Sequence[Prompt]) -> str | None:
+    """The one that all of them are from."""
+    names = {prompt.benchmark for prompt in prompts}
+    return names.pop() if len(names) == 1 else None
 
 
 @contextlib.contextmanager
@@ -115,7 +125,7 @@ def _converted(row: Any, index: int, column: str | None, from_file: bool) -> Pro
 
 def _group(prompt: Prompt) -> str | None:
     """Spec-Bench reports MT-Bench's eight categories as one group. Any other category is a group of its own."""
-    return SPEC_BENCH_GROUPS.get(prompt.category or "", prompt.category)
+    return prompt.category if prompt.benchmark else SPEC_BENCH_GROUPS.get(prompt.category or "", prompt.category)
 
 
 def _in_categories(prompts: list[Prompt], names: Sequence[str]) -> list[Prompt]:
@@ -142,7 +152,6 @@ def spread_over_categories(prompts: list[Prompt], count: int) -> list[Prompt]:
 
 def _in_proportion(prompts: list[Prompt], count: int) -> list[Prompt]:
     """Groups share the `count` by Sainte-Laguë's rule, under which a larger subset holds every smaller one."""
-    require(count >= 1, f"subset, or limit, must be at least 1, not {count}.")
     groups = defaultdict(list)
     for index, prompt in enumerate(prompts):
         groups[_group(prompt)].append(index)

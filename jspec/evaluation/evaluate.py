@@ -16,7 +16,7 @@ from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
 from jspec.data.encoding import encode
 from jspec.data.prompt import Prompt, for_each_sample, sample_count
-from jspec.data.prompts import PromptSource, load_prompts
+from jspec.data.prompts import PromptSource, benchmark_of, load_prompts
 from jspec.data.sample import prompt_digest
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
@@ -199,7 +199,8 @@ def versions() -> dict[str, Any]:
 
 
 def describe_prompts(prompts: Sequence[Prompt]) -> dict[str, Any]:
-    return {"count": len(prompts), "digest": digest([prompt.identity() for prompt in prompts])}
+    described = {"count": len(prompts), "digest": digest([prompt.identity() for prompt in prompts])}
+    return described | {"benchmark": name} if (name := benchmark_of(prompts)) else described
 
 
 def describe_samples(samples: int | None) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jspec.common.errors import require
+from jspec.data.prompt import SPEED_BENCH
 from jspec.data.prompts import SPEC_BENCH_GROUPS
 from jspec.engine.requests import Sample
 from jspec.evaluation.estimates import LENGTH, SHARE, UNLIMITED, Estimate, Limits, Source, Units
@@ -20,7 +21,8 @@ LOOP_TOKENS, LOOP_REPEATS = 16, 3
 
 def heading(key: str) -> str:
     """A figure's name in tables and plots. It is its key in summary.json, spelled as words."""
-    return key.replace("_", " ").replace("speedup", "speed-up").replace("log likelihood", "log-likelihood")
+    words = key.replace("_", " ").replace("speedup", "speed-up").replace("speed bench", "SPEED-Bench")
+    return words.replace("log likelihood", "log-likelihood")
 
 
 def acceptance_length(samples: Iterable[Sample]) -> float | None:
@@ -31,6 +33,13 @@ def acceptance_length(samples: Iterable[Sample]) -> float | None:
 
 def count_rounds(sample: Sample) -> int:
     return len(sample.rounds) if sample.round_count is None else sample.round_count
+
+
+def _speed_bench_steps(sample: Sample) -> tuple[int, int]:
+    """Tokens and steps as NVIDIA's harness counts them: prefill is a step, and an end token is left out."""
+    has_ended = sample.finish_reason == "stop"
+    last_step = sample.rounds[-1] if sample.rounds else len(sample.token_ids)
+    return len(sample.token_ids) - has_ended, 1 + count_rounds(sample) - (has_ended and last_step == 1)
 
 
 def _totals(samples: Sequence[Sample]) -> np.ndarray:
@@ -68,12 +77,15 @@ class Figures:
     units: Units
     samples: Sequence[Sample]  # Only those that finished.
     heads: Sequence[str]  # For each sample, the weights that drafted it.
+    benchmark: str | None = None  # That of the prompts.
 
     @classmethod
-    def of(cls, *runs: Sequence[Sample], heads: Sequence[str] = (), prompts: str = "") -> "Figures":
+    def of(
+        cls, *runs: Sequence[Sample], heads: Sequence[str] = (), prompts: str = "", benchmark: str | None = None
+    ) -> "Figures":
         """Pool `runs` that differ only in their seeds. `heads` names each run's weights, and `prompts` their set."""
         good = [(sample, heads[run] if heads else "") for run, own in enumerate(runs) for sample in own if sample.ok]
-        return cls(Units(runs[0], prompts), [sample for sample, _ in good], [head for _, head in good])
+        return cls(Units(runs[0], prompts), [sample for sample, _ in good], [head for _, head in good], benchmark)
 
     def split(self, key: Callable[[Sample], Any]) -> dict[Any, "Figures"]:
         """The figures of the samples with each value of `key`. They share units, so their mean has an interval."""
@@ -81,18 +93,14 @@ class Figures:
         for index, sample in enumerate(self.samples):
             parts[key(sample)].append(index)
         return {
-            value: Figures(self.units, [self.samples[i] for i in indices], [self.heads[i] for i in indices])
+            value: replace(self, samples=[self.samples[i] for i in indices], heads=[self.heads[i] for i in indices])
             for value, indices in parts.items()
         }
-
-    def conversations(self) -> dict[Any, "Figures"]:
-        """Each sample of each prompt, with all its turns."""
-        return self.split(lambda sample: (str(sample.id), sample.sample_index))
 
     def groups(self) -> dict[str, "Figures"]:
         """Spec-Bench's groups. Other prompts have none."""
         groups = self.split(lambda sample: SPEC_BENCH_GROUPS.get(str(sample.category)))
-        return {} if None in groups else groups
+        return {} if None in groups or self.benchmark else groups
 
     @property
     def has_each_round(self) -> bool:
@@ -102,6 +110,26 @@ class Figures:
     def acceptance_length(self) -> Estimate | None:
         tokens, rounds = _totals(self.samples)
         return self._ratio(tokens, rounds, LENGTH)
+
+    def acceptance_per_prompt(self) -> Estimate | None:
+        return self._mean_of_conversations(*_totals(self.samples))
+
+    def speed_bench_length(self) -> Estimate | None:
+        """The figure that SPEED-Bench publishes. Other prompts have none."""
+        if self.benchmark != SPEED_BENCH or not self.samples:
+            return None
+        return self._mean_of_conversations(*np.array([*map(_speed_bench_steps, self.samples)]).T)
+
+    def _mean_of_conversations(self, tokens: np.ndarray, steps: np.ndarray) -> Estimate | None:
+        """The mean of each conversation's tokens per step, with its turns pooled. Its first turn stands for it."""
+        latest: dict[tuple[str, int], int] = {}
+        firsts = np.zeros(len(self.samples), int)
+        for index, sample in enumerate(self.samples):
+            if (key := (str(sample.id), sample.sample_index)) not in latest or not sample.turn:
+                latest[key] = index
+            firsts[index] = latest[key]
+        tokens, steps = (np.bincount(firsts, counts, len(firsts)) for counts in (tokens, steps))
+        return self._ratio(tokens / np.maximum(steps, 1), steps > 0, LENGTH)
 
     def acceptance_per_sample(self) -> Estimate | None:
         return self.mean(lambda sample: acceptance_length([sample]), LENGTH)
@@ -132,9 +160,23 @@ class Figures:
         return self._acceptance_by(position - position % bucket)
 
     def by_context(self) -> dict[int, Any]:
+        return self._acceptance_by(self._contexts)
+
+    def rounds_by_context(self) -> Counter[int]:
+        return Counter(self._contexts.tolist())
+
+    def by_version(self) -> dict[int, Any]:
+        """By the version of the weights that each round ran with."""
+        owner, _, position = self._rounds
+        versions = [sample.versions or [0] * len(sample.token_ids) for sample in self.samples]
+        return self._acceptance_by(np.array([versions[one][at] for one, at in zip(owner, position, strict=True)], int))
+
+    @property
+    def _contexts(self) -> np.ndarray:
+        """For each round, the tokens of prompt and reply before it, rounded down to a power of two."""
         owner, _, position = self._rounds
         context = np.array([len(sample.prompt_ids) for sample in self.samples], int)[owner] + position
-        return self._acceptance_by(2 ** np.log2(context).astype(int))
+        return 2 ** np.log2(context).astype(int)
 
     @functools.cached_property
     def _rounds(self) -> np.ndarray:
@@ -168,6 +210,25 @@ class Figures:
         return replace(found, sources={**found.sources, tuple(heads): Source.of_mean(above / below)})
 
 
+def acceptance_by_version(samples: Iterable[Sample]) -> dict[int, Estimate]:
+    """The acceptance length under each version of an engine's weights.
+
+    Args:
+        samples: Finished ones, from any number of calls. A reply that an update came into counts under both versions.
+
+    Returns:
+        For each version, in order: a `value`, and its 95% `interval` over prompts.
+    """
+    samples, numbers = list(samples), dict[Any, int]()
+    # Each call counts its ids from 0, so a prompt is known by the tokens of its first turn.
+    opening: dict[Any, int] = {}
+    for place, sample in enumerate(samples):
+        if not sample.turn or sample.id not in opening:
+            opening[sample.id] = numbers.setdefault(tuple(sample.prompt_ids), len(numbers))
+        samples[place] = replace(sample, id=opening[sample.id])
+    return Figures.of(samples).by_version()
+
+
 def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> None:
     prompts = [{str(sample.id): sample.prompt_ids for sample in side if sample.turn == 0} for side in (first, second)]
     differing = sorted(id for id in prompts[0].keys() | prompts[1] if prompts[0].get(id) != prompts[1].get(id))
@@ -178,33 +239,43 @@ def require_same_prompts(first: Sequence[Sample], second: Sequence[Sample]) -> N
     )
 
 
-def summarise(samples: Sequence[Sample]) -> dict[str, Any]:
+def summarise(samples: Sequence[Sample], benchmark: str | None = None) -> dict[str, Any]:
     def value(estimate: Estimate | None) -> float | None:
         return estimate.value if estimate else None
 
     def lengths(parts: dict[Any, Figures]) -> dict[str, float | None]:
         return {name: acceptance_length(part.samples) for name, part in parts.items() if name is not None}
 
-    figures = Figures.of(samples)
+    def by_category(figure: Callable[[Figures], Estimate | None]) -> dict[str, float]:
+        return {name: one.value for name, part in categories.items() if name is not None and (one := figure(part))}
+
+    figures = Figures.of(samples, benchmark=benchmark)
     good, acceptance = figures.samples, figures.acceptance_length()
-    per_prompt = [length for length in lengths(figures.conversations()).values() if length]
+    categories, speed_bench = figures.split(lambda sample: sample.category), figures.speed_bench_length()
     steady = [sample for sample in good if length_before_loop(sample.token_ids) == len(sample.token_ids)]
     experts = [count for sample in good for count in sample.experts or ()]
+    by_context = figures.by_context()
     by_round = {
         "by_depth": [share.value for share in figures.by_depth().values()],
         "conditional_by_depth": [share.value for share in figures.by_depth(conditional=True).values()],
         "by_position": {str(start): length.value for start, length in figures.by_position().items()},
-        "by_context": {str(start): length.value for start, length in figures.by_context().items()},
+        "by_context": {str(start): length.value for start, length in by_context.items()},
+        "intervals_by_context": {str(start): length.interval for start, length in by_context.items()},
+        "rounds_by_context": {str(start): count for start, count in sorted(figures.rounds_by_context().items())},
     }
     return {
         "acceptance_length": value(acceptance),
         "acceptance_interval": acceptance and acceptance.interval,
-        "acceptance_per_prompt": float(np.mean(per_prompt)) if per_prompt else None,
+        "acceptance_per_prompt": value(figures.acceptance_per_prompt()),
         "acceptance_per_sample": value(figures.acceptance_per_sample()),
         "acceptance_without_loops": acceptance_length(steady),
         "looping_share": 1 - len(steady) / len(good) if good else None,
         "identical_share": value(figures.mean(lambda sample: sample.same_as_plain)),
-        "by_category": lengths(figures.split(lambda sample: sample.category)),
+        "by_category": lengths(categories),
+        "per_prompt_by_category": by_category(Figures.acceptance_per_prompt),
+        "speed_bench_length": value(speed_bench),
+        "speed_bench_interval": speed_bench and speed_bench.interval,
+        "speed_bench_by_category": by_category(Figures.speed_bench_length),
         "by_group": lengths(figures.groups()),
         **(by_round if figures.has_each_round else dict.fromkeys(by_round)),
         "log_likelihood": value(figures.log_likelihood()),

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import math
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from jspec.evaluation.conversations import key_of
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.partings import partings
 from jspec.storage.files import PathLike, atomic, read_json, read_lines, write_json, write_lines
-from jspec.storage.identity import differences
+from jspec.storage.identity import differences, without
 from jspec.storage.migrations.results import FORMAT
 
 SAMPLES_FILE, SUMMARY_FILE, TRACES_FILE, CHOICES_FILE = "samples.jsonl", "summary.json", "traces.jsonl", "choices.jsonl"
@@ -53,8 +55,8 @@ class Results:
         return f"Results({self.manifest.get('drafter', {}).get('name')}, {len(self.samples)} samples, {acceptance})"
 
     def rows(self) -> list[dict[str, Any]]:
-        """A flat row for each sample, with the run's `cell`, for `pandas.DataFrame(results.rows())`."""
-        return [
+        """A flat row for each sample, with the run's `cell` and `factors`, for `pandas.DataFrame(results.rows())`."""
+        rows = [
             self.cell
             | {key: getattr(sample, key) for key in ("id", "turn", "sample_index", "category", "finish_reason", "text")}
             | {
@@ -66,12 +68,35 @@ class Results:
             | {"log_likelihood": metrics.log_likelihood(sample), "score": sample.score}
             for sample in self.samples
         ]
+        return [self.factors_beside(row) | row for row in rows]
 
     def summary_row(self) -> dict[str, Any]:
-        """One flat row for the whole run: its `cell`, every single number of `summary`, and the interval's ends."""
+        """One flat row for the whole run: its `cell` and `factors`, each number of `summary`, and the interval."""
         low, high = self.summary["acceptance_interval"] or (None, None)
         numbers = {key: value for key, value in self.summary.items() if isinstance(value, int | float)}
-        return self.cell | numbers | {"acceptance_low": low, "acceptance_high": high}
+        row = self.cell | numbers | {"acceptance_low": low, "acceptance_high": high}
+        return self.factors_beside(row) | row
+
+    def with_factors(self, **factors: Any) -> "Results":
+        """A copy with more `factors` of your own, such as `step=100`. They are saved with it, and reports treat them as
+        they treat options. Each is a number, a string or a bool, and None removes one.
+        """
+        own = {name: value for name, value in (self.factors | checked_factors(factors)).items() if value is not None}
+        return replace(self, manifest=self.manifest | {"factors": own})
+
+    @property
+    def factors(self) -> dict[str, Any]:
+        """Those that `with_factors` gave it."""
+        return self.manifest.get("factors", {})
+
+    def factors_beside(self, taken: Container[str]) -> dict[str, Any]:
+        """`factors`, with the prefix own_ on each whose name is among the `taken` ones of jspec's."""
+        return {f"own_{name}" if name in taken else name: value for name, value in self.factors.items()}
+
+    @property
+    def benchmark(self) -> str | None:
+        """That of its prompts."""
+        return self.manifest.get("prompts", {}).get("benchmark")
 
     @property
     def acceptance_length(self) -> float | None:
@@ -93,7 +118,7 @@ class Results:
         """The contents of summary.json."""
         speed = {key: self.speed.get(key) for key in SPEED_KEYS}
         head = FORMAT.header(lossless=self.lossless)
-        return head | metrics.summarise(self.samples) | speed | {"manifest": self.manifest}
+        return head | metrics.summarise(self.samples, self.benchmark) | speed | {"manifest": self.manifest}
 
     def manifest_text(self) -> str:
         """The manifest as JSON."""
@@ -158,6 +183,18 @@ class Results:
         return cls(samples, summary["manifest"], speed, traces, choices, {}, rows, diagnosis.get("findings", {}))
 
 
+def checked_factors(factors: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's own number for one of NumPy or JAX."""
+    found = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in factors.items()}
+    for name, value in found.items():
+        require(name.isidentifier(), f"A factor's name has only letters, digits and underscores, unlike {name!r:.40}.")
+        require(
+            isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)),
+            f"The factor {name} must be a finite number, a string or a bool, not {value!r:.40}.",
+        )
+    return found
+
+
 def write_results(results: Results, folder: Path) -> None:
     """No file is replaced until all are written, and the summary, which marks the run as finished, is last."""
     with contextlib.ExitStack() as stack:
@@ -186,9 +223,10 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _are_one_run(first: Results, second: Results) -> bool:
-    """What was measured afterwards, such as scores or a speed-up, may differ."""
+    """What was measured afterwards, such as scores or a speed-up, and the user's factors may differ."""
     ours, theirs = ([(key_of(one), one.token_ids, one.rounds) for one in run.samples] for run in (first, second))
-    return ours == theirs and not differences(*(json.loads(run.manifest_text()) for run in (first, second)))
+    manifests = (without(json.loads(run.manifest_text()), "factors") for run in (first, second))
+    return ours == theirs and not differences(*manifests)
 
 
 def load_all(folder: Path, details: bool = True) -> dict[str, Results]:

@@ -1,5 +1,7 @@
 """What each plot shows, as numbers. `drawing` draws them."""
 
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,12 +100,18 @@ def _trade_off(study: Study, measure: str) -> Chart:
     return _faceted(study, Chart(ACCEPTANCE, MEASURES[measure], floor=None), points, ["drafter", *settings])
 
 
+def _grow_by_factors(values: set[float]) -> bool:
+    """As budgets of nodes do, and unlike the evenly spaced steps of a training run."""
+    low, high = min(values), max(values)
+    return 0 < 8 * low <= high and statistics.median_low(values) < ((low + high) / 2 + math.sqrt(low * high)) / 2
+
+
 def _sweep(study: Study, key: str) -> Chart:
     def points(entry: Entry) -> Points:
         return [(entry.factors[key], entry.measure("acceptance"))] if is_number(entry.factors.get(key)) else []
 
-    values = [entry.factors[key] for entry in study.entries if is_number(entry.factors.get(key))]
-    chart = _faceted(study, Chart(key, ACCEPTANCE, doubling=0 < 8 * min(values) <= max(values)), points, [key])
+    values = {entry.factors[key] for entry in study.entries if is_number(entry.factors.get(key))}
+    chart = _faceted(study, Chart(key, ACCEPTANCE, doubling=_grow_by_factors(values)), points, [key])
     chart.curves[:] = [curve for curve in chart.curves if len(curve.points) > 1]
     return chart
 

@@ -30,11 +30,10 @@ def _figures(run: Results, *keys: str) -> dict[str, Cell]:
 
 def headline(runs: Runs) -> Table:
     def row(name: str, run: Results) -> dict[str, Cell]:
-        interval = run.summary["acceptance_interval"]
         return {
             "method": name,
             heading("acceptance_length"): run.summary["acceptance_length"] or "no rounds",
-            "95% interval": interval and "{:.3f} to {:.3f}".format(*interval),
+            "95% interval": _range(run.summary["acceptance_interval"]),
             **_figures(run, "tokens_per_second", "decode_tokens_per_second", "speedup"),
             "speed interval": _speed_interval(run.summary),
             **_figures(run, "identical_share", "experts_per_round"),
@@ -43,6 +42,10 @@ def headline(runs: Runs) -> Table:
         }
 
     return Table.of("Results", [row(name, run) for name, run in runs.items()]).without_empty_columns()
+
+
+def _range(interval: Sequence[float] | None) -> Cell:
+    return "{:.3f} to {:.3f}".format(*interval) if interval else None
 
 
 def _speed_interval(summary: Mapping[str, Any]) -> Cell:
@@ -77,6 +80,32 @@ def _breakdown(runs: Runs, key: str, title: str) -> Table:
     columns = list(dict.fromkeys(column for part in parts.values() for column in part))
     rows = [[name, *(part.get(column) for column in columns)] for name, part in parts.items() if part]
     return Table(title, ["method", *columns], rows)
+
+
+def by_context(runs: Runs) -> Table:
+    rows = [
+        {"method": name, "tokens of context": f"{int(start):,} to {2 * int(start) - 1:,}"}
+        | {"rounds": run.summary["rounds_by_context"][start], heading("acceptance_length"): length}
+        | {"95% interval": _range(run.summary["intervals_by_context"][start])}
+        for name, run in runs.items()
+        if run.manifest["drafter"]["name"] != "none"
+        for start, length in (run.summary["by_context"] or {}).items()
+    ]
+    return Table.of("Acceptance length by context length", rows).without_empty_columns()
+
+
+def speed_bench(runs: Runs) -> Table:
+    def row(name: str, category: str, per_prompt: Cell, theirs: Cell, interval: Cell = None) -> dict[str, Cell]:
+        figures = {heading("acceptance_per_prompt"): per_prompt, heading("speed_bench_length"): theirs}
+        return {"method": name, "category": category} | figures | {"95% interval": interval}
+
+    rows = []
+    for name, summary in ((name, run.summary) for name, run in runs.items() if run.summary["speed_bench_length"]):
+        for category, length in sorted(summary["speed_bench_by_category"].items()):
+            rows.append(row(name, category, summary["per_prompt_by_category"].get(category), length))
+        overall = summary["acceptance_per_prompt"], summary["speed_bench_length"]
+        rows.append(row(name, "all", *overall, _range(summary["speed_bench_interval"])))
+    return Table.of("SPEED-Bench length is the figure to compare with published ones", rows).without_empty_columns()
 
 
 def stages(runs: Runs) -> Table:
@@ -114,6 +143,8 @@ def tables(runs: Runs, study: Study, pairs: Sequence[tuple[Entry, Entry]]) -> di
         "differences": _differences(study, pairs),
         "groups": _breakdown(runs, "by_group", "Acceptance length by Spec-Bench group"),
         "categories": _breakdown(runs, "by_category", "Acceptance length by category"),
+        "speed_bench": speed_bench(runs),
+        "by_context": by_context(runs),
         "round": stages(runs),
         "details": _details(runs),
     }

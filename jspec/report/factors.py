@@ -20,6 +20,8 @@ SEEDS = ("seed", "head_seed")
 _OF_PROMPTS = ("limit", "subset", "spread", "category", "column", "bad_rows")
 _OF_METHODS = ("growth", "kernel", "adaptive", "speculate_up_to")
 _TREE = ("depth", "width", "nodes")
+_RESERVED = ("name", "run", "group", "category", "measure", "value", "low", "high", "runs", "lossless")  # Of tables.
+_MOVE_WITH_TRAINING = ("target", "draft", "prompts")
 
 
 def is_number(value: Any) -> bool:
@@ -49,6 +51,10 @@ def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
     set_coupling = any(_flags(run).get("coupled") is not None for run in runs.values())
     if not set_coupling and _follows(facts.values(), "coupled", "drafter", "verifier", "temperature"):
         unset.add("coupled")
+    taken = {*_RESERVED, *SEEDS, *(key for name, run in runs.items() for key in (*facts[name], *run.cell))}
+    users = {name: run.factors_beside(taken) for name, run in runs.items()}
+    facts = {name: own | users[name] for name, own in facts.items()}
+    unset |= _explained_by([*dict.fromkeys(key for own in users.values() for key in own)], [*facts.values()])
     keys = dict.fromkeys(key for own in facts.values() for key in own if key not in unset)
     varied = [key for key in keys if len({own[key] for own in facts.values() if key in own}) > 1]
     found = {}
@@ -58,9 +64,18 @@ def factors_of(runs: Mapping[str, Results]) -> dict[str, Factors]:
         hidden = {*SEEDS, *_OF_PROMPTS, "prompts", *(key.partition(".")[2] for key in own if "." in key)}
         cell = {key: _hashable(value) for key, value in run.cell.items() if key not in hidden}
         # The manifest's values win: they have one type, and say which kind of head a cell ran.
-        keys = dict.fromkeys(["name", "drafter", *varied, *cell])
+        keys = dict.fromkeys(["name", "drafter", *varied, *cell, *users[name]])
         found[name] = {key: (cell | own)[key] for key in keys if key in cell or key in own}
     return _with_short_paths(found)
+
+
+def _explained_by(users_keys: list[str], facts: list[Factors]) -> set[str]:
+    """A user's number such as the training step stands for what changes with it, or each step would be a panel."""
+    numbers = [{own.get(key) for own in facts if is_number(own.get(key))} for key in users_keys]
+    if not any(len(values) > 1 for values in numbers):
+        return set()
+    causes = {key: [*users_keys, "drafter"] if key == "draft" else users_keys for key in _MOVE_WITH_TRAINING}
+    return {key for key in _MOVE_WITH_TRAINING if _follows(facts, key, *causes[key])}
 
 
 def _follows(facts: Iterable[Factors], key: str, *causes: str) -> bool:

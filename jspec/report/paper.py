@@ -93,7 +93,7 @@ def paper_table(
         rows: Factors, such as "drafter" or "nodes". The default is all that describe the method.
         columns: Factors, or "group" or "category" to split the prompts. The default is the data sets. Any factor that
             is in neither, such as the temperature, splits the table into blocks.
-        measure: "acceptance", "per_sample", "speedup", "likelihood" or "score".
+        measure: "acceptance", "per_sample", "speed_bench", "speedup", "likelihood" or "score".
 
     Returns:
         The table, for LaTeX, Markdown, CSV or pandas.

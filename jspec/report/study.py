@@ -19,6 +19,7 @@ Runs = Mapping[str, Results]
 MEASURE_KEYS = {  # What each measure is called in summary.json.
     "acceptance": "acceptance_length",
     "per_sample": "acceptance_per_sample",
+    "speed_bench": "speed_bench_length",
     "speedup": "speedup",
     "likelihood": "log_likelihood",
     "score": "score",
@@ -26,6 +27,7 @@ MEASURE_KEYS = {  # What each measure is called in summary.json.
 MEASURES = {measure: heading(key) for measure, key in MEASURE_KEYS.items()}
 LOSS_MARKS = {True: "", False: " (lossy)", None: " (not declared lossless)"}
 NEEDS = {"speedup": "a live run with a baseline", "likelihood": "--likelihood", "score": "--scorer"}  # For messages.
+NEEDS["speed_bench"] = "--prompts speed-bench:DIR"
 _LABELS = ("name", "run")  # Factors that only name a run.
 
 
@@ -45,14 +47,19 @@ class Entry:
         return bool(self.runs[0].server)
 
     @property
+    def prompts(self) -> str:
+        """Their hash."""
+        return self.runs[0].manifest["prompts"]["digest"]
+
+    @property
     def conditions(self) -> Factors:
         return {key: value for key, value in self.factors.items() if key in CONDITIONS}
 
     @functools.cached_property
     def figures(self) -> Figures:
         heads = [str(run.manifest["drafter"].get("weights")) for run in self.runs]
-        prompts = self.runs[0].manifest["prompts"]["digest"]
-        return Figures.of(*(run.samples for run in self.runs), heads=heads, prompts=prompts)
+        samples = (run.samples for run in self.runs)
+        return Figures.of(*samples, heads=heads, prompts=self.prompts, benchmark=self.runs[0].benchmark)
 
     def parts(self, by: str) -> dict[str, Figures]:
         """The figures of each "category" or "group". Prompts with no groups are split by category."""
@@ -161,7 +168,7 @@ class Study:
         ]
         found = []
         for entry in (entry for entry in self.entries if entry not in bases):
-            on_its_prompts = [base for base in bases if base.factors.get("prompts") == entry.factors.get("prompts")]
+            on_its_prompts = [base for base in bases if base.prompts == entry.prompts]
             require(
                 on_its_prompts,
                 f"'{self.label(entry)}' and the baseline ran on different prompts, so they cannot be paired. "
@@ -213,6 +220,9 @@ def _agree(first: Entry, second: Entry, keys: Iterable[str]) -> bool:
 
 def _differ_in_one_way(first: Entry, second: Entry) -> bool:
     """All the bounds of the tree count as one way. So does the drafter, with its options."""
+    weights = {entry.runs[0].manifest["target"].get("weights") for entry in (first, second)} - {None}
+    if first.prompts != second.prompts or len(weights) > 1:  # A user's factor may stand in for these conditions.
+        return False
     ways = dict.fromkeys(("depth", "width", "growth"), "nodes") | dict.fromkeys(("arch", "draft"), "drafter")
     differing = {ways.get(key, key) for key in first.factors if key not in _LABELS and not _agree(first, second, [key])}
     if "drafter" in differing:

@@ -102,7 +102,10 @@ def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) ->
     changes = differences(then, inputs)
     require(not changes, f"The run cannot be repeated, because its inputs have changed: {'; '.join(changes)}.")
     warn_of_unrecorded(then, inputs, path)
-    return bench(run, out, decoder, profile=profile)
+    results = bench(run, out, decoder, profile=profile)
+    if (factors := manifest.get("factors")) and not results.factors:
+        (results := results.with_factors(**factors)).save(out)
+    return results
 
 
 def _run_of(stored: dict[str, Any], find: Finder) -> Run:

@@ -10,6 +10,7 @@ from typing import Any
 from jspec.build import drafter_names
 from jspec.common.options import Option
 from jspec.data.named_sets import is_set_name
+from jspec.data.speed_bench import is_speed_bench, with_path_found
 from jspec.heads.shipped import is_shipped_name
 from jspec.storage.identity import DATA_OPTIONS
 
@@ -19,6 +20,8 @@ _HAS_A_CONFIG = ("target", "draft", "init")  # Options that name a model or a he
 
 def located(value: Any, option: Option, find: Finder) -> Any:
     """The value of `option`, with each path in it found. A built-in name is never a path: for that, write ./NAME."""
+    if option.name.endswith("prompts") and is_speed_bench(value):
+        return with_path_found(value, find)
     if not isinstance(value, str) or "://" in value or _is_built_in(value, option.name):
         return value
     if option.name == "drafter":

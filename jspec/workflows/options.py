@@ -155,7 +155,7 @@ class MethodOptions:
 class PromptFile:
     prompts: Location | None = None
     """A file, a folder, a pattern or an hf://datasets/ path. Or a set: spec-bench, mt-bench, gsm8k, math500,
-    humaneval, mbpp, alpaca, or builtin for 20 model-written prompts."""
+    humaneval, mbpp, alpaca, speed-bench:DIR, or builtin for 20 model-written prompts."""
     column: str | None = None
     """Where a row's prompt or conversation is, if the usual names do not say."""
     bad_rows: BadRows = "refuse"
