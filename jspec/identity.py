@@ -14,6 +14,7 @@ from jspec.heads.head import Head
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import fingerprint
 from jspec.storage.identity import algorithms
+from pallas_kernels.back_ends import name_in_identity
 
 
 def for_settings(decoder: Decoder, settings: Settings) -> Decoder:
@@ -38,7 +39,7 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
         "verifier": {**notes["verifier"], **fingerprint(verifier), "lossless": claims_lossless(verifier)},
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled},
         "dtype": decoder.target.dtype.name,
-        "kernel": decoder.kernel,
+        "kernel": name_in_identity(decoder.kernel),
         "tuning": tuning_digest(decoder.tuning),
         "device": jax.devices()[0].device_kind,
         "mesh": decoder.mesh and dict(decoder.mesh.shape),

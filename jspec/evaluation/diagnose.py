@@ -16,7 +16,7 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of, naming_columns
 from jspec.evaluation.measures import with_likelihood
-from jspec.evaluation.replay import Lookup
+from jspec.evaluation.replay import Lookup, recorded_taps
 from jspec.evaluation.results import Results
 from jspec.evaluation.survey import Stops, parts_of, survey
 from jspec.hidden_states.local import LocalSource
@@ -40,7 +40,8 @@ def diagnosed(
 
     def from_target(key: SampleKey) -> tuple[list[int], np.ndarray]:
         ids = samples[key].prompt_ids + samples[key].token_ids
-        return ids, next(LocalSource(decoder.target, config.max_length, decoder.kernel).read([ids], decoder.taps))
+        source = LocalSource(decoder.target, config.max_length, decoder.kernel)
+        return ids, next(source.read([ids], recorded_taps(decoder)))
 
     findings, rows = Findings(decoder), {}
     with progress("Diagnosing", len(samples)) as update:

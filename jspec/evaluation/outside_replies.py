@@ -12,6 +12,7 @@ from jspec.data.prompt import Prompt, sample_key
 from jspec.decode import Decoder
 from jspec.engine.prompting import next_turn_ids
 from jspec.engine.requests import Sample
+from jspec.evaluation.replay import recorded_taps
 from jspec.hidden_states.checks import check_source
 from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.hidden_states.opening import open_source
@@ -35,7 +36,7 @@ def source_for_replay(
             value == getattr(type(settings), name),
             f"With hidden_states, replies are greedy, and end only at an end token or a limit. Leave out {name}.",
         )
-    source = open_source(config, decoder.target, decoder.taps)
+    source = open_source(config, decoder.target, recorded_taps(decoder))
     return source, decoder.replace(target=source.target)
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jspec import decode
 from jspec.cache.spec import lay_out
 from jspec.common.pytrees import Record, pick, take_rows
-from jspec.core.protocols import Commit
+from jspec.core.protocols import Commit, select_taps
 from jspec.core.sequences import NO_TOKEN, Sequences
 from jspec.core.settings import Settings
 from jspec.core.tree import Tree
@@ -25,7 +25,7 @@ from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
-from jspec.evaluation.replay import Lookup, ReplayCache, replaying
+from jspec.evaluation.replay import Lookup, ReplayCache, can_replay_layers, replaying
 
 
 class Stops(Record):
@@ -45,8 +45,8 @@ def parts_of(drafter: Any, state: Any = None) -> list[tuple[Any, Any]]:
 
 
 def can_follow(drafter: Any) -> bool:
-    """Whether each of its parts drafts with `grow`, and from no more than a recording holds."""
-    return all(part.growth and not part.reads_layers for part, _ in parts_of(drafter))
+    """Whether each of its parts drafts with `grow`."""
+    return all(part.growth for part, _ in parts_of(drafter))
 
 
 def survey(
@@ -54,12 +54,12 @@ def survey(
     everywhere: bool,
 ) -> Iterator[tuple[Sample, Stops]]:  # fmt: skip
     """Stop at the root of each round. With `everywhere`, stop at every position, and also draft the trees."""
-    if not (everywhere or can_follow(decoder.drafter)):
+    if not (everywhere or can_follow(decoder.drafter)) or not can_replay_layers(decoder):
         yield from ((sample, Stops(None)) for sample in samples)
         return
     decoder = replaying(decoder, lookup)
     flat, size, length = Flat.of(decoder), config.batch_size or 1, config.max_length or 0
-    blank = jax.eval_shape(lambda: decoder.target.init_cache(decoder.spec(size, length)))
+    blank = jax.eval_shape(lambda: decoder.target.init_cache(decoder.spec(size, length))).replace(keys_values=None)
     in_order = sorted(samples, key=lambda sample: (len(sample.prompt_ids) // config.chunk, len(sample.token_ids)))
     for start in range(0, len(in_order), size):
         batch = in_order[start : start + size]
@@ -84,13 +84,16 @@ def survey(
 @partial(jax.jit, static_argnames=("chunk", "everywhere"))
 def _walk(flat: Flat, sequences: Sequences, text: ReplayCache, hops: Array, chunk: int, everywhere: bool) -> Stops:
     decoder = flat.decoder
+    target: Any = decoder.target
+    spec = decoder.spec(*sequences.tokens.shape)
 
     def read(state: State, count: Array, most: int) -> State:
         start = state.cache.length
         places = start[:, None] + jnp.arange(most)
         tokens, root = (jnp.maximum(pick(text.tokens, at), 0) for at in (places, start + count))
-        commit = Commit(tokens, pick(text.features, places), root, count)
-        return State(sequences, state.cache.advance(count), decode.observe(decoder, state.drafter, commit))
+        commit = Commit(tokens, select_taps(pick(text.features, places), target.taps, decoder.taps), root, count)
+        cache = target.with_next(state.cache, most).advance(count)
+        return State(sequences, cache, decode.observe(decoder, state.drafter, commit))
 
     def unread(state: State) -> Array:
         return sequences.prompt_length - state.cache.length
@@ -100,7 +103,7 @@ def _walk(flat: Flat, sequences: Sequences, text: ReplayCache, hops: Array, chun
         log = jax.tree.map(lambda all, new: all.at[index].set(new), log, _look(decoder, state, everywhere))
         return index + 1, read(state, hops[index], 1 if everywhere else decoder.shape.levels + 1), log
 
-    state = State(sequences, text, lay_out(decoder.drafter.init(decoder.spec(*sequences.tokens.shape)), decoder.mesh))
+    state = State(sequences, target.with_room(text, spec), lay_out(decoder.drafter.init(spec), decoder.mesh))
     state = lax.while_loop(
         lambda state: unread(state).any(), lambda state: read(state, jnp.minimum(unread(state), chunk), chunk), state
     )

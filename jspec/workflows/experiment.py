@@ -168,7 +168,7 @@ class _Runner:
         key = repr((run.model, run.method, training and (training.arch, training.init, training.arch_options)))
         if key not in self._is_replayable:
             decoder = _trial_decoder(run.method, training, self._target(run.model))
-            self._is_replayable[key] = decoder.verifier.same_text and not decoder.drafter.reads_layers
+            self._is_replayable[key] = decoder.verifier.same_text
         needs_live = run.engine.adaptive or run.engine.speculate_up_to or run.settings.logprobs
         replay = cell.get("replay", self._is_replayable[key] and not needs_live and run.measures.repeats == 1)
         run.measures.check(run.load_prompts(), replay)
