@@ -121,7 +121,7 @@ class KVCache(Record):
         """
 
         def write(pool: Pool, keys: Array, values: Array) -> Pool:
-            run = per_shard(lambda *own: (Pool.written(*own),), self.mesh, (2, None, 2, 2, None), (2,))
+            run = per_shard(lambda own, *new: (own.written(self.kernel, *new),), self.mesh, (2, None, 2, 2, None), (2,))
             return run(pool, self._table(pool), keys, values, self.length)[0]
 
         return self.replace(layers=tuple(write(pool, *new) for pool, new in zip(self.layers, by_layer, strict=True)))

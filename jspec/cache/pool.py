@@ -14,7 +14,8 @@ from jspec.common.pytrees import Record, static
 from jspec.common.sharding import DATA, MODEL
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import PAGE
-from pallas_kernels.tree_attention import tree_attention
+from pallas_kernels.native import can_run
+from pallas_kernels.tree_attention import native, tree_attention
 from pallas_kernels.tree_attention.blocks import Problem, Tuning
 from pallas_kernels.tree_attention.layout import Options, by_row, places
 
@@ -42,8 +43,10 @@ class Pool(Record):
         both = by_row(self.pages, table)
         return both[..., : self.key_size], both[..., -self.value_size :]
 
-    def written(self, table: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> "Pool":
+    def written(self, kernel: Kernel, table: Array, keys: Array, values: Array, start: Int[Array, "B"]) -> "Pool":
         """With `keys` and `values` [B, T, Hkv, D] in the slots from `start` on."""
+        if kernel == "native" and can_run(self.pages, keys, values):
+            return self.replace(pages=native.write(self.pages, table, keys, values, start))
         both, width = keys, self.pages.shape[-1]
         if width > self.key_size:
             # Pads and a select, unlike a concatenation, fuse into the write, together with RoPE before it.
@@ -76,6 +79,6 @@ def write_and_attend(
     kernel: Kernel, tuning: Tuning, options: Options, pool: Pool, table: Array, queries: Array, keys: Any, values: Any,
     prefix: Array, offset: Array, mask: Array, sinks: Array | None,
 ) -> tuple[Pool, Array]:  # fmt: skip
-    pool = pool if keys is None else pool.written(table, keys, values, prefix + offset)
+    pool = pool if keys is None else pool.written(kernel, table, keys, values, prefix + offset)
     blocks = dict(tuning).get(Problem.of(kernel, queries, pool.pages, table)) if tuning else None
     return pool, tree_attention(queries, pool.pages, table, prefix, mask, kernel, blocks, options, sinks)

@@ -6,9 +6,10 @@ from functools import partial
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.back_ends import Kernel, implementation
+from pallas_kernels.back_ends import GPU_KERNELS, Kernel, implementation
 from pallas_kernels.common import on_cpu
-from pallas_kernels.tree_attention import cpu, reference
+from pallas_kernels.native import can_run
+from pallas_kernels.tree_attention import cpu, native, reference
 from pallas_kernels.tree_attention.blocks import Blocks, Problem, default_blocks
 from pallas_kernels.tree_attention.layout import Options
 from pallas_kernels.tree_attention.splits import attend_in_splits
@@ -40,7 +41,9 @@ def tree_attention(
     size = queries.shape[-1]
     options = replace(options, scale=options.scale or size**-0.5, value_size=options.value_size or size)
     operands = queries, pool, table, prefix, mask, options, sinks
-    if kernel == "xla":
+    if kernel == "native" and can_run(queries, pool):
+        return native.attend(*operands)
+    if kernel not in GPU_KERNELS:
         return (cpu if on_cpu() else reference).attend(*operands)
     blocks = blocks or default_blocks(Problem.of(kernel, queries, pool, table))
     return attend_in_splits(implementation("tree_attention", kernel).launch, blocks, *operands)
