@@ -14,7 +14,7 @@ from jspec.devices.head_shapes import head_shapes
 from jspec.devices.kernels import why_not
 from jspec.devices.tuning_file import add_tuning, tuning_for
 from jspec.models.model import Model
-from pallas_kernels.back_ends import BACK_ENDS, Kernel
+from pallas_kernels.back_ends import GPU_KERNELS, Kernel
 from pallas_kernels.checks.tuning import Tuned, Workload, tune
 from pallas_kernels.common import PAGE, round_up
 from pallas_kernels.gather_path import gather_paths
@@ -40,7 +40,7 @@ class TuneOptions:
 
 def tune_kernels(target: Model, shapes: TuneOptions) -> Iterator[Tuned]:
     """Each result is stored as it comes."""
-    kernels = [kernel for kernel in BACK_ENDS if BACK_ENDS[kernel].generations and not why_not(kernel, target)]
+    kernels = [kernel for kernel in GPU_KERNELS if not why_not(kernel, target)]
     require(kernels, f"There is nothing to tune, since the kernels need {why_not('pallas', target)}.")
     devices = target.mesh.shape if target.mesh else {}
     replicas, parts = devices.get(DATA, 1), devices.get(MODEL, 1)
