@@ -48,6 +48,7 @@ from jspec.storage.files import (
 )
 from jspec.storage.identity import NOT_RECORDED, algorithms, digest, options_of, stored_identities, without
 from jspec.storage.migrations.recordings import FORMAT, features_by_sample, is_same_recording
+from pallas_kernels.back_ends import name_in_identity
 
 HEADER_FILE, SAMPLES_FILE, CHECKSUMS_FILE = "recording.json", "samples.jsonl", "checksums.json"
 _FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{6}")
@@ -162,7 +163,7 @@ def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, c
     target = decoder.target
     run = {
         "dtype": target.dtype.name,
-        "kernel": decoder.kernel,
+        "kernel": name_in_identity(decoder.kernel),
         "device": jax.devices()[0].device_kind,
         "prompts": digest([replace(prompt, category=None, replies=()).identity() for prompt in prompts]),
         "settings": options_of(settings.ending_with(target.end_tokens)),
