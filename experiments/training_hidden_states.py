@@ -1,4 +1,4 @@
-"""Train and measure a head for SmolLM3-3B, whose layers jspec does not run, at a size that only proves the path.
+"""Train and measure a head for SmolLM3-3B from transformers' hidden states, at a size that only proves the path.
 
     python -m experiments.training_hidden_states runs/smollm3
 
