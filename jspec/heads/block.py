@@ -6,11 +6,13 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.cache.attention import Attend
 from jspec.common.errors import require
+from jspec.common.pytrees import pick
 from jspec.core.protocols import Drafter, Taps
 from jspec.core.tree import USUAL_SCRATCH
 from jspec.heads.block_drafter import BlockDrafter
@@ -20,6 +22,8 @@ from jspec.heads.head import Head
 from jspec.heads.tap_scales import ScaledTaps
 from jspec.models.layers import DecoderLayer, Embedding, LayerConfig, Linear, RMSNorm
 from jspec.models.outline import Outline
+
+SCALARS = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"  # z-lab's format names them so too.
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class DFlashConfig:
     mask_token: int | None = None
     """The token whose embedding fills the block. The default is one that text never has."""
     windows: tuple[int, ...] = ()
-    """For each layer, how many of the latest tokens it sees. 0 is all. A layer with a window is causal."""
+    """For each layer, how many of the latest tokens it sees. 0 is all."""
     causal: bool = False
     """Make every layer causal within the block."""
     shifted: bool = False
@@ -54,6 +58,14 @@ class DFlashConfig:
     """RoPE's base in its layers. The default is the target's."""
     wired: bool = False
     """Start with attention that sees the root and the latest context. The first tap must be 0."""
+    causal_windows: bool | None = None
+    """Whether a layer with a window is causal within the block. By default it is."""
+    input_embedding_scale: float | None = None
+    """Multiply the target's embeddings by this."""
+    output_multiplier: float | None = None
+    """Multiply the logits by this."""
+    final_logit_softcapping: float | None = None
+    """Then map each logit z to this times tanh(z / this)."""
 
     def __post_init__(self) -> None:
         least = 1 if self.shifted else 2
@@ -61,7 +73,10 @@ class DFlashConfig:
         require(self.layers >= 1 and self.markov_rank >= 0, "layers must be at least 1, and markov_rank 0 or more.")
         require(len(self.windows) in (0, self.layers), f"windows needs one number for each of {self.layers} layers.")
         require(all(size == 0 or size > self.block_size for size in self.windows), "A window must exceed block_size.")
-        require(self.gamma is None or self.gamma > 0, "gamma must be above 0.")
+        for name in ("gamma", *SCALARS):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0.")
+        for name in SCALARS:  # Tools differ on whether they apply before or after its correction.
+            require(not (self.markov_rank and getattr(self, name)), f"A head with a Markov head cannot have {name}.")
         require(self.rope_theta is None or self.rope_theta > 1, "rope_theta must be above 1.")
 
 
@@ -142,7 +157,7 @@ class BlockHead(ScaledTaps, Head):
         self.predicted_tokens = config.block_size - (not config.shifted)
         self.fc, self.feature_scale = Linear(len(self.taps) * size, size, rngs), nnx.data(None)
         self.hidden_norm, self.norm = RMSNorm(size, eps), RMSNorm(size, eps)
-        self.layers = nnx.List([DecoderLayer(self.layer_config, index, rngs) for index in range(config.layers)])
+        self.layers = nnx.List([self.new_layer(index, rngs) for index in range(config.layers)])
         rank = config.markov_rank
         self.markov_head = MarkovHead(target.vocab_size, len(self.token_ids()), rank, rngs) if rank else None
         self.confidence_head = (
@@ -161,8 +176,13 @@ class BlockHead(ScaledTaps, Head):
     def drafter_name(self) -> str:
         return "dspark" if self.markov_head else "dflash"
 
+    def new_layer(self, index: int, rngs: nnx.Rngs) -> DecoderLayer:
+        return DecoderLayer(self.layer_config, index, rngs)
+
     def is_causal(self, layer: int) -> bool:
-        return self.config.causal or bool(self.windows and self.windows[layer])
+        """By its config's windows, since a window that is set only for drafting must not change the block's mask."""
+        config = self.config
+        return config.causal or bool(config.windows and config.windows[layer] and config.causal_windows is not False)
 
     def context(self, features: Float[Array, "B T F"], positions: Int[Array, "B T"]) -> list[tuple[Array, Array]]:
         """Each layer's keys and values [B, T, Hkv, D]. They skip the layers' input norms."""
@@ -173,9 +193,16 @@ class BlockHead(ScaledTaps, Head):
         """The state that predicts each of the P tokens after the `roots`, which are at `positions`."""
         slots = jnp.arange(self.config.block_size)
         hidden = self.embed_tokens(jnp.where(slots == 0, roots[:, None], self.config.mask_token or 0))
+        if scale := self.config.input_embedding_scale:
+            hidden *= scale
         for layer in self.layers:
             hidden = layer(hidden, positions[:, None] + slots, attend)
         return self.norm(hidden[:, -self.predicted_tokens :])
+
+    def logits(self, hidden: Array) -> Array:
+        logits, scale, cap = super().logits(hidden), self.config.output_multiplier, self.config.final_logit_softcapping
+        logits = scale * logits if scale else logits
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def correction(self, before: Int[Array, "*B"]) -> Float[Array, "*B C"] | float:
         """What the Markov head adds to the logits of the token after `before`."""
@@ -188,6 +215,18 @@ class BlockHead(ScaledTaps, Head):
         if self.markov_head is not None and self.config.confidence_with_markov:
             hidden = jnp.concatenate([hidden, self.markov_head.markov_w1(before)], axis=-1)
         return self.confidence_head.proj(hidden)[..., 0].astype(jnp.float32)
+
+    def judge(
+        self, hidden: Float[Array, "T H"], before: Int[Array, "T"], logits: Float[Array, "T C"],
+        target_logits: Float[Array, "T C"], labels: Int[Array, "T"],
+    ) -> tuple[Float[Array, "T"], Bool[Array, "T"]]:  # fmt: skip
+        """In training: what its own parts add to any loss, and whether it would draft the column in `labels`."""
+        is_right = (labels >= 0) & (pick(logits, labels) == logits.max(axis=-1))
+        if self.confidence_head is None:
+            return jnp.zeros(len(labels)), is_right
+        accepted = jnp.minimum(jax.nn.softmax(logits), jax.nn.softmax(target_logits)).sum(axis=-1)
+        confidence = self.confidence(hidden, before)
+        return optax.sigmoid_binary_cross_entropy(confidence, jax.lax.stop_gradient(accepted)), is_right
 
     def slot_weights(self, label_probs: Float[Array, "*B P"] | None = None) -> Float[Array, "*B P"]:
         """The weights of the loss. D-PACE needs the head's probability of each right token, and is even without."""

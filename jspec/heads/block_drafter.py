@@ -1,5 +1,6 @@
 """Drafting with a block head: one pass gives every level of the tree."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -21,6 +22,8 @@ from jspec.drafters.growth.levels import checked_confidence, grow
 
 if TYPE_CHECKING:
     from jspec.heads.block import BlockHead
+
+Chooser = Callable[[Array | int, Array], Choices]
 
 
 class BlockState(Record):
@@ -78,11 +81,13 @@ class BlockDrafter(Drafter):
         attend = _BlockAttention(state.cache, self.head)
         return self.head.block(state.root, state.cache.length, attend), attend.cache
 
-    def propose(
-        self, key: Array, state: BlockState, shape: TreeShape, context: DraftContext
-    ) -> tuple[Tree, BlockState]:
-        head, (hidden, cache) = self.head, self.states(state)
-        logits = head.logits(hidden[:, : shape.levels])
+    def chooser(
+        self, hidden: Float[Array, "B P H"], shape: TreeShape, cache: KVCache, context: DraftContext
+    ) -> Chooser:
+        """A function from a level and its parents' tokens [B, W] to their `Choices`. It is made once a round, from
+        the `hidden` states and the `cache` that `states` gives. `shape` and `context` are `propose`'s.
+        """
+        head, logits = self.head, self.head.logits(hidden)
 
         def choices_at(logits: Array, depth: Array | int) -> Choices:
             return choices_from(logits, head.token_ids(), shape, cache, context, depth)
@@ -103,11 +108,19 @@ class BlockDrafter(Drafter):
                 found = found.replace(log_probs=jnp.where(is_sure[..., None], found.log_probs, -jnp.inf))
             return found
 
+        return choices
+
+    def propose(
+        self, key: Array, state: BlockState, shape: TreeShape, context: DraftContext
+    ) -> tuple[Tree, BlockState]:
+        hidden, cache = self.states(state)
+        choices = self.chooser(hidden[:, : shape.levels], shape, cache, context)
+
         def expand(carry: None, frontier: Frontier) -> tuple[Choices, None]:
             return choices(frontier.depth, frontier.tokens), None
 
         tree, _ = grow(
             key, shape, context, state.root, choices(0, state.root[:, None]), expand, None,
-            vocab_size=head.target_sizes[1], min_confidence=self.min_confidence, growth=self.growth,
+            vocab_size=self.head.target_sizes[1], min_confidence=self.min_confidence, growth=self.growth,
         )  # fmt: skip
         return tree, state.replace(cache=cache)

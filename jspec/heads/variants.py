@@ -165,11 +165,19 @@ def _block(head: Head, target: Outline) -> Iterator[Variant]:
     if not isinstance(head, BlockHead):
         return
     config = head.config
-    if not (head.windows and all(head.windows)):  # A layer with a window is always causal.
+    if not (head.windows and all(head.windows)):  # Otherwise the next variant is the same.
         name = "block attends both ways" if config.causal else "block is causal"
         remedy = f"Set causal, or is_causal, to {json.dumps(not config.causal)} in config.json."
         yield Variant(name, changed(head, causal=not config.causal), remedy)
     if any(head.windows):
+        is_causal = config.causal or config.causal_windows is not False
+        name = "sliding layers attend both ways" if is_causal else "sliding layers are causal"
+        remedy = (
+            "Set is_causal to false, or sliding_window_non_causal to true, in config.json."
+            if is_causal
+            else "Delete is_causal, or set sliding_window_non_causal to false, in config.json."
+        ) + f" In jspec's own format, set causal_windows to {json.dumps(not is_causal)}."
+        yield Variant(name, changed(head, causal=False, causal_windows=not is_causal), remedy)
         remedy = "Delete sliding_window, layer_types and windows from config.json."
         yield Variant("no sliding window", changed(head, windows=()), remedy)
     if predicted := config.block_size - config.shifted:

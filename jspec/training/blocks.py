@@ -6,7 +6,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,7 +14,7 @@ from jspec.common.pytrees import pick
 from jspec.heads.block import BlockHead
 from jspec.models.layers import project
 from jspec.training.chunks import chunk_count, summed_in_chunks
-from jspec.training.losses import Loss, Prediction, distance, label_log_probs
+from jspec.training.losses import Loss, Prediction, label_log_probs
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
@@ -103,11 +102,8 @@ def block_losses(
         states, mask, tokens, labels, hidden = (part.reshape(-1, *part.shape[2:]) for part in parts)
         draft = Prediction(head.logits(states) + head.correction(tokens), states)
         target = capped(Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels))
-        losses = loss(draft, target)
-        if head.confidence_head is not None:
-            accepted = lax.stop_gradient(1 - distance(draft, target) / 2)
-            losses += optax.sigmoid_binary_cross_entropy(head.confidence(states, tokens), accepted)
-        right = (labels >= 0) & (pick(draft.logits, labels) == draft.logits.max(axis=-1))
+        own, right = head.judge(states, tokens, draft.logits, target.logits, labels)
+        losses = loss(draft, target) + own
         losses, right, mask, log_probs = (
             x.reshape(-1, steps) for x in (losses, right, mask, label_log_probs(draft, target))
         )

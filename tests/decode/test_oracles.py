@@ -48,7 +48,7 @@ def test_tiny(head, kernel, batch_size):
     check(jspec.load_target(ORACLES / "tiny/target", dtype="float32"), f"tiny/{head}", kernel, batch_size)
 
 
-@pytest.mark.parametrize("oracle", ["dflash", *slow("ddtree", "dspark")])
+@pytest.mark.parametrize("oracle", ["dflash", *slow("ddtree", "dflash2", "dspark")])
 def test_tiny_block_heads(oracle):
     target = jspec.load_target(ORACLES / "tiny/target", dtype="float32")
     check(target, f"tiny/{oracle}", "xla", 4)

@@ -27,12 +27,13 @@ from jspec.heads.eagle import Eagle1Config, Eagle3, Eagle3Config
 from jspec.heads.formats.reading import TAPS_KEY
 from jspec.heads.formats.writing import head_tensors
 from jspec.heads.mtp import MtpConfig
-from tests.support.blocks import random_block_head
+from tests.support.blocks import SCALED, SMALL, random_block_head
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import edit_json
 
 AWKWARD = """it's a "$HOME" `x`; b"""
 DFLASH = {"arch": "dflash", "taps": (2, 5), "vocabulary": False}
+DFLASH2 = DFLASH | {"arch": "dflash2"}
 DSPARK = DFLASH | {"arch": "dspark"}
 EVERY = " ".join(ENGINES)
 # A head's options, the engines that run it, and what the others advise. From each engine's source.
@@ -58,6 +59,10 @@ HEADS = {
     "dflash mixed": (DFLASH | {"windows": (6, 0)}, "vllm sglang", "without --arch.windows"),
     "dflash causal": (DFLASH | {"causal": True}, "vllm sglang llama.cpp", "without --arch.causal"),
     "dflash shifted": (DFLASH | {"shifted": True}, "vllm", "--arch dspark"),
+    "dflash scaled": (DFLASH | {"output_multiplier": 2}, "", "without --arch.output-multiplier"),
+    "dflash2": (DFLASH2 | {"windows": (6, 0)}, "vllm sglang llama.cpp", "--arch eagle3 or dflash"),
+    "dflash2 scaled": (DFLASH2 | SCALED, "vllm llama.cpp", "without --arch.input-embedding-scale|--arch eagle3 or"),
+    "dflash2 reduced": (DFLASH2 | {"vocabulary": True}, "", "--draft-vocab 24|--arch eagle3 or dflash"),
     "dspark": (DSPARK, "vllm sglang llama.cpp", "--arch eagle3 or dflash"),
     "dspark reduced": (DSPARK | {"vocabulary": True}, "vllm llama.cpp", "--draft-vocab 24|--arch eagle3 or dflash"),
 }
@@ -69,7 +74,7 @@ def target():
 
 
 def head_with(target, options):
-    return (random_block_head if options.get("arch") in ("dflash", "dspark") else random_head)(target, **options)
+    return (random_block_head if options.get("arch") in SMALL else random_head)(target, **options)
 
 
 @pytest.mark.parametrize(("options", "engines", "advice"), HEADS.values(), ids=HEADS)
@@ -124,6 +129,12 @@ def test_advice_names_only_real_options():
         ("speculators", DFLASH, {}, "sglang", "does not read speculators' format"),
         ("speculators", DFLASH, {"sliding_window_non_causal": False}, "vllm", "full layers causal"),
         ("dflash", DFLASH, {"causal": True}, "sglang", "takes causal as False"),
+        ("dflash", DFLASH | {"windows": (6, 6)}, {"causal": False}, "vllm", "takes causal as True in layer 0"),
+        ("speculators", DFLASH | {"windows": (6, 6)}, {"sliding_window_non_causal": ...}, "vllm", "causal as False"),
+        ("dflash", DFLASH2, {"output_multiplier": 2}, "sglang", "output_multiplier only in dflash_config"),
+        ("dflash", DFLASH2, {"output_multiplier": 2}, "llama.cpp", None),
+        ("speculators", DFLASH2, {"conv_kernel_size": ...}, "vllm", "no default for conv_kernel_size"),
+        ("speculators", DFLASH2, {}, "llama.cpp", "fails on a DFlash head"),
         ("safeailab", {"arch": "eagle1"}, {}, "sglang", "LlamaForCausalLMEagle"),
     ],
 )
@@ -227,6 +238,7 @@ def test_scripts_have_the_engines_own_words_for_the_tree(target, tmp_path):
     assert tree in " ".join(server("sglang", {}, depth=5, nodes=20))
     assert after("--speculative-num-draft-tokens", server("sglang", DFLASH)) == "4"
     assert after("--speculative-num-draft-tokens", server("sglang", DSPARK)) == "5"
+    assert "draft-dflash2 --spec-draft-n-max 3" in " ".join(server("llama.cpp", DFLASH2))
     assert "draft-dflash --spec-draft-n-max 3" in " ".join(server("llama.cpp", DFLASH))
 
 

@@ -1,20 +1,24 @@
 import jax
 import numpy as np
 import pytest
-from scipy.special import expit, log_softmax
+from scipy.special import expit, softmax
 
 import jspec
 from jspec.decode import propose
 from jspec.training.blocks import block_states
 from jspec.training.features import compute_features
 from jspec.training.packing import pack
-from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
+from tests.support.blocks import SCALED, random_block_head, slow_block_logits, slow_block_states, slow_log_probs
 from tests.support.decoding import ENDLESS, engine_for, greedy, likeliest_paths, paths
 from tests.support.marks import slow
 from tests.support.models import random_prompts
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
-HEADS = {"dflash": {"windows": (6, 0)}, "dspark": {"block_size": 3}}
+HEADS = {
+    "dflash": {"windows": (6, 0)},
+    "dflash2": {"windows": (6,), "layers": 1, **SCALED},
+    "dspark": {"block_size": 3},
+}
 
 
 def features_of(target, head, tokens):
@@ -22,8 +26,9 @@ def features_of(target, head, tokens):
     return np.asarray(compute_features(target, rows, head.taps))[0, : len(tokens), : -target.hidden_size]
 
 
-@pytest.mark.parametrize("kernel", ["xla", *slow("pallas")])
-@pytest.mark.parametrize("arch", HEADS)
+@pytest.mark.parametrize(
+    ("arch", "kernel"), [*((arch, "xla") for arch in HEADS), *slow(*((arch, "pallas") for arch in HEADS))]
+)
 def test_every_tree_is_the_likeliest_paths_of_a_cache_free_pass(target, arch, kernel):
     head, prompts = random_block_head(target, arch, **HEADS[arch]), random_prompts(5)
     decoder = jspec.build_decoder(target, head.drafter(), depth=3, width=3, nodes=25, kernel=kernel, coupled=False)
@@ -37,19 +42,36 @@ def test_every_tree_is_the_likeliest_paths_of_a_cache_free_pass(target, arch, ke
         text, at = prompt + request.token_ids, len(prompt)
         features = features_of(target, head, text)
         for round in request.trace:
-            logits = slow_block_logits(head, features[:at], text[at])
+            states = slow_block_states(head, features[:at], text[at])
 
-            def children_of(path, logits=logits):
-                return np.asarray(head.token_ids()), log_softmax(
-                    logits[len(path) - 1] + slow_correction(head, path[-1])
-                )
+            def children_of(path, states=states):
+                return np.asarray(head.token_ids()), slow_log_probs(head, states[len(path) - 1], path[-1])
 
             assert paths(round["tokens"], round["parents"]) == likeliest_paths(text[at], children_of, decoder.shape)
             at += len(round["emitted"])
 
 
+def test_dflash2_samples_from_its_candidates_whatever_the_target_cuts(target):
+    head, prompts = random_block_head(target, "dflash2", **HEADS["dflash2"]), random_prompts(4)
+    decoder = jspec.build_decoder(target, head.drafter(), verifier="rejection", width=2, nodes=7)
+    state = jspec.prefill(decoder, jspec.start(decoder, prompts, jspec.Settings(temperature=0.7, top_k=2, top_p=0.5)))
+    tree = jax.device_get(jax.jit(propose)(decoder, state)[0])
+    for row, prompt in enumerate(prompts):
+        states = slow_block_states(head, features_of(target, head, prompt), tree.tokens[row, 0])
+        parents = set(tree.parents[row, tree.valid[row]]) - {-1}
+        assert len(parents) >= 3
+        for node in parents:
+            wanted = np.zeros(target.vocab_size)
+            log_probs = slow_log_probs(head, states[tree.depths()[row, node]], tree.tokens[row, node])
+            wanted[np.asarray(head.token_ids())] = softmax(log_probs / 0.7)
+            np.testing.assert_allclose(tree.draft_probs[row, node], wanted, atol=1e-4)
+            assert np.count_nonzero(tree.draft_probs[row, node]) == head.config.selector_top_k
+
+
 @pytest.mark.parametrize("kernel", ["xla", *slow("pallas")])
-@pytest.mark.parametrize("options", [{"windows": (6, 0)}, {"arch": "dspark", "causal": True}])
+@pytest.mark.parametrize(
+    "options", [{"windows": (6, 0)}, {"arch": "dflash2", **HEADS["dflash2"]}, {"arch": "dspark", "causal": True}]
+)
 def test_training_gives_the_logits_of_drafting_for_blocks_of_packed_samples(target, options, kernel):
     head, rng = random_block_head(target, **options), np.random.default_rng(0)
     rows = pack([jspec.CorpusSample(rng.integers(24, size=size), ((2, size),)) for size in (14, 11)], 32)

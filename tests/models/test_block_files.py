@@ -1,12 +1,19 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
+from flax import nnx
 
 import jspec
 from jspec.deploy.check import check_head
-from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
+from jspec.heads.files import describe_for, empty_head
+from jspec.heads.formats.reading import HeadFiles
+from jspec.heads.formats.writing import stored_variables
+from jspec.models.families.llama import Llama
+from tests.support.blocks import SCALED, random_block_head, slow_block_states, slow_log_probs
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import edit_json
 
@@ -19,13 +26,24 @@ def target():
 
 
 def exported(target, folder, format="dflash", **options):
-    head = random_block_head(target, taps=(2, 4, 6), vocabulary=format != "dflash", **options)
+    is_reduced = format == "jspec" or (format == "speculators" and options.get("arch") != "dflash2")
+    head = random_block_head(target, taps=(2, 4, 6), vocabulary=is_reduced, **options)
     jspec.save_head(head, folder) if format == "jspec" else jspec.export_head(head, target, format, folder)
     return head
 
 
 @pytest.mark.parametrize("format", ["jspec", "dflash", "speculators"])
-@pytest.mark.parametrize("options", [{"windows": (6, 6)}, {"shifted": True}, {"arch": "dspark", "windows": (6, 0)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"windows": (6, 6)},
+        {"windows": (6, 0), "causal_windows": False},
+        {"shifted": True},
+        {"arch": "dflash2", "windows": (6, 0)},
+        {"arch": "dflash2", "windows": (6, 6), "causal_windows": True},
+        {"arch": "dspark", "windows": (6, 0)},
+    ],
+)
 def test_a_head_comes_back_as_it_was(target, format, options, tmp_path):
     head, again = exported(target, tmp_path, format, **options), jspec.load_head(tmp_path, target)
     assert (again.taps, again.drafter_name, bool(again.confidence_head)) == (
@@ -33,7 +51,9 @@ def test_a_head_comes_back_as_it_was(target, format, options, tmp_path):
         head.drafter_name,
         bool(head.confidence_head),
     )
-    ours, theirs = (slow_block_logits(one, FEATURES, 7) + slow_correction(one, 7) for one in (again, head))
+    ours, theirs = (
+        [slow_log_probs(one, state, 7) for state in slow_block_states(one, FEATURES, 7)] for one in (again, head)
+    )
     np.testing.assert_array_equal(ours, theirs)
     assert not check_head(tmp_path, str(checkpoint(num_hidden_layers=8))).problems
 
@@ -52,6 +72,11 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sli
         ({"dflash_config": OWN | {"causal_head": False, "output_multiplier": 1.0, "unset": None}}, {}),
         (SLIDING | {"dflash_config": OWN | {"swa_window_size": 7}}, {"windows": (7, 7)}),
         ({"use_swa": True, "swa_window_size": 7, "is_causal": True}, {"windows": (7, 7), "causal": True}),
+        ({"use_swa": True, "swa_window_size": 7}, {"windows": (7, 7), "causal_windows": False}),
+        (SLIDING | {"is_causal": False}, {"windows": (9, 9), "causal_windows": False}),
+        (SLIDING | {"dflash_config": OWN | {"causal": False}}, {"windows": (9, 9), "causal_windows": False}),
+        ({"output_multiplier": 2, "dflash_config": OWN | SCALED}, SCALED),
+        ({"output_multiplier": 2, "final_logit_softcapping": 0}, {"output_multiplier": 2}),
         (SLIDING | {"layer_types": ..., "max_window_layers": 1}, {"windows": (0, 9)}),
         ({"partial_rotary_factor": 0.25, "rope_scaling": {"mrope_section": [1, 1, 0]}}, {}),
     ],
@@ -62,6 +87,45 @@ def test_a_key_is_read_as_its_authors_read_it(target, changes, options, tmp_path
     loaded = jspec.load_head(tmp_path, target)
     assert loaded.config == replace(head.config, confidence_with_markov=False, **options)
     assert loaded.layer_config == head.layer_config
+
+
+def test_dflash2_has_the_defaults_of_speculators_and_takes_either_name_for_its_tables(target, tmp_path):
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+    head, file = (
+        exported(target, tmp_path, "speculators", arch="dflash2", windows=(6, 6), **sizes),
+        tmp_path / "model.safetensors",
+    )
+    edit_json(tmp_path / "config.json", sliding_window_non_causal=..., **dict.fromkeys(sizes, ...))
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file({key.replace("codebook", "codebook.weight"): one for key, one in tensors.items()}, file)
+    loaded = jspec.load_head(tmp_path, target)
+    assert loaded.config == replace(head.config, confidence_with_markov=False)
+    np.testing.assert_array_equal(*(one.candidate_selector.successor_codebook[...] for one in (loaded, head)))
+    edit_json(tmp_path / "config.json", output_multiplier=2)  # Neither speculators nor vLLM would apply it.
+    with pytest.raises(jspec.JspecError, match="it uses output_multiplier = 2"):
+        jspec.load_head(tmp_path, target)
+
+
+def test_the_published_dflash2_config_gives_the_published_number_of_weights(tmp_path):
+    """Of z-lab/Qwen3.8-27B-DFlash2. Its target is a stand-in of the same width, depth and vocabulary."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 17_408, "num_attention_heads": 32, "num_key_value_heads": 8,
+             "head_dim": 128, "vocab_size": 248_320, "rope_theta": 1e7}  # fmt: skip
+    own = {"block_size": 8, "mask_token_id": 248_070, "target_layer_ids": [5, 19, 33, 47, 61], "conv_kernel_size": 2,
+           "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}  # fmt: skip
+    config = sizes | {
+        "architectures": ["DFlash2DraftModel"], "model_type": "qwen3", "num_hidden_layers": 5, "is_causal": False,
+        "layer_types": ["sliding_attention"] * 5, "sliding_window": 2048, "dflash_config": own,
+    }  # fmt: skip
+
+    def build():
+        target = Llama(sizes | {"num_hidden_layers": 64}, nnx.Rngs(0))
+        found = describe_for(target, HeadFiles(tmp_path, config, {}, 64), "published")
+        return empty_head(found, target, None, "published", lambda *_: False)
+
+    head = jax.eval_shape(build)
+    weights = [np.prod(variable.shape) for variable in stored_variables(head).values()]
+    assert (len(weights), sum(weights)) == (81, 1_924_404_480)
+    assert (head.taps, head.windows, head.is_causal(0)) == ((6, 20, 34, 48, 62), (2048,) * 5, False)
 
 
 def test_a_mask_embedding_in_its_own_file_is_refused(target, tmp_path):
@@ -89,24 +153,18 @@ def test_a_head_with_both_kinds_of_layer_goes_to_vllm_in_z_labs_layout(target, t
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "is a DFlash2DraftModel, a variant that jspec does not have"),
+        ({"architectures": ["DFlash2DominoDraftModel"]}, "is a DFlash2DominoDraftModel, a variant that jspec does not"),
+        ({"architectures": ["DFlash2DraftModel"]}, "has no conv_kernel_size"),
         *(
             ({"dflash_config": OWN | {key: 2}}, f"it uses dflash_config.{key} = 2")
-            for key in (
-                "conv_kernel_size",
-                "input_embedding_scale",
-                "output_multiplier",
-                "attention_value_scale",
-                "new",
-            )
+            for key in ("conv_kernel_size", "attention_value_scale", "new")
         ),
-        ({"is_neox_style": False, "output_multiplier": 2}, "it uses is_neox_style = false, output_multiplier = 2"),
-        ({"dflash_config": OWN | {"use_swa": True, "swa_window_size": 9}}, "a sliding layer that is not causal"),
+        ({"is_neox_style": False, "logit_scale": 2}, "it uses is_neox_style = false, logit_scale = 2"),
+        ({"markov_rank": 4, "output_multiplier": 2}, "a Markov head cannot have output_multiplier"),
         ({"dflash_config": OWN | {"causal_head": True}, "is_causal": False}, "sets causal_head, but"),
         (SLIDING | {"use_sliding_window": False}, "sliding layers but no window"),
         ({"dflash_config": OWN | {"projector_type": "domino"}}, "the projector 'domino'"),
         ({"markov_rank": 4, "markov_head_type": "rnn"}, "a Markov head of type 'rnn'"),
-        (SLIDING | {"is_causal": False}, "not causal"),
         ({"dflash_config": OWN | {"target_layer_ids": [1, 3, 7]}}, "taps the target's last layer"),
         ({"dflash_config": OWN | {"mask_token_id": 99}}, "mask token 99 is outside the vocabulary"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}, "not its target_layer_ids plus 1"),

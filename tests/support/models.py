@@ -108,7 +108,7 @@ def make_drafter(name, target, seed=0):
         return jspec.MergedDrafter(make_drafter("eagle", target, seed), make_drafter("ngram", target))
     if name in ("eagle", "eagle1"):
         return jspec.EagleDrafter(random_head(target, "eagle3" if name == "eagle" else name, seed))
-    if name in ("dflash", "dspark"):
+    if name in ("dflash", "dflash2", "dspark"):
         return random_block_head(target, name).drafter()
     if name == "model":
         return jspec.ModelDrafter(tiny_target(num_hidden_layers=1, seed=seed + 1), target)

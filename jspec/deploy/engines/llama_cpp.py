@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.deploy.engines.scripts import Deployment, script, serving_script
-from jspec.deploy.engines.support import Support, TapRule, differing_options, differing_taps, other_architecture
+from jspec.deploy.engines.support import (
+    Support,
+    TapRule,
+    differing_masks,
+    differing_options,
+    differing_taps,
+    other_architecture,
+    outside_dflash_config,
+)
+from jspec.heads.block import SCALARS
+from jspec.heads.dflash2 import SIZES
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats.reading import TAPS_KEY, HeadFiles
 
@@ -13,11 +23,14 @@ _UNTAPPED = "gemma3 gemma3_text glm4_moe gpt2 mimo qwen2"
 _THREE_TAPS, _BLOCK_TAPS = TapRule(first=0, counts=range(3, 4), not_from=_UNTAPPED), TapRule(not_from=_UNTAPPED)
 _EAGLE3 = "norm_before_residual, norm_before_fc, reduced vocabulary, own embedding, own hidden size"
 _DSPARK = "reduced vocabulary, own output rows, Markov or confidence head with no shift"
+# It has one mask for all layers, so its sliding layers are causal only if every layer is.
+_BLOCKS = "causal full layers, window that is not causal, input_embedding_scale"
+_RAW_EMBEDDING = {"input_embedding_scale": 1.0}  # With no such key, its converter scales a Gemma's by the root of H.
 SUPPORTS = (
     Support("eagle3", "draft-eagle3", "specforge", _EAGLE3, _THREE_TAPS),
-    # It has one mask for all layers, so its sliding layers are not causal where jspec's are.
-    Support("dflash", "draft-dflash", "dflash", "causal full layers", _BLOCK_TAPS),
-    Support("dspark", "draft-dspark", "dflash", "causal full layers", _BLOCK_TAPS),
+    Support("dflash", "draft-dflash", "dflash", _BLOCKS, _BLOCK_TAPS, config=_RAW_EMBEDDING),
+    Support("dflash2", "draft-dflash2", "dflash", ", ".join((_BLOCKS, *SCALARS)), _BLOCK_TAPS, config=_RAW_EMBEDDING),
+    Support("dspark", "draft-dspark", "dflash", _BLOCKS, _BLOCK_TAPS, config=_RAW_EMBEDDING),
     Support("dspark", "draft-dspark", "speculators", _DSPARK, _BLOCK_TAPS),
     Support(
         "mtp", "draft-mtp", "mtp", convention="sglang", target_tables=("model.embed_tokens", "model.norm", "lm_head")
@@ -36,11 +49,16 @@ def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
     elif kind == "mtp":
         if not any(name.endswith("embed_tokens.weight") for name in files.shapes):
             yield "Its converter needs the target's embedding beside the layer."
-    elif kind == "dflash" and "speculators_model_type" in config:
+    elif kind != "dspark" and "speculators_model_type" in config:
         yield "Its converter fails on a DFlash head in speculators' format."
     else:
         causal = config.get("is_causal", (config.get("dflash_config") or {}).get("causal"))
-        yield from differing_options(head, causal=causal)
+        yield from differing_masks(head, bool(causal))
+        yield from outside_dflash_config(files, head, *SIZES)
+        if any(head.windows) and not (
+            config.get("use_sliding_window") or config.get("dflash_config", {}).get("use_swa")
+        ):
+            yield "It ignores the window, since use_sliding_window is not set."
         if kind == "dflash":
             yield from other_architecture(files, "DFlashDraftModel")
 

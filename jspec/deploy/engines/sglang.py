@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.deploy.engines.scripts import Deployment, serving_script
-from jspec.deploy.engines.support import Support, TapRule, differing_options, differing_taps, other_architecture
+from jspec.deploy.engines.support import (
+    Support,
+    TapRule,
+    differing_masks,
+    differing_taps,
+    other_architecture,
+    outside_dflash_config,
+)
+from jspec.heads.block import SCALARS
+from jspec.heads.dflash2 import SIZES
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats import specforge
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
@@ -14,13 +23,14 @@ from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
 _EAGLE3_TAPS = TapRule(counts=range(2, 1000), not_from="gpt2 granitemoe mimo")
 _BLOCK_TAPS = TapRule(not_from="gemma3 gemma3_text glm4_moe gpt2 granitemoe mimo qwen2")
 _EAGLE3 = "norm_before_fc, fc_norm, norm_output, reduced vocabulary, several layers, own hidden size"
-_ANY_MASK = "sliding window, mix of sliding and full layers, causal full layers"
+_ANY_MASK = "sliding window, window that is not causal, mix of sliding and full layers, causal full layers"
 _EAGLE1_NAME = "LlamaForCausalLMEagle"
 SUPPORTS = (
     Support("eagle3", "EAGLE3", "specforge", _EAGLE3, _EAGLE3_TAPS, trees=True),
     # Its fc always has a bias, which stays random if the files have none.
     Support("eagle1", "EAGLE", "safeailab", "bias in fc", trees=True, config={"architectures": [_EAGLE1_NAME]}),
     Support("dflash", "DFLASH", "dflash", _ANY_MASK, _BLOCK_TAPS),
+    Support("dflash2", "DFLASH", "dflash", f"{_ANY_MASK}, output_multiplier, final_logit_softcapping", _BLOCK_TAPS),
     Support("dspark", "DSPARK", "dflash", _ANY_MASK, _BLOCK_TAPS),
     Support("mtp", "NEXTN", "mtp", convention="sglang"),
 )
@@ -35,9 +45,11 @@ def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
     elif "speculators_model_type" in files.config:
         yield "It does not read speculators' format."
     elif kind != "mtp":
-        yield from differing_options(head, causal=files.config.get("is_causal"))
         if any(head.windows) and SLIDING not in files.layer_types:
             yield "It ignores use_swa."
+        else:
+            yield from differing_masks(head, files.config.get("is_causal"))
+        yield from outside_dflash_config(files, head, *SIZES, *SCALARS)
 
 
 def _of_eagle3(files: HeadFiles, head: Any) -> Iterator[str]:

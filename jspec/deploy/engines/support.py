@@ -75,6 +75,21 @@ def differing_taps(head: Head, theirs: Any) -> Iterator[str]:
         yield f"It reads the taps {list(theirs)}, and jspec {list(head.taps)}."
 
 
+def differing_masks(head: Any, causal: bool | None) -> Iterator[str]:
+    """`causal` is what an engine finds in a block head's files. With None, it makes the sliding layers causal."""
+    for layer, window in enumerate(head.windows or [0]):
+        if (theirs := bool(window if causal is None else causal)) != head.is_causal(layer):
+            yield f"It takes causal as {theirs} in layer {layer}, and jspec as {not theirs}."
+            return
+
+
+def outside_dflash_config(files: HeadFiles, head: Any, *keys: str) -> Iterator[str]:
+    """For an engine that looks for these `keys` only there."""
+    section = files.config.get("dflash_config") or {}
+    if missed := [key for key in keys if getattr(head.config, key, None) and key not in section]:
+        yield f"It reads {', '.join(missed)} only in dflash_config."
+
+
 def differing_options(head: Any, **theirs: Any) -> Iterator[str]:
     """`theirs` are the values that an engine finds in the files, for some of the head's yes-or-no options."""
     for name, value in theirs.items():

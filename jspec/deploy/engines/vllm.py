@@ -6,23 +6,36 @@ from collections.abc import Iterator
 from typing import Any
 
 from jspec.deploy.engines.scripts import Deployment, serving_script
-from jspec.deploy.engines.support import Support, TapRule, differing_options, differing_taps, other_architecture
+from jspec.deploy.engines.support import (
+    Support,
+    TapRule,
+    differing_masks,
+    differing_options,
+    differing_taps,
+    other_architecture,
+    outside_dflash_config,
+)
+from jspec.heads.block import SCALARS
+from jspec.heads.dflash2 import SIZES
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats import format_of
-from jspec.heads.formats.reading import TAPS_KEY, HeadFiles
+from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
 
 _UNTAPPED = "gemma3 gemma3_text glm4_moe gpt2 mimo"
 _ANY_TAPS, _INNER_TAPS = TapRule(first=0, after_last_layer=True, not_from=_UNTAPPED), TapRule(not_from=_UNTAPPED)
 _LAYER = "sliding window, attention or MLP bias"
-_SPECULATORS = f"{_LAYER}, reduced vocabulary, own output rows, own embedding"
+_SPECULATORS = f"{_LAYER}, window that is not causal, reduced vocabulary, own output rows, own embedding"
 _EAGLE3 = "norm_before_residual, norm_before_fc, fc_norm, norm_output, several layers, own hidden size, q/k norm"
 _DSPARK = "mix of sliding and full layers, Markov or confidence head with no shift"
-_ANY_MASK = f"{_LAYER}, mix of sliding and full layers, causal full layers"
+_ANY_MASK = f"{_LAYER}, window that is not causal, mix of sliding and full layers, causal full layers"
+_DFLASH2 = f"{_LAYER}, window that is not causal, own output rows, own embedding, shift with no Markov head"
 SUPPORTS = (
     Support("eagle3", "eagle3", "speculators", f"{_SPECULATORS}, {_EAGLE3}", _ANY_TAPS),
     Support("eagle1", "eagle", "safeailab", "fc with no bias, own embedding"),  # It silently drops a bias.
     Support("dflash", "dflash", "speculators", f"{_SPECULATORS}, shift with no Markov head", _ANY_TAPS),
     Support("dflash", "dflash", "dflash", _ANY_MASK, _INNER_TAPS),
+    Support("dflash2", "dflash", "speculators", _DFLASH2, _ANY_TAPS),
+    Support("dflash2", "dflash", "dflash", ", ".join((_ANY_MASK, *SCALARS)), _INNER_TAPS),
     Support("dspark", "dspark", "speculators", f"{_SPECULATORS}, {_DSPARK}", _ANY_TAPS),
     Support("dspark", "dspark", "dflash", _ANY_MASK, _INNER_TAPS),
     Support("mtp", "mtp", "mtp", convention="vllm", target_tables=("model.embed_tokens", "lm_head")),
@@ -36,12 +49,18 @@ def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
         yield from _of_eagle3(files, head, format)
     elif kind == "eagle1":
         yield from other_architecture(files, "LlamaForCausalLM", "EagleLlamaForCausalLM")
-    elif kind == "dflash" and format == "speculators":
-        if not config.get("sliding_window_non_causal", True) and not all(head.windows or [0]):
+    elif kind in ("dflash", "dflash2") and format == "speculators":
+        causal = not config.get("sliding_window_non_causal", True)
+        if causal and not all(head.windows or [0]):
             yield "It makes the full layers causal too, since sliding_window_non_causal is false."
+        else:
+            yield from differing_masks(head, causal)
+        if kind == "dflash2" and (missing := [key for key in SIZES if key not in config]):
+            yield f"It has no default for {', '.join(missing)}."
     elif kind != "mtp" and format == "dflash":
         causal = config.get("is_causal", (config.get("dflash_config") or {}).get("causal"))
-        yield from differing_options(head, causal=causal)
+        yield from differing_masks(head, causal if SLIDING in files.layer_types else bool(causal))
+        yield from outside_dflash_config(files, head, *SIZES, *SCALARS)
         if kind == "dflash":
             yield from other_architecture(files, "DFlashDraftModel")
 

@@ -15,6 +15,7 @@ from jspec.common.errors import JspecError, require
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.block import BlockHead
 from jspec.heads.formats import describe_head
 from jspec.heads.formats.blocks import MASK_EMBEDDING_FILE
 from jspec.heads.formats.reading import HeadDescription, HeadFiles, card_of_export
@@ -84,7 +85,8 @@ def predicted_tokens_of(name: PathLike) -> int | None:
     if is_shipped_name(name) or not (hub.fetch(name, HEAD_FILES)[0] / "config.json").exists():
         return None
     found = describe_head(open_head(name))
-    return found.options["block_size"] - (not found.options["shifted"]) if found.arch in ("dflash", "dspark") else None
+    is_block = issubclass(ARCHITECTURES.get(found.arch, Head), BlockHead)
+    return found.options["block_size"] - (not found.options["shifted"]) if is_block else None
 
 
 def describe_for(target: Outline, files: HeadFiles, name: PathLike, arch: str | None = None) -> HeadDescription:

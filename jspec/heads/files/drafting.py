@@ -19,7 +19,7 @@ from jspec.models.mtp_layout import Convention
 from jspec.models.outline import Outline
 
 # The names of the drafters that run a head, each with the architecture that the audit builds for it.
-HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3", "dflash": "dflash", "dspark": "dspark", "mtp": "mtp"}
+HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3"} | {name: name for name in ("dflash", "dflash2", "dspark", "mtp")}
 
 
 @dataclass(frozen=True)

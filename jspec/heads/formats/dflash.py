@@ -4,21 +4,32 @@ from dataclasses import replace
 from typing import Any
 
 from jspec.common.errors import require
+from jspec.heads.block import SCALARS
+from jspec.heads.dflash2 import SIZES
 from jspec.heads.formats import blocks
+from jspec.heads.formats.features import features_of, kind_of
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, Config, HeadDescription, HeadFiles
 from jspec.heads.formats.writing import Export, head_tensors
 from jspec.models.outline import Outline
 
 READERS = "z-lab's DFlash, SpecForge and SGLang"
-LACKS = dict.fromkeys(
-    ("dflash", "dspark"),
-    "causal full layers, reduced vocabulary, own output rows, own embedding, Markov or confidence head with no shift",
-)
-_IS_SHIFTED = {"DFlashDraftModel": False, "DSparkDraftModel": True, "Qwen3DSparkModel": True}
+_LACKS = "causal full layers, reduced vocabulary, own output rows, own embedding"
+LACKS = {
+    "dflash": _LACKS,
+    "dflash2": f"{_LACKS}, shift with no Markov head",
+    "dspark": f"{_LACKS}, Markov or confidence head with no shift",
+}
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "DSparkDraftModel"}
+_IS_SHIFTED = {
+    "DFlashDraftModel": False,
+    "DFlash2DraftModel": False,
+    "DSparkDraftModel": True,
+    "Qwen3DSparkModel": True,
+}
 # Each may be at the top or in dflash_config, which takes precedence.
 _KEYS = blocks.KEYS | Keys(
-    "target_layer_ids num_target_layers projector_type causal causal_head use_swa swa_window_size"
+    f"target_layer_ids num_target_layers projector_type causal causal_head use_swa swa_window_size {' '.join(SCALARS)}"
 )
 
 
@@ -35,7 +46,9 @@ def read(files: HeadFiles) -> HeadDescription:
         name in _IS_SHIFTED,
         f"{files.folder} is a {name}, a variant that jspec does not have. It reads {', '.join(_IS_SHIFTED)}.",
     )
-    files.require_known(_KEYS | Keys(f"is_causal {TAPS_KEY}"), dflash_config=_KEYS)
+    is_dflash2 = name == ARCHITECTURES["dflash2"]
+    keys = _KEYS | blocks.DFLASH2_KEYS if is_dflash2 else _KEYS
+    files.require_known(keys | Keys(f"is_causal {TAPS_KEY}"), dflash_config=keys)
     taps = [layer + 1 for layer in own.get("target_layer_ids") or ()]  # It counts outputs, and jspec inputs.
     for_vllm = config.get(TAPS_KEY) or taps
     require(taps in ([], for_vllm), f"{files.folder} has a {TAPS_KEY} that is not its target_layer_ids plus 1.")
@@ -45,7 +58,8 @@ def read(files: HeadFiles) -> HeadDescription:
         f"{files.folder} taps the target's last layer, which some tools read before the final norm and some after.",
     )
     shifted = _first_set(own.get("sample_from_anchor"), _IS_SHIFTED[name] or own.get("projector_type") == "dspark")
-    return replace(blocks.read(files, own, taps, bool(shifted), *_attention(files, own)), target_layers=layers)
+    found = blocks.read(files, own, taps, bool(shifted), *_attention(files, own), is_dflash2)
+    return replace(found, target_layers=layers)
 
 
 def _attention(files: HeadFiles, own: Config) -> tuple[list[int], bool | None]:
@@ -71,12 +85,15 @@ def _first_set(*values: Any) -> Any:
 
 def write(head: Any, target: Outline) -> Export:
     own = {"mask_token_id": head.config.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
+    own |= blocks.options_named(head, *SCALARS, *SIZES)
     if head.config.shifted:
         own |= {"projector_type": "dspark", **blocks.dspark_keys(head)}
     config = blocks.qwen3_config(head) | {
-        "architectures": ["DSparkDraftModel" if head.config.shifted else "DFlashDraftModel"],
+        "architectures": [ARCHITECTURES["dspark" if head.config.shifted else str(kind_of(head))]],
         "num_target_layers": len(target.layers),
         "block_size": head.config.block_size,
         "dflash_config": own,
     }
-    return config | ({"is_causal": True} if head.config.causal else {}), head_tensors(head)
+    if head.config.causal or "window that is not causal" in features_of(head):
+        config["is_causal"] = head.config.causal
+    return config, head_tensors(head)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jspec.heads.block import BlockHead, DSpark
+from jspec.heads.block import SCALARS, BlockHead, DSpark
+from jspec.heads.dflash2 import DFlash2
 from jspec.heads.eagle import Eagle1, Eagle3
 from jspec.heads.formats.eagle3 import NORM_FLAGS
 from jspec.heads.head import Borrowed, Head
@@ -13,7 +14,7 @@ def kind_of(head: Head) -> str | None:
     """The architecture that other tools take it for. None for a user's own, even if it subclasses a built-in one."""
     if isinstance(head, BlockHead) and type(head) in (BlockHead, DSpark):
         return "dspark" if head.config.markov_rank or head.config.confidence else "dflash"
-    kinds: dict[type, str] = {Eagle1: "eagle1", Eagle3: "eagle3", Mtp: "mtp"}
+    kinds: dict[type, str] = {Eagle1: "eagle1", Eagle3: "eagle3", DFlash2: "dflash2", Mtp: "mtp"}
     return kinds.get(type(head))
 
 
@@ -41,12 +42,15 @@ def features_of(head: Any) -> list[str]:
             "several layers": config.layers > 1,
         }
     elif isinstance(head, BlockHead):
-        found |= {
+        is_causal = [head.is_causal(index) for index, window in enumerate(head.windows) if window]
+        found |= {name: getattr(config, name) for name in SCALARS} | {
+            "sliding window": any(is_causal),
+            "window that is not causal": not all(is_causal),
             "own output rows": not isinstance(head.lm_head.weight, Borrowed),
-            "mix of sliding and full layers": any(head.windows) and not all(head.windows),
+            "mix of sliding and full layers": any(is_causal) and not all(head.windows),
             "causal full layers": config.causal,
             "Markov or confidence head with no shift": kind == "dspark" and not config.shifted,
-            "shift with no Markov head": kind == "dflash" and config.shifted,
+            "shift with no Markov head": kind != "dspark" and config.shifted,
             "confidence head with no Markov head": config.confidence and not config.markov_rank,
         }
     else:

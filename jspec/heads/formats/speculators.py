@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jspec.common.errors import require
-from jspec.heads.block import BlockHead
-from jspec.heads.formats import blocks, eagle3
+from jspec.heads.block import SCALARS, BlockHead
+from jspec.heads.dflash2 import SIZES, DFlash2Config
+from jspec.heads.formats import blocks, dflash, eagle3
 from jspec.heads.formats.features import kind_of
 from jspec.heads.formats.keys import Keys
 from jspec.heads.formats.reading import TAPS_KEY, Config, HeadDescription, HeadFiles
@@ -14,12 +15,18 @@ from jspec.heads.formats.writing import Export, head_tensors, llama_config
 from jspec.models.outline import Outline
 
 READERS = "speculators and vLLM"
+_BLOCK_LACKS = f"q/k/v bias, causal full layers, {', '.join(SCALARS)}"
 LACKS = {
     "eagle3": "q/k/v bias, two norms before fc",
-    "dflash": "q/k/v bias, causal full layers, mix of sliding and full layers",  # vLLM would make them all causal.
-    "dspark": "q/k/v bias, causal full layers",
+    "dflash": f"{_BLOCK_LACKS}, mix of sliding and full layers",  # vLLM would make them all causal.
+    "dflash2": f"{_BLOCK_LACKS}, mix of sliding and full layers, reduced vocabulary",
+    "dspark": _BLOCK_LACKS,
 }
-_KINDS = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+_KINDS = {"eagle3": "Eagle3DraftModel", **dflash.ARCHITECTURES}
+_DEFAULTS: dict[str, Config] = {
+    "dflash2": {"sliding_window_non_causal": True} | {key: getattr(DFlash2Config, key) for key in SIZES},
+    "dspark": {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True},
+}
 _BLOCK_TAPS_KEY = "aux_hidden_state_layer_ids"  # Numbered as jspec numbers taps.
 _KEYS = Keys("speculators_model_type speculators_config", "speculators_version target_vocab_size inference_type")
 _BLOCK_KEYS = blocks.KEYS | Keys(f"{_BLOCK_TAPS_KEY} sliding_window_non_causal")
@@ -32,14 +39,15 @@ def recognises(config: Config) -> bool:
 def read(files: HeadFiles) -> HeadDescription:
     kind = files.config["speculators_model_type"]
     require(kind in _KINDS, f"{files.folder} is a speculators model of type {kind!r}. jspec reads {', '.join(_KINDS)}.")
-    files.require_known(_KEYS | (eagle3.KEYS if kind == "eagle3" else _BLOCK_KEYS))
+    own_keys = {"eagle3": eagle3.KEYS, "dflash2": _BLOCK_KEYS | blocks.DFLASH2_KEYS}.get(kind, _BLOCK_KEYS)
+    files.require_known(_KEYS | own_keys)
     if kind == "eagle3":
         return eagle3.read(files, files.config.get(TAPS_KEY))
-    defaults = {"markov_rank": 256, "confidence_head_with_markov": True, "sample_from_anchor": True}
-    own: Config = (defaults if kind == "dspark" else {}) | {"block_size": 8, **files.config}
+    own: Config = {"block_size": 8, **_DEFAULTS.get(kind, {}), **files.config}
     require(own.get(_BLOCK_TAPS_KEY), f"The config.json of {files.folder} has no {_BLOCK_TAPS_KEY}.")
     causal = False if own.get("sliding_window_non_causal") else None
-    return blocks.read(files, own, own[_BLOCK_TAPS_KEY], bool(own.get("sample_from_anchor")), files.windows, causal)
+    shifted = bool(own.get("sample_from_anchor"))
+    return blocks.read(files, own, own[_BLOCK_TAPS_KEY], shifted, files.windows, causal, kind == "dflash2")
 
 
 def write(head: Any, target: Outline) -> Export:
@@ -93,9 +101,9 @@ def _block(head: BlockHead) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]
         "mask_token_id": head.config.mask_token,
         "sample_from_anchor": head.config.shifted,
         # With no window, speculators reads either value alike. vLLM takes false to make every layer causal.
-        "sliding_window_non_causal": not any(head.windows),
+        "sliding_window_non_causal": not any(map(head.is_causal, range(head.cache_layers))),
+        **blocks.options_named(head, *SIZES),
     }
     tensors = head_tensors(head) | {"lm_head.weight": np.asarray(head.lm_head.weight[...])}
-    if kind_of(head) == "dspark":
-        return "dspark", own | blocks.dspark_keys(head), tensors
-    return "dflash", own, tensors
+    kind = str(kind_of(head))
+    return kind, own | (blocks.dspark_keys(head) if kind == "dspark" else {}), tensors
