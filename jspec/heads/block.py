@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.cache.attention import Attend
 from jspec.common.errors import require
+from jspec.common.half_width import Weight
 from jspec.common.pytrees import pick
 from jspec.core.protocols import Drafter, Taps
 from jspec.core.tree import USUAL_SCRATCH
@@ -111,7 +112,7 @@ def _unused_token(target: Outline) -> int:
 class MarkovHead(nnx.Module):
     def __init__(self, vocab_size: int, draft_vocab: int, rank: int, rngs: nnx.Rngs):
         self.markov_w1 = Embedding.random(vocab_size, rank, rngs)
-        self.markov_w2 = Embedding(nnx.Param(jnp.zeros((draft_vocab, rank))))  # So that it starts by changing nothing.
+        self.markov_w2 = Embedding(Weight(jnp.zeros((draft_vocab, rank))))  # So that it starts by changing nothing.
 
 
 class ConfidenceHead(nnx.Module):
@@ -170,7 +171,7 @@ class BlockHead(ScaledTaps, Head):
             fc = wire_block(np.asarray(self.fc.weight[...]), self.layers[0].self_attn, embeddings[:-1], embeddings[-1])
             self.fc.weight[...] = jnp.asarray(fc)
         if config.own_lm_head:
-            self.lm_head = Embedding(nnx.Param(self.lm_head.weight[...]))
+            self.lm_head = Embedding(Weight(self.lm_head.weight[...]))
 
     @property
     def drafter_name(self) -> str:
@@ -242,7 +243,7 @@ class BlockHead(ScaledTaps, Head):
     def narrow(self, columns: Array) -> None:
         super().narrow(columns)
         if self.markov_head is not None:
-            self.markov_head.markov_w2 = Embedding(nnx.Param(self.markov_head.markov_w2.weight[...][columns]))
+            self.markov_head.markov_w2 = Embedding(Weight(self.markov_head.markov_w2.weight[...][columns]))
 
     def drafter(self, min_confidence: float | None = None, confidence_threshold: float | None = None) -> Drafter:
         return BlockDrafter(self, min_confidence, confidence_threshold)

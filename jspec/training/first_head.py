@@ -10,6 +10,7 @@ from flax import nnx
 
 from jspec.common.console import say, warn
 from jspec.common.errors import require
+from jspec.common.half_width import stored
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.data.corpus import Corpus
@@ -76,7 +77,7 @@ def borrow_from(target: Outline, head: Head, stored_rows_too: bool) -> None:
     A stored head holds a copy of the rows that it borrowed. Beside another target, they are loaded as its own.
     """
     if isinstance(head.embed_tokens.weight, Borrowed):
-        head.embed_tokens = Embedding(Borrowed(target.embed_tokens.weight[...]))
+        head.embed_tokens = Embedding(Borrowed(stored(target.embed_tokens.weight)))
     made_for = head.notes.get("target", {}).get("weights")
     if isinstance(head.lm_head.weight, Borrowed) or (
         stored_rows_too

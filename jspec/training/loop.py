@@ -14,6 +14,7 @@ import numpy as np
 
 from jspec.common.console import announced, progress, say
 from jspec.common.errors import JspecError
+from jspec.common.half_width import as_stored
 from jspec.common.profiling import profiled
 from jspec.common.pytrees import Notes
 from jspec.common.sharding import DATA, on_any_host, place, to_host
@@ -121,8 +122,9 @@ class Run:
                     raise
                 with profiled(self.profile if step == to_profile else None):
                     learned, metrics = train_step(
-                        learned, head, self.target, rows, features, keys[step], self.objective, columns
-                    )
+                        learned, as_stored(head), as_stored(self.target), rows, features, keys[step], self.objective,
+                        columns,
+                    )  # fmt: skip
                     if step == to_profile:
                         jax.block_until_ready(metrics)
                 while unread:
@@ -162,7 +164,7 @@ class Run:
             if source:
                 features = read_features(source, row, head.taps)
             else:
-                features = to_host(compute_features(target, row, head.taps, self.objective.kernel))
+                features = to_host(compute_features(as_stored(target), row, head.taps, self.objective.kernel))
             return features[0, :, : -target.hidden_size].astype(target.dtype)
 
         show_features(head, self.packing, taps_in, self.config.seed)

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jspec.common.errors import JspecError, require
+from jspec.common.half_width import Weight
 from jspec.common.pytrees import Notes
 from jspec.core import plugins
 from jspec.heads.architectures import ARCHITECTURES
@@ -118,7 +119,7 @@ def empty_head(
     head = factory(found.options, target=target, vocabulary=vocabulary, rngs=nnx.Rngs(0), layer_config=found.layer)
     head.notes = nnx.static(Notes(head.notes | found.notes, arch=factory.name, options=found.options, trained=True))
     if isinstance(head.lm_head.weight, Borrowed) and is_its_own("lm_head.weight", head.lm_head.weight):
-        head.lm_head = Embedding(nnx.Param(head.lm_head.weight[...]))
+        head.lm_head = Embedding(Weight(head.lm_head.weight[...]))
     size, embedding = head.layer_config.hidden_size, head.embed_tokens.weight
     if isinstance(embedding, Borrowed) and (is_its_own("embed_tokens.weight", embedding) or size != target.hidden_size):
         head.embed_tokens = Embedding(Fixed(jnp.zeros((target.vocab_size, size), target.dtype)))
