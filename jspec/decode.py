@@ -91,6 +91,11 @@ class Decoder(RecordOfWeights):
         """The part of `node_budget` that the rows of one data shard share."""
         return self.node_budget and self.node_budget // (self.mesh.shape[DATA] if self.mesh else 1)
 
+    @property
+    def rows_interact(self) -> bool:
+        """Whether a sample's rounds depend on which others run with it. Its text never does."""
+        return self.node_budget is not None
+
     def spec(self, batch: int, max_length: int) -> StateSpec:
         """What to allocate for `batch` rows of up to `max_length` tokens."""
         scratch = self.shape.scratch

@@ -37,7 +37,7 @@ def _named_methods(command: str, arguments: Sequence[str]) -> dict[str, str]:
     """A first pass, since the methods decide which other flags there are."""
     parser = argparse.ArgumentParser(f"jspec {command}", add_help=False, allow_abbrev=False)
     for name in ("target", "draft", *(kind for kind, _ in METHODS.values())):
-        parser.add_argument(f"--{name}", nargs="?")
+        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?")
     return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value}
 
 

@@ -25,7 +25,7 @@ MAX_CELLS = 5000
 _TOO_MANY = f"The experiment has more than {MAX_CELLS:,} cells. Shorten its lists, or split it into several files."
 NAME = "name"  # The key of a [[bench]] table that names its cells.
 _STAGES = ("corpus", "train", "bench")
-_NEED_A_DRAFTER = ("depth", "width", "nodes", "growth", "coupled", "adaptive", "speculate_up_to")
+_NEED_A_DRAFTER = ("depth", "width", "nodes", "growth", "coupled", "node_budget", "adaptive", "speculate_up_to")
 
 Point = dict[str, Any]  # One value for each key. A method's own options have dotted keys.
 T = TypeVar("T")
@@ -128,7 +128,7 @@ def _usable(point: Point, takes_draft: bool) -> Point:
     if point.get("drafter") == "none":
         unused += _NEED_A_DRAFTER
     if "verifier" in point and not getattr(find_verifier(point["verifier"]).build, "same_text", False):
-        unused += ["coupled"]
+        unused += ["coupled", "node_budget"]
     return without(point, *unused)
 
 
