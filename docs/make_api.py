@@ -24,6 +24,7 @@ SECTIONS = {
     "LayerView grow Choices Frontier FINAL_TAP",
     "Writing a growth rule": "Growth Candidates Beam BestFirst FixedShape FixedConfig",
     "Writing a verifier": "Verifier NodeProbs draw uniform",
+    "Writing a logits function": "LogitsFunction NodeText",
     "Writing a head or a loss": "Head Anchors Prediction",
     "Layers and caches": "LayerConfig Linear RMSNorm MLP Attention DecoderLayer Embedding Rope "
     "KVCache CachedAttention causal_mask",

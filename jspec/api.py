@@ -8,6 +8,7 @@ from jspec.cache.spec import StateSpec
 from jspec.common.errors import JspecError
 from jspec.core.context import DraftContext
 from jspec.core.growth import Candidates, Growth
+from jspec.core.logits_function import LogitsFunction, NodeText
 from jspec.core.node_probs import NodeProbs
 from jspec.core.protocols import FINAL_TAP, Commit, Drafter, Verifier
 from jspec.core.sampling import Sampling, draw, uniform
@@ -113,6 +114,7 @@ __all__ = [
     "LayerPlan",
     "LayerView",
     "Linear",
+    "LogitsFunction",
     "MergedDrafter",
     "Misreadings",
     "Mixer",
@@ -121,6 +123,7 @@ __all__ = [
     "NgramConfig",
     "NgramDrafter",
     "NodeProbs",
+    "NodeText",
     "Origin",
     "Outline",
     "PaperTable",
