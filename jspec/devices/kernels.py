@@ -10,13 +10,16 @@ import jax
 from jspec.common.console import warn
 from jspec.common.errors import require, unknown
 from jspec.common.sharding import on_any_host, spans_hosts
+from jspec.core.protocols import Drafter
+from jspec.devices.head_shapes import head_shapes
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.tuning_file import read_tuning
 from jspec.models.target import Target
-from pallas_kernels.back_ends import BACK_ENDS, Kernel, unmet_need
+from pallas_kernels import native
+from pallas_kernels.back_ends import GPU_KERNELS, Kernel, unmet_need
 from pallas_kernels.checks.tuning import Tuned
 
-KernelName = Literal["auto", "xla", "pallas", "mosaic"]
+KernelName = Literal["auto", "xla", "native", "pallas", "mosaic"]
 
 
 def card_generation() -> int | None:
@@ -27,14 +30,17 @@ def card_generation() -> int | None:
     return int(capability) if capability.isdigit() else 0
 
 
-def why_not(kernel: Kernel, target: Target) -> str | None:
+def why_not(kernel: Kernel, target: Target, drafter: Drafter | None = None) -> str | None:
     """What a kernel needs and lacks here. A CPU can interpret any of them."""
     if target.layer_config is None:
         return None if kernel == "xla" else "a target that is built from jspec's layers"
-    return unmet_need(kernel, target.layer_config.head_size, target.dtype, card_generation())
+    needs = (unmet_need(kernel, one.key_size, target.dtype, card_generation()) for one in head_shapes(target, drafter))
+    return next(filter(None, needs), None)
 
 
-def resolve_kernel(kernel: KernelName, target: Target, training: bool = False) -> Kernel:
+def resolve_kernel(
+    kernel: KernelName, target: Target, training: bool = False, drafter: Drafter | None = None
+) -> Kernel:
     """A named kernel, if it can run here. "auto" is the first back end that can, and that passes its check.
 
     If the target spans several hosts, all of them must call this, and all get the same one.
@@ -44,21 +50,29 @@ def resolve_kernel(kernel: KernelName, target: Target, training: bool = False) -
         return obstacle or elsewhere if spans_hosts(target.mesh) and on_any_host(bool(obstacle)) else obstacle
 
     def need_of(name: Kernel) -> str | None:
-        return anywhere(why_not(name, target), "a card or a JAX that another host lacks")
+        return anywhere(why_not(name, target, drafter), "a card or a JAX that another host lacks")
 
     if kernel not in get_args(KernelName):
         raise unknown("kernel", kernel, get_args(KernelName))
     if kernel != "auto":
         need = need_of(kernel)
         require(need is None, f"The kernel {kernel!r} needs {need}. Use the kernel 'auto'.")
-        return kernel
-    if card_generation() is None or target.layer_config is None:
+        return "xla" if training and kernel == "native" else kernel  # The C++ has no attention for training.
+    if target.layer_config is None:
         return "xla"
-    candidates = [name for name in BACK_ENDS if not need_of(name)]
-    if "pallas" in candidates and not training and mosaic_lost(read_tuning(target.mesh), target.layer_config.head_size):
-        candidates.sort(key=lambda name: name != "pallas")
-    for name in candidates[:-1]:
-        failure = anywhere(remembered_check(name, target, training), "it did not pass its check on another host")
+    if card_generation() is None:
+        if need := native.missing():
+            warn(f"XLA runs in place of the faster C++ back end, which needs {need}.", once=True)
+        return "xla" if training or need_of("native") else "native"
+    candidates = [name for name in GPU_KERNELS if not need_of(name)]
+    if "pallas" in candidates and not training:
+        tuned = read_tuning(target.mesh)
+        if any(mosaic_lost(tuned, shape.key_size) for shape in head_shapes(target, drafter)):
+            candidates.sort(key=lambda name: name != "pallas")
+    for name in candidates:
+        failure = anywhere(
+            remembered_check(name, target, training, drafter), "it did not pass its check on another host"
+        )
         if failure is None:
             return name
         warn(f"The kernel {name!r} is not used, since {failure}. `jspec doctor` checks it again.", once=True)
@@ -74,7 +88,7 @@ def mosaic_lost(tuned: Sequence[Tuned], head_size: int) -> bool:
 
 
 def platform_line(target: Target, kernel: Kernel) -> str:
-    interpreted = kernel != "xla" and jax.default_backend() == "cpu"
+    interpreted = kernel in GPU_KERNELS and jax.default_backend() == "cpu"
     note = " (interpreted: there is no GPU, so this is slow)" if interpreted else ""
     mesh = "".join(f" x {size} {axis}" for axis, size in target.mesh.shape.items()) if target.mesh else ""
     return f"device {jax.devices()[0].device_kind}{mesh}, dtype {target.dtype.name}, kernel {kernel}{note}"

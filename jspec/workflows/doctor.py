@@ -14,6 +14,7 @@ from jspec.common.versions import version_of
 from jspec.core.settings import Settings
 from jspec.decode import Decoder
 from jspec.devices.driver import driver_version
+from jspec.devices.head_shapes import head_shapes
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import card_generation, resolve_kernel, why_not
 from jspec.engine.config import EngineConfig
@@ -23,7 +24,8 @@ from jspec.heads.random_weights import LLAMA_8B, random_head, random_target
 from jspec.models.loading import DTypeName, load_target, resolve_dtype
 from jspec.models.model import Model
 from jspec.models.weights import cast
-from pallas_kernels.back_ends import BACK_ENDS, Operation, back_end_for, fastest_for
+from pallas_kernels import native
+from pallas_kernels.back_ends import BACK_ENDS, GPU_KERNELS, Operation, back_end_for, fastest_for
 
 FAILED = "FAILED"
 _PACKAGES = ("jspec", "jax", "jaxlib", "flax", "optax", "transformers", "tokenizers", "huggingface_hub")
@@ -57,7 +59,10 @@ def examine(options: DoctorOptions) -> Iterator[tuple[str, str]]:
     decoder = build_decoder(target, EagleDrafter(cast(random_head(target), target.dtype)))
     for operation in get_args(Operation):
         kernel = resolve_kernel("auto", target, training=operation == "span_attention")
-        yield f"back end of {operation}", back_end_for(operation, kernel)
+        yield (
+            f"back end of {operation}",
+            back_end_for(operation, kernel, max(one.key_size for one in head_shapes(target))),
+        )
     yield "control flow", decoder.control_flow
     step = _seconds_per_round(build_decoder(target))
     yield "plain step", f"{1000 * step:.2f} ms"
@@ -81,7 +86,11 @@ def describe_install() -> str:
             "JAX does not use this machine's NVIDIA GPU. Unless JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides it, JAX "
             "lacks its CUDA plug-in: in jspec's folder, run `pip install -e '.[cuda12]'`."
         )
-    fastest = "xla" if generation is None else fastest_for(generation)
+    if generation is None:
+        if need := native.missing():
+            return f"lacks 'native', the fastest back end for a CPU, which needs {need}."
+        return f"has 'native', the fastest back end for this device, with the vector path {native.vector_path()}"
+    fastest = fastest_for(generation)
     if need := BACK_ENDS[fastest].missing():
         return (
             f"lacks {fastest!r}, the fastest back end for this card, which needs {need}. With Python 3.12 or newer, "
@@ -91,7 +100,7 @@ def describe_install() -> str:
 
 
 def _checks(target: Model) -> Iterator[tuple[str, str]]:
-    for kernel in list(BACK_ENDS)[:-1]:  # The last is the reference.
+    for kernel in GPU_KERNELS:
         if need := "a GPU" if card_generation() is None else why_not(kernel, target):
             yield f"check of {kernel}", f"not run, since it needs {need}"
             continue

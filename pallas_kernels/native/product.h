@@ -62,7 +62,7 @@ inline void pack_rows(const float* x, int64_t rows, int64_t inputs, float* packe
 template <int parity, int rows, class Weight>
 INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const Weight* const (&weights)[kTileOutputs],
                        int64_t input) {
-    asm("" : "+r"(input));  // Both parities load the weights, as there is no register to keep them in.
+    asm volatile("" : "+r"(input));  // Both parities load the weights, as there is no register to keep them in.
     if constexpr (rows < kTileOutputs) {
         Floats held[rows];
         UNROLLED for (int row = 0; row < rows; ++row) held[row] = load(x + row * kLanes);
