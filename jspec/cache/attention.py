@@ -26,7 +26,9 @@ class Attend(Protocol):
     """
 
     def __call__(self, layer: int, queries: Array, keys: Array, values: Array, sinks: Array | None = None) -> Array:
-        """Attention's output, in the shape of `queries` [B, T, Hq, D]. `keys` and `values` are [B, T, Hkv, D]."""
+        """Attention's output [B, T, Hq, D], for `queries` of that shape and `keys` and `values` [B, T, Hkv, D]. In
+        latent attention the values, and so the output, have a smaller D.
+        """
 
     def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
         """The output of any other mixer, by whichever of its two passes suits this one."""

@@ -162,9 +162,21 @@ class KVCache(Record):
         )
         reach = (window, self.keep_first) if 0 < window < table.shape[1] * PAGE else ()
         work = partial(write_and_attend, self.kernel, self.tuning, Options(scale or 0, pool.value_size, *reach))
-        run = per_shard(work, self.mesh, (2, None, 2, 2, 2, None, None, None, 1), (2, 2))
+        kv = 2 if pool.pages.shape[2] > 1 else None  # Every device holds a single KV head, and splits the queries.
+        run = per_shard(work, self.mesh, (kv, None, 2, kv, kv, None, None, None, 1), (kv, 2))
         written, mixed = run(pool, table, queries, keys, values, self.length, offset, mask, sinks)
         return mixed, self if keys is None else self.with_entries({layer: written})
+
+    def within(self, window: int, keep_first: int = 0) -> "KVCache":
+        """The cache with every layer limited to the latest `window` tokens, and the first `keep_first`. A smaller
+        window of a layer's own stays.
+        """
+        require(
+            not (keep_first and any(is_pool(entry) and entry.windowed for entry in self.layers)),
+            "keep_first needs the first tokens, which this cache's layers with a window do not keep.",
+        )
+        windows = tuple(min(self._window(layer) or window, window) for layer in range(len(self.layers)))
+        return self.replace(windows=windows, keep_first=keep_first)
 
     def with_entries(self, entries: dict[int, Any]) -> "KVCache":
         """The cache with these `entries`, by layer, in place of its own."""
@@ -201,6 +213,12 @@ class LayerView(Record):
         mask = jnp.ones((*queries.shape[:2], 1), bool)
         return last.attend(0, queries, None, None, mask, jnp.zeros_like(self.length), None, scale)[0]
 
+    def within(self, window: int, keep_first: int = 0) -> "LayerView":
+        """The view of only the latest `window` tokens, and the first `keep_first` unless the layer has a window of
+        its own, and so may have lost them.
+        """
+        return LayerView(self.cache.within(window, 0 if self.cache.windows[0] else keep_first))
+
     @property
     def length(self) -> Int[Array, "B"]:
         """[B], the final tokens in each row."""
@@ -219,8 +237,9 @@ class LayerView(Record):
     @property
     def visible(self) -> Bool[Array, "B S"]:
         """[B, S], the slots of those that hold the tokens shown. The others may hold anything."""
-        age = self.length[:, None] - jnp.arange(self.cache.table.shape[1] * PAGE)  # The latest is 1.
-        return (age > 0) & (age <= (self.cache.windows[0] or jnp.inf))
+        slots = jnp.arange(self.cache.table.shape[1] * PAGE)
+        age = self.length[:, None] - slots  # The latest is 1.
+        return (age > 0) & ((age <= (self.cache.windows[0] or jnp.inf)) | (slots < self.cache.keep_first))
 
 
 def blank_keys_values(spec: StateSpec, kv_heads: int, head_size: int, dtype: DTypeLike) -> Pool:

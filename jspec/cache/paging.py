@@ -67,8 +67,11 @@ def page_bytes(pools: list[Any]) -> int:
 
 def kept_window(state: Any) -> int:
     """How many of the latest final tokens must keep their pages in the windowed pools. It is 0 if there are none."""
-    caches = filter(_is_cache, jax.tree.leaves(state, _is_cache))
-    return max((max(cache.windows) for cache in caches if cache.window_table is not None), default=0)
+    return max((max(cache.windows) for cache in caches_in(state) if cache.window_table is not None), default=0)
+
+
+def caches_in(state: Any) -> list[KVCache]:
+    return list(filter(_is_cache, jax.tree.leaves(state, _is_cache)))
 
 
 def _is_cache(node: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jspec.cache.attention import Attend
-from jspec.cache.keys_values import KVCache
+from jspec.cache.keys_values import KVCache, blank_keys_values
 from jspec.cache.spec import StateSpec
 from jspec.common.errors import require
-from jspec.common.half_width import HalfWidth, stored
+from jspec.common.half_width import HalfWidth, copy_of, stored
 from jspec.common.pytrees import Notes
 from jspec.core.protocols import Drafter, Taps
 from jspec.heads.eagle_drafter import EagleDrafter
@@ -73,6 +73,8 @@ class Head(nnx.Module):
     """How many attention layers `__call__` runs. They are numbered from 0."""
     windows: tuple[int, ...] = ()
     """For each of those layers, how many of the latest tokens it sees. 0, or no entry, is all of them."""
+    reach: tuple[int, int] | None = None
+    """The `window` and `keep_first` that `within` was given. They limit drafting, and not training or an export."""
     predicted_tokens: int | None = None
     """How many tokens after the root it predicts in training, if that is fixed. Otherwise the option `unroll` says."""
     default_loss: Any = "cross_entropy"
@@ -140,10 +142,20 @@ class Head(nnx.Module):
 
     def empty_cache(self, spec: StateSpec) -> KVCache:
         """For its drafter's `init`: a cache for its attention layers, with the rows that `spec` asks for."""
-        cache = KVCache.empty(
-            spec, self.cache_layers, self.layer_config.kv_heads, self.layer_config.head_size, self.dtype
-        )
-        return cache.replace(windows=self.windows)
+        cache = KVCache.of_entries(spec, self.cache_layers, self._cache_entry).replace(windows=self.windows)
+        return cache.within(*self.reach) if self.reach else cache
+
+    def _cache_entry(self, layer: int, spec: StateSpec) -> Any:
+        return blank_keys_values(spec, self.layer_config.kv_heads, self.layer_config.head_size, self.dtype)
+
+    def within(self, window: int, keep_first: int = 0) -> Self:
+        """A copy, with the same weights, whose drafter attends to only the latest `window` tokens and the first
+        `keep_first`. This helps a head at contexts longer than it was trained on.
+        """
+        require(window >= 1 and keep_first >= 0, "window must be at least 1, and keep_first at least 0.")
+        copy = copy_of(self)
+        copy.reach = window, keep_first
+        return copy
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B C"]:
         """Float32 logits [..., C] over the draft vocabulary, from `hidden` [..., H]."""
@@ -186,7 +198,8 @@ class Head(nnx.Module):
         """Its taps, sizes and options, for a run's identity."""
         config = getattr(self, "config", None)
         options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
-        return {"taps": self.taps, "layer": options_of(self.layer_config), "options": options}
+        described = {"taps": self.taps, "layer": options_of(self.layer_config), "options": options}
+        return described | dict(zip(("window", "keep_first"), self.reach or (), strict=False))
 
     def check_fits(self, target: Outline) -> None:
         """Raise a `JspecError` unless `target` has the sizes and the layers that the head was built for."""
