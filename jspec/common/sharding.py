@@ -72,8 +72,8 @@ def per_shard(
 ) -> Callable[..., Any]:
     """`function` on each device's rows and heads, since XLA cannot split a kernel by itself.
 
-    Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, or None. If
-    any has heads, the first argument has the KV heads.
+    Every argument and result is batch-first. `inputs` and `outputs` give each one's axis of heads, or None. Heads are
+    split if the devices divide those of the first argument that has any.
     """
     if mesh is None:
         return function
@@ -81,8 +81,8 @@ def per_shard(
     def sharded(*arguments: Any) -> Any:
         if not still_to_split(mesh):
             return function(*arguments)
-        shape = jax.tree.leaves(arguments)[0].shape
-        rows, heads = split(mesh, (shape[0], shape[inputs[0] or 0]), DATA, MODEL)
+        counts = (jax.tree.leaves(one)[0].shape[axis] for one, axis in zip(arguments, inputs, strict=True) if axis)
+        rows, heads = split(mesh, (len(jax.tree.leaves(arguments)[0]), next(counts, 1)), DATA, MODEL)
         specs = {None: PartitionSpec(rows), 1: PartitionSpec(rows, heads), 2: PartitionSpec(rows, None, heads)}
         in_specs, out_specs = (tuple(specs[axis] for axis in axes) for axes in (inputs, outputs))
         return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from jspec.cache.attention import Attend
+from jspec.cache.spec import StateSpec
 from jspec.common.console import warn
 from jspec.common.errors import require
 from jspec.common.half_width import stored
@@ -32,7 +33,7 @@ from jspec.storage.files import read_json
 class MtpConfig:
     convention: Convention = "sglang"
     """The server to follow where they differ. For MiMo, vllm reads the target's state before its final norm. For
-    GLM-4.5, it puts 0 in place of the first embedding."""
+    GLM and DeepSeek, it puts 0 in place of the first embedding."""
 
 
 class Mtp(Head):
@@ -54,15 +55,15 @@ class Mtp(Head):
         self.norm.weight[...] += 0.3 * target.final_gain - self.norm.gain()
 
     def take_weights_from(self, target: Outline) -> bool:
-        stored = tensors_in_checkpoint(target)
-        if not stored or target.mtp is None:
+        tensors = tensors_in_checkpoint(target)
+        if not tensors or target.mtp is None:
             return False
         config, name = read_json(target.origin.folder / "config.json"), f"The MTP layer of {target.origin.name}"
         if (count := config.get("text_config", config).get(target.mtp.count_key) or 1) > 1:
             warn(f"{target.origin.name} has {count} MTP layers. Only the first is used, at every depth.")
         own = {
             ours: tensor
-            for theirs, tensor in widened(stored, config, name).items()
+            for theirs, tensor in widened(tensors, config, name).items()
             if (ours := target.mtp.own_name(theirs))
         }
         variables = {
@@ -74,6 +75,9 @@ class Mtp(Head):
 
         fill(variables, stacked(own, name), target.dtype, name, to_device)
         return True
+
+    def _cache_entry(self, layer: int, spec: StateSpec) -> Any:
+        return self.layer.mixer.new_entry(spec, self.dtype)
 
     def fuse(self, features: Array) -> Array:
         return features

@@ -18,15 +18,19 @@ class MtpLayout:
     hidden_first: bool = False  # Whether the hidden state comes before the embedding in `fc`'s input.
     before_norm: tuple[Convention, ...] = ()  # The servers that take the target's state before its final norm.
     zero_first: tuple[Convention, ...] = ()  # Those that put 0 in place of the embedding at position 0.
+    unused: tuple[str, ...] = ()  # Parts of the names of tensors that jspec does not run. An export copies them.
 
     @property
     def servers_differ(self) -> bool:
         return 1 in (len(self.before_norm), len(self.zero_first))
 
+    def is_unused(self, stored: str) -> bool:
+        return any(part in stored for part in self.unused)
+
     def own_name(self, stored: str) -> str | None:
         """A checkpoint's tensor as an attribute path of the head. None if it is not one of the head's."""
         name = stored.removeprefix(self.prefix)
-        if name == stored or name in self.copies:
+        if name == stored or name in self.copies or self.is_unused(stored):
             return None
         for theirs, ours in self.layer_names:
             name = name.replace(theirs, ours)

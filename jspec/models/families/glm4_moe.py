@@ -33,11 +33,13 @@ class Glm4Moe(PlannedModel):
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
         sizes = replace(LayerConfig.from_json(config), qk_norm=config["use_qk_norm"], output_bias=False)
-        if index < config["first_k_dense_replace"]:
-            return LayerPlan(sizes)
-        size = config["moe_intermediate_size"]
-        experts = ExpertPlan(
-            config["n_routed_experts"], config["num_experts_per_tok"], size, "sigmoid", config["norm_topk_prob"],
-            config["routed_scaling_factor"], config["n_group"], config["topk_group"], config["n_shared_experts"] * size,
-        )  # fmt: skip
-        return LayerPlan(sizes, experts=experts)
+        return LayerPlan(sizes, experts=None if index < config["first_k_dense_replace"] else expert_plan(config))
+
+
+def expert_plan(config: Config) -> ExpertPlan:
+    size = config["moe_intermediate_size"]
+    return ExpertPlan(
+        config["n_routed_experts"], config["num_experts_per_tok"], size, "sigmoid", config["norm_topk_prob"],
+        config["routed_scaling_factor"], config["n_group"] or 1, config["topk_group"] or 1,
+        config["n_shared_experts"] * size,
+    )  # fmt: skip
