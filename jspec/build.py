@@ -113,8 +113,8 @@ def build_decoder(
             for "ngram", and otherwise 4.
         width: Children of each expanded node, and nodes expanded on each level. The default is 4, and 1 is a chain.
         nodes: The tree's size, root included. The default is 16, or all that depth and width can fill.
-        kernel: The back end of attention. "auto" is "xla" on a CPU. On a GPU it is the first of "mosaic", "pallas" and
-            "xla" that suits the target and passes a check.
+        kernel: The back end of attention. On a CPU "auto" is "native", the C++, or "xla" where that cannot run. On a
+            GPU it is the first of "mosaic", "pallas" and "xla" that suits the target and passes a check.
         control_flow: "loops" or "unrolled", which changes only speed and rounding. "auto" is "loops" on a CPU.
         drafter_options: For a drafter that is given by name, such as `{"draft": "runs/head"}`.
         verifier_options: For a verifier that is given by name.
@@ -154,7 +154,7 @@ def build_decoder(
     if logits_function is not None:
         function, notes["logits_function"] = _build("logits_function", logits_function, logits_function_options, target)
         _try_out(function, target)
-    kernel = resolve_kernel(kernel, target)
+    kernel = resolve_kernel(kernel, target, drafter=built_drafter)
     return Decoder(
         target,
         built_drafter,
