@@ -7,17 +7,14 @@
 #include "threads.h"
 #include "vectors.h"
 
-#ifndef AHEAD
-#define AHEAD 4
-#endif
 namespace {
 
-constexpr int kStep = 2 * kLanes;                    // Inputs that one load of bfloat16 holds.
-constexpr int kTileOutputs = 4;                      // A tile's sums stay in registers.
-constexpr int kTileRows = kRegisters == 32 ? 6 : 3;  //
-constexpr int kTaskOutputs = 16;                     // A task's weights stay in the first cache, or the second.
-constexpr int64_t kBlockFloats = 1 << 17;            // A block of rows stays in the second cache.
-constexpr int64_t kLeastBlockRows = 48;              // Fewer would not hide the time to read the weights again.
+constexpr int kStep = 2 * kLanes;  // Inputs that one load of bfloat16 holds.
+constexpr int kTileOutputs = 4;    // A tile's sums stay in registers.
+constexpr int kTileRows = kRegisters == 32 ? 6 : 3;
+constexpr int kTaskOutputs = 32;           // A task's weights stay in the first cache, or the second.
+constexpr int64_t kBlockFloats = 1 << 17;  // A block of rows stays in the second cache.
+constexpr int64_t kLeastBlockRows = 48;    // Fewer would not hide the time to read the weights again.
 
 // Rows that meet the same weights.
 template <class Weight>
@@ -78,8 +75,7 @@ INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const
             held[output] = load_alternate<parity>(weights[output] + input);
         }
         UNROLLED for (int row = 0; row < rows; ++row) {
-            Floats value = load(x + row * kLanes);
-            keep_in_register(value);
+            const Floats value = load(x + row * kLanes);
             UNROLLED for (int output = 0; output < kTileOutputs; ++output) {
                 sums[row][output] = multiply_add(value, held[output], sums[row][output]);
             }
@@ -96,25 +92,23 @@ void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t
     UNROLLED for (int i = 0; i < kTileOutputs; ++i) weights[i] = weight + std::min<int64_t>(i, outputs - 1) * inputs;
     Floats sums[rows][kTileOutputs];
     UNROLLED for (int i = 0; i < rows * kTileOutputs; ++i) sums[i / kTileOutputs][i % kTileOutputs] = Floats{};
-    Weight last[kTileOutputs][kStep];
-    // The second turn, if any, is for inputs that do not fill a step. It reads a padded copy.
-    for (int64_t left = inputs;;) {
-        int64_t input = 0;
-        for (; input + kStep <= left; input += kStep, x += rows * kStep) {
-            prefetcher.advance<lines>();
-            accumulate<0>(sums, x, weights, input);
-            accumulate<1>(sums, x + rows * kLanes, weights, input);
+    const int64_t whole = inputs / kStep * kStep;
+    if (__builtin_expect(whole < inputs, 0)) {  // Inputs that do not fill a step come first, from a padded copy.
+        Weight padded[kTileOutputs][kStep] = {};
+        for (int i = 0; i < kTileOutputs; ++i) {
+            std::copy_n(weight + std::min<int64_t>(i, outputs - 1) * inputs + whole, inputs - whole, padded[i]);
         }
-        if (__builtin_expect(input == left, 1)) break;
-        UNROLLED for (int i = 0; i < kTileOutputs; ++i) {
-            for (int j = 0; j < kStep; ++j) last[i][j] = input + j < left ? weights[i][input + j] : 0;
-            weights[i] = last[i];
-        }
-        left = kStep;
+        accumulate<0>(sums, x + whole * rows, {padded[0], padded[1], padded[2], padded[3]}, 0);
+        accumulate<1>(sums, x + whole * rows + rows * kLanes, {padded[0], padded[1], padded[2], padded[3]}, 0);
+    }
+    for (int64_t input = 0; input < whole; input += kStep, x += rows * kStep) {
+        prefetcher.advance<lines>();
+        accumulate<0>(sums, x, weights, input);
+        accumulate<1>(sums, x + rows * kLanes, weights, input);
     }
     FourFloats found[rows];
     UNROLLED for (int row = 0; row < rows; ++row) found[row] = sum_each(sums[row]);
-    if (outputs >= kTileOutputs) {
+    if (__builtin_expect(outputs >= kTileOutputs, 1)) {
         UNROLLED for (int row = 0; row < rows; ++row) std::memcpy(out + row * out_stride, &found[row], sizeof *found);
     } else {
         for (int row = 0; row < rows; ++row) std::memcpy(out + row * out_stride, &found[row], outputs * sizeof(float));
@@ -127,7 +121,7 @@ template <class Weight>
 void multiply_task(const Block<Weight>& block, const float* packed, int64_t inputs, int64_t outputs, int64_t begin,
                    int64_t end) {
     const int64_t tiles = divide_up(block.rows, kTileRows);
-    const int64_t ahead = tiles == 1 ? AHEAD : kTaskOutputs;
+    const int64_t ahead = tiles == 1 ? 2 * kTileOutputs : kTaskOutputs;
     Prefetcher prefetcher{
         reinterpret_cast<uintptr_t>(block.weight) + (begin + ahead) * inputs * sizeof(Weight),
         static_cast<uintptr_t>(divide_up(std::min<int64_t>(64, kTileOutputs * kStep * sizeof(Weight)), tiles))};

@@ -15,7 +15,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 
 namespace {
 
@@ -45,13 +45,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     return vfmaq_f32(c, a, b);
 #else
     return a * b + c;
-#endif
-}
-
-// Stops the compiler from loading a value again for each use.
-INLINE void keep_in_register([[maybe_unused]] Floats& value) {
-#if defined(__x86_64__)
-    asm("" : "+v"(value));
 #endif
 }
 
