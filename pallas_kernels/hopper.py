@@ -1,6 +1,5 @@
 """Building blocks of the Mosaic GPU kernels, in each of which one warpgroup runs a program."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +39,12 @@ def tiled(shape: tuple[int, ...], head_size: int) -> Any:
 
 def output_columns(head_size: int) -> int:
     """The columns of a result that one program sums. More than 128 would not fit in its registers."""
-    return head_size if head_size <= 128 else math.gcd(head_size, 128)
+    return largest_part(head_size, 128, unit=64)
+
+
+def largest_part(size: int, most: int, unit: int) -> int:
+    """`size`, or if that is above `most`, the largest multiple of `unit` up to `most` that divides it."""
+    return size if size <= most else next(part for part in range(most, 0, -unit) if size % part == 0)
 
 
 def group_of(row: Array, table: Any, pool: Any) -> Array:
@@ -54,6 +58,19 @@ def product(first: Any, second: Any) -> Array:
         return accumulator[...]  # Reading waits for the tensor cores.
 
     return pl.run_scoped(multiply, plgpu.ACC((first.shape[0], second.shape[1]), jnp.float32))
+
+
+def scores_of(queries: Any, keys: Any) -> Array:
+    """Wide heads go in a loop, or the addresses of all their tiles would be kept in registers, and spill."""
+    size = queries.shape[1]
+    if (count := largest_part(size, 256, unit=64)) == size:
+        return product(queries, keys.transpose((1, 0)))
+
+    def add(part: Array, scores: Array) -> Array:
+        columns = pl.ds(part * count, count)
+        return scores + product(queries.at[:, columns], keys.at[:, columns].transpose((1, 0)))
+
+    return lax.fori_loop(0, size // count, add, zeros((queries.shape[0], keys.shape[0])))
 
 
 def product_through(stored: Any, first: Array, second: Any) -> Array:

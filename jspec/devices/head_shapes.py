@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from flax import nnx
 
 from jspec.models.mixer import Mixer
 from jspec.models.target import Target
@@ -18,5 +19,6 @@ def head_shapes(target: Target, drafter: Any = None) -> list[HeadShape]:
 
 
 def _shapes_in(owner: Any) -> set[HeadShape]:
-    parts = jax.tree.leaves(owner, is_leaf=lambda part: isinstance(part, Mixer))
+    # Flattening a half-width weight's variable would widen it.
+    parts = jax.tree.leaves(owner, is_leaf=lambda part: isinstance(part, Mixer | nnx.Variable))
     return {part.head_shape for part in parts if isinstance(part, Mixer) and part.head_shape}

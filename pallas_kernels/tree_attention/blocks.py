@@ -56,9 +56,10 @@ def default_blocks(problem: Problem) -> Blocks:
     else:  # Wide heads would outgrow the shared memory of smaller cards.
         rows = min(max(problem.rows, 16), 64 if problem.head_size <= WIDE else 32)
         keys = 64 if problem.head_size <= 128 else 32
-    programs = problem.heads * max(1, problem.rows // rows)
+    # With wide heads Mosaic GPU has room for one stage, and shares the values' columns among four programs.
+    stages, parts = (1, 4) if problem.kernel == "mosaic" and problem.head_size > WIDE else (2, 1)
+    programs = problem.heads * max(1, problem.rows // rows) * parts
     splits = min(MAX_SPLITS, PROGRAMS // programs, problem.slots // slots_per_split(problem.rows))
-    stages = 1 if problem.kernel == "mosaic" and problem.head_size > WIDE else 2
     return Blocks(rows, keys, max(1, splits), stages)
 
 

@@ -52,7 +52,7 @@ def _kernel(
 
     def add_block(index: Array, carry: Softmax, at_edge: bool) -> Softmax:
         (peak, total, out), (keys,) = carry, key_pipeline.wait_for(index)
-        scores = hopper.product(queries, keys.transpose((1, 0))) * division.scale
+        scores = hopper.scores_of(queries, keys) * division.scale
         key_pipeline.release(index)
         (values,) = value_pipeline.wait_for(index)
         if at_edge:

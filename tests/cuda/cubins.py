@@ -40,7 +40,8 @@ TABLE, PREFIX = Shape((2, 256), "int32"), Shape((2,), "int32")
 
 
 def attention_case(kernel, shape, dtype, nodes, window=0):
-    pool = Shape((1, TABLE.size, shape.kv_heads, PAGE, shape.width), dtype)
+    pages = TABLE.size * 2 * shape.key_size // shape.width  # The same bytes where values overlap keys.
+    pool = Shape((1, pages, shape.kv_heads, PAGE, shape.width), dtype)
     queries, mask = Shape((2, nodes, shape.heads, shape.key_size), dtype), Shape((2, nodes, nodes), bool)
     options = Options(value_size=shape.value_size, window=window, keep_first=window // 1024)
     sinks = Shape((2, shape.heads), dtype) if window else None

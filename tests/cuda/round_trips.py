@@ -30,7 +30,7 @@ CASES = [
     ("eagle+ngram", "match", "loops"),
 ]
 # The launch budget has the block heads' rounds.
-assert DRAFTERS.keys() - {case[0] for case in CASES} == {"none", "head", "dflash", "dspark", "mtp"}
+assert DRAFTERS.keys() - {case[0] for case in CASES} == {"none", "head", "dflash", "dflash2", "dspark", "mtp"}
 assert {case[1] for case in CASES} == VERIFIERS.keys()
 
 

@@ -169,7 +169,7 @@ def test_auto_checks_once_and_falls_back_with_a_notice(child, monkeypatch, capsy
         (9, True, (0, 12, 1), ["has 'mosaic'"]),
         (8, True, (0, 10, 2), ["has 'pallas'"]),
         (None, True, (0, 12, 1), ["does not use", "[cuda12]"]),
-        (None, False, (0, 10, 2), ["has 'xla'"]),
+        (None, False, (0, 10, 2), ["has 'native'", "vector path"]),
     ],
 )
 def test_the_doctor_says_what_an_install_lacks(generation, has_driver, version, words, monkeypatch):
