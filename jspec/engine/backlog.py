@@ -11,7 +11,8 @@ from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import Record, static
 from jspec.core.context import DraftContext
 from jspec.core.protocols import Commit, Drafter, Taps
-from jspec.core.tree import Tree, TreeShape
+from jspec.core.tree import PLAIN, Tree, TreeShape
+from jspec.decode import Decoder
 
 BACKLOG = 16  # Tokens per row. The engine catches the drafter up before more are owed.
 
@@ -60,3 +61,12 @@ class Backlogged(Record):
     def catch_up(self, state: BacklogState) -> BacklogState:
         owed = state.owed
         return BacklogState(self.inner.observe(state.inner, owed), owed.replace(count=jnp.zeros_like(owed.count)))
+
+
+def for_shapes(decoder: Decoder, shapes: tuple[TreeShape, ...]) -> Decoder:
+    """The decoder whose state has room for each of these trees, and a backlog if plain decoding is among several."""
+    decoder = decoder.replace(shape=max(decoder.shape, *shapes, key=lambda shape: shape.scratch))
+    if PLAIN not in shapes or len(shapes) == 1:
+        return decoder
+    features = len(decoder.taps) * decoder.target.hidden_size
+    return decoder.replace(drafter=Backlogged(decoder.drafter, features, decoder.target.dtype))

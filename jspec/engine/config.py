@@ -18,7 +18,7 @@ class EngineConfig:
     max_length: int | None = None
     """The longest prompt plus output. The default fits the prompts, within the model's limit."""
     prefill_chunk: int | None = None
-    """Prompt tokens per pass. The default is 64 on a CPU and 512 on a GPU."""
+    """Tokens per pass, of all the prompts that it reads. The default is 64 on a CPU and 512 on a GPU."""
     rounds_per_call: int = 4
     """Rounds that the device runs before the host looks."""
     overlap: bool = True
@@ -32,9 +32,14 @@ class EngineConfig:
     smaller_batches: tuple[int, ...] | None = None
     """The sizes below `batch_size` that a draining batch shrinks to. Each takes time to compile. The default is a
     quarter of `batch_size`, a quarter of that, and so on down to 1. This changes only speed."""
+    cache_tokens: int | None = None
+    """The tokens that the pool of pages holds, in each data shard. The default is what the prompts can need and memory
+    allows."""
+    share_prefixes: bool | None = None
+    """Read only once what prompts begin with alike. The default is to do so."""
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "prefill_chunk", "speculate_up_to", "max_queue"):
+        for name in ("batch_size", "prefill_chunk", "speculate_up_to", "max_queue", "cache_tokens"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
         require(

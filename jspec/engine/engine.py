@@ -25,6 +25,7 @@ from jspec.engine.policy import Bandit, Fixed, Policy
 from jspec.engine.prompting import check_request, next_turn_ids, turn_count
 from jspec.engine.requests import Request, Sample
 from jspec.engine.runner import OnFinish, Runner
+from jspec.engine.sizing import plan_layout
 from jspec.models.checkpoint import loaded
 from jspec.models.target import Target
 
@@ -81,7 +82,10 @@ class Engine:
         policy: Chooses the tree for each call. The default follows `config`.
         on_finish: Called as `on_finish(request, state, row)` when a request ends, while that row of the `State` is
             still its own. It is not called again for a request if it raises.
-        shared_prefix: Token ids with which many prompts begin. They are read once, and kept in one more row of cache.
+        shared_prefix: Token ids with which many prompts begin. The engine finds such prefixes by itself, but only once
+            it has seen two prompts part. This one is kept from the first.
+        lengths: If they are known, the most tokens that each request will reach. The pool is then no larger than the
+            longest of them need.
     """
 
     def __init__(
@@ -91,6 +95,8 @@ class Engine:
         policy: Policy | None = None,
         on_finish: OnFinish | None = None,
         shared_prefix: Sequence[int] = (),
+        *,
+        lengths: Sequence[int] = (),
     ):
         self.config = config = config or EngineConfig()
         require(
@@ -104,11 +110,13 @@ class Engine:
             "tree. Use the verifier 'match'.",
         )
         self.max_length = length_limit(decoder.target.max_positions, self.config.max_length, DEFAULT_LENGTH)
+        decoder = loaded(decoder)
+        layout = plan_layout(decoder, config, self.max_length, self.policy.shapes, lengths)
         self._memory_advice = _memory_advice(
-            batch_size=config.compiled_sizes[-1], max_length=self.max_length,
-            prefill_chunk=min(config.chunk, self.max_length), nodes=decoder.shape.nodes,
+            batch_size=layout.batch_size, max_length=self.max_length, prefill_chunk=layout.chunk,
+            nodes=decoder.shape.nodes, cache_tokens=layout.pools[0].pages * layout.page - layout.scratch,
         )  # fmt: skip
-        self._runner = Runner(loaded(decoder), config, self.policy, self.max_length, on_finish, shared_prefix)
+        self._runner = Runner(decoder, config, self.policy, layout, on_finish, shared_prefix)
         self.stats, self._scheduler, self._inbox = self._runner.stats, self._runner.scheduler, self._runner.inbox
         self._lock = _FairLock()
         self._ids = itertools.count()
@@ -211,6 +219,7 @@ class Engine:
             request.truncated = len(whole) - len(ids)
             check_request(target, ids, own, self.max_length, f"Prompt {request.id!r}")
             request.limit = min(own.max_new_tokens, self.max_length - len(ids))
+            self._scheduler.check_fits(f"Prompt {request.id!r}", len(ids), request.limit)
         except JspecError as error:
             request.finish("error", str(error))
         return request
@@ -319,11 +328,11 @@ class Engine:
         """Compile every program now, and on a GPU build its CUDA graphs, so that a run pays for neither."""
         self.flush()
         with announced("Compiling the round"), self._runner.compiling() as batch:
-            batch.warm_up(self._scheduler.shares_prefix)
+            batch.warm_up()
 
     @_guarded
     def flush(self) -> None:
-        """Forget all cached state. Running requests keep their tokens, and prefill them again."""
+        """Forget all cached state, shared prefixes too. Running requests keep their tokens, and prefill them again."""
         self._runner.flush()
 
     @_guarded

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -23,8 +24,10 @@ class Pending:
 
     result: Emitted | Round
     rows: list[Request | None]
-    shape: TreeShape | None  # None for a prefill chunk.
+    shape: TreeShape | None  # None for a pass of prefill.
     queued_at: float
+    most_tokens: int = 0  # That its rounds can give a row.
+    verifier_state: Any = None  # The batch's, afterwards.
     before: dict[Request, list[int]] | None = None  # Each request's progress, once the host has begun to read.
 
 
@@ -33,12 +36,19 @@ class Inbox:
         self.pending: deque[Pending] = deque()
         self.updated: dict[Request, None] = {}  # Requests with new tokens that the engine's caller has not been shown.
         self.version = 0  # Of the weights. They change only while nothing is pending.
+        # As of the tokens that each request has, so that it can be resumed whatever becomes of the device's memory.
+        self.verifier_states: dict[Request, Any] = {}
         self._stats = stats
         self._made_at = self._last_result_at = time.perf_counter()
 
     @property
     def half_read(self) -> bool:
         return bool(self.pending) and self.pending[0].before is not None
+
+    @property
+    def most_tokens_pending(self) -> int:
+        """That a row may have gained on the device. Only one pass of prefill gives it any."""
+        return 1 + sum(work.most_tokens for work in self.pending)
 
     def take_updated(self) -> list[Request]:
         updated, self.updated = list(self.updated), {}
@@ -47,7 +57,7 @@ class Inbox:
     def read(self, policy: Policy) -> None:
         """Hand out the oldest result. If that is cut short, the next call undoes it and hands it out again."""
         work = self.pending[0]
-        result = jax.device_get(work.result)
+        result, verifier_state = jax.device_get((work.result, work.verifier_state))
         now = time.perf_counter()
         if work.before is None:
             work.before = {request: request.progress() for request in work.rows if request and not request.done}
@@ -59,6 +69,9 @@ class Inbox:
             for row, held in enumerate(work.rows):
                 if held and not held.done:
                     self._hand_out(one, row, held)
+        for row, held in enumerate(work.rows):
+            if verifier_state is not None and held and not held.done:
+                self.verifier_states[held] = take_rows(verifier_state, slice(row, row + 1))
         self.pending.popleft()
         self._record_time(work, result, now, policy)
 
@@ -67,9 +80,9 @@ class Inbox:
         if not (count := emitted.count[row]):
             return
         self.updated[request] = None
-        request.extend(
-            emitted.tokens[row, :count].tolist(), emitted.logprobs[row, :count].tolist(), version=self.version
-        )
+        drawn = (emitted.tokens, emitted.logprobs, emitted.sampled_logprobs)
+        tokens, logprobs, sampled_logprobs = (values[row, :count].tolist() for values in drawn)
+        request.extend(tokens, logprobs, sampled_logprobs, self.version)
         if isinstance(one, Round) and one.experts is not None and request.rounds:
             request.experts.append(round(float(one.experts[row]), 3))
         if request.trace is not None and isinstance(one, Round):

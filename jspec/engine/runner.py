@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import jax
 
@@ -15,9 +14,11 @@ from jspec.decode import Decoder, State
 from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
 from jspec.engine.inbox import Inbox, Pending
+from jspec.engine.layout import Layout
 from jspec.engine.policy import Policy
 from jspec.engine.requests import Request
-from jspec.engine.scheduler import Scheduler
+from jspec.engine.scheduler import Admission, Lease, Scheduler
+from jspec.engine.shard import Shard
 from jspec.engine.stats import EngineStats
 
 OnFinish = Callable[[Request, State, int], None]
@@ -27,18 +28,20 @@ class Runner:
     """The inside of an `Engine`, for one thread at a time. Call `mend` first, in case the last call was cut short."""
 
     def __init__(
-        self, decoder: Decoder, config: EngineConfig, policy: Policy, max_length: int, on_finish: OnFinish | None,
+        self, decoder: Decoder, config: EngineConfig, policy: Policy, layout: Layout, on_finish: OnFinish | None,
         shared_prefix: Sequence[int],
     ):  # fmt: skip
         self.decoder, self.config, self.policy = decoder, config, policy
-        self.max_length, self._on_finish = max_length, on_finish
+        self._layout, self._on_finish = layout, on_finish
         self.stats = EngineStats()
-        self.scheduler = Scheduler(config.compiled_sizes, min(config.chunk, max_length), shared_prefix)
+        self.scheduler = Scheduler(layout, self.stats, shared_prefix)
         self.inbox = Inbox(self.stats)
         self.warm = False  # Whether the round has been compiled.
         self._latest_shapes: deque[TreeShape] = deque(maxlen=2)
         self._in_doubt = False  # Whether the device's rows may differ from the scheduler's.
         self._batch: Batch | None = None
+        # A request that is set back keeps its row's state, and prefill only fills its pages again.
+        self._saved_rows: dict[Request, State] = {}
 
     def advance(self) -> None:
         """Admit what fits, queue a few rounds, and hand out the tokens that are ready."""
@@ -50,40 +53,78 @@ class Runner:
         self.read_results(leave=int(self.config.overlap and self.scheduler.busy))
 
     def _queue_prefill(self) -> None:
-        batch = self.allocated()
-        with self._changing_rows():
-            plan = self.scheduler.schedule()
-            batch.fit(plan.kept_rows, plan.batch_size)
-            for chunk in plan.chunks:
-                if chunk.is_first:
-                    self._begin(batch, chunk.request, chunk.shared)
-                queued_at = time.perf_counter()
-                self.inbox.pending.append(Pending(batch.prefill(), [chunk.request], None, queued_at))
-                if chunk.row is not None:
-                    batch.insert(chunk.row)
+        """One pass for each free row: an empty batch fills at once, and a full one hardly waits."""
+        scheduler = self.scheduler
+        for _ in range(self._layout.batch_size - scheduler.running):
+            with self._changing_rows() as batch:
+                while admission := scheduler.admit():
+                    self._begin(batch, admission)
+                while order := scheduler.resize():
+                    batch.resize(order)
+            self._reserve(scheduler.reserve_pass)
+            if not any(scheduler.lanes):
+                return
+            with self._changing_rows() as batch:
+                self._queue_pass(batch)
 
-    def _begin(self, batch: Batch, request: Request, shared: int) -> None:
+    def _begin(self, batch: Batch, admission: Admission) -> None:
+        request, lane, hit = admission.request, admission.lane, admission.hit
         request.mark("started")
-        left = replace(request.settings, max_new_tokens=request.limit - len(request.token_ids))
-        text = Sequences.of(request.prompt_ids + request.token_ids, left, self.max_length, *request.key)
-        if shared:
-            batch.begin_after_prefix(text, shared)
-        else:
-            batch.begin(text, request.key)
+        if hit:
+            batch.copy_pages(lane, admission.copies)
+        text = Sequences.of(
+            request.prompt_ids, request.settings, self._layout.max_length, *request.key, request.token_ids
+        )
+        start = hit.row if hit else batch.blank_row(request.key)
+        batch.begin(lane, start, text, self.inbox.verifier_states.get(request))
+
+    def _queue_pass(self, batch: Batch) -> None:
+        scheduler, lanes, queued_at = self.scheduler, list(self.scheduler.lanes), time.perf_counter()
+        emitted = batch.prefill([lease.piece if lease else 0 for lease in lanes], scheduler.tables(lanes))
+        self.inbox.pending.append(Pending(emitted, _requests(lanes), None, queued_at))
+        self.stats.prefill_passes += 1
+        for lane, lease in enumerate(lanes):
+            if lease and scheduler.finish_piece(lease):
+                scheduler.keep_snapshot(lease, batch.copy_lane(lane))
+            if lease and lease.read == len(lease.text):
+                batch.put_row(scheduler.seat(lease), self._saved_rows.pop(lease.request, None) or batch.copy_lane(lane))
 
     def _queue_rounds(self) -> None:
-        if not self.scheduler.running:
+        scheduler = self.scheduler
+        if not scheduler.running:
             return
-        shape = self.policy.choose(self.scheduler.running)
+        shape = self.policy.choose(scheduler.running)
         require(shape in self.policy.shapes, "The policy chose a tree that is not among its shapes.")
         # A tree that has just been chosen may only be on trial, and a short trial loses little.
         on_trial = any(latest != shape for latest in self._latest_shapes)
         self._latest_shapes.append(shape)
-        rounds = 1 if self.scheduler.has_room_for_more or on_trial else self.config.rounds_per_call
-        rows, queued_at = list(self.scheduler.rows), time.perf_counter()
-        with self._changing_rows():
-            log = self.allocated().run([bool(request) for request in rows], rounds, shape)
-            self.inbox.pending.append(Pending(log, rows, shape, queued_at))
+        rounds = 1 if scheduler.has_prompts_to_read or on_trial else self.config.rounds_per_call
+        most = rounds * (shape.levels + 1)
+        self._reserve(lambda: scheduler.reserve_rounds(most + self.inbox.most_tokens_pending))
+        if not scheduler.running:
+            return
+        rows, queued_at = _requests(scheduler.rows), time.perf_counter()
+        with self._changing_rows() as batch:
+            log, verifier_state = batch.run(list(map(bool, rows)), scheduler.tables(scheduler.rows), rounds, shape)
+            self.inbox.pending.append(Pending(log, rows, shape, queued_at, most, verifier_state))
+
+    def _reserve(self, reserve: Callable[[], Shard | None]) -> None:
+        """Try until no shard is short of pages. Work in flight may free some, and must end before a set-back."""
+        while True:
+            with self._changing_rows() as batch:
+                if (short := reserve()) is None:
+                    return
+                if not self.inbox.pending:
+                    self._set_back(batch, self.scheduler.youngest(short))
+            self.read_results()
+
+    def _set_back(self, batch: Batch, lease: Lease) -> None:
+        if lease in self.scheduler.rows:
+            self._saved_rows[lease.request] = self._copy_row(batch, lease)
+        self.scheduler.set_back(lease)
+
+    def _copy_row(self, batch: Batch, lease: Lease) -> State:
+        return batch.copy_row(self.scheduler.rows.index(lease), self.scheduler.tables(self.scheduler.rows))
 
     def read_results(self, leave: int = 0) -> None:
         self._retire_finished()
@@ -98,20 +139,27 @@ class Runner:
 
     def _retire_finished(self) -> None:
         while found := self.scheduler.finished_row():
-            row, request = found
-            self._retire(request)
+            row, lease = found
+            with self._changing_rows() as batch:
+                if self.scheduler.can_share_reply(lease.request):
+                    text = lease.request.prompt_ids + lease.request.token_ids
+                    lease.shard.keep(text, lease.tables, self._copy_row(batch, lease))
+                self._retire(lease.request)
             if self._on_finish:
-                self._on_finish(request, self.allocated().state, row)
+                self._on_finish(lease.request, batch.state, row)
 
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)
+        self._saved_rows.pop(request, None)
+        self.inbox.verifier_states.pop(request, None)
         self.stats.add(request)
 
     @contextlib.contextmanager
-    def _changing_rows(self) -> Iterator[None]:
+    def _changing_rows(self) -> Iterator[Batch]:
         """A program uses up the state that it is given, so a block that is cut short cannot be resumed or undone."""
+        batch = self.allocated()
         self._in_doubt = True
-        yield
+        yield batch
         self._in_doubt = False
 
     def mend(self) -> None:
@@ -121,40 +169,45 @@ class Runner:
             self.inbox.read(self.policy)
 
     def start_afresh(self) -> None:
-        """Keep only the tokens that requests have been handed. They will be prefilled again."""
-        with self._changing_rows():
-            self.inbox.pending.clear()
-            self.scheduler.restart_all()
-            if self._batch is not None:
-                self._batch.free()
-            self._batch = None
+        """Free the device's memory. Requests keep their tokens and their verifier's state, and are read again."""
+        self._in_doubt = True
+        self.inbox.pending.clear()
+        self._restart_all()
+        if self._batch is not None:
+            self._batch.free()
+        self._batch, self._in_doubt = None, False
+
+    def _restart_all(self) -> None:
+        self._saved_rows.clear()
+        self.scheduler.restart_all()
 
     def allocated(self) -> Batch:
         if self._batch is None:
-            self._batch = Batch(self.decoder, self.max_length, self.config, self.policy.shapes)
+            self._batch = Batch(self.decoder, self._layout, self.policy.shapes, self.config.rounds_per_call)
         return self._batch
 
     def cancel(self, request: Request) -> None:
         if not request.done:
+            self._in_doubt = True
             request.finish("cancelled")
             self.inbox.updated.pop(request, None)
-            if request not in self.scheduler.rows:
+            if request not in _requests(self.scheduler.rows):
                 self._retire(request)
+            self._in_doubt = False
         self._retire_finished()
 
     def flush(self) -> None:
         self.read_results()
-        with self._changing_rows():
-            self.scheduler.restart_all()
-            if self._batch is not None:
-                self._batch.fit([], 1)
+        if self._batch is not None:
+            with self._changing_rows() as batch:
+                self._restart_all()
+                batch.clear()
 
     def use(self, decoder: Decoder, version: int) -> None:
-        self.flush()
-        with self._changing_rows():
-            self.decoder, self.inbox.version = decoder, version
-            if self._batch is not None:
-                self._batch.use(decoder)
+        """Even an empty row may depend on the weights, so all is allocated again, at the next step."""
+        self.read_results()
+        self.start_afresh()
+        self.decoder, self.inbox.version = decoder, version
 
     def advance_while_cold(self) -> None:
         """Read a prompt first, so that its first token need not wait for the round to compile."""
@@ -164,12 +217,16 @@ class Runner:
             self.read_results()
             return
         with self.compiling() as batch:
-            batch.warm_up_rounds([bool(request) for request in self.scheduler.rows])
+            batch.warm_up_rounds(list(map(bool, self.scheduler.rows)), self.scheduler.tables(self.scheduler.rows))
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[Batch]:
-        started, batch = time.perf_counter(), self.allocated()
-        with self._changing_rows():
+        started = time.perf_counter()
+        with self._changing_rows() as batch:
             yield batch
         self.stats.compile_seconds += time.perf_counter() - started
         self.warm = True
+
+
+def _requests(places: list[Lease | None]) -> list[Request | None]:
+    return [lease.request if lease else None for lease in places]

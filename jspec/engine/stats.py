@@ -20,6 +20,15 @@ class EngineStats:
     compile_seconds: float = 0.0
     round_tokens: int = 0
     rounds: int = 0
+    prefill_passes: int = 0
+    read_tokens: int = 0  # By prefill, which reads a request again when it is resumed.
+    shared_tokens: int = 0  # Those that prefill did not have to read.
+    prefix_hits: int = 0
+    set_backs: int = 0
+    pages: int = 0
+    pages_in_use: int = 0  # By requests.
+    pages_cached: int = 0  # Held only by snapshots, which give them up when requests need them.
+    peak_pages: int = 0  # In use.
     requests: deque[RequestStats] = field(default_factory=lambda: deque(maxlen=RECENT), repr=False)
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=RECENT), repr=False)
 

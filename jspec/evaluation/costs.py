@@ -21,7 +21,7 @@ from jspec.core.tree import PLAIN
 from jspec.data.encoding import encode
 from jspec.data.prompts import PromptSource, load_prompts
 from jspec.decode import Decoder
-from jspec.engine.batch import Flat, jitted_rounds
+from jspec.engine.programs import Flat, jitted_rounds
 from jspec.engine.prompting import start
 from jspec.evaluation.results import Results
 from jspec.identity import describe, for_settings

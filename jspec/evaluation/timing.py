@@ -15,9 +15,9 @@ from jspec.common.errors import out_of_memory
 from jspec.common.profiling import profiled
 from jspec.core.settings import Settings
 from jspec.decode import Decoder, State
-from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.engine.programs import Flat
 from jspec.engine.prompting import start
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike

@@ -119,7 +119,7 @@ def test_running_out_of_memory_names_what_to_lower(run, tmp_path):
         "        return jnp.zeros((spec.batch, 1 << 25, 1 << 25))\n"
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Batch, "_check_memory", lambda _: None)
+        patch.setattr("jspec.engine.sizing.free_bytes", lambda _: 1 << 60)
         status, _, err = run("generate hi TINY --drafter greedy.py:Huge")
     assert status == 2 and re.search(r"ran out of memory while decoding\. Lower .*max_length", err)
 

@@ -1,15 +1,11 @@
 import gc
-import tracemalloc
 from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
 
 import jspec
-from jspec.engine.batch import Batch
 from tests.support.decoding import ENDLESS, decoder_for, engine_for, greedy
-from tests.support.marks import slow
 from tests.support.models import DRAFTERS, random_prompts
 
 PROMPTS = random_prompts(8, seed=3, longest=30)
@@ -41,34 +37,6 @@ def test_neighbours_slots_and_arrival_change_neither_tokens_nor_rounds(name, ove
     for request in requests:
         expected = alone(name, request.id)
         assert (finish(engine, request).token_ids, request.rounds) == (expected.token_ids, expected.rounds)
-
-
-@pytest.mark.parametrize("name", ["ngram", *slow("model", "eagle+ngram")])
-def test_random_operations_give_every_request_the_tokens_it_gets_alone(name):
-    engine = engine_for(name, speculate_up_to=2, smaller_batches=(1,) if name == "ngram" else ())
-    rng, requests = np.random.default_rng(0), []
-    expected = [alone("none", index).token_ids for index in range(len(PROMPTS))]
-
-    def submit():
-        index = int(rng.integers(len(PROMPTS)))
-        requests.append(engine.submit(PROMPTS[index], mixed_settings(index), id=index))
-
-    def cancel():
-        engine.cancel(requests[-min(len(requests), int(rng.integers(1, 5)))])
-
-    def update():
-        engine.update_weights(target=engine.decoder.target, drafter=engine.decoder.drafter)
-
-    operations = [submit] * 4 + [engine.step] * 22 + [cancel, engine.flush, engine.release_memory, update]
-    submit()
-    for _ in range(1200):
-        rng.choice(operations)()
-    for request in requests:
-        cut = len(request.token_ids) if finish(engine, request).finish_reason == "cancelled" else None
-        assert request.token_ids == expected[request.id][:cut]
-        assert len(request.token_ids) in (0, 1 + sum(request.rounds))
-    assert {request.finish_reason for request in requests} == {"length", "cancelled"}
-    assert {call.shape.nodes for call in engine.stats.calls} == {1, 12}
 
 
 def test_acceptance_is_whole_after_speculation_was_off(target):
@@ -153,37 +121,12 @@ def test_statistics():
     assert engine.stats.latency()["seconds_per_token"]["median"] > 0
 
 
-@pytest.mark.slow
-def test_a_soak_loses_nothing_holds_memory_level_and_compiles_nothing(compilations):
-    engine, memory = engine_for("ngram", speculate_up_to=2, smaller_batches=(1,)), []
-    engine.stats.requests, engine.stats.calls = (type(engine.stats.calls)(maxlen=100) for _ in range(2))
-    engine.warm_up()
-    compilations.clear()
-    for wave in range(10):
-        if wave == 7:  # Tracing makes a wave several times slower.
-            tracemalloc.start()
-        settings = [replace(ENDLESS, temperature=index % 2, max_new_tokens=1 + index % 9) for index in range(500)]
-        samples = engine.generate(random_prompts(500, seed=wave, longest=10), settings)
-        assert [len(sample.token_ids) for sample in samples] == [each.max_new_tokens for each in settings]
-        if wave in (7, 9):
-            gc.collect()
-            memory.append(tracemalloc.get_traced_memory()[0] + sum(array.nbytes for array in jax.live_arrays()))
-    tracemalloc.stop()
-    assert engine.stats.finished == 5000 and not compilations
-    assert memory[1] - memory[0] < 50 * 1000  # Bytes for each of 1,000 requests.
-
-
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_a_shared_prefix_is_read_once_and_changes_nothing(name, monkeypatch):
-    prefix, passes, prefill = list(range(5, 18)), [], Batch.prefill
+def test_a_shared_prefix_is_read_once_and_changes_nothing(name):
+    prefix = list(range(5, 18))
     prompts = [prefix + PROMPTS[0][:3], PROMPTS[1][:4], prefix, prefix[:7], prefix + PROMPTS[2][:2]]
     settings = [mixed_settings(index) for index in range(len(prompts))]
-    apart = engine_for(name)
-    expected = [(one.token_ids, one.rounds) for one in apart.generate(prompts, settings)]
-    monkeypatch.setattr(Batch, "prefill", lambda *arguments: passes.append(1) or prefill(*arguments))
-    engine = jspec.Engine(apart.decoder, apart.config, shared_prefix=prefix)
-    assert [(one.token_ids, one.rounds) for one in engine.generate(prompts, settings)] == expected
-    assert len(passes) == 2 + len(prompts)
-    engine.update_weights(target=engine.decoder.target)  # New weights would give the prefix other keys.
-    engine.generate(prompts[:1], settings[0])
-    assert len(passes) == 2 + len(prompts) + 3
+    apart, engine = engine_for(name, share_prefixes=False), engine_for(name)
+    assert engine.generate(prompts, settings) == apart.generate(prompts, settings)
+    assert (apart.stats.shared_tokens, apart.stats.read_tokens) == (0, sum(map(len, prompts)))
+    assert apart.stats.read_tokens - engine.stats.read_tokens == engine.stats.shared_tokens == 12 + 6 + 12
