@@ -52,7 +52,7 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
         "generate TINY --drafter ngram --drafter.breadth 2 --max-new-tokens 9 --end-tokens", "--", "hi"
     )
     assert (status, out) == (0, target.tokenizer.decode(greedy(target.tokenizer.encode_chat("hi"), 9)) + "\n")
-    assert "device cpu, dtype float32, kernel xla" in err and "acceptance length" in err
+    assert "device cpu, dtype float32, kernel native" in err and "acceptance length" in err
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_an_interpreted_kernel_and_a_lossy_verifier_say_so(run):
 def test_the_doctor_reports_the_machine_and_times_a_round(run):
     status, out, _ = run("doctor ONE_LAYER")
     found = {name: value.strip() for name, value in (line.split(":", 1) for line in out.splitlines())}
-    assert status == 0 and found["back end of tree_attention"] == "xla" and "needs a GPU" in found["check of mosaic"]
+    assert status == 0 and found["back end of tree_attention"] == "native" and "needs a GPU" in found["check of mosaic"]
     assert "jax 0." in found["versions"] and float(found["plain step"].split()[0]) > 0 < float(
         found["round"].split()[0]
     )
