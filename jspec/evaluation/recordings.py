@@ -30,7 +30,7 @@ from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.outside import OutsideSource
 from jspec.hidden_states.source import Source
 from jspec.hidden_states.store import FeatureStore, delete_store, read_sound
-from jspec.identity import random_bits
+from jspec.identity import describe_logits_function, random_bits
 from jspec.models.checkpoint import Checkpoint, checksum_inputs, layer_checksums, loaded
 from jspec.models.model import Model
 from jspec.models.target import Target
@@ -168,6 +168,7 @@ def _identity(decoder: Decoder, prompts: Sequence[Prompt], settings: Settings, c
         "prompts": digest([replace(prompt, category=None, replies=()).identity() for prompt in prompts]),
         "settings": options_of(settings.ending_with(target.end_tokens)),
         "max_length": config.max_length,
+        **describe_logits_function(decoder),
         # In float32 these can only tip a near-tie, but in bfloat16 they change the text.
         "batching": None if target.dtype.name == "float32" else [config.batch_size, config.chunk],
     }

@@ -178,7 +178,7 @@ def replaying(decoder: Decoder, lookup: Lookup) -> Decoder:
     read = _read_layers(target, indices) if (indices := sorted({*decoder.drafter.reads_layers})) else None
     recorded = ReplayTarget(*sizes, sources, target.origin, target.dtype, target.end_tokens, read)
     verifier = as_pytree(RecordedMatch()) if type(decoder.verifier) is Match else decoder.verifier
-    return decoder.replace(target=recorded, verifier=verifier)
+    return decoder.replace(target=recorded, verifier=verifier, logits_function=None)  # The recording obeyed that.
 
 
 def _read_layers(target: Any, indices: list[int]) -> ReadLayers:
