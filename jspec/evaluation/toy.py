@@ -36,6 +36,8 @@ _GEMMA_4 = {
     "hidden_size_per_layer_input": 8,
     "vocab_size_per_layer_input": 64,
 }
+_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 24, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 12}
+_LATENT |= {"head_dim": 16, "n_routed_experts": 8, **_EXPERTS}
 # By model_type, what a family's toy of three layers needs beyond a Llama's sizes.
 TOY_FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -47,6 +49,8 @@ TOY_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma4_text": {"global_head_dim": 32, "final_logit_softcapping": 4.0, **_GEMMA_4},
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, **_SLIDING},
     "glm4_moe": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, **_EXPERTS},
+    "deepseek_v3": {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, **_LATENT},
+    "glm4_moe_lite": _LATENT,
     "mimo": {},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
     "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.3, "residual_multiplier": 0.7},

@@ -99,6 +99,6 @@ class TransformersSource(OutsideSource):
         missing = sorted(report["missing_keys"])  # transformers would fill them with random numbers.
         require(not missing, f"{origin.name} lacks tensors: {', '.join(missing[:4])}.")
         limit = model.config.get_text_config().max_position_embeddings
-        require(limit == self.target.max_positions, "hidden_states 'transformers' takes no rope_scaling.")
+        require(limit >= self.target.max_positions, "hidden_states 'transformers' takes no rope_scaling.")
         model.generation_config = transformers.GenerationConfig()  # The model's own may ask for penalties.
         return model.to(device)

@@ -14,6 +14,8 @@ _BUILT_IN = {
     "smollm3": "smollm3:SmolLM3",
     "gpt_oss": "gpt_oss:GptOss",
     "glm4_moe": "glm4_moe:Glm4Moe",
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), "deepseek:DeepSeek"),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "deepseek:SparseDeepSeek"),
     "mimo": "mimo:MiMo",
     "granitemoe": "granite_moe:GraniteMoe",
 }

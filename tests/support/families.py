@@ -16,7 +16,11 @@ from tests.support.paths import edit_json
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="jspec-families-")
 _COMMON = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+_LATENT = {"num_key_value_heads": 4}
 _MORE = {
+    "deepseek_v3": {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}, **_LATENT},
+    "glm4_moe_lite": {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, **_LATENT},
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "qwen3_moe": {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 9},
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -39,6 +43,7 @@ MTP_NAMES = {
     "glm4_moe": ("model.layers.3.", "", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
 }
 MTP_NAMES["qwen3_5_moe_text"] = MTP_NAMES["qwen3_5"]
+MTP_NAMES |= dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), MTP_NAMES["glm4_moe"])
 
 
 @functools.cache
