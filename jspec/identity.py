@@ -13,7 +13,7 @@ from jspec.devices.tuning_file import tuning_digest
 from jspec.heads.head import Head
 from jspec.models.weights import weights_digest
 from jspec.storage.fingerprints import fingerprint
-from jspec.storage.identity import algorithms
+from jspec.storage.identity import algorithms, label
 from pallas_kernels.back_ends import name_in_identity
 
 
@@ -33,11 +33,13 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
     decoder = decoder if settings is None else for_settings(decoder, settings)
     shape, drafter, verifier, notes = decoder.shape, decoder.drafter, decoder.verifier, decoder.notes
     coupled = {"coupled": True} if shape.coupled else {}
+    budget = {"node_budget": decoder.node_budget} if decoder.node_budget else {}
     return {
         "target": decoder.target.identity(),
         "drafter": {**notes["drafter"], **fingerprint(drafter), **_weights_of(drafter)},
         "verifier": {**notes["verifier"], **fingerprint(verifier), "lossless": claims_lossless(verifier)},
-        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled},
+        "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled, **budget},
+        **describe_logits_function(decoder),
         "dtype": decoder.target.dtype.name,
         "kernel": name_in_identity(decoder.kernel),
         "tuning": tuning_digest(decoder.tuning),
@@ -47,6 +49,14 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
         **algorithms(*_algorithms_of(decoder, settings)),
         **random_bits(),
     }
+
+
+def describe_logits_function(decoder: Decoder) -> dict[str, Any]:
+    """It changes the text, so recordings and corpora hold it too."""
+    if decoder.logits_function is None:
+        return {"logits_function": None}
+    notes = decoder.notes.get("logits_function") or {}
+    return {"logits_function": {**notes, "name": label(notes.get("name", "")), **fingerprint(decoder.logits_function)}}
 
 
 def _weights_of(drafter: Drafter) -> dict[str, Any]:

@@ -38,7 +38,7 @@ from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import FeatureStore, feature_cache
-from jspec.identity import describe, for_settings, random_bits
+from jspec.identity import describe, describe_logits_function, for_settings, random_bits
 from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint, Unavailable
 from jspec.storage.files import PathLike, is_read_only, read_json
@@ -240,6 +240,7 @@ def _identity(
         "dtype": None if endpoint else target.dtype.name,
         "parts": parts,
         "method": method,
+        **(describe_logits_function(decoder) if decoder else {"logits_function": None}),
         "server": endpoint and (endpoint.model or True),
         **algorithms("sampling", "corpus", *(["kept_replies"] if config.keep_replies else [])),
         **random_bits(),

@@ -65,6 +65,8 @@ class Sample:
     temperature, top-k and top-p."""
     versions: list[int] | None = field(default=None, compare=False)
     """For each token, the engine's `version` when it was drawn."""
+    nodes: list[int] | None = field(default=None, compare=False)
+    """The nodes that the target verified in each round, root included. A server does not report them."""
 
     @property
     def ok(self) -> bool:
@@ -139,6 +141,8 @@ class Request:
     """Which of its prompt's samples it is."""
     sampled_logprobs: list[float] = field(default_factory=list)
     """As in `Sample`, for each token so far."""
+    nodes: list[int] = field(default_factory=list)
+    """As in `Sample`, for each round so far."""
     versions: list[int] = field(default_factory=list)
     """As in `Sample`, for each token so far."""
 
@@ -211,7 +215,7 @@ class Request:
 
     def _growing_lists(self) -> list[list[Any]]:
         by_token: list[list[Any]] = [self.token_ids, self.logprobs, self.sampled_logprobs, self.versions]
-        return [*by_token, self.rounds, self.experts, self.trace or []]
+        return [*by_token, self.rounds, self.nodes, self.experts, self.trace or []]
 
     @property
     def text_by_token(self) -> list[str]:
@@ -238,7 +242,7 @@ class Request:
             self.id, self.turn, category, self.prompt_ids, self.token_ids, text, self.finish_reason, self.rounds,
             None if text is None else self._text_ends(text), logprobs, self.error,
             experts=self.experts or None, truncated=self.truncated or None, sample_index=self.sample_index,
-            sampled_logprobs=sampled, versions=self.versions,
+            sampled_logprobs=sampled, versions=self.versions, nodes=self.nodes or None,
         )  # fmt: skip
 
     def _text_ends(self, text: str) -> list[int]:

@@ -173,7 +173,7 @@ def plan_run(
         "prompts": describe_prompts(prompts),
         "samples": describe_samples(samples),
         "settings": options_of(settings),
-        "engine": without(options_of(config), "smaller_batches"),
+        "engine": options_of(config) if decoder.rows_interact else without(options_of(config), "smaller_batches"),
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline, "hidden_states": outside and outside.identity()}
     return config, describe(decoder, settings) | run | measures.identity(prompts)
@@ -237,6 +237,9 @@ def _run(
     manifest: dict[str, Any],
 ) -> Results:
     order = all_keys(prompts)
+    if journal and journal.exists() and engine.decoder.rows_interact:
+        say("A sample's rounds depend on the others in this run, so it starts again from the first.")
+        journal.unlink()
     rows = resume_lines(journal) if journal else []
     done = {key_of(sample): sample for sample in map(Sample.from_json, rows)}
     traces = {key: row["trace"] for key, row in zip(done, rows, strict=True) if row.get("trace")}
@@ -277,8 +280,8 @@ def _with_quality(
 
 def beside_plain(results: Results, baseline: Results) -> Results:
     theirs, ours = by_content(baseline.manifest), by_content(results.manifest)
-    for part in ("prompts", "settings", "target"):
-        changes = differences(theirs[part], ours[part])
+    for part in ("prompts", "settings", "target", "logits_function"):
+        changes = differences(theirs.get(part) or {}, ours.get(part) or dict.fromkeys(theirs.get(part) or {}))
         require(not changes, f"The baseline has other {part}: {'; '.join(changes)}.")
     require(
         [*map(key_of, results.samples)] == [*map(key_of, baseline.samples)],

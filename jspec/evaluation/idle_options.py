@@ -63,6 +63,8 @@ def _of_decoding(decoder: Decoder, settings: Settings, config: EngineConfig, pro
         yield "coupled has no effect at temperature 0."
     if decoder.shape.levels == 1 and getattr(decoder.drafter, "min_confidence", None):
         yield "min_confidence has no effect on a tree of one level."
+    if decoder.node_budget and decoder.node_budget >= (most := batch * decoder.shape.nodes):
+        yield f"node_budget {decoder.node_budget} has no effect, since a batch has at most {most} nodes. Raise nodes."
     if (config.batch_size or 1) > prompts:
         yield f"batch_size {config.batch_size} has no effect beyond the number of prompts, which is {prompts}."
     if config.speculate_up_to and config.speculate_up_to >= batch:

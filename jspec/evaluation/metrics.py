@@ -253,6 +253,7 @@ def summarise(samples: Sequence[Sample], benchmark: str | None = None) -> dict[s
     good, acceptance = figures.samples, figures.acceptance_length()
     categories, speed_bench = figures.split(lambda sample: sample.category), figures.speed_bench_length()
     steady = [sample for sample in good if length_before_loop(sample.token_ids) == len(sample.token_ids)]
+    nodes = [count for sample in good for count in sample.nodes or ()]
     experts = [count for sample in good for count in sample.experts or ()]
     by_context = figures.by_context()
     by_round = {
@@ -287,6 +288,7 @@ def summarise(samples: Sequence[Sample], benchmark: str | None = None) -> dict[s
         "cancelled": sum(sample.finish_reason == "cancelled" for sample in samples),
         "new_tokens": sum(len(sample.token_ids) for sample in good),
         "rounds": sum(map(count_rounds, good)),
+        "nodes_per_round": float(np.mean(nodes)) if nodes else None,
         "experts_per_round": float(np.mean(experts)) if experts else None,
         "truncated_samples": sum(bool(sample.truncated) for sample in samples),
         "truncated_tokens": sum(sample.truncated or 0 for sample in samples),

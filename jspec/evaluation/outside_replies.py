@@ -31,6 +31,10 @@ def source_for_replay(
     if config.hidden_states is None:
         return None, decoder
     require(replay, "hidden_states is only used with replay, since a live run needs the target's layers.")
+    require(
+        decoder.logits_function is None,
+        "With hidden_states, another program writes the replies. Leave out logits_function.",
+    )
     for name, value in without(options_of(settings), *_OBEYED_SETTINGS).items():
         require(
             value == getattr(type(settings), name),

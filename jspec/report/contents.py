@@ -29,6 +29,8 @@ def _figures(run: Results, *keys: str) -> dict[str, Cell]:
 
 
 def headline(runs: Runs) -> Table:
+    has_budget = any("node_budget" in run.manifest.get("tree", {}) for run in runs.values())
+
     def row(name: str, run: Results) -> dict[str, Cell]:
         return {
             "method": name,
@@ -36,7 +38,7 @@ def headline(runs: Runs) -> Table:
             "95% interval": _range(run.summary["acceptance_interval"]),
             **_figures(run, "tokens_per_second", "decode_tokens_per_second", "speedup"),
             "speed interval": _speed_interval(run.summary),
-            **_figures(run, "identical_share", "experts_per_round"),
+            **_figures(run, "identical_share", "experts_per_round", *["nodes_per_round"] * has_budget),
             heading("truncated_samples"): run.summary["truncated_samples"] or None,
             **_figures(run, "log_likelihood", "plain_log_likelihood", "score", "plain_score"),
         }

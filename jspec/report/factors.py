@@ -13,7 +13,7 @@ Factors = dict[str, Any]  # A factor that does not apply to a run, such as depth
 # The conditions of a comparison, as opposed to the methods compared. Runs are paired only under equal conditions.
 CONDITIONS = (
     "target", "prompts", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop", "system",
-    "thinking", "chat_template", "rope_scaling", "dtype", "batch_size", "device", "samples",
+    "thinking", "chat_template", "rope_scaling", "dtype", "logits_function", "batch_size", "device", "samples",
 )  # fmt: skip
 DEFAULT = "default"  # The value of an option that applies to a run, and was left unset.
 SEEDS = ("seed", "head_seed")
@@ -110,7 +110,9 @@ def _facts(run: Results) -> Factors:
     conditions["batch_size"] = manifest.get("engine", {}).get("batch_size")
     conditions["samples"] = manifest.get("samples") or 1
     conditions["chat_template"] = digest(manifest["target"].get("chat_template"))[:6]
-    if manifest.get("replay"):  # It has no speed for a batch to change.
+    conditions["logits_function"] = (function := manifest.get("logits_function")) and _named(function)
+    rows_interact = "smaller_batches" in manifest.get("engine", {})  # Only then does the manifest hold it.
+    if manifest.get("replay") and not rows_interact:  # It has no speed for a batch to change.
         del conditions["batch_size"]
     if run.server:  # What a server does not tell is no factor, and so does not set it apart from a local run.
         conditions = without(conditions, "rope_scaling", "dtype", "batch_size", "device")
@@ -125,6 +127,10 @@ def _facts(run: Results) -> Factors:
     if run.cell and PurePath(str(found.get("draft"))).parent.name == "heads":  # Its cell says how it was trained.
         found = {key: value for key, value in found.items() if key not in ("draft", "arch")}
     return {key: _hashable(value) for key, value in (found | conditions).items()}
+
+
+def _named(function: Mapping[str, Any]) -> str:
+    return f"{function['name']} ({digest(function)[:6]})"
 
 
 def _hashable(value: Any) -> Any:

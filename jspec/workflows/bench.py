@@ -27,6 +27,7 @@ from jspec.workflows.options import Run, options_of_methods, resolve
 # What a repeat must share with its original. The device and the kernel may differ.
 _INPUTS = (
     "target", "drafter", "verifier", "prompts", "scorer", "hidden_states", "algorithms", "jax_threefry_partitionable",
+    "logits_function",
 )  # fmt: skip
 
 

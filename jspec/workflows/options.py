@@ -7,7 +7,15 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
-from jspec.build import ControlFlowName, build_decoder, drafter_names, find_drafter, find_growth, find_verifier
+from jspec.build import (
+    ControlFlowName,
+    build_decoder,
+    drafter_names,
+    find_drafter,
+    find_growth,
+    find_logits_function,
+    find_verifier,
+)
 from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.common.options import Location, Option, changed, flat_fields, from_flat, group, to_flat
@@ -40,6 +48,7 @@ METHODS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "drafter_options": ("drafter", find_drafter),
     "verifier_options": ("verifier", find_verifier),
     "growth_options": ("growth", find_growth),
+    "logits_function_options": ("logits_function", find_logits_function),
     "arch_options": ("arch", partial(plugins.find, "architecture", built_in=ARCHITECTURES)),
 }
 
@@ -100,11 +109,16 @@ class MethodOptions:
     """How the tree grows: beam, best_first, fixed, or path/file.py:attr. Its own options are --growth.NAME. The default
     is best_first for a block head, and beam otherwise."""
     coupled: bool | None = None
+    node_budget: int | None = None
+    logits_function: str | None = None
+    """path/file.py:attr, a function that changes the target's logits before each token is drawn. Its own options are
+    --logits-function.NAME."""
     kernel: KernelName = "auto"
     control_flow: ControlFlowName = "auto"
     drafter_options: dict[str, Any] = field(default_factory=dict)
     verifier_options: dict[str, Any] = field(default_factory=dict)
     growth_options: dict[str, Any] = field(default_factory=dict)
+    logits_function_options: dict[str, Any] = field(default_factory=dict)
 
     def build_decoder(self, target: Outline, **instead: Any) -> Decoder:
         arguments = without(to_flat(self), "draft")
