@@ -14,7 +14,7 @@ from jspec.common.pytrees import pick
 from jspec.heads.block import BlockHead
 from jspec.models.layers import project
 from jspec.training.chunks import chunk_count, summed_in_chunks
-from jspec.training.losses import Loss, Prediction, label_log_probs
+from jspec.training.losses import Loss, Prediction, expected_length, label_log_probs, survival
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
@@ -87,9 +87,9 @@ def block_states(
 def block_losses(
     head: BlockHead, loss: Loss, rows: Rows, roots: Int[Array, "B A"], states: Float[Array, "B A P H"],
     columns: Int[Array, "B T"], target_hidden: Float[Array, "B T H"], target_rows: Float[Array, "C H"],
-    capped: Callable[[Prediction], Prediction],
-) -> Float[Array, "3 P"]:  # fmt: skip
-    """For each slot: the summed, weighted loss, the labels that the head has right, and all labels.
+    taught: Callable[[Prediction], Prediction],
+) -> Float[Array, "4 P"]:  # fmt: skip
+    """An objective's `Sums`, with each slot's loss weighted.
 
     `columns` has each token's column in the logits. These are built for a few blocks at a time, and never kept.
     """
@@ -101,15 +101,19 @@ def block_losses(
     def sums(head: BlockHead, *parts: Array) -> Array:
         states, mask, tokens, labels, hidden = (part.reshape(-1, *part.shape[2:]) for part in parts)
         draft = Prediction(head.logits(states) + head.correction(tokens), states)
-        target = capped(Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels))
+        target = taught(Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels))
         own, right = head.judge(states, tokens, draft.logits, target.logits, labels)
-        losses = loss(draft, target) + own
-        losses, right, mask, log_probs = (
-            x.reshape(-1, steps) for x in (losses, right, mask, label_log_probs(draft, target))
+        losses, own, right, mask, log_probs = (
+            x.reshape(-1, steps) for x in (loss(draft, target), own, right, mask, label_log_probs(draft, target))
         )
+        accepted = jnp.zeros(steps)
+        if loss is expected_length:
+            losses, accepted = jnp.zeros_like(losses), survival(losses.T, mask.T)
         # Past a reply's end there is nothing to accept, so those slots must add nothing to D-PACE's weights.
         weights = head.slot_weights(jnp.where(mask, jnp.exp(log_probs), -1))
-        return jnp.where(mask, jnp.stack([weights * losses, right, mask], dtype=jnp.float32), 0).sum(axis=1)
+        by_slot = jnp.stack([weights * (losses + own), right, mask], dtype=jnp.float32)
+        losses, right, labels = jnp.where(mask, by_slot, 0).sum(axis=1)
+        return jnp.stack([losses, accepted, right, labels])
 
     by_block = tuple(part.reshape(roots.size, *part.shape[2:]) for part in parts)
     return summed_in_chunks(sums, head, by_block, chunk_count(roots.size, steps * len(target_rows), steps))

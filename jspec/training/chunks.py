@@ -41,16 +41,23 @@ def chunk_count(items: int, logits_each: int, rows_each: int = 1) -> int:
 
 
 def summed_in_chunks(sums: Callable[..., Array], head: Any, parts: tuple[Array, ...], chunks: int) -> Array:
-    """`sums(head, *parts)`, added up over `chunks` equal slices of the parts' first axis, which is padded with zeros.
+    """`sums(head, *parts)`, added up over `chunks` equal slices of the parts' zero-padded first axis."""
+    return sums(head, *parts) if chunks == 1 else _by_chunk(sums, head, parts, chunks).sum(axis=0)
 
-    Each chunk is computed again in the backward pass, so that nothing of it is kept.
-    """
+
+def mapped_in_chunks(each: Callable[..., T], head: Any, parts: tuple[Array, ...], chunks: int) -> T:
+    """Likewise, for a function whose results have the parts' first axis."""
     if chunks == 1:
-        return sums(head, *parts)
+        return each(head, *parts)
+    return jax.tree.map(lambda found: lax.collapse(found, 0, 2)[: len(parts[0])], _by_chunk(each, head, parts, chunks))
+
+
+def _by_chunk(function: Callable[..., T], head: Any, parts: tuple[Array, ...], chunks: int) -> T:
+    """Each chunk is computed again in the backward pass, so that nothing of it is kept."""
 
     def chunked(array: Array) -> Array:
         padded = jnp.pad(array, [(0, -len(array) % chunks)] + [(0, 0)] * (array.ndim - 1))
         return padded.reshape(chunks, -1, *array.shape[1:])
 
     copy = copies_of(head)
-    return lax.map(jax.checkpoint(lambda some: sums(copy(), *some)), tuple(map(chunked, parts))).sum(axis=0)
+    return lax.map(jax.checkpoint(lambda some: function(copy(), *some)), tuple(map(chunked, parts)))

@@ -40,7 +40,16 @@ _CHOICES = {
     "lr_schedule": ("cosine", "linear", "constant"),
     "recipe": ("small", "large", "plain"),
 }
-_COUNTS = "anchors", "batch_tokens", "accumulate", "unroll", "draft_vocab", "validate_every", "checkpoint_every"
+_COUNTS = (
+    "anchors",
+    "batch_tokens",
+    "accumulate",
+    "unroll",
+    "draft_vocab",
+    "validate_every",
+    "checkpoint_every",
+    "own_tree_width",
+)
 _COUNTS_FROM_0 = "steps", "warmup_steps", "validation_samples", "seed"
 _WEIGHTS = "weight_decay", "input_noise", "unroll_decay", "clip_norm"
 
@@ -76,8 +85,8 @@ class TrainConfig:
     """Compute each step's loss over only this many draft tokens: the batch's own, and others by their frequency.
     0 is all of them. The default is the recipe's."""
     loss: str | None = None
-    """cross_entropy, sharpened, corpus_token, dspark, eagle1, regression, acceptance, or module:attr. The default is
-    the architecture's."""
+    """cross_entropy, sharpened, corpus_token, dspark, eagle1, regression, acceptance, lk_hybrid, expected_length, or
+    module:attr. The default is the architecture's."""
     input_noise: float | None = None
     """Add uniform noise of up to this size to the features. The default is the architecture's."""
     optimizer: Literal["adamw", "muon"] | None = None
@@ -136,6 +145,13 @@ class TrainConfig:
     hidden_states: HiddenStatesConfig = group(HiddenStatesConfig)
     """Where the target's hidden states come from, if jspec is not to run its layers. In Python, a string stands for
     a `HiddenStatesConfig` with only that: a folder, or 'transformers'."""
+    target_temperature: float | None = None
+    """Show the loss the target's distribution at this temperature. Below 1 suits greedy decoding. The default is 1."""
+    own_tree_width: int | None = None
+    """Also train the head to have the corpus's tokens among its this many likeliest, at each unroll step in turn."""
+    own_tree_nodes: int | None = None
+    """Also grow the head's own tree of this many nodes from every anchor, and train it to have the corpus's tokens in
+    that tree. Its depth is unroll, and its width own_tree_width, or else 4."""
 
     def __post_init__(self) -> None:
         arch: Any = self.arch
@@ -158,7 +174,9 @@ class TrainConfig:
             value = getattr(self, name)
             require(value is None or value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}.")
         require(not self.sampled_vocab or self.sampled_vocab >= 2, "sampled_vocab must be 0, or at least 2.")
-        require(self.learning_rate is None or self.learning_rate > 0, "learning_rate must be above 0.")
+        for name in ("learning_rate", "target_temperature"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0.")
+        require(self.own_tree_nodes is None or self.own_tree_nodes >= 2, "own_tree_nodes must be at least 2.")
         require(
             self.row_length is None or self.row_length > (self.unroll or 1) + 1, "row_length must exceed unroll + 1."
         )
@@ -203,7 +221,8 @@ class TrainConfig:
             ),
             "betas": self.optimizer == "muon" and "with muon",
             **dict.fromkeys(optimizing if own_optimizer else (), "when train is given an optimizer"),
-            "unroll_decay": self.unroll == 1 and "with unroll 1",
+            "unroll_decay": (self.unroll == 1 and "with unroll 1")
+            or (self.loss == "expected_length" and "with that loss"),
             "draft_vocab": warm_start and "in a warm start, which keeps the head's own vocabulary",
             "sampled_vocab": (self.sampled_vocab or 0) >= vocabulary_size and "unless it is below the draft vocabulary",
             "feature_folder": self.features == "compute" and "when features are computed",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.common.pytrees import Record, pick
 
@@ -76,6 +76,39 @@ def acceptance(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     return -jax.nn.logsumexp(jnp.minimum(jax.nn.log_softmax(draft.logits), jax.nn.log_softmax(target.logits)), axis=-1)
 
 
+def lk_hybrid(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """KL divergence where little is accepted, giving way to the chance of a rejection as more is (Samarin et al.,
+    2026, arXiv:2602.23881).
+    """
+    rejected, wanted = distance(draft, target) / 2, jax.nn.softmax(target.logits)
+    share = jnp.exp(-3 * (1 - jax.lax.stop_gradient(rejected)))
+    return share * optax.kl_divergence(jax.nn.log_softmax(draft.logits), wanted) + (1 - share) * rejected
+
+
+def expected_length(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
+    """Minus the number of tokens that a sampled chain gets accepted, on average.
+
+    That is no sum over tokens. This gives each token's chance, and training takes the `survival` along each draft.
+    """
+    return 1 - distance(draft, target) / 2
+
+
+def survival(chances: Float[Array, "steps *B"], counts: Bool[Array, "steps *B"]) -> Float[Array, "steps"]:
+    """How many drafts are accepted down to each step, on average, from each token's chance if those before it are."""
+    return jnp.cumprod(jnp.where(counts, chances, 0), axis=0).reshape(len(chances), -1).sum(axis=1)
+
+
 LOSSES: dict[str, Loss] = {
-    loss.__name__: loss for loss in (cross_entropy, sharpened, corpus_token, dspark, regression, eagle1, acceptance)
+    loss.__name__: loss
+    for loss in (
+        cross_entropy,
+        sharpened,
+        corpus_token,
+        dspark,
+        regression,
+        eagle1,
+        acceptance,
+        lk_hybrid,
+        expected_length,
+    )
 }

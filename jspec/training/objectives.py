@@ -10,10 +10,15 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record, pick
 from jspec.training import blocks
-from jspec.training.losses import Loss, Prediction
+from jspec.training.losses import Loss, Prediction, expected_length, survival
+from jspec.training.own_trees import OwnTree, rivals_by_level
 from jspec.training.packing import Rows, anchor_mask
-from jspec.training.unroll import label_mask, predict, step_losses
+from jspec.training.unroll import by_anchor, label_mask, predict, step_measures
 from pallas_kernels.back_ends import Kernel
+
+# At each depth: the tokens' summed loss, the drafts accepted so far down by a loss that counts those, the labels that
+# the head has right, and all labels.
+Sums = Float[Array, "4 steps"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,14 @@ class Objective:
     kernel: Kernel = "xla"
     anchors: int = 512  # The most blocks in a row.
     logit_cap: float | None = None  # The target's, if it soft-caps its logits.
+    target_temperature: float | None = None
+    own_tree: OwnTree | None = None
 
-    def capped(self, target: Prediction) -> Prediction:
+    def taught(self, target: Prediction) -> Prediction:
+        """What a loss is shown of the target."""
         cap = self.logit_cap
-        return target if cap is None else target.replace(logits=cap * jnp.tanh(target.logits / cap))
+        logits = target.logits if cap is None else cap * jnp.tanh(target.logits / cap)
+        return target.replace(logits=logits / self.target_temperature if self.target_temperature else logits)
 
 
 class Pass(Record):
@@ -45,34 +54,51 @@ class Pass(Record):
     luck: Float[Array, "B T"]  # Uniform draws. They come with the rows, so that the mesh does not change them.
 
 
-def loss_weights(objective: Objective, head: Any, all_rows: Rows) -> Float[Array, "#steps"]:
-    """What each depth's summed loss is multiplied by, in the loss of a step that has `all_rows`."""
+def loss_weights(objective: Objective, head: Any, all_rows: Rows) -> Float[Array, "2 steps"]:
+    """What the first two rows of the `Sums` are multiplied by, in the loss of a step that has `all_rows`."""
     if head.trains_on == "blocks":
         labels = blocks.label_counts(all_rows, objective.unroll, _blocks_per_row(objective, all_rows))
-        return 1 / jnp.maximum((labels * head.slot_weights()).sum(), 1)
-    decay = objective.unroll_decay ** jnp.arange(objective.unroll)
-    return decay / decay.sum() / jnp.maximum(label_mask(all_rows, objective.unroll).sum(axis=(1, 2)), 1)
+        of_tokens = jnp.ones(objective.unroll) / jnp.maximum((labels * head.slot_weights()).sum(), 1)
+    else:
+        labels, decay = (
+            label_mask(all_rows, objective.unroll).sum(axis=(1, 2)),
+            objective.unroll_decay ** jnp.arange(objective.unroll),
+        )
+        of_tokens = decay / decay.sum() / jnp.maximum(labels, 1)
+    return jnp.stack([of_tokens, jnp.full(objective.unroll, -1 / jnp.maximum(labels[0], 1))])
 
 
-def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Float[Array, "3 steps"]:
-    """At each depth: the summed loss, the labels that the head has right, and all labels.
-
-    The head is trained through its `predict`, from every place where it would draft a supervised token.
-    """
-    steps, rows = objective.unroll, one.rows
+def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Sums:
+    """For a head that is trained through its `predict`, from every place where it would draft a supervised token."""
+    steps, rows, tree = objective.unroll, one.rows, objective.own_tree
     places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
     outputs = predict(head, rows, one.taps, steps, places, objective.kernel, objective.remat)
     mask = pick(label_mask(rows, steps).transpose(1, 2, 0), places).transpose(2, 0, 1)
     following = pick(jnp.roll(one.columns, -1, axis=1), places)
 
-    def loss(draft: Prediction, target: Prediction) -> Array:
-        return objective.loss(draft, objective.capped(target))
+    def measure(draft: Prediction, target: Prediction) -> Array:
+        is_best = target.logits == target.logits.max(axis=-1, keepdims=True)
+        is_right = jnp.where(is_best, draft.logits, -jnp.inf).max(axis=-1) == draft.logits.max(axis=-1)
+        of_tree = tree.against_siblings(draft, target) if tree else ()
+        return jnp.stack([objective.loss(draft, objective.taught(target)), is_right, *of_tree], dtype=jnp.float32)
 
-    return step_losses(head, loss, outputs, mask, pick(one.hidden, places), target_rows, following)
+    losses, right, *of_tree = step_measures(head, measure, outputs, pick(one.hidden, places), target_rows, following)
+    accepted = jnp.zeros(steps)
+    if objective.loss is expected_length:
+        losses, accepted = jnp.zeros_like(losses), survival(by_anchor(losses), by_anchor(mask))
+    if tree:
+        log_probs, leads = map(by_anchor, of_tree)
+        if tree.nodes:
+            first, labels = by_anchor(outputs[:1])[0], by_anchor(jnp.broadcast_to(following, mask.shape))
+            rivals = rivals_by_level(head, rows, one.taps, places, first, labels, tree.width, objective.kernel)
+            leads = jnp.minimum(leads, tree.against_rivals(log_probs, rivals))
+        accepted += survival(jax.nn.sigmoid(leads), by_anchor(mask))
+    losses, right, labels = jnp.where(mask, jnp.stack([losses, right, mask]), 0).sum(axis=(2, 3))
+    return jnp.stack([losses, accepted, right, labels])
 
 
-def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Float[Array, "3 steps"]:
-    """The same for a block head, on blocks whose roots are drawn at random."""
+def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Sums:
+    """For a block head, on blocks whose roots are drawn at random."""
     roots = blocks.draw_roots(one.rows, _blocks_per_row(objective, one.rows), one.luck)
 
     def states(head: Any) -> Array:
@@ -80,7 +106,7 @@ def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Arra
 
     found = (jax.checkpoint(states) if objective.remat else states)(head)
     return blocks.block_losses(
-        head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows, objective.capped
+        head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows, objective.taught
     )
 
 

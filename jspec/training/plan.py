@@ -14,6 +14,7 @@ from jspec.common.console import say, warn
 from jspec.common.errors import require
 from jspec.common.sharding import DATA
 from jspec.core import plugins
+from jspec.core.tree import DEFAULT_WIDTH
 from jspec.data.corpus import Corpus
 from jspec.data.prompt import Prompt
 from jspec.data.prompts import load_prompts
@@ -30,8 +31,9 @@ from jspec.storage.fingerprints import fingerprint, source_digest
 from jspec.storage.identity import algorithms, digest, without
 from jspec.training.config import TrainConfig
 from jspec.training.first_head import borrow_from, copy_to_train, new_head
-from jspec.training.losses import LOSSES, Loss
+from jspec.training.losses import LOSSES, Loss, corpus_token, regression
 from jspec.training.objectives import Objective
+from jspec.training.own_trees import OwnTree
 from jspec.training.packing import Packing
 from jspec.training.recipes import Defaults, best_defaults, row_length
 from jspec.training.run_folder import deciding_options, stored_defaults
@@ -84,6 +86,8 @@ def plan_training(
     rows_per_step = _rows_per_step(config, packing.length, target)
     settled = defaults.settle(config, len(packing) / rows_per_step, warm_start)
     objective = _objective(settled, head, target, packing, loss, optimizer)
+    if config.target_temperature and objective.loss in (corpus_token, regression):
+        warn(f"target_temperature has no effect on the loss {objective.loss.__name__}.")
     prompts = None
     if config.validation_prompts:
         prompts = load_prompts(config.validation_prompts, subset=config.validation_samples or None)
@@ -178,8 +182,28 @@ def _objective(
         queries=packing.most_anchors,
         kernel=config.kernel_for(target),
         logit_cap=target.logit_cap,
-        **{name: getattr(config, name) for name in ("unroll", "unroll_decay", "accumulate", "anchors")},
+        own_tree=own_tree_of(config, head),
+        **{
+            name: getattr(config, name)
+            for name in ("unroll", "unroll_decay", "accumulate", "anchors", "target_temperature")
+        },
     )
+
+
+def own_tree_of(config: TrainConfig, head: Head) -> OwnTree | None:
+    if not (config.own_tree_width or config.own_tree_nodes):
+        return None
+    require(
+        head.trains_on == "anchors",
+        "A block head cannot train on its own trees. Leave own_tree_width and own_tree_nodes out. The loss "
+        "expected_length also weights each slot by its chance of being reached.",
+    )
+    require(
+        not config.own_tree_nodes or type(head).predict is Head.predict,
+        f"own_tree_nodes needs a head that drafts as EAGLE does, but {type(head).__name__} has its own predict. "
+        "Give only own_tree_width.",
+    )
+    return OwnTree(config.own_tree_width or DEFAULT_WIDTH, config.own_tree_nodes)
 
 
 def _program_of(optimizer: optax.GradientTransformation, head: Head) -> str:

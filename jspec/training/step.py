@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 
 from jspec.common.pytrees import Record
 from jspec.common.sharding import DATA, MODEL, constrain, place, scatter
-from jspec.heads.head import Head
+from jspec.heads.head import Fixed, Head
 from jspec.models.outline import Outline
 from jspec.models.weights import cast
 from jspec.training.features import compute_features
@@ -74,8 +74,9 @@ def train_step(
             current = with_params(head, params)
             if columns is not None:
                 current.narrow(columns)
+                current.vocabulary = nnx.data(Fixed(head.token_ids()[columns]))
             sums = sums_of(objective, current, one, target_rows)
-            return (sums[0] * weights).sum(), sums
+            return (sums[:2] * weights).sum(), sums
 
         with _never_tf32(dtype):  # A user's head or loss may set no precision of its own.
             gradients, sums = jax.grad(loss_of, has_aux=True)(params)
@@ -101,13 +102,13 @@ def train_step(
         parts: Any = jax.tree.map(
             lambda x: x.reshape(-1, objective.accumulate, *x.shape[1:]).swapaxes(0, 1), (rows, features)
         )
-        zeros = jnp.zeros((3, objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
+        zeros = jnp.zeros((4, objective.unroll)), jax.tree.map(jnp.zeros_like, learned.params)
         (sums, gradients), _ = lax.scan(add_pass, zeros, (*parts, jax.random.split(key, objective.accumulate)))
     with jax.named_scope("optimizer"), _never_tf32(jnp.float32):  # Muon multiplies matrices.
         updates, optimizer = objective.optimizer.update(gradients, learned.optimizer, learned.params)
-    losses, right, labels = sums
+    right, labels = sums[2:]
     metrics = {
-        "loss": (losses * weights).sum(),
+        "loss": (sums[:2] * weights).sum(),
         "accuracy": right / jnp.maximum(labels, 1),
         "gradient_norm": optax.tree.norm(gradients),
     }

@@ -19,8 +19,8 @@ from jspec.common.pytrees import pick
 from jspec.common.sharding import per_shard
 from jspec.heads.head import Anchors, Head
 from jspec.models.layers import project
-from jspec.training.chunks import chunk_count, copies_of, summed_in_chunks
-from jspec.training.losses import Loss, Prediction
+from jspec.training.chunks import chunk_count, copies_of, mapped_in_chunks
+from jspec.training.losses import Prediction
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
@@ -80,16 +80,19 @@ def _heads_first(array: Float[Array, "B T Hkv D"]) -> Float[Array, "B Hkv T 1 D"
     return array.swapaxes(1, 2)[:, :, :, None]
 
 
+def context_of(head: Head, rows: Rows, fused: Array, kernel: Kernel) -> History:
+    """The keys and values of the head's pass over all tokens. XLA drops that pass's attention and MLP."""
+    context = UnrolledAttention(rows, kernel)
+    head(jnp.roll(rows.tokens, -1, axis=1), fused, rows.positions, context)
+    return context.history
+
+
 def unroll(
     head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], kernel: Kernel,
     remat: bool = False,
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
-    """The head's outputs for the tokens at `places`, after each step.
-
-    The first pass, over all tokens, is needed only for its keys and values, so XLA drops its attention and MLP.
-    """
-    hidden, context = head.fuse(features), UnrolledAttention(rows, kernel)
-    head(jnp.roll(rows.tokens, -1, axis=1), hidden, rows.positions, context)
+    """The head's outputs for the tokens at `places`, after each step."""
+    hidden = head.fuse(features)
 
     def one_step(head: Head, hidden: Array, history: History, step: int) -> tuple[Array, History]:
         attend = UnrolledAttention(rows, kernel, places, history, adds_keys=step > 0)
@@ -97,7 +100,7 @@ def unroll(
         return head(tokens, hidden, pick(rows.positions, places) + step, attend), attend.history
 
     run, copy = jax.checkpoint(one_step, static_argnums=3) if remat else one_step, copies_of(head)
-    hidden, history, outputs = pick(hidden, places), context.history, []
+    hidden, history, outputs = pick(hidden, places), context_of(head, rows, hidden, kernel), []
     for step in range(steps):
         hidden, history = run(copy(), hidden, history, step)
         outputs.append(hidden)
@@ -123,21 +126,24 @@ def label_mask(rows: Rows, steps: int) -> Bool[Array, "steps B T"]:
     return predicts_supervised & (rows.positions > jnp.arange(steps)[:, None, None])
 
 
-def step_losses(
-    head: Head, loss: Loss, outputs: Float[Array, "steps B Q H"], mask: Bool[Array, "steps B Q"],
-    target_hidden: Float[Array, "B Q H"], target_rows: Float[Array, "C H"], labels: Int[Array, "B Q"],
-) -> Float[Array, "3 steps"]:  # fmt: skip
-    """For each unroll step: the summed loss, the labels whose likeliest token the head has right, and all labels."""
+def by_anchor(by_label: Array) -> Array:
+    """[steps, B, Q, ...], with each entry moved back from the place of its label to that of its anchor."""
+    return jnp.stack([jnp.roll(entries, -1 - step, axis=1) for step, entries in enumerate(by_label)])
 
-    def sums(head: Head, outputs: Array, mask: Array, hidden: Array, labels: Array) -> Array:
+
+def step_measures(
+    head: Head, measure: Callable[[Prediction, Prediction], Float[Array, "M T"]], outputs: Float[Array, "steps B Q H"],
+    target_hidden: Float[Array, "B Q H"], target_rows: Float[Array, "C H"], labels: Int[Array, "B Q"],
+) -> Float[Array, "M steps B Q"]:  # fmt: skip
+    """`measure(draft, target)` at each step and label. The logits are built for a few labels at a time."""
+
+    def each(head: Head, outputs: Array, hidden: Array, labels: Array) -> Float[Array, "T steps M"]:
         target = Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels)
         outputs = outputs.swapaxes(0, 1)
         logits = head.logits(outputs)  # One product for all steps, which reads the output rows once.
-        losses = jnp.stack([loss(Prediction(*draft), target) for draft in zip(logits, outputs, strict=True)])
-        is_best = target.logits == target.logits.max(axis=-1, keepdims=True)
-        right = jnp.where(is_best, logits, -jnp.inf).max(axis=-1) == logits.max(axis=-1)
-        return jnp.where(mask.T, jnp.stack([losses, right, mask.T], dtype=jnp.float32), 0).sum(axis=-1)
+        return jnp.stack([measure(Prediction(*draft), target).T for draft in zip(logits, outputs, strict=True)], axis=1)
 
-    by_token = jnp.moveaxis(outputs, 0, 2), jnp.moveaxis(mask, 0, 2), target_hidden, labels
+    by_token = jnp.moveaxis(outputs, 0, 2), target_hidden, labels
     parts = tuple(array.reshape(labels.size, *array.shape[2:]) for array in by_token)
-    return summed_in_chunks(sums, head, parts, chunk_count(labels.size, len(outputs) * len(target_rows)))
+    found = mapped_in_chunks(each, head, parts, chunk_count(labels.size, len(outputs) * len(target_rows)))
+    return found.T.reshape(-1, *outputs.shape[:3])

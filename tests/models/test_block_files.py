@@ -109,7 +109,7 @@ def test_dflash2_has_the_defaults_of_speculators_and_takes_either_name_for_its_t
 def test_the_published_dflash2_config_gives_the_published_number_of_weights(tmp_path):
     """Of z-lab/Qwen3.8-27B-DFlash2. Its target is a stand-in of the same width, depth and vocabulary."""
     sizes = {"hidden_size": 5120, "intermediate_size": 17_408, "num_attention_heads": 32, "num_key_value_heads": 8,
-             "head_dim": 128, "vocab_size": 248_320, "rope_theta": 1e7}  # fmt: skip
+             "head_dim": 128, "vocab_size": 248_320, "rope_theta": 1e7, "max_position_embeddings": 4096}  # fmt: skip
     own = {"block_size": 8, "mask_token_id": 248_070, "target_layer_ids": [5, 19, 33, 47, 61], "conv_kernel_size": 2,
            "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}  # fmt: skip
     config = sizes | {

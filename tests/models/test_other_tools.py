@@ -10,13 +10,18 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import optax
 import pytest
 
 import jspec
 from jspec.heads.formats.eagle3 import NORM_FLAGS
 from jspec.storage.identity import digest
+from jspec.training.losses import lk_hybrid
+from jspec.training.objectives import Objective
+from jspec.training.packing import pack
+from jspec.training.step import start_learning, train_step
 from tests.conftest import KEPT
-from tests.support.blocks import random_block_head, slow_block_logits, slow_correction
+from tests.support.blocks import SCALED, random_block_head, slow_block_states, slow_log_probs, slow_scores
 from tests.support.heads import draft_logits, head_inputs
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT, edit_json
@@ -38,10 +43,14 @@ BLOCKS = {
     "speculators-dflash": ("speculators", {}, {}),
     "speculators-dspark": ("speculators", {"arch": "dspark"}, {}),
     "zlab-windows": ("dflash", {"windows": (6, 0)}, {}),
+    "speculators-dflash2": ("speculators", {"arch": "dflash2"}, {}),
+    "zlab-dflash2": ("dflash", {"arch": "dflash2", "windows": (6, 0), "conv_kernel_size": 3, **SCALED}, {}),
+    "zlab-open-windows": ("dflash", {"windows": (6, 6), "causal_windows": False}, {}),
     "zlab-causal": ("dflash", {}, {"is_causal": True}),
     "zlab-partial-rope": ("dflash", {}, PARTIAL_ROPE),
 }
 FEATURES = np.random.default_rng(0).normal(size=(9, 96)).astype("f4")
+TOKENS, LAST = np.random.default_rng(1).integers(24, size=9), np.random.default_rng(2).normal(size=(9, 32)).astype("f4")
 
 
 def python_with_tools():
@@ -82,10 +91,11 @@ def exchanged(target, tmp_path_factory):
         save_inputs(folder / format, head)
     edit_json(folder / "specforge/head/config.json", **PARTIAL_ROPE)
     for name, (format, options, changes) in BLOCKS.items():
-        head = random_block_head(target, vocabulary=format == "speculators", taps=(2, 4, 6), **options)
+        is_reduced = format == "speculators" and "dflash2" not in name
+        head = random_block_head(target, vocabulary=is_reduced, taps=(2, 4, 6), **options)
         jspec.export_head(head, target, format, folder / "blocks" / name)
         edit_json(folder / "blocks" / name / "config.json", **changes)
-    np.savez(folder / "blocks/inputs.npz", features=FEATURES, **tables)
+    np.savez(folder / "blocks/inputs.npz", features=FEATURES, tokens=TOKENS, last=LAST, **tables)
     sides = [
         ("speculators", folder, checkpoint(num_hidden_layers=8)),
         *(("eagle", folder / format, format) for format in EAGLES),
@@ -122,5 +132,15 @@ def test_specforge_and_eagle_compute_the_same_draft_logits_from_an_export(target
 def test_other_tools_compute_the_same_logits_from_exports_of_block_heads(target, exchanged, name):
     head = jspec.load_head(exchanged / "blocks" / name, target)
     assert head.layer_config.rope.fraction == 1  # The slow pass rotates whole heads.
-    ours = slow_block_logits(head, FEATURES, 7) + slow_correction(head, 7)
+    of_slot = slow_log_probs if "dflash2" in name else slow_scores
+    ours = [of_slot(head, state, 7) for state in slow_block_states(head, FEATURES, 7)]
     np.testing.assert_allclose(ours, np.load(exchanged / "blocks" / name / "logits.npy"), atol=2e-4)
+
+
+def test_dflash2s_loss_with_lk_hybrid_is_that_of_speculators(target, exchanged):
+    head = jspec.load_head(folder := exchanged / "blocks/speculators-dflash2", target)
+    rows, objective = pack([jspec.CorpusSample(TOKENS, ((2, 9),))], 9), Objective(optax.sgd(0.0), lk_hybrid, 3)
+    learned, features = start_learning(head, objective.optimizer), np.c_[FEATURES, LAST][None]
+    ours = train_step(learned, head, target, rows, features, np.zeros(2, np.uint32), objective)[1]["loss"]
+    weights = np.dot([6, 5, 4], np.exp(-np.arange(3) / 2))  # jspec divides by these, and speculators by the labels.
+    assert float(ours) * weights == pytest.approx(np.load(folder / "loss.npy"), rel=1e-4)

@@ -1,7 +1,7 @@
 import numpy as np
 import optax
 import pytest
-from scipy.special import expit, softmax
+from scipy.special import expit, logsumexp, softmax
 
 import jspec
 from jspec.cli import main
@@ -11,7 +11,7 @@ from jspec.training.log import MetricsLog
 from jspec.training.objectives import Objective
 from jspec.training.packing import pack
 from jspec.training.step import start_learning, train_step
-from tests.support.blocks import random_block_head, slow_block_logits, slow_block_states, slow_correction
+from tests.support.blocks import random_block_head, slow_block_logits, slow_block_states, slow_correction, slow_scores
 from tests.support.faults import interrupted
 from tests.support.models import checkpoint
 from tests.support.paths import read_rows
@@ -20,7 +20,10 @@ from tests.support.training import config, tiny_corpus
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 
 
-@pytest.mark.parametrize(("arch", "weighting"), [("dflash", "position"), ("dflash", "dpace"), ("dspark", "position")])
+@pytest.mark.parametrize(
+    ("arch", "weighting"),
+    [("dflash", "position"), ("dflash", "dpace"), ("dspark", "position"), ("dflash2", "position")],
+)
 def test_the_loss_is_the_papers(target, arch, weighting, monkeypatch):
     monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", 1000)
     head, tokens = random_block_head(target, arch, weighting=weighting), np.random.default_rng(0).integers(24, size=20)
@@ -45,11 +48,21 @@ def test_the_loss_is_the_papers(target, arch, weighting, monkeypatch):
                     + 0.9 * distance
                     + confidence_loss(head, rows, features, root, slot, 1 - distance / 2)
                 )
+            if arch == "dflash2":
+                state = slow_block_states(head, features[:root, :-32], tokens[root])[slot]
+                terms[-1] += selector_loss(slow_scores(head, state, tokens[before]), logits[slot], target_probs[before])
         decay = np.exp(-np.arange(len(terms)) / (4 if arch == "dspark" else 2))
         reached = np.cumprod((1 + np.array(right)) / 2)
         total += np.dot(terms, decay if weighting == "position" else np.cumsum(reached[::-1])[::-1])
         weight += decay.sum() if weighting == "position" else len(terms)
     assert float(ours) == pytest.approx(total / weight, rel=1e-4)
+
+
+def selector_loss(scores, logits, target_probs):
+    candidates, label = np.argsort(-logits)[:5], target_probs.argmax()
+    if label not in candidates:
+        candidates[-1] = label
+    return logsumexp(scores[candidates]) - scores[label]
 
 
 def confidence_loss(head, rows, features, root, slot, accepted):

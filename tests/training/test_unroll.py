@@ -14,7 +14,7 @@ from jspec.training.features import compute_features
 from jspec.training.objectives import Objective
 from jspec.training.packing import anchor_mask, columns_for_step, pack
 from jspec.training.step import start_learning, train_step
-from jspec.training.unroll import label_mask, step_losses
+from jspec.training.unroll import label_mask, step_measures
 from tests.support.heads import head_inputs, unroll
 from tests.support.models import random_head, tiny_target
 from tests.support.training import tiny_corpus
@@ -143,7 +143,8 @@ def test_the_chunked_loss_is_the_dense_one_in_far_less_memory(monkeypatch):
 
         def loss(outputs, head):
             rows, labels = head.lm_head.weight[...], np.zeros((4, 250), int)
-            return step_losses(head, losses.cross_entropy, outputs, mask, hidden, rows, labels)[0].sum()
+            found = step_measures(head, lambda *both: losses.cross_entropy(*both)[None], outputs, hidden, rows, labels)
+            return (found * mask).sum()
 
         compiled = jax.jit(jax.value_and_grad(loss)).lower(outputs, head).compile()
         found[chunk] = *compiled(outputs, head), compiled.memory_analysis().temp_size_in_bytes
@@ -164,6 +165,8 @@ def test_losses_by_hand():
         "regression": smooth,
         "eagle1": smooth + entropy / 10,
         "acceptance": -np.log(0.6),
+        "lk_hybrid": np.exp(-1.8) * (entropy - np.log(2)) + (1 - np.exp(-1.8)) * 0.4,
+        "expected_length": 0.6,
     }
     assert {name: float(loss(draft, target)[0]) for name, loss in losses.LOSSES.items()} == pytest.approx(expected)
     assert losses.sharpened(draft, draft)[0] == pytest.approx(-(81 * np.log(0.9) + np.log(0.1)) / 82)
