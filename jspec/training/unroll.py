@@ -59,13 +59,13 @@ class UnrolledAttention(Attend):
             *(jnp.repeat(bound, grouped.shape[3], axis=1) for bound in (first, last)),
         )  # fmt: skip
         own = [(grouped * _heads_first(keys)).sum(axis=-1, dtype=jnp.float32) for keys, _ in later]
-        parts = [mixed.reshape(grouped.shape), *(_heads_first(values) for _, values in later)]
+        parts = [mixed.reshape(*grouped.shape[:-1], -1), *(_heads_first(values) for _, values in later)]
         if sinks is not None:
             own.append(jnp.broadcast_to(sinks.reshape(batch, kv_heads, 1, -1), grouped.shape[:-1]))
             parts.append(jnp.zeros(()))
         weights = jax.nn.softmax(jnp.stack([lse.reshape(grouped.shape[:-1]), *own]), axis=0)[..., None]
         mixed = jnp.asarray(sum(weight * part for weight, part in zip(weights, parts, strict=True)))
-        return mixed.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+        return mixed.swapaxes(1, 2).reshape(*queries.shape[:-1], -1).astype(queries.dtype)
 
     def mix(self, layer: int, over_tree: TreePass, over_packed_rows: Callable[[], Array]) -> Array:
         is_unrolled = self.places is not None  # Each query then follows its own outputs, which neither pass can do.

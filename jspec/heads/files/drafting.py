@@ -4,10 +4,13 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jspec.cache.paging import caches_in
+from jspec.cache.spec import StateSpec
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
 from jspec.core.protocols import Drafter
@@ -35,9 +38,16 @@ class HeadConfig:
     draft_vocab: int | None = None
     """Draft only this many of the head's tokens, which makes each level cheaper. The lowest ids stay, since tokenizers
     give those to common tokens."""
+    window: int | None = None
+    """Attend to only the latest so many tokens, which helps at contexts longer than the head was trained on. The
+    target still sees them all. 0 is no limit."""
+    keep_first: int | None = None
+    """With a window, attend to the first so many tokens too."""
 
     def __post_init__(self) -> None:
         require(self.draft_vocab is None or self.draft_vocab >= 1, "draft_vocab must be at least 1.")
+        require(min(self.window or 0, self.keep_first or 0) >= 0, "window and keep_first must be at least 0.")
+        require(self.window or not self.keep_first, "keep_first needs a window. Give one with --drafter.window.")
 
 
 def drafter_of(head: Head, config: HeadConfig) -> Drafter:
@@ -53,7 +63,18 @@ def drafter_of(head: Head, config: HeadConfig) -> Drafter:
     }
     for name in given.keys() - inspect.signature(head.drafter).parameters.keys():
         raise JspecError(f"The head {type(head).__name__} has no {name}. Leave it out.")
-    return head.drafter(**given)
+    if not config.window:
+        return head.drafter(**given)
+    drafter = head.within(config.window, config.keep_first or 0).drafter(**given)
+    require(
+        drafter.reads_layers or any(cache.windows for cache in caches_in(_shapes_of_state(drafter))),
+        f"window has no effect on {type(head).__name__}, whose drafter does not use its `empty_cache`. Leave it out.",
+    )
+    return drafter
+
+
+def _shapes_of_state(drafter: Drafter) -> Any:
+    return jax.eval_shape(lambda: drafter.init(StateSpec(1, 1)))
 
 
 def _require_model(target: object) -> None:
@@ -93,7 +114,8 @@ class MtpDrafterConfig(HeadConfig):
     """A fine-tuned copy: a folder or a Hugging Face name. The default, or 'own', is the target's own MTP layer."""
     convention: Convention | None = None
     """The server to follow where they differ. For MiMo, vllm reads the target's state before its final norm. For
-    GLM-4.5, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained with."""
+    GLM and DeepSeek, it puts 0 in place of the first embedding. The default is sglang, or what the copy was trained
+    with."""
 
 
 def load_mtp_drafter(config: MtpDrafterConfig, target: Outline) -> Drafter:

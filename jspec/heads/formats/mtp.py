@@ -12,6 +12,7 @@ from jspec.models.config import complete_config
 from jspec.models.expert_tensors import apart
 from jspec.models.family_table import FAMILIES
 from jspec.models.outline import Outline
+from jspec.models.quantisation import widened
 from jspec.storage.files import read_json
 
 READERS = "whatever reads the target's own MTP tensors"
@@ -41,6 +42,8 @@ def write(head: Any, target: Outline) -> Export:
         if layout.prefix + name in stored:
             tensors[layout.prefix + name] = np.asarray(table.weight[...])
     config = read_json(target.origin.folder / "config.json")
+    unused = {name: tensor for name, tensor in stored.items() if layout.is_unused(name)}
+    tensors |= {name: tensor.read() for name, tensor in widened(unused, config, target.origin.name).items()}
     config.pop("quantization_config", None)  # These tensors are widened.
     config.get("text_config", config)[layout.count_key] = 1
     return config | {"mtp_convention": head.config.convention}, tensors
