@@ -19,6 +19,7 @@ SECTIONS = {
     "HiddenStatesConfig load_head save_head",
     "Deploying a head": "export_for export_head check_head HeadCheck measure_misreadings Misreadings Reading",
     "The engine": "Engine EngineConfig Request Policy Bandit Call",
+    "Reinforcement learning": "SampleBatch score_tokens save_target acceptance_by_version",
     "The round": "start prefill step explain_step State Round",
     "Writing a drafter": "Drafter StateSpec Commit Sampling Tree TreeShape DraftShape DraftContext "
     "LayerView grow Choices Frontier FINAL_TAP",

@@ -40,6 +40,7 @@ from jspec.engine.traces import explain_step
 from jspec.evaluation.audit import AuditReport, audit
 from jspec.evaluation.costs import RoundCosts
 from jspec.evaluation.evaluate import evaluate
+from jspec.evaluation.metrics import acceptance_by_version
 from jspec.evaluation.misreadings import Misreadings, Reading, measure_misreadings
 from jspec.evaluation.results import Results
 from jspec.heads.block_drafter import BlockDrafter
@@ -58,6 +59,7 @@ from jspec.models.outline import Outline
 from jspec.models.planned_model import PlannedModel
 from jspec.models.plans import LayerPlan
 from jspec.models.rope import Rope
+from jspec.models.saving import save_target
 from jspec.models.target import Target
 from jspec.report import write_report
 from jspec.report.diagnosis import Diagnosis
@@ -66,6 +68,7 @@ from jspec.report.paper import PaperTable, paper_table
 from jspec.servers.client import Endpoint
 from jspec.training.config import TrainConfig
 from jspec.training.losses import Prediction
+from jspec.training.scoring import SampleBatch, score_tokens
 from jspec.training.train import train
 from jspec.workflows.experiment import run_experiment
 from jspec.workflows.served import evaluate_server
@@ -140,6 +143,7 @@ __all__ = [
     "Round",
     "RoundCosts",
     "Sample",
+    "SampleBatch",
     "Sampling",
     "Settings",
     "State",
@@ -149,6 +153,7 @@ __all__ = [
     "Tree",
     "TreeShape",
     "Verifier",
+    "acceptance_by_version",
     "audit",
     "build_corpus",
     "build_decoder",
@@ -170,6 +175,8 @@ __all__ = [
     "prefill",
     "run_experiment",
     "save_head",
+    "save_target",
+    "score_tokens",
     "start",
     "step",
     "train",
