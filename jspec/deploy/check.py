@@ -91,7 +91,7 @@ def _problems_in(engine: str, files: HeadFiles, head: Head, target: Outline) -> 
 
 
 def _in_every_engine(files: HeadFiles, head: Head) -> Iterator[str]:
-    if head.drafter_name == "mtp":  # Its config is the target's.
+    if head.drafter_name in ("mtp", "assistant"):  # Its layer is read as the target's are.
         return
     layer = head.layer_config
     if layer.head_size != (files.config.get("head_dim") or layer.head_size):

@@ -22,7 +22,7 @@ from jspec.models.outline import Outline
 from jspec.models.weights import WEIGHTS_FILE, write_tensors
 from jspec.storage.files import PathLike, write_json, write_text
 
-FormatName = Literal["safeailab", "specforge", "speculators", "dflash", "mtp"]
+FormatName = Literal["safeailab", "specforge", "speculators", "dflash", "mtp", "assistant"]
 _IN_NO_FORMAT = "norm_logits=False", "windows of several sizes", "RoPE on part of each head"
 
 
@@ -33,7 +33,8 @@ def export_head(head: Head, target: Outline, format: FormatName, out: PathLike) 
         head: The head.
         target: The model that it drafts for.
         format: "safeailab" for EAGLE's own code, "specforge" for SGLang, "speculators" for vLLM, "dflash" for a
-            block head in z-lab's code and SGLang, or "mtp" for an MTP layer under the target's own tensor names.
+            block head in z-lab's code and SGLang, "mtp" for an MTP layer under the target's own tensor names, or
+            "assistant" for Gemma 4's in transformers.
         out: A new or empty folder.
     """
     if format not in get_args(FormatName):
@@ -135,7 +136,7 @@ def _obstacles(head: Head, target: Outline, format: str) -> list[str]:
     allowed = {"safeailab": default_taps(layers), "speculators": range(layers + 1)}.get(format, range(1, layers))
     is_count_wrong = format in ("safeailab", "specforge") and len(head.taps) != 3
     # Other tools collect each layer once, in layer order.
-    if kind != "eagle1" and (is_count_wrong or list(head.taps) != sorted({*head.taps} & {*allowed})):
+    if kind not in ("eagle1", "assistant") and (is_count_wrong or list(head.taps) != sorted({*head.taps} & {*allowed})):
         found.append(f"taps {list(head.taps)}")
     return found
 

@@ -1,5 +1,6 @@
 """The built-in heads, by name."""
 
+from jspec.heads.assistant import Assistant
 from jspec.heads.block import BlockHead, DSpark
 from jspec.heads.dflash2 import DFlash2
 from jspec.heads.eagle import Eagle1, Eagle3
@@ -12,4 +13,5 @@ ARCHITECTURES = {
     "dflash2": DFlash2,
     "dspark": DSpark,
     "mtp": Mtp,
+    "assistant": Assistant,
 }

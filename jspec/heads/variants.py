@@ -35,6 +35,8 @@ class Variant:
 
 
 def variants_of(head: Head, target: Outline) -> Iterator[Variant]:
+    if head.drafter_name == "assistant":  # What it reads follows from the target, and is checked as it loads.
+        return
     for kind in (_taps, _norms, _rope, _interleaving, _block, _mtp, _vocabulary):
         yield from kind(head, target)
 

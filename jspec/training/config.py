@@ -59,8 +59,8 @@ class TrainConfig:
     """How `train` trains a head. An option that is None is unset, and gets its default when the run begins."""
 
     arch: str = "eagle3"
-    """eagle3, eagle1, dflash, dflash2, dspark, mtp, or your own as path/file.py:Class or module:Class. Its own
-    options are --arch.NAME. In Python, it can also be the class itself."""
+    """eagle3, eagle1, dflash, dflash2, dspark, mtp, assistant, or your own as path/file.py:Class or module:Class. Its
+    own options are --arch.NAME. In Python, it can also be the class itself."""
     arch_options: dict[str, Any] = field(default_factory=dict)
     """The fields of the architecture's config."""
     init: Location | None = None

@@ -78,6 +78,8 @@ def borrow_from(target: Outline, head: Head, stored_rows_too: bool) -> None:
     """
     if isinstance(head.embed_tokens.weight, Borrowed):
         head.embed_tokens = Embedding(Borrowed(stored(target.embed_tokens.weight)))
+    if head.trains_on == "target_keys":
+        head.take_weights_from(target)
     made_for = head.notes.get("target", {}).get("weights")
     if isinstance(head.lm_head.weight, Borrowed) or (
         stored_rows_too

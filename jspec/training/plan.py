@@ -194,13 +194,13 @@ def own_tree_of(config: TrainConfig, head: Head) -> OwnTree | None:
     if not (config.own_tree_width or config.own_tree_nodes):
         return None
     require(
-        head.trains_on == "anchors",
+        head.trains_on != "blocks",
         "A block head cannot train on its own trees. Leave own_tree_width and own_tree_nodes out. The loss "
         "expected_length also weights each slot by its chance of being reached.",
     )
     require(
-        not config.own_tree_nodes or type(head).predict is Head.predict,
-        f"own_tree_nodes needs a head that drafts as EAGLE does, but {type(head).__name__} has its own predict. "
+        not config.own_tree_nodes or (head.trains_on, type(head).predict) == ("anchors", Head.predict),
+        f"own_tree_nodes needs a head that drafts as EAGLE does, and {type(head).__name__} does not. "
         "Give only own_tree_width.",
     )
     return OwnTree(config.own_tree_width or DEFAULT_WIDTH, config.own_tree_nodes)

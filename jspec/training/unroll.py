@@ -7,6 +7,7 @@ the target's distribution at position i + 1 + s, which is over token i + 2 + s.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,12 +108,30 @@ def unroll(
     return jnp.stack(outputs)
 
 
+def unroll_over_target(
+    head: Any, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], kernel: Kernel, remat: bool = False
+) -> Float[Array, "steps B Q H"]:
+    """`unroll` for an assistant: every step attends to the target's keys up to its anchor, from that position."""
+    history = {layer: [pair] for layer, pair in head.target_keys_and_values(features, rows.positions).items()}
+
+    def one_step(head: Head, hidden: Array, history: History, tokens: Array) -> Array:
+        return head(tokens, hidden, pick(rows.positions, places), attend(history=history))
+
+    attend = partial(UnrolledAttention, rows, kernel, places, windows=head.target_windows)
+    run, copy = jax.checkpoint(one_step) if remat else one_step, copies_of(head)
+    states = [head.fuse(pick(features, places))]
+    for step in range(steps):
+        states.append(run(copy(), states[-1], history, pick(jnp.roll(rows.tokens, -1 - step, axis=1), places)))
+    return jnp.stack(states[1:])
+
+
 def predict(
     head: Head, rows: Rows, features: Array, steps: int, places: Int[Array, "B Q"], kernel: Kernel,
     remat: bool = False,
 ) -> Float[Array, "steps B Q H"]:  # fmt: skip
     """What the head predicts from the anchors at `places`, with each entry moved to the place of its label."""
-    run = partial(unroll, rows=rows, features=features, steps=steps, places=places, kernel=kernel, remat=remat)
+    form: Any = unroll_over_target if head.trains_on == "target_keys" else unroll
+    run = partial(form, rows=rows, features=features, steps=steps, places=places, kernel=kernel, remat=remat)
     tokens = jnp.stack([pick(jnp.roll(rows.tokens, -1 - step, axis=1), places) for step in range(steps)])
     outputs = head.predict(Anchors(pick(features, places), tokens, steps, run))
     wanted = (steps, *places.shape)

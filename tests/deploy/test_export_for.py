@@ -22,6 +22,7 @@ from jspec.deploy.engines import ENGINES
 from jspec.deploy.engines import advice as training_advice
 from jspec.deploy.export import export_for
 from jspec.heads.architectures import ARCHITECTURES
+from jspec.heads.assistant import AssistantConfig
 from jspec.heads.block import DSparkConfig
 from jspec.heads.eagle import Eagle1Config, Eagle3, Eagle3Config
 from jspec.heads.formats.reading import TAPS_KEY
@@ -113,7 +114,7 @@ def test_a_trained_head_is_checked_against_its_targets_tokenizer_with_no_weights
 
 
 def test_advice_names_only_real_options():
-    configs = Eagle1Config, Eagle3Config, DSparkConfig, MtpConfig
+    configs = Eagle1Config, Eagle3Config, DSparkConfig, MtpConfig, AssistantConfig
     options = {field.name.replace("_", "-") for config in configs for field in dataclasses.fields(config)}
     assert set(re.findall(r"--arch\.(?:no-)?([a-z-]+)", str(training_advice._OPTIONS))) <= options
 

@@ -183,7 +183,7 @@ def test_own_trees_are_refused_for_a_head_that_drafts_otherwise(target):
 
     for head, options, message in (
         (random_block_head(target, layers=1), {"own_tree_width": 2}, "A block head cannot"),
-        (Parallel(target, None), {"own_tree_nodes": 8}, "Parallel has its own predict"),
+        (Parallel(target, None), {"own_tree_nodes": 8}, "Parallel does not"),
     ):
         with pytest.raises(jspec.JspecError, match=message):
             own_tree_of(jspec.TrainConfig(**options), head)

@@ -56,7 +56,7 @@ def test_feature_token_label_and_mask_line_up_on_a_two_turn_chat():
     class Echo:
         """Its state is the position of the feature it began with, and the token it last read."""
 
-        predict = jspec.Head.predict
+        predict, trains_on = jspec.Head.predict, "anchors"
 
         def fuse(self, features):
             return features
@@ -79,7 +79,9 @@ def test_anchors_hold_the_tokens_that_an_unrolled_head_reads():
         return anchors.tokens[..., None]
 
     rows = pack([CorpusSample(np.arange(100, 110), ((1, 10),))], 12)
-    outputs = np.asarray(unroll(SimpleNamespace(predict=predict), rows, rows.positions[..., None], 3))
+    outputs = np.asarray(
+        unroll(SimpleNamespace(predict=predict, trains_on="anchors"), rows, rows.positions[..., None], 3)
+    )
     for output, mask in zip(outputs, np.asarray(label_mask(rows, 3)), strict=True):
         assert output[mask, 0].tolist() == rows.tokens[mask].tolist() != []  # The label is for the token after it.
 

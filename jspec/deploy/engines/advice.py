@@ -16,6 +16,7 @@ _OPTIONS = {
     "input_embedding_scale": "without --arch.input-embedding-scale",
     "output_multiplier": "without --arch.output-multiplier",
     "final_logit_softcapping": "without --arch.final-logit-softcapping",
+    "last layer that slides": "with full_attention last in --arch.layer-types",
     "windows of several sizes": "with one size in --arch.windows",
     "mix of sliding and full layers": "with one size for every layer in --arch.windows",
     "causal full layers": "without --arch.causal",

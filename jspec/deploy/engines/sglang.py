@@ -16,7 +16,7 @@ from jspec.deploy.engines.support import (
 from jspec.heads.block import SCALARS
 from jspec.heads.dflash2 import SIZES
 from jspec.heads.eagle import default_taps
-from jspec.heads.formats import specforge
+from jspec.heads.formats import assistant, specforge
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
 
 # It takes a single tap, whose size is the head's, for the head's own state, and so skips fc.
@@ -33,6 +33,7 @@ SUPPORTS = (
     Support("dflash2", "DFLASH", "dflash", f"{_ANY_MASK}, output_multiplier, final_logit_softcapping", _BLOCK_TAPS),
     Support("dspark", "DSPARK", "dflash", _ANY_MASK, _BLOCK_TAPS),
     Support("mtp", "NEXTN", "mtp", convention="sglang"),
+    Support("assistant", "NEXTN", "assistant", trees=True),
 )
 WITHOUT_MTP = ()
 
@@ -42,6 +43,8 @@ def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
         yield from list(other_architecture(files, specforge.ARCHITECTURE)) or _of_eagle3(files, head)
     elif kind == "eagle1":
         yield from other_architecture(files, _EAGLE1_NAME)
+    elif kind == "assistant":
+        yield from other_architecture(files, *assistant.ARCHITECTURES.values())
     elif "speculators_model_type" in files.config:
         yield "It does not read speculators' format."
     elif kind != "mtp":

@@ -39,6 +39,7 @@ SUPPORTS = (
     Support("dspark", "dspark", "speculators", f"{_SPECULATORS}, {_DSPARK}", _ANY_TAPS),
     Support("dspark", "dspark", "dflash", _ANY_MASK, _INNER_TAPS),
     Support("mtp", "mtp", "mtp", convention="vllm", target_tables=("model.embed_tokens", "lm_head")),
+    Support("assistant", "mtp", "assistant"),
 )
 WITHOUT_MTP = ()
 

@@ -93,6 +93,7 @@ def predicted_tokens_of(name: PathLike) -> int | None:
 def describe_for(target: Outline, files: HeadFiles, name: PathLike, arch: str | None = None) -> HeadDescription:
     """The head in `files`, which must have the sizes of `target`."""
     found, sizes = describe_head(files), files.target_sizes(target.vocab_size)
+    found.check_target(target, name)
     require(
         sizes[0] == target.hidden_size or not any("model.layers.0." in key for key in files.shapes),
         f"{name} is a language model of another size, and not a head for this target. Use the drafter 'model'.",

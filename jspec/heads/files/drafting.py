@@ -22,7 +22,9 @@ from jspec.models.mtp_layout import Convention
 from jspec.models.outline import Outline
 
 # The names of the drafters that run a head, each with the architecture that the audit builds for it.
-HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3"} | {name: name for name in ("dflash", "dflash2", "dspark", "mtp")}
+HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3"} | {
+    name: name for name in ("dflash", "dflash2", "dspark", "mtp", "assistant")
+}
 
 
 @dataclass(frozen=True)

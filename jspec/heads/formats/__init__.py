@@ -7,12 +7,13 @@ it cannot express, separated by commas.
 
 from types import ModuleType
 
-from jspec.heads.formats import dflash, mtp, native, safeailab, specforge, speculators, vllm
+from jspec.heads.formats import assistant, dflash, mtp, native, safeailab, specforge, speculators, vllm
 from jspec.heads.formats.reading import HeadDescription, HeadFiles
 
 # The first that recognises a config reads it.
 FORMATS: dict[str, ModuleType] = {
     "jspec": native,
+    "assistant": assistant,
     "speculators": speculators,
     "dflash": dflash,
     "specforge": specforge,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jspec.heads.assistant import Assistant
 from jspec.heads.block import SCALARS, BlockHead, DSpark
 from jspec.heads.dflash2 import DFlash2
 from jspec.heads.eagle import Eagle1, Eagle3
@@ -14,12 +15,24 @@ def kind_of(head: Head) -> str | None:
     """The architecture that other tools take it for. None for a user's own, even if it subclasses a built-in one."""
     if isinstance(head, BlockHead) and type(head) in (BlockHead, DSpark):
         return "dspark" if head.config.markov_rank or head.config.confidence else "dflash"
-    kinds: dict[type, str] = {Eagle1: "eagle1", Eagle3: "eagle3", DFlash2: "dflash2", Mtp: "mtp"}
+    kinds: dict[type, str] = {
+        Eagle1: "eagle1",
+        Eagle3: "eagle3",
+        DFlash2: "dflash2",
+        Mtp: "mtp",
+        Assistant: "assistant",
+    }
     return kinds.get(type(head))
 
 
 def features_of(head: Any) -> list[str]:
-    """For an EAGLE or a block head."""
+    """For an EAGLE head, a block head or an assistant."""
+    if isinstance(head, Assistant):
+        found = {
+            "reduced vocabulary": head.vocabulary is not None,
+            "last layer that slides": head.config.layer_types[-1] != "full_attention",
+        }
+        return [feature for feature, is_there in found.items() if is_there]
     config, layer, kind = head.config, head.layer_config, kind_of(head)
     has_own_size = layer.hidden_size != head.target_sizes[0]
     found = {

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class HeadDescription:
     own_names: dict[str, str]  # For each stored tensor that is used, its attribute path in the head.
     notes: dict[str, Any] = field(default_factory=dict)
     target_layers: int | None = None  # How many layers its target has, if the files say.
+    check_target: Callable[[Any, Any], None] = lambda target, name: None  # If the files say more of it than its sizes.
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class HeadFiles:
         """Refuse any key but those of a layer, the format's `own`, and those of its nested `sections`."""
         layer = next((name for name in _LAYER_SECTIONS if self.config.get(name)), None)
         if layer is not None:
-            sections[layer] = LAYER | Keys(harmless="num_aux_hidden_states")
+            sections[layer] = LAYER | Keys(harmless="num_aux_hidden_states") | sections.get(layer, Keys())
         top = own | Keys(" ".join(sections)) | (BOOKKEEPING if layer else LAYER)
         unknown = [(key, self.config[key]) for key in top.unknown_in(self.config)]
         for name, keys in sections.items():
@@ -116,7 +117,8 @@ class HeadFiles:
 
     def target_sizes(self, vocab_size: int) -> tuple[int, int]:
         """The target's hidden size and vocabulary. `vocab_size` is for a config that states none."""
-        hidden_size = self.config.get("target_hidden_size") or self.layer_json.get("hidden_size")
+        hidden_size = self.config.get("target_hidden_size") or self.config.get("backbone_hidden_size")
+        hidden_size = hidden_size or self.layer_json.get("hidden_size")
         hidden_size = hidden_size or self.layer().hidden_size  # Raises an error that names the missing key.
         return hidden_size, self.layer_json.get("vocab_size", vocab_size)
 
