@@ -5,6 +5,7 @@ python experiments/rollouts.py [TARGET [HEAD [TOKENS [STEPS]]]]
 
 import re
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ salt kites whales deserts pianos wheels stars soap forests ships ants glass coff
 OTHER_TOPICS = "islands honey cameras wolves languages thunder gardens comets"
 asked, held_out = ([task.format(x) for x in topics.split() for task in TASKS] for topics in (TOPICS, OTHER_TOPICS))
 PIRATE = {"the": "th'", "and": "an'", "of": "o'", "to": "t'", "is": "be", "are": "be", "you": "ye", "for": "fer"}
+LENGTH = 112  # Of a row in fine-tuning.
 
 
 def with_layers(model, layers):
@@ -31,40 +33,38 @@ def with_layers(model, layers):
     return model
 
 
-def imitation_loss(layers, model, ids, is_answer):
-    def attend(layer, queries, keys, values):
-        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
-
-    hidden, _ = with_layers(model, layers).forward(ids, np.indices(ids.shape)[1], attend)
-    losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(hidden[:, :-1]), ids[:, 1:])
-    return losses.mean(where=is_answer[:, 1:])
+def imitation_loss(model, batch):
+    return -jspec.score_tokens(model, batch.tokens, batch.is_reply).mean(where=batch.is_reply)
 
 
 def talk_like_a_pirate(model, samples):
-    """In place of policy updates: fine-tune the layers on the model's own answers, reworded."""
-    ids, is_answer = np.zeros((len(samples), 112), np.int32), np.zeros((len(samples), 112), bool)
-    for row, sample in enumerate(samples):
-        answer = re.sub(r"\w+", lambda word: PIRATE.get(word[0], word[0]), sample.text)
-        whole = [*sample.prompt_ids, *model.tokenizer.encode(answer)][: ids.shape[1]]
-        ids[row, : len(whole)], is_answer[row, len(sample.prompt_ids) : len(whole)] = whole, True
+    """In place of policy updates: fine-tune the layers on the model's own replies, reworded."""
+
+    def reworded(sample):
+        reply = re.sub(r"\w+", lambda word: PIRATE.get(word[0], word[0]), sample.text)
+        ids = model.tokenizer.encode(reply)[: LENGTH - len(sample.prompt_ids)]
+        return replace(sample, token_ids=ids, versions=None)
+
     optimizer = optax.adam(1e-4)
 
     @jax.jit
-    def update(layers, state, *inputs):
-        changes, state = optimizer.update(jax.grad(imitation_loss)(layers, *inputs), state)
+    def update(layers, state, model, batch):
+        gradients = jax.grad(lambda layers: imitation_loss(with_layers(model, layers), batch))(layers)
+        changes, state = optimizer.update(gradients, state)
         return optax.apply_updates(layers, changes), state
 
     layers, state = model.layers, optimizer.init(model.layers)
     # Three passes. After only one the model repeats itself, and repeats are easy to draft.
     for at in 3 * list(range(0, len(samples), 4)):
-        layers, state = update(layers, state, model, ids[at : at + 4], is_answer[at : at + 4])
+        layers, state = update(layers, state, model, jspec.SampleBatch.of(map(reworded, samples[at : at + 4]), LENGTH))
     return with_layers(model, layers)
 
 
 def report(stage):
     samples = engine.generate(held_out, jspec.Settings(max_new_tokens=64))
-    length = np.mean([count for sample in samples for count in sample.rounds])
-    print(f"{stage}: acceptance length {length:.2f}\n  {samples[3].text[:100]!r}", flush=True)
+    length = jspec.acceptance_by_version(samples)[engine.version]
+    print(f"{stage}: acceptance length {length.value:.2f}, within {np.round(length.interval or [], 2)}")
+    print(f"  {samples[3].text[:100]!r}", flush=True)
 
 
 def rollouts(prompts):
@@ -84,5 +84,5 @@ report("After the target drifts")
 
 config = jspec.TrainConfig(steps=int(steps), batch_tokens=1024, unroll=2, optimizer="muon", learning_rate=5e-3)
 head = jspec.train(target, jspec.Corpus.of(rollouts(asked)), config, init=decoder.drafter.head)
-engine.update_weights(drafter=jspec.EagleDrafter(head))
+engine.update_weights(drafter=head.drafter())
 report("After training on rollouts")
