@@ -37,6 +37,8 @@ from jspec.verifiers import VERIFIERS
 
 ControlFlowName = Literal["auto", "loops", "unrolled"]
 
+_NEEDS_MATCH = "{} needs the verifier 'match'. Under any other, a request's text would depend on the other requests."
+
 DRAFTERS: dict[str, Callable[..., Any]] = {
     "none": NoDrafter,
     **{name: HeadLoader(name).load for name in HEAD_DRAFTERS},
@@ -147,6 +149,7 @@ def build_decoder(
         rule = _build("growth", growth, growth_options, target)[0]
         built_drafter = built_drafter.with_growth(rule)
     shape = _shape_for(built_drafter, built_verifier, depth, width, nodes, coupled)
+    require(not built_drafter.shared_tokens or built_verifier.same_text, _NEEDS_MATCH.format("shared_tokens"))
     if node_budget is not None:
         _check_node_budget(node_budget, shape, built_verifier, target)
     require(logits_function is not None or not logits_function_options, "logits_function_options need its name.")
@@ -173,10 +176,7 @@ def build_decoder(
 def _check_node_budget(budget: int, shape: TreeShape, verifier: Verifier, target: Target) -> None:
     shards = target.mesh.shape[DATA] if target.mesh else 1
     require(shape != PLAIN, "node_budget needs a drafter, and this one is 'none'.")
-    require(
-        verifier.same_text,
-        "node_budget needs the verifier 'match'. Under any other, a row's text would depend on its neighbours.",
-    )
+    require(verifier.same_text, _NEEDS_MATCH.format("node_budget"))
     require(budget >= 1, f"node_budget must be at least 1, not {budget}.")
     require(budget % shards == 0, f"node_budget must be a multiple of data_parallel, which is {shards}, not {budget}.")
 

@@ -23,6 +23,7 @@ from jspec.core.context import DraftContext
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
 from jspec.core.logits_function import LogitsFunction
+from jspec.core.ngram_store import NgramStore
 from jspec.core.node_budget import share_nodes
 from jspec.core.node_probs import NodeProbs
 from jspec.core.packing import Packing, fitting
@@ -94,7 +95,7 @@ class Decoder(RecordOfWeights):
     @property
     def rows_interact(self) -> bool:
         """Whether a sample's rounds depend on which others run with it. Its text never does."""
-        return self.node_budget is not None
+        return bool(self.node_budget or self.drafter.shared_tokens)
 
     def spec(self, batch: int, max_length: int) -> StateSpec:
         """What to allocate for `batch` rows of up to `max_length` tokens."""
@@ -104,7 +105,7 @@ class Decoder(RecordOfWeights):
 
 
 class State(Record):
-    """All that changes while decoding. The first axis of every array is the batch."""
+    """All that changes while decoding. The first axis of every array is the batch, except in `shared`."""
 
     sequences: Sequences
     """Each row's tokens and settings. `outputs()` lists the new tokens, and `active` [B] says which rows still run."""
@@ -114,6 +115,8 @@ class State(Record):
     """The drafter's state."""
     verifier: Any = None
     """The verifier's state, if it has one."""
+    shared: NgramStore | None = None
+    """The n-grams that all rows have written, if the drafter has `shared_tokens`."""
 
 
 class Outputs(Record):
@@ -150,7 +153,7 @@ def step(decoder: Decoder, state: State) -> tuple[State, Round]:
     Returns:
         The next state, and what the round did. A row that has finished emits nothing.
     """
-    on_devices = per_data_shard(_step, decoder.mesh, len(state.sequences.length), (None, 0), (0, 0))
+    on_devices = _by_rows(_step, decoder, state, (None, 0), (0, 0))
     state, round = on_devices(decoder, state)
     return lay_out(state, decoder.mesh), round
 
@@ -162,8 +165,14 @@ def _step(decoder: Decoder, state: State) -> tuple[State, Round]:
     path, sequences, emitted, verifier_state = accept(decoder, state.sequences, tree, outputs, state.verifier)
     cache, commit = gather(cache, tree, features, path, emitted.count, sequences.newest)
     drafter_state = observe(decoder, drafter_state, commit)
-    state = State(sequences, cache, drafter_state, verifier_state)
+    shared = state.shared and state.shared.with_latest(sequences.tokens, sequences.length, emitted.count, path.shape[1])
+    state = State(sequences, cache, drafter_state, verifier_state, shared)
     return state, Round(tree.replace(draft_probs=None), path, emitted, experts_used(cache))
+
+
+def _by_rows(function: Any, decoder: Decoder, state: State, *axes: Any) -> Any:
+    """`function` on each device's rows, unless they all write to one store."""
+    return per_data_shard(function, None if state.shared else decoder.mesh, len(state.sequences.length), *axes)
 
 
 def _check_room(decoder: Decoder, state: State) -> None:
@@ -194,6 +203,7 @@ def unchecked_proposal(decoder: Decoder, state: State, truth: Array | None = Non
         noise=noise if shape.coupled else None,
         truth=truth,
         control_flow=form,
+        shared=state.shared,
     )
     keys = jax.vmap(draft_key)(sequences.key, cache.length)
     return decoder.drafter.propose(keys, state.drafter, shape.for_drafters(), context)
@@ -290,7 +300,8 @@ def prefill_chunk(
     token = jax.vmap(lambda probs: draw(probs.row.key, probs.row.length, probs(0)))(probs)[:, None]
     sequences, emitted = _emit(probs, jnp.zeros_like(token), token, ends.astype(jnp.int32))
     commit = Commit(tokens, features, jnp.maximum(pick(sequences.tokens, start + count), 0), count, packed)
-    state = State(sequences, cache.advance(count), observe(decoder, state.drafter, commit), state.verifier)
+    drafter_state = observe(decoder, state.drafter, commit)
+    state = State(sequences, cache.advance(count), drafter_state, state.verifier, state.shared)
     return lay_out(state, decoder.mesh), emitted
 
 
@@ -316,8 +327,8 @@ def prefill(decoder: Decoder, state: State, chunk: int = 64) -> State:
 @partial(jax.jit, static_argnames="capacity", donate_argnames="state")
 def run_rounds(decoder: Decoder, state: State, rounds: Array | int, capacity: int) -> tuple[State, Round]:
     """Up to `rounds` rounds on the device, stacked in a log of `capacity`. Unused entries emit 0."""
-    run, batch = partial(_run_rounds, capacity=capacity), len(state.sequences.length)
-    state, log = per_data_shard(run, decoder.mesh, batch, (None, 0, None), (0, 1))(decoder, state, rounds)
+    run = _by_rows(partial(_run_rounds, capacity=capacity), decoder, state, (None, 0, None), (0, 1))
+    state, log = run(decoder, state, rounds)
     return lay_out(state, decoder.mesh), log
 
 
@@ -369,4 +380,10 @@ def first_state(decoder: Decoder, sequences: Sequences, empty_cache: Any, spec: 
     verifier_state = jax.tree.map(
         lambda value: jnp.repeat(jnp.asarray(value, jnp.result_type(value))[None], spec.batch, axis=0), of_one_row
     )
-    return lay_out(State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state), decoder.mesh)
+    state = State(sequences, empty_cache, decoder.drafter.init(spec), verifier_state, empty_store(decoder))
+    return lay_out(state, decoder.mesh)
+
+
+def empty_store(decoder: Decoder) -> NgramStore | None:
+    tokens = decoder.drafter.shared_tokens
+    return NgramStore.empty(tokens, decoder.target.vocab_size) if tokens else None

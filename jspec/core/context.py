@@ -6,6 +6,7 @@ from jspec.cache.keys_values import LayerView
 from jspec.common.pytrees import static
 from jspec.core.control_flow import ControlFlow
 from jspec.core.coupling import Noise
+from jspec.core.ngram_store import NgramStore
 from jspec.core.sampling import Sampling
 
 
@@ -24,6 +25,8 @@ class DraftContext(Sampling):
     """For `grow`, in a diagnosis: the tokens that really followed. It ranks those, in place of growing a tree."""
     control_flow: ControlFlow = static("loops")
     """The form of the round's loops."""
+    shared: NgramStore | None = None
+    """For `ngram`: what all requests have lately written, if the drafter has `shared_tokens`."""
 
     @classmethod
     def of(cls, sampling: Sampling) -> "DraftContext":

@@ -4,6 +4,7 @@ The target draws the token with the largest logit + temperature x noise. A draft
 logits, so one that is the target ranks the drawn token first. Nothing is fitted, and at temperature 0 nothing changes.
 """
 
+import math
 from functools import partial
 
 import jax
@@ -45,6 +46,15 @@ class Noise(Record):
             return jax.nn.log_softmax(self._perturbed(jnp.concatenate([log_probs, rest], axis=-1), noise))[:, :-1]
 
         return only_if("sampled", self.sampling.temperature > 0, perturb, log_probs)
+
+    def luck(self, depth: Depth, power: float) -> Float[Array, "V"]:
+        """How much the noise at `depth` favours each token, to a `power` below 1. It is 1 on average, or if greedy."""
+
+        def of_noise(_: Array) -> Array:
+            noise = token_noise(self.key, jnp.asarray(self.root_position + depth), self.vocab_size)
+            return jnp.exp(power * noise) / math.gamma(1 - power)
+
+        return only_if("sampled", self.sampling.temperature > 0, of_noise, jnp.ones(self.vocab_size))
 
     def _of(self, tokens: Tokens, depth: Depth) -> Array:
         at_position = partial(token_noise, self.key, vocab_size=self.vocab_size)

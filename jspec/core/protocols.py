@@ -60,6 +60,8 @@ class Drafter:
     """The target's layers whose input it wants in `Commit.features`. `FINAL_TAP` is the last hidden state."""
     reads_layers: tuple[int, ...] = ()
     """The target's layers whose cached keys and values it wants in `DraftContext.target_layers`."""
+    shared_tokens: int | None = None
+    """The size of the store of n-grams that it wants in `DraftContext.shared`, which all requests write to."""
     growth: Growth | None = None
     """The rule that it gives to `grow`. Set this to `Beam()` and pass it on, and users can choose another."""
     max_depth: int | None = None

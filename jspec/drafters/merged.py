@@ -54,6 +54,11 @@ class MergedDrafter(Drafter):
         return (*self.first.reads_layers, *self.second.reads_layers)
 
     @property
+    def shared_tokens(self) -> int | None:  # type: ignore[override]
+        """The larger of the two drafters', since there is one store."""
+        return max((part.shared_tokens for part in self.parts if part.shared_tokens), default=None)
+
+    @property
     def parts(self) -> tuple[Drafter, Drafter]:
         """The two drafters."""
         return self.first, self.second

@@ -14,6 +14,7 @@ from jspec.common.pytrees import Notes, Record, pick
 from jspec.core.context import DraftContext
 from jspec.core.control_flow import ControlFlow
 from jspec.core.growth import Growth
+from jspec.core.ngram_store import BUCKET, endings_at
 from jspec.core.protocols import Commit, Drafter
 from jspec.core.sequences import NO_TOKEN
 from jspec.core.tree import Tree, TreeShape
@@ -21,13 +22,12 @@ from jspec.drafters.growth import Beam
 from jspec.drafters.growth.choices import Choices, Frontier
 from jspec.drafters.growth.levels import grow
 from jspec.drafters.ngram_index import CorpusIndex, match_lengths, read_after
+from jspec.drafters.ngram_votes import choices_by_vote, choices_with_store
 from jspec.models.target import Target
 from jspec.storage.identity import options_of, without
 
 NGRAM_DEPTH = 10  # A level runs no network, and a long match is worth following far.
-# A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
-# One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
-_DOUBT = 6.0
+MOST_SHARED = 1 << 24  # Tokens, at 32 bytes each.
 _EMPTY_VOTE = 0.1  # A match of no tokens says only that a token is common in this text.
 _CORPUS_VOTE = 0.25  # Another text's habits say less than this text's own.
 
@@ -44,11 +44,18 @@ class NgramConfig:
     """How many matches, longest first, are merged into the tree. A corpus adds as many again."""
     corpus: str | None = None
     """A folder from `jspec corpus` to search as well."""
+    shared_tokens: int | None = None
+    """Also draft from the replies to other requests, of which about this many of the latest tokens are kept, at 32
+    bytes each. 262144 suits most uses. The rounds then depend on the order of the requests."""
 
     def __post_init__(self) -> None:
         require(1 <= self.max_match <= 64, f"max_match must be from 1 to 64, not {self.max_match}.")
         require(0 <= self.min_match <= self.max_match, f"min_match must be from 0 to max_match, not {self.min_match}.")
         require(1 <= self.breadth <= 128, f"breadth must be from 1 to 128, not {self.breadth}.")
+        require(
+            self.shared_tokens is None or BUCKET <= self.shared_tokens <= MOST_SHARED,
+            f"shared_tokens must be from {BUCKET} to {MOST_SHARED:,}, not {self.shared_tokens}.",
+        )
 
 
 class History(Record):
@@ -83,6 +90,11 @@ class NgramDrafter(Drafter):
         self.index = None if corpus is None else CorpusIndex.of(corpus, config.max_match)
         self.notes = Notes(prompts=corpus.prompt_digests() if corpus else set())
 
+    @property
+    def shared_tokens(self) -> int | None:  # type: ignore[override]
+        """As in its config."""
+        return self.config.shared_tokens
+
     def describe(self) -> dict[str, Any]:
         return without(options_of(self.config), "corpus")  # Its tokens count, as weights, and not its path.
 
@@ -104,28 +116,33 @@ class NgramDrafter(Drafter):
         return extend(state, commit)
 
     def propose(self, key: Array, state: History, shape: TreeShape, context: DraftContext) -> tuple[Tree, History]:
-        form = DraftContext.of(context).control_flow
+        context, config = DraftContext.of(context), self.config
+        form, store = context.control_flow, context.shared if config.shared_tokens else None
         lengths, trust, following = jax.vmap(lambda history: self._matches(history, shape.levels, form))(state)
 
-        def choices(agreeing: Array, depth: Array) -> Choices:
+        def choices(agreeing: Array, endings: Any, depth: Array) -> Choices:
             """Each match that agrees with a node's path votes for its own next token."""
             tokens = following[:, None, :, depth]
             weights = trust * jnp.maximum((lengths + depth) ** 2, _EMPTY_VOTE)
             votes = jnp.where(agreeing & (tokens != NO_TOKEN), weights[:, None], 0)
-            same = (tokens[..., None] == tokens[..., None, :]) & (votes > 0)[..., None, :]
-            speaks_first = (votes > 0) & ~jnp.tril(same, k=-1).any(axis=-1)
-            share = (same * votes[..., None, :]).sum(axis=-1) / (votes.sum(axis=-1, keepdims=True) + _DOUBT)
-            return Choices(jnp.log(jnp.where(speaks_first, share, 0)), jnp.broadcast_to(tokens, share.shape))
+            if store is None:
+                return choices_by_vote(tokens, votes)
+            matches, noise = (config.min_match, config.max_match), context.noise if shape.coupled else None
+            return choices_with_store(tokens, votes, store, endings, matches, noise, depth + 1)
 
-        def expand(agreeing: Array, frontier: Frontier) -> tuple[Choices, Array]:
-            predicted = following[:, None, :, frontier.depth - 1]
-            agreeing = pick(agreeing, frontier.parents) & (predicted == frontier.tokens[..., None])
-            return choices(agreeing, frontier.depth), agreeing
+        def expand(carry: tuple[Array, Any], frontier: Frontier) -> tuple[Choices, tuple[Array, Any]]:
+            agreeing, endings = jax.tree.map(lambda array: pick(array, frontier.parents), carry)
+            agreeing &= following[:, None, :, frontier.depth - 1] == frontier.tokens[..., None]
+            if store is not None:
+                endings = jnp.concatenate([frontier.tokens[..., None], endings[..., :-1]], axis=-1)
+            return choices(agreeing, endings, frontier.depth), (agreeing, endings)
 
-        found = (lengths >= self.config.min_match)[:, None]
-        root, first = pick(state.tokens, state.root), choices(found, jnp.int32(0))
-        unsampled, agreeing = replace(shape, sampled=False), jnp.repeat(found, shape.width, axis=1)
-        return grow(key, unsampled, context, root, first, expand, agreeing, growth=self.growth)[0], state
+        of_root = (lengths >= config.min_match)[:, None], store and endings_at(state.tokens, state.root[:, None])
+        root, first = pick(state.tokens, state.root), choices(*of_root, jnp.int32(0))
+        carry = jax.tree.map(lambda array: jnp.repeat(array, shape.width, axis=1), of_root)
+        return grow(key, replace(shape, sampled=False), context, root, first, expand, carry, growth=self.growth)[
+            0
+        ], state
 
     def _matches(self, history: History, depth: int, form: ControlFlow) -> tuple[Array, Array, Array]:
         """One row's best matches: their lengths [C], their weights [C], and the tokens [C, P] that followed each."""

@@ -118,6 +118,10 @@ def toy_decoder(
     verifier = _build(verifier, find_verifier, verifier_options, target)
     drafter = _toy_drafter(drafter, drafter_options, target)
     check_method(verifier, Verifier)
+    require(
+        not getattr(drafter, "shared_tokens", None),
+        "The audit checks that rows are independent, which with shared_tokens they are not. Leave it out.",
+    )
     tree: dict[str, Any] = {"depth": 3, "width": 3, "nodes": 8}
     if (growth_options or {}).get("paths") or getattr(growth, "paths", None):
         tree = {}
