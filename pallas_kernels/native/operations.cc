@@ -2,23 +2,40 @@
 #include "attention.h"
 #include "pages.h"
 #include "product.h"
+#include "tokenwise.h"
 #include "top_k.h"
 
-bool RUN(std::string_view operation, const Call& call) {
-    if (operation == "product") {
-        call.arguments[1].is_half ? product<BFloat16>(call) : product<float>(call);
-    } else if (operation == "grouped_product") {
-        call.arguments[1].is_half ? grouped_product<BFloat16>(call) : grouped_product<float>(call);
-    } else if (operation == "tree_attention") {
-        TreeAttention(call).run();
-    } else if (operation == "write_slots") {
-        write_slots(call);
-    } else if (operation == "gather_path") {
-        gather_path(call);
-    } else if (operation == "top_k") {
-        top_k(call);
-    } else {
-        return false;
+namespace {
+
+struct Operation {
+    std::string_view name;
+    void (*run)(const Call&);
+};
+
+template <void (*on_half)(const Call&), void (*on_wide)(const Call&)>
+void by_weights(const Call& call) {
+    (call.arguments[1].is_half ? on_half : on_wide)(call);
+}
+
+constexpr Operation kOperations[] = {
+    {"product", by_weights<product<BFloat16>, product<float>>},
+    {"grouped_product", by_weights<grouped_product<BFloat16>, grouped_product<float>>},
+    {"tree_attention", [](const Call& call) { TreeAttention(call).run(); }},
+    {"write_slots", write_slots},
+    {"gather_path", gather_path},
+    {"top_k", top_k},
+    {"rms_norm", rms_norm},
+    {"rotate_halves", rotate_halves},
+    {"swiglu", swiglu},
+};
+
+}  // namespace
+
+bool RUN(std::string_view name, const Call& call) {
+    for (const Operation& operation : kOperations) {
+        if (operation.name != name) continue;
+        operation.run(call);
+        return true;
     }
-    return true;
+    return false;
 }

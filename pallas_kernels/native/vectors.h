@@ -59,15 +59,18 @@ INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof valu
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+INLINE Floats load_first(const float* from, int64_t count, float padding) {
+    Floats value = splat(padding);
+    std::memcpy(&value, from, count * sizeof(float));
+    return value;
+}
+
 // Calls `use(values, place)` for each vector of a row. The last is filled up with `padding`.
 template <class Use>
 INLINE void for_vectors(const float* row, int64_t size, float padding, const Use& use) {
     int64_t place = 0;
     for (; place + kLanes <= size; place += kLanes) use(load(row + place), place);
-    if (place == size) return;
-    Floats last = splat(padding);
-    std::memcpy(&last, row + place, (size - place) * sizeof(float));
-    use(last, place);
+    if (place < size) use(load_first(row + place, size - place, padding), place);
 }
 
 template <int (*source)(int), int... lanes>

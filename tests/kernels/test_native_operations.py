@@ -12,6 +12,7 @@ from pallas_kernels.common import PAGE
 from pallas_kernels.gather_path import native as gather_path
 from pallas_kernels.grouped_product import native as grouped_product
 from pallas_kernels.product import native as product
+from pallas_kernels.tokenwise import native as tokenwise
 from pallas_kernels.top_k import native as top_k
 from pallas_kernels.top_k import reference as top_k_reference
 from pallas_kernels.tree_attention import native as tree_attention
@@ -141,3 +142,16 @@ def test_top_k(columns, count):
     )
     np.testing.assert_allclose(values, expected[0], atol=1e-5)
     np.testing.assert_array_equal(places, expected[1])
+
+
+@pytest.mark.parametrize("size", [6, 70])
+def test_steps_between_products(size):
+    x, weight, angles = normal(2, 9, 3, size), normal(size), normal(2, 9, 1, size // 2)
+    normed = weight * x / np.sqrt(np.mean(x.astype(float) ** 2, axis=-1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(tokenwise.rms_norm(x, weight, 0.1), normed, rtol=1e-6)
+    turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
+    found = tokenwise.rotate_halves(x, np.cos(angles), np.sin(angles))
+    np.testing.assert_allclose(found, np.concatenate([turned.real, turned.imag], axis=-1), atol=1e-6)
+    both = normal(700, 2, size) * np.float32([[30], [1]])
+    gate, up = both.astype(float).swapaxes(0, 1)
+    np.testing.assert_allclose(tokenwise.swiglu(both), gate / (1 + np.exp(-gate)) * up, rtol=1e-6, atol=1e-34)
