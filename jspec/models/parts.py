@@ -17,11 +17,12 @@ from pallas_kernels import native
 from pallas_kernels.common import on_cpu, precision_for
 from pallas_kernels.half_width import is_half, widen
 from pallas_kernels.product import product
+from pallas_kernels.tokenwise import rms_norm, swiglu
 
 _FEW_ROWS = 128  # Up to this many, a product takes the time that reading its weights does.
 
 
-# These three are jitted so that a deep model traces each once, which saves seconds at every start.
+# These two are jitted so that a deep model traces each once, which saves seconds at every start.
 @jax.jit
 def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
     """`x @ weight.T`, in the form that is fastest on this platform. `weight` may be as it is `stored`."""
@@ -38,13 +39,6 @@ def project(x: Float[Array, "*B in"], weight: Float[Array, "*out in"]) -> Array:
         result = lax.optimization_barrier(jnp.dot(weight, columns, precision=precision_for(x.dtype)))
         return result.T.reshape(*x.shape[:-1], -1)
     return jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype))
-
-
-@partial(jax.jit, static_argnames="eps")
-def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    wide = x.astype(jnp.float32)
-    normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return weight * normed.astype(weight.dtype)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -177,6 +171,8 @@ class FusedMLP(nnx.Module):
     def __call__(self, x: Array) -> Array:
         both = project(x, stored(self.gate_up_weight))
         both = both if self.gate_up_bias is None else both + self.gate_up_bias[...]
+        if self.activation is jax.nn.silu:
+            return self.down_proj(swiglu(both))
         return self.down_proj(self.activation(both[..., 0, :]) * both[..., 1, :])
 
     def separated(self) -> MLP:
