@@ -70,7 +70,7 @@ class Assistant(Head):
 
         def layer(index: int, source: int) -> Gemma4Layer:
             theirs = model.plans[source].sizes
-            own = {"hidden_size": size, "mlp_size": config.mlp_size, "norm_eps": config.norm_eps}
+            own: Any = {"hidden_size": size, "mlp_size": config.mlp_size, "norm_eps": config.norm_eps}
             sizes = replace(theirs, heads=config.heads or theirs.heads, qkv_bias=False, output_bias=False, **own)
             return Gemma4Layer(Gemma4Plan(sizes, mixer=AttentionPlan(reads=source)), index, rngs)
 
@@ -165,7 +165,7 @@ class Assistant(Head):
 
 def gemma4_of(target: Outline, who: str) -> Gemma4:
     """The target, or the shapes of a `Checkpoint`."""
-    model = getattr(target, "shapes", target)
+    model: Any = getattr(target, "shapes", target)
     require(
         isinstance(model, Gemma4),
         f"{who} reads the cache of a Gemma 4, and {target.origin.name} is not one that jspec runs. "

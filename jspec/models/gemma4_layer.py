@@ -1,7 +1,7 @@
 """Gemma 4's layer, which its assistants share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ NORM_NAMES = {
 class AttentionPlan:
     reads: int | None = None  # The layer whose keys and values it attends to, if it makes none.
     keys_are_values: bool = False  # Whether one product serves both.
-    attribute = "self_attn"
+    attribute: ClassVar = "self_attn"
 
     def build(self, sizes: LayerConfig, index: int, rngs: nnx.Rngs) -> "Gemma4Attention":
         return Gemma4Attention(sizes, self, index, rngs)
@@ -64,7 +64,7 @@ class Gemma4Attention(Attention):
         if self.own.reads is None:
             mixed = attend(self.index, queries, *self.keys_and_values(x, positions))
         else:
-            mixed = attend(self.own.reads, queries, None, None)
+            mixed = attend(self.own.reads, queries, None, None)  # type: ignore[arg-type]
         return self.o_proj(mixed.reshape(*x.shape[:2], -1))
 
     def keys_and_values(self, x: Array, positions: Array) -> tuple[Array, Array]:
@@ -87,6 +87,7 @@ class _ScaledRouter(Router):
 
 class Gemma4Layer(DecoderLayer):
     plan: Gemma4Plan
+    self_attn: Gemma4Attention
 
     def __init__(self, plan: Gemma4Plan, index: int, rngs: nnx.Rngs, fused: bool = False):
         super().__init__(plan, index, rngs, fused=fused)
@@ -120,4 +121,4 @@ class Gemma4Layer(DecoderLayer):
 
 
 def _unit_size(x: Array, eps: float) -> Array:
-    return rms_norm(x, jnp.ones((), x.dtype), eps)
+    return rms_norm(x, jnp.ones(x.shape[-1], x.dtype), eps)

@@ -92,7 +92,7 @@ def _check_target(config: Config, text: Config, target: Outline, name: Any) -> N
     """An assistant's config repeats the shape of the layers that it attends to."""
     who = f"The assistant {name}"
     model = gemma4_of(target, who)
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         "hidden size": (config["backbone_hidden_size"], target.hidden_size),
         "vocabulary": (text["vocab_size"], target.vocab_size),
     }
