@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jspec.common.console import warn
 from jspec.common.errors import require
 from pallas_kernels.common import on_cpu
+from pallas_kernels.tokenwise import rotate_halves
 
 _REQUIRED_KEYS = {
     "default": (),
@@ -108,11 +109,7 @@ class Rope:
             return jnp.concatenate([rotated, heads[..., size:]], axis=-1)
         frequencies, gain = self._frequencies(heads.shape[-1])
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
-        cos, sin = (_computed_once(wave(angles), gain)[..., None, :] for wave in (jnp.cos, jnp.sin))
-        # Each half times cos, plus or minus the other times sin. Unlike a concatenation, this fuses well.
-        halves = heads.reshape(*heads.shape[:-1], 2, -1)
-        rotated = halves * cos + halves[..., ::-1, :] * sin * np.array([[-1], [1]], np.float32)
-        return rotated.reshape(heads.shape).astype(heads.dtype)
+        return rotate_halves(heads, *(_computed_once(wave(angles), gain) for wave in (jnp.cos, jnp.sin)))
 
 
 def _computed_once(wave: Array, gain: float) -> Array:
