@@ -105,8 +105,11 @@ def test_the_plan_is_in_order_of_value_and_covers_every_method_and_family():
     assert kinds[:5] == ["check kernels", "attention", "plain step", "round", "main job"]
     assert len(set(names)) == len(names) and names.index(("main job", "bench", "auto")) < 22
     timed = {what.removeprefix("round with ") for what, *_ in names} | {"eagle3", "match", "beam"}
+    timed |= {arch for _, arch in plan.FULL.families.values()}
     assert timed >= {*plan.ARCHITECTURES, *plan.VERIFIERS, *plan.GROWTH_RULES, "ngram"}
     assert {"check rounds with rejection", "check rounds with block"} <= timed
+    checked = "packed prefill", "shared prefixes", "setting back", "samples", "the shared n-gram store"
+    assert {f"check {name}" for name in (*checked, "rounds with a node budget")} <= timed
     # Each config must build with this transformers, whose defaults complete it.
     built = {type(jax.eval_shape(partial(random_target, config))) for config in plan.TOYS.values()}
     assert built == set(map(family_of, FAMILIES))

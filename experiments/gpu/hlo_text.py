@@ -1,5 +1,6 @@
 """Read XLA's optimised program from its text, and estimate the bytes that an instruction moves."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -83,6 +84,12 @@ class Program:
         if launch.opcode in _READS_A_PART:
             return launch.bytes, launch.bytes
         return sum({operand.name: operand.bytes for operand in operands}.values()), launch.bytes
+
+    def fills_any(self, launch, sizes):
+        """Whether it writes the whole of an array that has one of these numbers of elements."""
+        names = itertools.takewhile(self.instructions.__contains__, (f"{launch.name}#{n}" for n in itertools.count()))
+        arrays = [self.instructions[name] for name in names] if launch.opcode else []
+        return any(one.elements in sizes and self.traffic(launch)[1] >= one.bytes for one in arrays)
 
     def operations(self, launch):
         """The multiplications and additions of its matrix products. Those inside a Pallas kernel are not seen."""

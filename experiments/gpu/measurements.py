@@ -11,7 +11,7 @@ from flax import nnx
 import jspec
 from experiments.gpu import peers
 from experiments.gpu.cards import bandwidth_of
-from experiments.gpu.programs import random_head_of
+from experiments.gpu.programs import random_head_of, with_layers
 from jspec import decode
 from jspec.data.sample import CorpusSample
 from jspec.devices.kernel_checks import remembered_check
@@ -34,26 +34,26 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 class Method:
-    """A drafter, by its name or its head's architecture, with options for `build_decoder`."""
+    """A drafter, by its name or its head's architecture, with a head's `window` and options for `build_decoder`."""
 
-    def __init__(self, drafter, **options):
-        self._drafter, self._options = drafter, options
+    def __init__(self, drafter, window=None, **options):
+        self._drafter, self._window, self._options = drafter, window, options
 
     def decoder(self, sizes, target, kernel, settings):
         """As `evaluate` would run it under `settings`."""
         if self._drafter == "none":
             return jspec.build_decoder(target, kernel=kernel)
-        parts = [_random_drafter(name, target) for name in self._drafter.split("+")]
+        parts = [self._random_drafter(name, target) for name in self._drafter.split("+")]
         drafter = jspec.MergedDrafter(*parts) if len(parts) > 1 else parts[0]
         return for_settings(jspec.build_decoder(target, drafter, kernel=kernel, **sizes.tree | self._options), settings)
 
-
-def _random_drafter(name, target):
-    if name == "model":  # The target drafts for itself, so paths are long.
-        return jspec.ModelDrafter(target, target)
-    if name == "ngram":
-        return jspec.NgramDrafter()
-    return cast(_random_head(name, target), target.dtype).drafter()
+    def _random_drafter(self, name, target):
+        if name == "model":  # The target drafts for itself, so paths are long.
+            return jspec.ModelDrafter(target, target)
+        if name in ("ngram", "shared ngram"):
+            return jspec.NgramDrafter(jspec.NgramConfig(shared_tokens=None if name == "ngram" else 65_536))
+        head = cast(_random_head(name, target), target.dtype)
+        return (head.within(self._window, keep_first=4) if self._window else head).drafter()
 
 
 def _random_head(arch, target):
@@ -66,9 +66,9 @@ def seconds_to_read(size):
     return bandwidth and size / bandwidth
 
 
-def check_kernels(sizes, kernel, purpose):
+def check_kernels(config, kernel, purpose):
     """The result is remembered, so the later rows' "auto" need not check again."""
-    shapes = jax.eval_shape(lambda: random_target(sizes.model | {"num_hidden_layers": 1}))
+    shapes = jax.eval_shape(lambda: random_target(with_layers(config, 2)))
     failure = remembered_check(kernel, shapes, training=purpose == "training", again=True)
     assert failure is None, failure
     return {"agrees": True}
@@ -81,15 +81,24 @@ def check_rounds(sizes, config, dtype, kernel, method):
     settings = jspec.Settings(max_new_tokens=sizes.new_tokens, end_tokens=())
     decoder = method.decoder(sizes, target, kernel, settings)
     state = jspec.prefill(decoder, jspec.start(decoder, prompts, settings))
-    sequences, worst = rounds_of(decoder, sizes.new_tokens)(state).sequences, 0.0
-    for prompt, tokens, length in zip(prompts, np.asarray(sequences.tokens), sequences.length.tolist(), strict=True):
-        assert length == len(prompt) + sizes.new_tokens, "decoding stopped early"
-        rows = pack([CorpusSample(tokens[:length], (), "")], len(tokens))
-        logits = np.asarray(target.logits(compute_features(target, rows, ()))[0, len(prompt) - 1 : length - 1])
-        gaps = logits.max(axis=1) - logits[range(len(logits)), tokens[len(prompt) : length]]
-        worst = np.maximum(worst, gaps.max())  # Python's max would drop a NaN.
-    assert worst <= {"float32": 1e-4, "bfloat16": 0.1}[dtype], f"a token's logit is {worst} below the best"
-    return {"kernel": decoder.kernel, "largest logit gap": float(worst)}
+    sequences = rounds_of(decoder, sizes.new_tokens)(state).sequences
+    assert sequences.length.tolist() == [len(prompt) + sizes.new_tokens for prompt in prompts], "decoding stopped early"
+    worst = largest_error(target, prompts, sequences.outputs(), sequences.tokens.shape[1])
+    return {"kernel": decoder.kernel, "largest logit gap": worst}
+
+
+def largest_error(target, prompts, replies, row_length, logprobs=None):
+    """Against a pass with no cache: the error of `logprobs`, or else how far a token's logit is below the best."""
+    worst = 0.0
+    for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        rows = pack([CorpusSample(np.array([*prompt, *reply]), (), "")], row_length)
+        logits = target.logits(compute_features(target, rows, ()))
+        scores = np.asarray(jax.nn.log_softmax(logits))[0, len(prompt) - 1 :][: len(reply)]
+        expected = logprobs[index] if logprobs else scores.max(axis=1)
+        # Python's max would drop a NaN.
+        worst = np.maximum(worst, np.abs(scores[range(len(reply)), reply] - expected).max())
+    assert worst <= {"float32": 1e-4, "bfloat16": 0.1}[target.dtype.name], f"a token's logit is off by {worst}"
+    return float(worst)
 
 
 def rounds_of(decoder, count, split_k=False):

@@ -22,14 +22,13 @@ SMALL = LLAMA_8B | {"vocab_size": 4096, "hidden_size": 128, "intermediate_size":
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 CORPUS = jspec.Corpus([CorpusSample(np.arange(100), ((0, 100),), "")])
 CASES = [
-    ("eagle+ngram", "match", "unrolled"),
     ("model", "rejection", "unrolled"),
     ("eagle", "block", "unrolled"),
-    ("ngram", "typical", "unrolled"),
+    ("eagle+ngram", "typical", "unrolled"),
     ("ngram", "relaxed", "unrolled"),
     ("eagle+ngram", "match", "loops"),
 ]
-# The launch budget has the block heads' rounds.
+# The launch budget has the other heads' rounds, and "eagle+ngram" with "match" in the unrolled form.
 assert DRAFTERS.keys() - {case[0] for case in CASES} == {"none", "head", "dflash", "dflash2", "dspark", "mtp"}
 assert {case[1] for case in CASES} == VERIFIERS.keys()
 

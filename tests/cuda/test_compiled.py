@@ -24,7 +24,7 @@ def output_of(*command):
     return done.stdout
 
 
-@pytest.mark.parametrize("groups", ["llama", "meshes", "training", "others"])
+@pytest.mark.parametrize("groups", ["llama", "meshes", "training", "others", "engine"])
 def test_no_count_is_over_its_budget(groups):
     found = output_of("experiments.gpu.budget", "--layers", "3", "--targets", *groups.split())
     assert "within its budget" in found and "No budget" not in found
@@ -32,7 +32,7 @@ def test_no_count_is_over_its_budget(groups):
 
 def test_every_built_in_method_makes_one_graph_with_no_host_round_trip():
     rows = [json.loads(line) for line in output_of("tests.cuda.round_trips").splitlines()]
-    assert len(rows) == 6 and [row for row in rows if row["outside a graph"] != ["kCommandBuffer"]] == []
+    assert len(rows) == 5 and [row for row in rows if row["outside a graph"] != ["kCommandBuffer"]] == []
 
 
 @pytest.mark.parametrize(("kernel", "architecture"), [("pallas", "sm_80"), ("pallas", "sm_90a"), ("mosaic", "sm_90a")])
