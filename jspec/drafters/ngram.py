@@ -140,9 +140,8 @@ class NgramDrafter(Drafter):
         of_root = (lengths >= config.min_match)[:, None], store and endings_at(state.tokens, state.root[:, None])
         root, first = pick(state.tokens, state.root), choices(*of_root, jnp.int32(0))
         carry = jax.tree.map(lambda array: jnp.repeat(array, shape.width, axis=1), of_root)
-        return grow(key, replace(shape, sampled=False), context, root, first, expand, carry, growth=self.growth)[
-            0
-        ], state
+        tree, _ = grow(key, replace(shape, sampled=False), context, root, first, expand, carry, growth=self.growth)
+        return tree, state
 
     def _matches(self, history: History, depth: int, form: ControlFlow) -> tuple[Array, Array, Array]:
         """One row's best matches: their lengths [C], their weights [C], and the tokens [C, P] that followed each."""
