@@ -162,6 +162,10 @@ def plan_run(
     """The config with its sizes settled, and all that the run depends on. `by_content` makes that an identity."""
     measures = measures or Measures()
     measures.check(prompts, replay)
+    require(
+        measures.diagnose != "all" or not decoder.drafter.shared_tokens,
+        "diagnose 'all' drafts for each sample alone, so it cannot be used with shared_tokens.",
+    )
     if measures.scorer:
         decoder.target.origin.require_tokenizer("a scorer")
     if replay:

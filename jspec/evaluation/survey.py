@@ -45,8 +45,8 @@ def parts_of(drafter: Any, state: Any = None) -> list[tuple[Any, Any]]:
 
 
 def can_follow(drafter: Any) -> bool:
-    """Whether each of its parts drafts with `grow`."""
-    return all(part.growth for part, _ in parts_of(drafter))
+    """Whether each of its parts drafts with `grow`, and from nothing but its own sample."""
+    return all(part.growth and not part.shared_tokens for part, _ in parts_of(drafter))
 
 
 def survey(
