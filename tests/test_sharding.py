@@ -46,17 +46,17 @@ def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilat
 
     prompts, settings = random_prompts(6), [replace(ENDLESS, temperature=row % 2) for row in range(6)]
     expected = engine(load(), "xla", smaller_batches=()).generate(prompts, settings)
-    # In one case the batch also shrinks, to a size that does not divide over the devices.
-    sharded = engine(load(shape), kernel, smaller_batches=(1,) if shape == (4, 1) else ())
+    # In one case the batch also changes between sizes that do not divide over the devices.
+    sizes = {"batch_size": 5, "smaller_batches": (1,)} if shape == (4, 1) else {"smaller_batches": ()}
+    sharded = engine(load(shape), kernel, **sizes)
     sharded.warm_up()
     compilations.clear()
     assert sharded.generate(prompts, settings) == expected
     assert not compilations
     weight = sharded.decoder.target.layers[0].mlp.down_proj.weight[...]
     assert weight.addressable_shards[0].data.shape == (32, 48 // shape[1])
-    batch = sharded.regain_memory()
-    batch.fit([], 4)
-    assert batch.state.cache.layers[0].addressable_shards[0].data.shape[:2] == (4 // shape[0], 4 // shape[1])
+    pages = sharded.regain_memory().state.cache.layers[0].pages.addressable_shards[0].data
+    assert (pages.shape[0], pages.shape[2]) == (1, 4 // shape[1])
 
 
 @pytest.mark.slow

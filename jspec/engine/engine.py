@@ -6,6 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from jspec.common.console import announced, warn
@@ -18,7 +19,7 @@ from jspec.core.settings import Settings, whole_number
 from jspec.core.tree import PLAIN
 from jspec.data.encoding import PromptLike
 from jspec.data.prompt import Prompt, sample_count
-from jspec.decode import Decoder
+from jspec.decode import Decoder, State
 from jspec.engine.batch import Batch
 from jspec.engine.config import EngineConfig
 from jspec.engine.policy import Bandit, Fixed, Policy
@@ -366,6 +367,18 @@ class Engine:
     def regain_memory(self) -> Batch:
         """Allocate the caches now, if they were released. It returns them, for jspec's own use."""
         return self._runner.allocated()
+
+
+def prefilled(
+    decoder: Decoder, config: EngineConfig, prompts: Sequence[list[int]], settings: Settings, rounds: int
+) -> State:
+    """A batch as an engine holds it, in a pool of pages, that is ready for this many `rounds` of `step`."""
+    tokens = rounds * (decoder.shape.levels + 1)
+    config = replace(config, adaptive=False, speculate_up_to=None)
+    engine = Engine(decoder, config, lengths=[len(prompt) + settings.max_new_tokens for prompt in prompts])
+    for prompt in prompts:
+        engine.submit(prompt, settings)
+    return engine._runner.hand_over(tokens)
 
 
 def default_policy(decoder: Decoder, config: EngineConfig) -> Policy:

@@ -1,4 +1,4 @@
-"""All that an engine compiles. `tables` has the page tables of a state's rows, one for each pool."""
+"""All that an engine compiles."""
 
 from functools import cache, partial
 from typing import Any
@@ -19,7 +19,8 @@ from jspec.core.sequences import Emitted
 from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import Backlogged
-from jspec.engine.shard import Tables
+
+Tables = list[Any]  # The page tables of a state's rows, one for each pool.
 
 
 class Flat(Record):

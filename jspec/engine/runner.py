@@ -4,9 +4,11 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 
+from jspec.cache.paging import with_tables
 from jspec.common.errors import require
 from jspec.core.sequences import Sequences
 from jspec.core.tree import TreeShape
@@ -87,7 +89,8 @@ class Runner:
             if lease and scheduler.finish_piece(lease):
                 scheduler.keep_snapshot(lease, batch.copy_lane(lane))
             if lease and lease.read == len(lease.text):
-                batch.put_row(scheduler.seat(lease), self._saved_rows.pop(lease.request, None) or batch.copy_lane(lane))
+                saved = self._saved_rows.pop(lease.request, None)
+                batch.put_row(scheduler.seat(lease), saved or batch.copy_lane(lane))
 
     def _queue_rounds(self) -> None:
         scheduler = self.scheduler
@@ -218,6 +221,16 @@ class Runner:
             return
         with self.compiling() as batch:
             batch.warm_up_rounds(list(map(bool, self.scheduler.rows)), self.scheduler.tables(self.scheduler.rows))
+
+    def hand_over(self, tokens: int) -> State:
+        """Read all the prompts that fit, and give their state away, with pages for this many more `tokens`."""
+        while self.scheduler.has_prompts_to_read:
+            self._queue_prefill()
+        self._reserve(lambda: self.scheduler.reserve_rounds(tokens + 1))
+        state, self._batch = self.allocated().state, None
+        tables: list[Any] = self.scheduler.tables(self.scheduler.rows)
+        self.start_afresh()
+        return with_tables(state, *tables)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[Batch]:

@@ -129,7 +129,7 @@ class Scheduler:
             needed = pool.in_use + np.count_nonzero(pool.requests[held] == 0)
             for holder, tables in holders:
                 wanted = min(self.layout.pages_for(_length_after(holder, self.layout.page)), pool.size.most)
-                needed += max(wanted - np.count_nonzero(tables[index]), 0)
+                needed += max(wanted - int(np.count_nonzero(tables[index])), 0)
             if needed > pool.size.pages:
                 return False
         return True

@@ -16,9 +16,8 @@ from jspec.common.profiling import profiled
 from jspec.core.settings import Settings
 from jspec.decode import Decoder, State
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine
+from jspec.engine.engine import Engine, prefilled
 from jspec.engine.programs import Flat
-from jspec.engine.prompting import start
 from jspec.evaluation.results import Results
 from jspec.storage.files import PathLike
 
@@ -73,7 +72,7 @@ def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
             times[stage].append(time.perf_counter() - started)
             return result
 
-        state = decode.prefill(decoder, start(decoder, prompts, settings, config.max_length), config.chunk)
+        state = prefilled(decoder, config, prompts, settings, ROUNDS)
         sequences, cache, drafter_state = jax.block_until_ready((state.sequences, state.cache, state.drafter))
         for _ in range(rounds):
             tree, drafter_state = timed("draft", flat, State(sequences, cache, None), drafter_state)

@@ -161,12 +161,10 @@ def test_every_request_has_the_text_that_it_has_alone_every_page_comes_back_and_
 @pytest.mark.slow
 def test_a_drafter_that_depends_on_how_its_text_is_cut_has_the_same_rounds_after_a_hit_or_a_set_back():
     engine = engine_for(decoder_of("plug-in"), **TIGHT)
-    work = workload(engine) * 2
-    engine.flush()
-    requests = [engine.submit(prompt, settings, id=sample.id) for prompt, settings, sample in work]
-    while engine.busy:
-        engine.step()
-    assert [request.sample() for request in requests] == [sample for _, _, sample in work]
+    prompts = [text(70, 0) + text(own, own) for own in (3, 0, 0, 40)]
+    settings = replace(ENDLESS, temperature=1, max_new_tokens=200)
+    expected = [alone(engine, prompt, settings, id) for id, prompt in enumerate(prompts)]
+    assert engine.generate(prompts, settings) == expected
     assert engine.stats.set_backs and engine.stats.prefix_hits
 
 
