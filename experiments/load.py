@@ -47,8 +47,10 @@ def methods(target, draft):
 
 
 def warm_engine(decoder, batch_size, **config):
-    # Without overlap, no engine's work runs on into the next one's turn.
-    engine = jspec.Engine(decoder, jspec.EngineConfig(batch_size, max_length=MAX_LENGTH, overlap=False, **config))
+    # Without overlap, no engine's work runs on into the next one's turn. The prompts come round again, and a hit would
+    # favour whichever method had got furthest.
+    config = jspec.EngineConfig(batch_size, max_length=MAX_LENGTH, overlap=False, share_prefixes=False, **config)
+    engine = jspec.Engine(decoder, config)
     engine.warm_up()
     return engine
 

@@ -38,6 +38,10 @@ class Backlogged(Record):
     def reads_layers(self) -> tuple[int, ...]:
         return self.inner.reads_layers
 
+    @property
+    def shared_tokens(self) -> int | None:
+        return self.inner.shared_tokens
+
     def init(self, spec: StateSpec) -> BacklogState:
         tokens = jnp.zeros((spec.batch, BACKLOG), jnp.int32)
         owed = Commit(tokens, jnp.zeros((*tokens.shape, self.features), self.dtype), tokens[:, 0], tokens[:, 0])

@@ -40,9 +40,8 @@ class Batch:
         self._target_only = Flat.of(bare.replace(drafter=programs.Listener(decoder.taps)))
         self._drafter_only = Flat.of(bare.replace(target=None))
         pages = (size.pages + 1 for size in (layout.pools[0], layout.pools[-1]))
-        self._lanes, self._pools = split_pools(
-            decode.allocate(self._flat.decoder, **allocation(layout.shards * layout.lanes, layout.max_length, *pages))
-        )
+        sizes = allocation(layout.shards * layout.lanes, layout.max_length, *pages)
+        self._lanes, self._pools = split_pools(decode.allocate(self._flat.decoder, **sizes).replace(shared=None))
         self._blank = self.copy_lane(0)
         self._first_verifier_state = jax.device_get(self._blank.verifier)
         self.clear()
@@ -51,15 +50,25 @@ class Batch:
         """Go back to the smallest size, with rows that hold anything."""
         self._rows = self._copy(self._lanes, [0] * (self._layout.shards * self._layout.sizes[0]))
         self._owed = 0  # Plain rounds that the drafter has not observed.
+        self._empty_the_store()
+
+    def _empty_the_store(self) -> None:
+        """The n-grams that requests share belong to no row, so only rounds are given them."""
+        self._shared = self._decoder.drafter.shared_tokens and programs.empty_store(self._flat)
 
     def free(self) -> None:
         """Delete the caches, though the traceback of an interrupted call may still refer to them."""
-        for array in jax.tree.leaves((self._pools, self._rows, self._lanes, self._blank)):
+        for array in jax.tree.leaves((self._pools, self._rows, self._lanes, self._blank, self._shared)):
             array.delete()
 
     @property
     def state(self) -> State:
-        return join_pools(self._rows, self._pools)
+        return join_pools(self._rows, self._pools).replace(shared=self._shared)
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._shared = state.shared
+        self._rows, self._pools = split_pools(state.replace(shared=None))
 
     @property
     def size(self) -> int:
@@ -119,20 +128,19 @@ class Batch:
         state, log = programs.jitted_rounds(**decode.compiler_options(self._decoder))(
             self._flat, self.state, np.array(occupied), np.int32(rounds), shape, self._rounds_per_call, tables
         )
-        self._rows, self._pools = split_pools(state)
+        self.state = state
         return log, None if state.verifier is None else self._copy(state.verifier, range(self.size))
 
     def _catch_up(self, tables: Tables) -> None:
         state, self._owed = self.state, 0
-        self._rows, self._pools = split_pools(
-            state.replace(drafter=programs.catch_up(self._flat, state.drafter, tables))
-        )
+        self.state = state.replace(drafter=programs.catch_up(self._flat, state.drafter, tables))
 
     def warm_up(self) -> None:
         """Compile every program, and then build its CUDA graphs. On a mesh, each branch of a round has its own."""
         again = [] if on_cpu() else [Settings(), _EVERY_BRANCH] * RUNS_TO_BUILD_A_GRAPH
         for settings in [Settings(), *again]:
             self._run_every_program(settings)
+        self._empty_the_store()
         jax.block_until_ready(self.state)
 
     def warm_up_rounds(self, occupied: list[bool], tables: Tables) -> None:

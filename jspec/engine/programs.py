@@ -84,6 +84,12 @@ def catch_up(flat: Flat, drafter_state: Any, tables: Tables) -> Any:
     return lay_out(decoder.drafter.catch_up(with_tables(drafter_state, *tables)), decoder.mesh)
 
 
+@jax.jit
+def empty_store(flat: Flat) -> Any:
+    decoder = flat.decoder
+    return lay_out(decode.empty_store(decoder), decoder.mesh)
+
+
 @partial(jax.jit, static_argnames="mesh")
 def copy_rows(rows: Any, chosen: Array, mesh: Mesh | None) -> Any:
     return lay_out(take_rows(rows, chosen), mesh)

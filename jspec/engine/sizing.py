@@ -71,6 +71,7 @@ def plan_layout(
 
     layout, free = bare(config.batch_size or 1), free_bytes(decoder)
     rows, pools = split_pools(decode.allocate.eval_shape(decoder, **allocation(shards, max_length, 2, 2)))
+    rows, free = rows.replace(shared=None), free - _bytes(rows.shared) * (decoder.mesh.size if decoder.mesh else 1)
     in_flight = 2 * config.rounds_per_call * (max(shape.levels for shape in shapes) + 1) + 1
     window = kept_window(rows) and kept_window(rows) + BACKLOG + 1  # A drafter may be that far behind.
     needs = _Needs(
@@ -112,7 +113,7 @@ def _budget(decoder: Decoder, layout: Layout, shapes: tuple[TreeShape, ...], fre
     if device_memory() is None:
         return min(free / 2, max(CPU_BYTES, _bytes(decoder)))
     logits = layout.batch_size * max(shape.nodes for shape in shapes) * decoder.target.vocab_size * 4
-    return 0.9 * free - 3 * logits  # A round's own arrays need the rest.
+    return 0.9 * free - 5 * logits  # Compiled for an H100, a round's own arrays take five times its logits.
 
 
 def allocation(rows: int, max_length: int, pages: int, window_pages: int) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def stage_seconds(decoder: Decoder, results: Results) -> dict[str, float]:
         state = prefilled(decoder, config, prompts, settings, ROUNDS)
         sequences, cache, drafter_state = jax.block_until_ready((state.sequences, state.cache, state.drafter))
         for _ in range(rounds):
-            tree, drafter_state = timed("draft", flat, State(sequences, cache, None), drafter_state)
+            tree, drafter_state = timed("draft", flat, State(sequences, cache, None, None, state.shared), drafter_state)
             outputs, features, cache = timed("verify", flat, cache, tree)
             path, sequences, emitted, _ = timed("accept", flat, sequences, tree, outputs, state.verifier)
             cache, commit = timed("gather", cache, tree, features, path, emitted.count, sequences.newest)
