@@ -16,7 +16,7 @@ from jspec import decode
 from jspec.data.sample import CorpusSample
 from jspec.devices.kernel_checks import remembered_check
 from jspec.devices.kernels import resolve_kernel
-from jspec.engine.batch import Flat
+from jspec.engine.programs import Flat
 from jspec.heads.eagle import Eagle1, Eagle1Config
 from jspec.heads.random_weights import LLAMA_8B, random_target
 from jspec.identity import for_settings

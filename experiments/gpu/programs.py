@@ -1,6 +1,7 @@
 """The arguments of the programs in the launch budget, as shapes that take no memory."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +96,8 @@ def random_decoder(config, arch, coupled=False, node_budget=None, window=None, w
     head = arch and cast(random_head_of(arch, target), "bfloat16")
     drafter = (head.within(window, keep_first=4) if window else head).drafter() if arch else "none"
     drafter = jspec.MergedDrafter(drafter, jspec.NgramDrafter()) if with_ngrams else drafter
-    decoder = jspec.build_decoder(target, drafter, kernel="xla", control_flow="unrolled", coupled=coupled, **tree)
+    with mock.patch.object(Assistant, "check_fits"):  # It reads weights, and here they are only shapes.
+        decoder = jspec.build_decoder(target, drafter, kernel="xla", control_flow="unrolled", coupled=coupled, **tree)
     return decoder.replace(kernel="mosaic")
 
 

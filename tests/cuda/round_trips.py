@@ -41,7 +41,7 @@ def arguments(name, verifier, form):
         ),
         "model": jspec.ModelDrafter(target, target),
         "eagle": jspec.EagleDrafter(cast(Eagle1(Eagle1Config(), target, None, nnx.Rngs(0)), "bfloat16")),
-        "ngram": jspec.NgramDrafter(corpus=CORPUS),
+        "ngram": jspec.NgramDrafter(jspec.NgramConfig(shared_tokens=4096), corpus=CORPUS),
     }[name]
     width = 1 if verifier == "block" else None
     decoder = jspec.build_decoder(target, drafter, verifier, depth=3, width=width, control_flow=form)
