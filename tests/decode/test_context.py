@@ -7,7 +7,9 @@ import pytest
 
 import jspec
 from jspec import decode
+from jspec.evaluation.replay import recorded_taps, replaying
 from jspec.evaluation.toy import next_logits
+from jspec.hidden_states.local import LocalSource
 from tests.support.decoding import ENDLESS, decoder_for, prefilled, step
 from tests.support.models import tiny_target
 
@@ -67,6 +69,24 @@ def test_the_targets_layers_give_the_logits_of_a_recomputation_and_rows_are_mark
 def test_a_layer_that_the_target_lacks_is_refused_before_prefill():
     with pytest.raises(jspec.JspecError, match="no layer 3"):
         jspec.start(jspec.build_decoder(tiny_target(), Spy(3)), PROMPTS, ENDLESS)
+
+
+def test_replay_shows_a_drafter_the_keys_and_values_that_the_target_stored():
+    decoder, state = after_some_rounds()
+    texts = [prompt + reply for prompt, reply in zip(PROMPTS, state.sequences.outputs(), strict=True)]
+    spying = jspec.build_decoder(decoder.target, Spy(2, 0))
+    recorded = replaying(spying, lambda _: None).target
+    cache = recorded.init_cache(spying.spec(len(texts), 64))
+    features = np.zeros(cache.features.shape, np.float32)
+    for row, found in enumerate(LocalSource(decoder.target, 64).read(texts, recorded_taps(spying))):
+        features[row, : len(found)] = found
+    cache = jax.jit(lambda target, cache: target.with_next(cache, 32))(recorded, cache.replace(features=features))
+    for layer in (2, 0):
+        found, live = cache.advance(state.cache.length).view(layer), state.cache.view(layer)
+        for part in ("keys", "values"):
+            np.testing.assert_allclose(
+                getattr(found, part)[found.visible], getattr(live, part)[live.visible], atol=1e-4
+            )
 
 
 def test_replay_refuses_a_layer_that_the_target_lacks_before_it_records(tmp_path):
