@@ -1,144 +1,175 @@
-"""jspec beside transformers in float32, and beside llama.cpp, at batch 1, on the first turn of each prompt.
+"""jspec beside an earlier release, llama.cpp, OpenVINO GenAI and transformers, at batch 1. See docs/cpu.md.
 
-    python experiments/cpu_speed.py [--target NAME --draft SMALL_MODEL --subset 6 --gguf f32.gguf f16.gguf]
+    python experiments/cpu_speed.py [--release CHECKOUT --peers-python PYTHON --llama-source DIR --llama-server FILE]
 
-jspec speculates as `jspec generate` would. The contenders take turns on each prompt, so that a noisy machine slows all
-of them alike. Finished prompts are kept in `--out`, and the same command goes on from them.
+Each contender decodes the first turn of every prompt greedily, with the machine to itself. They go round `--turns`
+times, and each prompt's quickest turn counts. The same command goes on from what is finished in `--out`.
 """
 
-import time
-from dataclasses import asdict, dataclass
-from functools import partial
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import numpy as np
-import torch
-import transformers
 import tyro
 
 import jspec
-from jspec.cli.generate import Generate
-from jspec.common.options import from_flat
+from jspec.cli import main as command_line
+from jspec.common.console import say
 from jspec.evaluation import plots
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.tables import Table
-from jspec.identity import for_settings
 from jspec.models.hub import DEFAULT_TARGET
 from jspec.storage.files import Format, append_line, locked, resume_lines, write_text
 from jspec.storage.identity import claim
 
+CONTENDERS = Path(__file__).with_name("cpu_contenders.py")
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
+# Depth, width and nodes. The first of each is the only one of a quick run.
+CHAINS, TREES = ((3, 1, 4), (2, 1, 3), (5, 1, 6)), ((4, 2, 8), (4, 4, 16))
+NO_TELEMETRY = {"CI": "true"}  # OpenVINO's switch.
 
 
 @dataclass(frozen=True)
 class Options:
     target: str = DEFAULT_TARGET
     draft: str | None = None
-    """A small model, which then drafts for both tools."""
-    gguf: tuple[Path, ...] = ()
-    """The target, from llama.cpp's convert_hf_to_gguf.py. Each is a contender. They need llama-cpp-python, which pip
-    builds for this CPU."""
+    """A small model, which then drafts for every tool. Otherwise the peers get the head that ships."""
+    release: Path | None = None
+    """A checkout of an earlier jspec."""
+    peers_python: Path | None = None
+    """A Python with OpenVINO GenAI and both converters' packages, as `python -m tests.engines.install` makes."""
+    llama_source: Path | None = None
+    """llama.cpp's source, for its converter."""
+    llama_server: Path | None = None
+    """From a native release build."""
+    openvino: tuple[str, ...] = ("fp16 with float32 sums", "fp16", "int8")
+    llama_types: tuple[str, ...] = ("f32", "f16", "bf16", "q8_0")
+    transformers: bool = True
     prompts: str = "spec-bench"
     subset: int = 12
     max_new_tokens: int = 128
+    turns: int = 2
+    quick: bool = False
+    """Give each peer one tree, not several to choose from."""
     out: Path = Path("runs/cpu-speed")
 
 
-class FirstPass(transformers.generation.BaseStreamer):
-    """Notes when the first pass ends, and how many tokens it gave. The prompt is streamed before it."""
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    tool: str
+    arguments: dict
+    tree: tuple[int, int, int] | None = None  # Of those with one name, the table shows the fastest.
+    python: Path | None = None  # None is this process.
+    environment: dict = field(default_factory=dict)
 
-    def __init__(self):
-        self.passes = []
-
-    def put(self, tokens):
-        self.passes.append((time.perf_counter(), tokens.numel()))
-
-    def end(self):
-        pass
-
-
-def by_transformers(model, ids, count, **method):
-    """The new tokens, how many of them came after the first pass, and the seconds after it and in all."""
-    clock, started = FirstPass(), time.perf_counter()
-    output = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, streamer=clock, **method)
-    ended, (first_at, first_count), tokens = time.perf_counter(), clock.passes[1], output[0, len(ids) :].tolist()
-    return tokens[:count], len(tokens) - first_count, ended - first_at, ended - started
+    def measure(self, prompts, count, folder):
+        job = {"tool": self.tool, "arguments": self.arguments, "prompts": prompts, "count": count}
+        if self.python is None:
+            return runpy.run_path(str(CONTENDERS))["measure"](**job)
+        command, environment = [self.python, "-P", CONTENDERS, folder / "last.json"], os.environ | self.environment
+        subprocess.run(command, input=json.dumps(job), text=True, env=environment, check=True)
+        return json.loads((folder / "last.json").read_text())
 
 
-def llama_cpp_with(gguf, end_tokens, max_length):
-    import llama_cpp
+def converted(options, engine, weights):
+    """A folder with the engine's `target` and `head` in these weights. A draft model is named as a head is."""
+    folder, is_llama = (options.out / f"{engine}-{weights}").absolute(), engine == "llama.cpp"
+    if (folder / "ready").exists():
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    if options.draft:
+        folder.mkdir()
+        convert = "optimum-cli export openvino --task text-generation-with-past --weight-format fp32 --model '{}' {}"
+        convert = "convert_hf_to_gguf.py --outtype f32 '{}' --outfile {}.gguf" if is_llama else convert
+        sources = (jspec.load_target(name, layers=False).origin.folder for name in (options.target, options.draft))
+        script = " && ".join(map(convert.format, (source.absolute() for source in sources), ("target", "head")))
+    else:
+        export = ["export", "shipped", "--target", options.target, "--for", engine, "--dtype", "float32"]
+        if command_line([*export, "--out", str(folder)]):
+            raise SystemExit(2)
+        script = (folder / "convert.sh").read_text()
+    for flag in ("--outtype f32", "--weight-format fp32"):
+        script = script.replace(flag, f"{flag.split()[0]} {weights}")
+    (folder / "convert.sh").write_text(script)
+    programs = [options.peers_python.absolute().parent, Path(options.llama_source or "").absolute(), os.environ["PATH"]]
+    environment = os.environ | NO_TELEMETRY | {"PATH": os.pathsep.join(map(str, programs))}
+    subprocess.run(["sh", folder / "convert.sh"], cwd=folder, env=environment, check=True)
+    (folder / "ready").touch()
+    return folder
 
-    cores = torch.get_num_threads()  # The binding's default is half of them.
-    model = llama_cpp.Llama(str(gguf), n_ctx=max_length, n_threads=cores, n_threads_batch=cores, verbose=False)
 
-    def run(ids, count):
-        """The likeliest token is taken straight from the logits, which spares it the binding's samplers."""
-        model.reset()
-        started, tokens, times = time.perf_counter(), [], []
-        while len(tokens) < count and not (tokens and tokens[-1] in end_tokens):
-            model.eval(tokens[-1:] or ids)
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
-            tokens.append(int(logits.argmax()))
-            times.append(time.perf_counter())
-        return tokens, len(tokens) - 1, times[-1] - times[0], times[-1] - started
-
-    return run
+def jspec_contenders(options, max_length):
+    flags = ["--target", options.target, "--dtype", "float32", "--max-length", str(max_length)]
+    drafting = ["--drafter", "model", "--draft", options.draft] if options.draft else []
+    for how, own in (("plain", ["--drafter", "none"]), ("speculating", drafting)):
+        yield Contender(f"jspec, {how}", "jspec", {"flags": flags + own})
+        if options.release:
+            name, path = f"jspec of {options.release.name}, {how}", {"PYTHONPATH": str(options.release.absolute())}
+            yield Contender(name, "jspec", {"flags": flags + own}, None, Path(sys.executable), path)
 
 
-def by_jspec(engine, ids, count):
-    request = engine.submit(ids, jspec.Settings(max_new_tokens=count))
-    while engine.busy:
-        engine.step()
-    times, tokens = request.times, request.token_ids
-    return tokens, len(tokens) - 1, times["finished"] - times["first_token"], times["finished"] - times["submitted"]
+def llama_contenders(options, max_length):
+    cores, method = str(len(os.sched_getaffinity(0))), "draft-simple" if options.draft else "draft-eagle3"
+    for weights in options.llama_types:
+        folder = converted(options, "llama.cpp", weights)
+        command = [options.llama_server, "--offline", "--model", folder / "target.gguf", "--threads", cores]
+        command += ["--parallel", 1, "--ctx-size", max_length + 64, "--cache-ram", 0]
+        if weights == "f32":
+            command += ["-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32", "--flash-attn", "off"]
+        for tree in (None, *CHAINS[: 1 if options.quick else None]):
+            own = ["-md", folder / "head.gguf", "--spec-type", method, "--spec-draft-n-max", tree[0]] if tree else []
+            arguments = {"command": list(map(str, command + own)), "log": str(folder / "server.log")}
+            yield Contender(f"llama.cpp {weights}, {'speculating' if tree else 'plain'}", "llama.cpp", arguments, tree)
+
+
+def openvino_contenders(options, end_tokens):
+    trees = CHAINS if options.draft else (*TREES, CHAINS[0])  # It grows trees only from a head.
+    for precision in options.openvino:
+        folder = converted(options, "openvino", precision.split()[0])
+        arguments = {"target": str(folder / "target"), "draft": str(folder / "head"), "end_tokens": list(end_tokens)}
+        for tree in (None, *trees[: 1 if options.quick else None]):
+            own = arguments | {"tree": tree, "in_float32": "float32" in precision}
+            name = f"OpenVINO {precision}, {'speculating' if tree else 'plain'}"
+            yield Contender(name, "OpenVINO", own, tree, options.peers_python, NO_TELEMETRY)
 
 
 def contenders(options, target, max_length):
-    def ours(decoder):
-        return partial(by_jspec, jspec.Engine(decoder, jspec.EngineConfig(max_length=max_length)))
-
-    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
-    theirs, method = partial(by_transformers, load(options.target)), {"drafter": "model"} if options.draft else {}
-    generate = from_flat(Generate, {"prompt": "", "target": options.target, "draft": options.draft, **method})
-    decoder = for_settings(generate.method.fastest_here().build_decoder(target), generate.settings)
-    found = {PLAIN: ours(jspec.build_decoder(target)), SPECULATING: ours(decoder)}
-    found |= {f"llama.cpp, {path.stem}": llama_cpp_with(path, target.end_tokens, max_length) for path in options.gguf}
-    if options.draft:
-        return found | {"transformers, assisted": partial(theirs, assistant_model=load(options.draft))}
-    lookup = partial(theirs, prompt_lookup_num_tokens=10)
-    return found | {"transformers, plain": theirs, "transformers, prompt lookup": lookup}
+    yield from jspec_contenders(options, max_length)
+    if options.llama_server:
+        yield from llama_contenders(options, max_length)
+    if options.peers_python:
+        yield from openvino_contenders(options, target.end_tokens)
+    methods = {"plain": {}, "prompt lookup": {"prompt_lookup_num_tokens": 10}}
+    for how, method in ({"assisted": {"draft": options.draft}} if options.draft else methods).items():
+        if options.transformers:
+            yield Contender(f"transformers, {how}", "transformers", {"target": options.target, **method})
 
 
 def summary(rows):
-    def rates(name):
-        tokens, decoded, decoding, total = zip(*(row[name] for row in rows), strict=True)
-        return sum(decoded) / sum(decoding), sum(map(len, tokens)) / sum(total)
-
+    turns, trees = defaultdict(list), defaultdict(list)
+    for row in rows:
+        turns[row["name"], ", ".join(map(str, row["tree"] or ()))].append(row["prompts"])
+    for (name, tree), results in turns.items():
+        quickest = (min(prompt, key=lambda result: result[3]) for prompt in zip(*results, strict=True))
+        tokens, decoded, decoding, total = zip(*quickest, strict=True)
+        trees[name].append((sum(decoded) / sum(decoding), sum(map(len, tokens)) / sum(total), tree, tokens))
+    best, lines = {name: max(found) for name, found in trees.items()}, []
+    for name, (decoding, overall, tree, tokens) in best.items():
+        same = sum(own == plain for own, plain in zip(tokens, best[PLAIN][3], strict=True))
+        leads = best[SPECULATING][0] / decoding, best[SPECULATING][1] / overall
+        lines.append([name, decoding, overall, *leads, f"{same} of {len(tokens)}", tree])
     header = ["contender", "decoding tokens/s", "with prefill", "jspec's lead", "with prefill", "same output"]
-    lines = []
-    for name in rows[0]:
-        leads = [ours / theirs for ours, theirs in zip(rates(SPECULATING), rates(name), strict=True)]
-        same = sum(row[name][0] == row[PLAIN][0] for row in rows)
-        lines.append([name, *rates(name), *leads, f"{same} of {len(rows)}"])
-    return Table("Speed at batch 1", header, lines)
+    return Table("Speed at batch 1", [*header, "best depth, width, nodes"], lines)
 
 
-def main(options):
-    target, journal = jspec.load_target(options.target, dtype="float32"), options.out / "times.jsonl"
-    prompts = [prompt.turns[0] for prompt in jspec.load_prompts(options.prompts, subset=options.subset)]
-    settings = jspec.Settings(max_new_tokens=options.max_new_tokens)
-    runners = contenders(options, target, check_prompts(target, jspec.load_prompts(prompts), settings, None))
-    for run in runners.values():
-        run(target.tokenizer.encode_chat("Hello"), 4)  # Compiles, and touches every weight.
-    with locked(options.out):
-        identity = asdict(options) | {"gguf": [path.name for path in options.gguf], "out": None}
-        claim(options.out / "run.json", Format(1), identity)
-        rows = resume_lines(journal)
-        for ids in map(target.tokenizer.encode_chat, prompts[len(rows) :]):
-            rows.append({name: run(ids, options.max_new_tokens) for name, run in runners.items()})
-            append_line(journal, rows[-1])
-    table = summary(rows)
-    write_text(options.out / "speed.md", table.markdown())
+def draw(table, path):
     names, decoding, overall, *_ = zip(*table.rows, strict=True)
     columns = {"decoding tokens per second": decoding, "with prefill": overall}
     with plots.panels(len(columns), height=1.0 + 0.32 * len(names), sharey=True) as (figure, panels):
@@ -148,7 +179,30 @@ def main(options):
             axes.grid(axis="y", visible=False)
             axes.margins(x=0.15, y=0.02)
         panels[0].invert_yaxis()
-    plots.save(figure, options.out / "speed.png")
+    plots.save(figure, path)
+
+
+def main(options):
+    if options.llama_server and not (options.llama_source and options.peers_python):
+        raise SystemExit("To convert the model, --llama-server needs --llama-source and --peers-python.")
+    target, journal = jspec.load_target(options.target, layers=False), options.out / "times.jsonl"
+    texts = [prompt.turns[0] for prompt in jspec.load_prompts(options.prompts, subset=options.subset)]
+    settings = jspec.Settings(max_new_tokens=options.max_new_tokens)
+    max_length = check_prompts(target, jspec.load_prompts(texts), settings, None)
+    prompts = [list(map(int, target.tokenizer.encode_chat(text))) for text in texts]
+    with locked(options.out):
+        work = {key: asdict(options)[key] for key in ("target", "draft", "prompts", "subset", "max_new_tokens")}
+        claim(options.out / "run.json", Format(1), work)
+        rows, entered = resume_lines(journal), list(contenders(options, target, max_length))
+        for turn, contender in ((turn, one) for turn in range(options.turns) for one in entered):
+            row = {"turn": turn, "name": contender.name, "tree": contender.tree and list(contender.tree)}
+            if not any(row.items() <= done.items() for done in rows):
+                say(f"Turn {turn + 1}: {contender.name} {contender.tree or ''}")
+                rows.append(row | {"prompts": contender.measure(prompts, options.max_new_tokens, options.out)})
+                append_line(journal, rows[-1])
+    table = summary(rows)
+    write_text(options.out / "speed.md", table.markdown())
+    draw(table, options.out / "speed.png")
     table.print()
 
 

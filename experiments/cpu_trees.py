@@ -30,7 +30,7 @@ class Options:
     target: str = DEFAULT_TARGET
     draft: str | None = None
     """A small model. Without one, the drafter is eagle+ngram with the head that ships."""
-    trees: tuple[tuple[int, int, int], ...] = ((3, 2, 4), (7, 2, 8), (7, 4, 8), (7, 4, 16))
+    trees: tuple[tuple[int, int, int], ...] = ((3, 2, 4), (5, 3, 6), (7, 4, 8), (7, 4, 12), (7, 4, 16))
     """Depth, width and nodes of each."""
     min_confidence: tuple[float, ...] = (0.3,)
     draft_vocab: tuple[int, ...] = (CPU_SHIPPED_VOCAB,)
@@ -50,7 +50,8 @@ def decoders(options, target):
         else:
             head = jspec.build_decoder(target, "eagle", drafter_options={"draft_vocab": size}).drafter.head
             drafter = jspec.MergedDrafter(jspec.EagleDrafter(head, as_input), jspec.NgramDrafter())
-        decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes)
+        # As in a greedy `jspec generate`, there is no noise to couple with.
+        decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes, coupled=False)
         yield (depth, width, nodes, floor, size), decoder
 
 

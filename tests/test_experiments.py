@@ -52,7 +52,7 @@ def test_the_load_benchmark(head, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("draft", "contenders"), [("", 4), ("--draft TINY", 3)])
 def test_the_speed_benchmark(draft, contenders, monkeypatch, tmp_path):
-    line = f"--target TINY {draft} --prompts builtin --subset 2 --max-new-tokens 8 --out speed"
+    line = f"--target TINY {draft} --prompts builtin --subset 2 --max-new-tokens 8 --turns 1 --out speed"
     run_script(monkeypatch, "cpu_speed.py", line.replace("TINY", str(deep_checkpoint())))
     assert (tmp_path / "speed/speed.md").read_text().count("2 of 2") == contenders
 
