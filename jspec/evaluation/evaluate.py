@@ -23,7 +23,15 @@ from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Sample
 from jspec.evaluation import timing
-from jspec.evaluation.conversations import Stopwatch, all_keys, check_prompts, converse, key_of, naming_columns
+from jspec.evaluation.conversations import (
+    Stopwatch,
+    all_keys,
+    check_prompts,
+    converse,
+    key_of,
+    longest_turns,
+    naming_columns,
+)
 from jspec.evaluation.diagnose import diagnosed
 from jspec.evaluation.idle_options import warn_of_copies, warn_of_idle_options
 from jspec.evaluation.measures import Diagnose, Measures, with_likelihood, with_plain_twin, with_scores
@@ -123,7 +131,8 @@ def evaluate(
         if replay:
             recording = stack.enter_context(open_recording(decoder, wanted, settings, config, recordings, outside))
             manifest |= {"recorded_on": recording.device}
-        engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config)
+        lengths = [longest_turns(decoder.target, prompt, settings)[-1] for prompt in wanted]
+        engine = Engine(replaying(decoder, recording.lookup) if replay else decoder, config, lengths=lengths)
         engine.warm_up()
         results = _run(engine, wanted, settings, trace, folder and folder / PROGRESS_FILE, manifest)
         engine.release_memory()
@@ -138,7 +147,8 @@ def evaluate(
                 stages = timing.stage_seconds(decoder, results)
                 results = replace(results, speed=results.speed | {"stage_seconds": stages})
         if repeats > 1:
-            rivals = [Engine(plain(decoder), plain_config(config))] if baseline and decoder.shape != PLAIN else []
+            has_rival = baseline and decoder.shape != PLAIN
+            rivals = [Engine(plain(decoder), plain_config(config), lengths=lengths)] if has_rival else []
             results = replace(results, speed=results.speed | repeated([engine, *rivals], wanted, settings, repeats))
         if diagnose != "off" and decoder.shape != PLAIN:
             lookup = recording.lookup if replay else None

@@ -52,7 +52,8 @@ def repeated(engines: Sequence[Engine], prompts: Sequence[Prompt], settings: Set
     """Time the first engine, in turns with the second if there is one, so that a slow spell hits both."""
     # A batch is refilled as it drains, so only single requests can take turns one by one.
     shares = [[prompt] for prompt in prompts] if engines[0].config.batch_size == 1 else [prompts]
-    for engine in [*engines, *engines[:-1]]:  # Compiling one engine's programs evicts the other's CUDA graphs.
+    # Compiling one engine's programs evicts the other's CUDA graphs. The last still holds its memory, so it is first.
+    for engine in [*reversed(engines), *engines[1:]]:
         engine.warm_up()
         engine.release_memory()
     timings = []
@@ -73,7 +74,7 @@ def _timed(engine: Engine, prompts: Sequence[Prompt], settings: Settings) -> tup
     jax.block_until_ready(engine.regain_memory().state)
     prefill, watch = engine.stats.prefill_seconds, Stopwatch()
     lengths = [len(one.token_ids) for one, _ in converse(engine, prompts, settings, {}, watch=watch) if one.ok]
-    engine.release_memory()  # Two sets of caches may not fit.
+    engine.release_memory()  # Two sets of caches may not fit, and the next timing must not begin from these prefixes.
     return sum(lengths), len(lengths), watch.seconds, engine.stats.prefill_seconds - prefill
 
 

@@ -21,8 +21,8 @@ from jspec.core.tree import Tree
 from jspec.decode import Decoder, State
 from jspec.drafters.growth.following import Followed, chain_to_follow
 from jspec.drafters.merged import MergedDrafter
-from jspec.engine.batch import Flat
 from jspec.engine.config import EngineConfig
+from jspec.engine.programs import Flat
 from jspec.engine.requests import Sample
 from jspec.evaluation.conversations import key_of
 from jspec.evaluation.replay import Lookup, ReplayCache, can_replay_layers, replaying
