@@ -83,6 +83,8 @@ class Inbox:
         drawn = (emitted.tokens, emitted.logprobs, emitted.sampled_logprobs)
         tokens, logprobs, sampled_logprobs = (values[row, :count].tolist() for values in drawn)
         request.extend(tokens, logprobs, sampled_logprobs, self.version)
+        if isinstance(one, Round):
+            request.nodes.append(int(one.tree.valid[row].sum()))
         if isinstance(one, Round) and one.experts is not None and request.rounds:
             request.experts.append(round(float(one.experts[row]), 3))
         if request.trace is not None and isinstance(one, Round):

@@ -41,10 +41,9 @@ def explain_step(decoder: Decoder, state: State, row: int = 0) -> tuple[State, s
         greedy.
     """
     trees, _ = decode.propose(decoder, state)
-    logits = decode.run_target(decoder, state.cache, trees)[0].logits[row]
-    sequence = take_rows(state.sequences, row)
-    greedy = sequence.sampling.temperature == 0
-    probs_after = NodeProbs(sequence, take_rows(trees, row), logits)
+    logits = decode.run_target(decoder, state.cache, trees)[0].logits
+    probs_after = take_rows(NodeProbs(state.sequences, trees, logits).changed_by(decoder.logits_function), row)
+    logits, greedy = probs_after.logits, probs_after.row.sampling.temperature == 0
     state, info = decode.step(decoder, state)
     info = jax.device_get(take_rows(info, row))
     tree, count, tokenizer = info.tree, int(info.emitted.count), decoder.target.origin.tokenizer
