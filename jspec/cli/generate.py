@@ -12,6 +12,7 @@ from jspec.common.profiling import profiled
 from jspec.core.protocols import claims_lossless
 from jspec.data.prompt import Prompt
 from jspec.engine.engine import Engine
+from jspec.engine.kept import keeping_programs
 from jspec.engine.reply_parts import Part, reply_parts
 from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.idle_options import warn_of_idle_options
@@ -36,6 +37,7 @@ class Generate(Decoding):
     shipped_drafter = "eagle+ngram"
 
 
+@keeping_programs()
 def main(arguments: Sequence[str]) -> None:
     command = parse(Generate, "generate", arguments)
     command = replace(command, method=command.method.fastest_here())
