@@ -19,14 +19,15 @@ from pathlib import Path
 def by_jspec(flags):
     """As `jspec generate` runs, in this release or in 99d429a."""
     import jspec
-    from jspec import identity
     from jspec.cli.generate import Generate
     from jspec.cli.parsing import parse
 
     command = parse(Generate, "generate", ["-", *flags])
     decoder, config = dataclasses.replace(command, method=command.method.fastest_here()).load(), command.engine
     if hasattr(config, "share_prefixes"):  # No contender keeps anything from one prompt for the next.
-        decoder = identity.for_settings(decoder, command.settings)
+        from jspec.identity import for_settings
+
+        decoder = for_settings(decoder, command.settings)
         config = dataclasses.replace(config, share_prefixes=False)
     engine = jspec.Engine(decoder, config)
     engine.warm_up()

@@ -10,6 +10,7 @@ namespace {
 
 XLA_FFI_Error* error(const XLA_FFI_CallFrame* frame, XLA_FFI_Error_Code code, const char* message) {
     XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message, code};
+    // cppcheck-suppress CastIntegerToAddressAtReturn ; it cannot read the macro that declares this member
     return frame->api->XLA_FFI_Error_Create(&args);
 }
 
