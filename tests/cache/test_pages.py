@@ -1,5 +1,7 @@
 """The paged cache against attention that is recomputed in NumPy from each path's own keys and values."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,15 @@ import pytest
 from scipy.special import softmax
 
 import jspec
+from jspec import decode
 from jspec.cache.keys_values import blank_keys_values
 from jspec.cache.paging import copy_pages, join_pools, kept_window, page_bytes, split_pools, with_tables
 from jspec.cache.pool import Pool
+from jspec.core.sequences import Sequences
 from pallas_kernels.common import PAGE
 from pallas_kernels.tree_attention import reference
 from pallas_kernels.tree_attention.layout import Options
+from tests.support.decoding import decoder_for
 
 HEADS, SIZE, NODES, PAGES = 4, 6, 40, 16
 
@@ -111,3 +116,12 @@ def test_pages_are_copied_within_their_own_group():
     pool = np.arange(8).reshape(2, 4, 1, 1, 1)
     (copied,) = jax.jit(copy_pages)([pool], np.array([[1, 2], [3, 0]]), np.array([[2, 3], [1, 0]]))
     assert copied.ravel().tolist() == [0, 1, 1, 2, 4, 7, 6, 7]
+
+
+def test_a_round_copies_no_pool():
+    """Under the kernel "xla". Whatever a compiled round needs beside its arguments is less than its smallest pool."""
+    decoder = decoder_for("eagle", coupled=False).replace(kernel="xla")
+    sequences = Sequences.of([3], jspec.Settings(), 64, 0, 0)
+    state = jax.eval_shape(partial(decode.allocate, pages=4096), decoder, sequences)
+    memory = decode.run_rounds.lower(decoder, state, 2, capacity=2).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < min(4 * pool.size for pool in split_pools(state)[1].full)

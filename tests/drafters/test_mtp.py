@@ -25,7 +25,7 @@ slow = pytest.mark.slow
 
 
 @torch.no_grad()
-def draft_log_probs(name, convention, prompt, path):
+def draft_log_probs(name, convention, prompt, path, window=None, keep_first=None):
     """With no cache: the choices after `path`, which begins with the root."""
     model = family(name)[1]
     decoder, seen = model.get_decoder(), {}
@@ -36,11 +36,13 @@ def draft_log_probs(name, convention, prompt, path):
     hidden = seen["before" if (name, convention) == ("mimo", "vllm") else "after"]
     for depth in range(1, len(path) + 1):
         embedded = decoder.embed_tokens(torch.tensor([[*prompt[1:], *path[:depth]]]))
-        if name == "mimo" or (name, convention) == ("glm4_moe", "vllm"):
+        if name == "mimo" or convention == "vllm":
             embedded[:, 0] = 0
         positions = torch.arange(embedded.shape[1])[None]
         rope = decoder.rotary_emb(embedded, positions.expand(3, 1, -1) if "qwen3_5" in name else positions)
         mask = torch.full((1, 1, *positions.shape[1:] * 2), -torch.inf).triu(1)
+        if window:
+            mask[..., (positions <= positions.T - window) & (positions >= keep_first)] = -torch.inf
         out = model.mtp(embedded, hidden, rope, mask, positions, None)
         hidden = torch.cat([hidden, out[:, -1:]], dim=1)
     return model.lm_head(out[0, -1]).log_softmax(-1).numpy()
@@ -64,13 +66,15 @@ def first_tree(decoder, features, tokens):
         pytest.param("qwen3_5_moe_text", None, marks=slow),
         pytest.param("glm4_moe", None, marks=slow),
         pytest.param("glm4_moe", "vllm", marks=slow),
+        pytest.param("deepseek_v3", "vllm", marks=slow),
     ],
 )
 def test_a_tree_holds_the_likeliest_paths_of_a_cache_free_model(name, convention):
     """The target's layers stay on the disk, as in a replay."""
     (folder, model), prompt, root = family(name), [5, 9, 3, 3, 17], 8
     target = jspec.load_target(folder, dtype="float32", layers=False)
-    options = {"convention": convention}
+    reach = {"window": 2, "keep_first": 1} if name == "deepseek_v3" else {}
+    options = {"convention": convention, **reach}
     decoder = jspec.build_decoder(
         target, "mtp", depth=3, width=2, nodes=9, growth="best_first", drafter_options=options
     )
@@ -81,7 +85,7 @@ def test_a_tree_holds_the_likeliest_paths_of_a_cache_free_model(name, convention
     tree = first_tree(decoder.replace(target=None), features, np.array([[*prompt, root]]))
 
     def children(path):
-        return np.arange(target.vocab_size), draft_log_probs(name, convention, prompt, path)
+        return np.arange(target.vocab_size), draft_log_probs(name, convention, prompt, path, **reach)
 
     assert row_paths(tree) == likeliest_paths(root, children, decoder.shape)
     paths = {0: [root]}
