@@ -199,7 +199,9 @@ class Head(nnx.Module):
         config = getattr(self, "config", None)
         options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
         described = {"taps": self.taps, "layer": options_of(self.layer_config), "options": options}
-        return described | dict(zip(("window", "keep_first"), self.reach or (), strict=False))
+        if self.reach in (None, self.notes.get("default_reach")):  # A shipped head's stored runs stay finished.
+            return described
+        return described | dict(zip(("window", "keep_first"), self.reach or (), strict=True))
 
     def check_fits(self, target: Outline) -> None:
         """Raise a `JspecError` unless `target` has the sizes and the layers that the head was built for."""

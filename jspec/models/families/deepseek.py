@@ -18,7 +18,7 @@ _INDEXER = ".self_attn.indexer."
 
 class DeepSeek(Glm4Moe):
     fixed: ClassVar = {**Glm4Moe.fixed, "moe_layer_freq": 1, "mlp_bias": False}
-    layer_types = ("full_attention",)
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
     split_outputs = (*Glm4Moe.split_outputs, "q_b_proj", "kv_b_proj")
 
     def plan(self, config: Config, index: int, kind: str) -> LayerPlan:
