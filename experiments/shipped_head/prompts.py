@@ -8,8 +8,6 @@ from collections.abc import Container
 from pathlib import Path
 from xml.etree import ElementTree
 
-import mwparserfromhell
-
 from jspec.data.prompts import load_prompts
 from jspec.data.sample import prompt_digest
 
@@ -19,12 +17,20 @@ SHORT = {
     "arena-hard": 483, "writing": 1800, "explaining": 1800, "facts": 3600, "code": 500, "translation": 2200,
 }  # fmt: skip
 LONG = {"summaries": 700, "news": 900, "passages": 1400}
+# What stage 3 adds or changes.
+MORE_SHORT = {
+    "gsm8k-train": 2400, "gpteacher-roleplay": 900, "advice": 1000, "letters": 1100, "personas": 600, "science": 1000,
+    "puzzles": 900, "programs": 600,
+}  # fmt: skip
+MORE_LONG = {"reports": 700, "documents": 1000}
 FOLLOWED_UP = 0.05
 _LONGEST_PASSAGE = 4200  # Characters.
 
 
 def wikipedia(dump: Path) -> tuple[list[list[str]], list[str]]:
     """Each article's paragraphs of prose, and the titles that the articles link to."""
+    import mwparserfromhell  # Only drawing prompts needs it.
+
     articles, titles = [], set()
     for element in ElementTree.fromstring(bz2.decompress(dump.read_bytes())).iterfind(".//{*}text"):
         page = mwparserfromhell.parse(re.sub(r"<ref[^>]*/>|<ref.*?</ref>", "", element.text or "", flags=re.DOTALL))
@@ -37,7 +43,8 @@ def wikipedia(dump: Path) -> tuple[list[list[str]], list[str]]:
 
 def draw_prompts(sources: Path, counts: dict[str, int], seed: int, seen: Container[str]) -> list[dict]:
     """Rows of a prompt file, without those whose digest is in `seen`."""
-    rng, templates = random.Random(seed), tomllib.loads(Path(__file__).with_name("templates.toml").read_text())
+    files = [tomllib.loads(Path(__file__).with_name(f"{name}templates.toml").read_text()) for name in ("", "more_")]
+    rng, templates = random.Random(seed), {table: files[0][table] | files[1][table] for table in files[0]}
     articles, topics = wikipedia(sources / "wikipedia.bz2")
     news = [story.strip() for story in (sources / "news.txt").read_text().splitlines()]
     quotations = (" ".join(entry.split("--")[0].split()) for entry in (sources / "zitate").read_text().split("\n%\n"))
@@ -45,6 +52,8 @@ def draw_prompts(sources: Path, counts: dict[str, int], seed: int, seen: Contain
         "topic": topics,
         "name": [topic for topic in topics if topic.istitle()],
         "year": [str(year) for year in range(1900, 2021)],
+        "small": [str(number) for number in range(2, 20)],
+        "number": [str(number) for number in range(20, 1000)],
         "german": [text for text in quotations if 60 < len(text) < 280],
     }
 

@@ -17,6 +17,7 @@ from jspec.core.settings import Settings
 from jspec.data.sample import CorpusSample
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.engine.requests import Sample
 from jspec.evaluation.metrics import acceptance_length
 from jspec.evaluation.replay import replaying
 from jspec.heads.files import write_head
@@ -39,16 +40,19 @@ class Validation:
         config: TrainConfig,
     ):  # fmt: skip
         self._target, self._length, self._tree = target, length, config.validation_tree()
-        self._samples = [sample for sample in samples if sample.spans and 0 < sample.spans[0][0] < length - 1]
-        require(self._samples, f"No held-out reply begins within the row_length of {length}. Raise it.")
-        if left_out := len(samples) - len(self._samples):
+        self.samples = [sample for sample in samples if sample.spans and 0 < sample.spans[0][0] < length - 1]
+        require(self.samples, f"No held-out reply begins within the row_length of {length}. Raise it.")
+        if left_out := len(samples) - len(self.samples):
             warn(f"{left_out} held-out samples are not measured, since their replies begin past the row_length.")
-        self._features = [taps_in(pack([one], length))[: len(one.token_ids)].copy() for one in self._samples]
+        self._features = [taps_in(pack([one], length))[: len(one.token_ids)].copy() for one in self.samples]
 
     def acceptance_length(self, head: Head) -> float | None:
-        """`head` is whole on this host."""
-        ids = [sample.token_ids[: self._length].tolist() for sample in self._samples]
-        spans = [sample.spans[0] for sample in self._samples]
+        return acceptance_length(self.replayed(head))
+
+    def replayed(self, head: Head) -> list[Sample]:
+        """The rounds of each of `samples`, with its place as its id. `head` is whole on this host."""
+        ids = [sample.token_ids[: self._length].tolist() for sample in self.samples]
+        spans = [sample.spans[0] for sample in self.samples]
         drafter = cast(head, self._target.dtype).drafter()
         decoder = build_decoder(self._target, drafter, **self._tree).replace(mesh=None)  # Each host on its own.
         engine = Engine(
@@ -61,7 +65,7 @@ class Validation:
         ]
         while engine.busy:
             engine.step()
-        return acceptance_length([request.sample() for request in requests])
+        return [request.sample() for request in requests]
 
 
 class Scores:
