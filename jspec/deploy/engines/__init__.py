@@ -2,6 +2,7 @@
 
 - `SUPPORTS`: the ways in which it runs each kind of head. Export takes the first that fits.
 - `WITHOUT_MTP`: the model types whose MTP layer jspec runs, and it does not.
+- `RUNS_OTHERWISE`: for a kind that it has code for but is not in `SUPPORTS`, how it differs from jspec.
 - `misreadings(files, head, kind)`: where it would read another tool's files otherwise than jspec does.
 - `scripts(deployment)`: the scripts that an export gets, by name.
 """
@@ -30,6 +31,8 @@ def support_for(head: Head, target: Outline, engine: str, unread: tuple[str, ...
         raise unknown("engine", engine, ENGINES)
     kind, model_type = kind_of(head), read_json(target.origin.folder / "config.json").get("model_type", "")
     ways = [support for support in ENGINES[engine].SUPPORTS if support.kind == kind]
+    if difference := ENGINES[engine].RUNS_OTHERWISE.get(kind):
+        return [difference]
     if not ways:
         return [no_code_for(kind or type(head).__name__, engine)]
     if kind == "mtp" and (target.mtp is None or model_type in ENGINES[engine].WITHOUT_MTP):

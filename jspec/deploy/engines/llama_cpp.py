@@ -19,7 +19,7 @@ from jspec.heads.dflash2 import SIZES
 from jspec.heads.eagle import default_taps
 from jspec.heads.formats.reading import TAPS_KEY, HeadFiles
 
-_UNTAPPED = "gemma3 gemma3_text glm4_moe gpt2 mimo qwen2"
+_UNTAPPED = "deepseek_v3 deepseek_v32 gemma3 gemma3_text glm4_moe glm4_moe_lite glm_moe_dsa gpt2 mimo qwen2 smollm3"
 _THREE_TAPS, _BLOCK_TAPS = TapRule(first=0, counts=range(3, 4), not_from=_UNTAPPED), TapRule(not_from=_UNTAPPED)
 _EAGLE3 = "norm_before_residual, norm_before_fc, reduced vocabulary, own embedding, own hidden size"
 _DSPARK = "reduced vocabulary, own output rows, Markov or confidence head with no shift"
@@ -36,7 +36,11 @@ SUPPORTS = (
         "mtp", "draft-mtp", "mtp", convention="sglang", target_tables=("model.embed_tokens", "model.norm", "lm_head")
     ),
 )
-WITHOUT_MTP = ("mimo",)
+WITHOUT_MTP = ("deepseek_v3", "mimo")  # Its converter cannot write DeepSeek-V3's layer apart from the target.
+RUNS_OTHERWISE = {
+    "assistant": "It puts an assistant's queries one position later than jspec, vLLM and SGLang do, and leaves out its "
+    "clusters, so it would accept other tokens. Use vllm or sglang, or convert `export --format assistant` yourself."
+}
 
 
 def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:

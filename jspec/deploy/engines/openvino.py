@@ -15,6 +15,7 @@ SUPPORTS = (
     Support("dflash", "dflash", "dflash", taps=TapRule()),  # Its sliding layers are not causal, and jspec's are.
 )
 WITHOUT_MTP = ()
+RUNS_OTHERWISE: dict[str, str] = {}
 _SET_TAPS = """# The converter ignores the head's taps. Here each is 1 less than jspec's number.
 python - <<'END'
 from xml.etree import ElementTree

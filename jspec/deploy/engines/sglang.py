@@ -20,8 +20,8 @@ from jspec.heads.formats import assistant, specforge
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
 
 # It takes a single tap, whose size is the head's, for the head's own state, and so skips fc.
-_EAGLE3_TAPS = TapRule(counts=range(2, 1000), not_from="gpt2 granitemoe mimo")
-_BLOCK_TAPS = TapRule(not_from="gemma3 gemma3_text glm4_moe gpt2 granitemoe mimo qwen2")
+_EAGLE3_TAPS = TapRule(counts=range(2, 1000), not_from="gpt2 granitemoe mimo smollm3")
+_BLOCK_TAPS = TapRule(not_from="gemma3 gemma3_text glm4_moe gpt2 granitemoe mimo qwen2 smollm3")
 _EAGLE3 = "norm_before_fc, fc_norm, norm_output, reduced vocabulary, several layers, own hidden size"
 _ANY_MASK = "sliding window, window that is not causal, mix of sliding and full layers, causal full layers"
 _EAGLE1_NAME = "LlamaForCausalLMEagle"
@@ -36,6 +36,7 @@ SUPPORTS = (
     Support("assistant", "NEXTN", "assistant", trees=True),
 )
 WITHOUT_MTP = ()
+RUNS_OTHERWISE: dict[str, str] = {}
 
 
 def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:

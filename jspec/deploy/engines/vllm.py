@@ -21,7 +21,7 @@ from jspec.heads.eagle import default_taps
 from jspec.heads.formats import format_of
 from jspec.heads.formats.reading import SLIDING, TAPS_KEY, HeadFiles
 
-_UNTAPPED = "gemma3 gemma3_text glm4_moe gpt2 mimo"
+_UNTAPPED = "gemma3 gemma3_text glm4_moe glm4_moe_lite gpt2 mimo"
 _ANY_TAPS, _INNER_TAPS = TapRule(first=0, after_last_layer=True, not_from=_UNTAPPED), TapRule(not_from=_UNTAPPED)
 _LAYER = "sliding window, attention or MLP bias"
 _SPECULATORS = f"{_LAYER}, window that is not causal, reduced vocabulary, own output rows, own embedding"
@@ -42,6 +42,7 @@ SUPPORTS = (
     Support("assistant", "mtp", "assistant"),
 )
 WITHOUT_MTP = ()
+RUNS_OTHERWISE: dict[str, str] = {}
 
 
 def misreadings(files: HeadFiles, head: Any, kind: str) -> Iterator[str]:
