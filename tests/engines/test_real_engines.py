@@ -11,7 +11,7 @@ import requests
 import jspec
 from jspec.cli import main
 from tests.engines.running import convert, environment, is_installed, serving
-from tests.support.blocks import random_block_head
+from tests.support.blocks import SCALED, random_block_head
 from tests.support.decoding import outputs_and_rounds
 from tests.support.models import LETTERS, SPECIAL, TEMPLATE, random_head, random_prompts, write_model
 
@@ -100,10 +100,19 @@ def test_openvino_is_given_the_taps_that_its_converter_drops(target, tmp_path):
         ("openvino", {"arch": "dflash", **BLOCK}, CHAIN),
         ("llama.cpp", {"taps": (0, 3, 7), "norm_before_residual": True, "norm_before_fc": True}, CHAIN),
         ("llama.cpp", {"arch": "dflash", "causal": True, **BLOCK}, CHAIN),
+        ("llama.cpp", {"arch": "dflash2", "windows": (6, 0), **SCALED, **BLOCK}, CHAIN),
         ("llama.cpp", {"arch": "dspark", **BLOCK}, WHOLE_BLOCK),
         ("llama.cpp", {"arch": "dspark", **BLOCK, "vocabulary": True, "shifted": False}, CHAIN),
     ],
-    ids=["openvino-chain", "openvino-dflash", "llama-norms", "llama-dflash", "llama-dspark", "llama-dspark-reduced"],
+    ids=[
+        "openvino-chain",
+        "openvino-dflash",
+        "llama-norms",
+        "llama-dflash",
+        "llama-dflash2",
+        "llama-dspark",
+        "llama-dspark-reduced",
+    ],
 )
 def test_an_engine_has_jspecs_tokens_and_rounds(target, engine, options, tree, tmp_path):
     head = (random_block_head if "arch" in options else random_head)(target, **options)

@@ -104,8 +104,8 @@ def random_head(target, arch="eagle3", seed=0, vocabulary=True, **options):
 
 
 def make_drafter(name, target, seed=0):
-    if name == "eagle+ngram":
-        return jspec.MergedDrafter(make_drafter("eagle", target, seed), make_drafter("ngram", target))
+    if "+" in name:
+        return jspec.MergedDrafter(*(make_drafter(part, target, seed) for part in name.split("+")))
     if name in ("eagle", "eagle1"):
         return jspec.EagleDrafter(random_head(target, "eagle3" if name == "eagle" else name, seed))
     if name in ("dflash", "dflash2", "dspark"):

@@ -42,6 +42,7 @@ VARIANTS = {
     "own rule": ("model", {"growth": RewardsDepth(), "drafter_options": {"min_confidence": 0.3}}),
     "fixed": ("model", {"growth": "fixed"}),
     "best_first": ("model", {"growth": "best_first"}),
+    "dflash2": ("dflash2", {}),
     "dflash+ngram": ("dflash+ngram", FEW_MATCHES),
 }
 
@@ -147,6 +148,8 @@ PAIRS = [
     *itertools.product(("own rule", "fixed"), ("match", "rejection")),
     ("best_first", "match"),
     ("dflash+ngram", "match"),
+    ("dflash2", "match"),
+    ("dflash2", "rejection"),
 ]
 
 
