@@ -70,17 +70,19 @@ def test_the_step_benchmark(monkeypatch, capsys):
 
 
 @pytest.mark.usefixtures("head")
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b", "qwen3-8b-dflash"])
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b", "qwen3-8b-dflash", "qwen3.8-27b-dflash2"])
 def test_the_reproductions_on_stand_ins(name, tmp_path):
     if "dflash" in name:
         shutil.rmtree(tmp_path / "head")
         target = jspec.load_target(deep_checkpoint())
-        head = random_block_head(target, vocabulary=False, taps=(2, 4), block_size=16, layers=1)
+        own = {"arch": "dflash2", "block_size": 8, "windows": (16,)} if "dflash2" in name else {"block_size": 16}
+        head = random_block_head(target, vocabulary=False, taps=(2, 4), layers=1, **own)
         jspec.export_head(head, target, "dflash", tmp_path / "head")
     (tmp_path / "thinking.jinja").write_text(TEMPLATE + "{{ enable_thinking }}")
     text = shrunk((ROOT / f"experiments/{name}.toml").read_text())
     text = re.sub(r'draft = ".*"', 'draft = "head"', text)
     text = re.sub(r"prompts = .*", 'prompts = "builtin"\nlimit = 2\nchat_template = "thinking.jinja"', text)
+    text = re.sub(r"subset = .*", "", text)
     text = re.sub(r'system = """.*"""', 'system = "Be kind."', text, flags=re.DOTALL)
     if name != "qwen3-8b":  # One of them is enough to time plain decoding and a round's stages in bfloat16.
         text = f"baseline = false\n{text}"
@@ -95,4 +97,6 @@ def test_the_comparison_of_heads_on_a_stand_in(tmp_path):
     text = re.sub(r"wired = true, |sampled_vocab.*|batch_size.*|validation_samples.*", "", text)
     (tmp_path / "run.toml").write_text(text.partition("[[bench]]  # Speed")[0])
     results = jspec.run_experiment(tmp_path / "run.toml", tmp_path / "out").values()
-    assert sorted(run.manifest["drafter"]["name"] for run in results) == sorted(2 * ["eagle", "dflash", "dspark"])
+    assert sorted(run.manifest["drafter"]["name"] for run in results) == sorted(
+        2 * ["eagle", "dflash", "dspark", "dflash2"]
+    )
