@@ -67,6 +67,7 @@ def build_corpus(
     decoder: Decoder | None = None,
     endpoint: Endpoint | None = None,
     prefill_chunk: int | None = None,
+    cache_tokens: int | None = None,
 ) -> Corpus:
     """Make text to train a head on. Whatever is left out or cut is counted by cause, and reported.
 
@@ -76,7 +77,7 @@ def build_corpus(
         prompts: Whatever `load_prompts` takes. With none, the target writes the user's turns too.
         config: How samples are written.
         out: A folder to save samples in as they come. The same call then resumes, and more `tokens` extends it.
-        batch_size: Samples written at once. The default is 32 on a CPU and 64 on a GPU, or fewer if memory is short.
+        batch_size: Samples written at once. The default is 32 on a CPU and 64 on a GPU.
         kernel: The back end of attention.
         feature_folder: Also store the target's features here. Training with the same folder need not run the target.
         feature_taps: The layers to store. The default is EAGLE-3's.
@@ -86,6 +87,7 @@ def build_corpus(
         decoder: A decoder of `target` to write with, so that a drafter speeds it up.
         endpoint: A server that writes in the target's place.
         prefill_chunk: Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more.
+        cache_tokens: The size of the engine's pool of pages. The default is what the batch can need and memory allows.
 
     Returns:
         The corpus, with any other parts that `out` holds so far.
@@ -100,8 +102,9 @@ def build_corpus(
     )
     require(feature_folder is not None or feature_taps is None, "feature_taps need a feature_folder.")
     require(
-        endpoint is None or (decoder, batch_size, prefill_chunk, kernel) == (None, None, None, "auto"),
-        "With an endpoint, the target does not write here. Give no drafter, batch_size, prefill_chunk or kernel.",
+        endpoint is None or (decoder, batch_size, prefill_chunk, cache_tokens, kernel) == (*[None] * 4, "auto"),
+        "With an endpoint, the target does not write here. Give no drafter, batch_size, prefill_chunk, "
+        "cache_tokens or kernel.",
     )
     require(
         decoder is None or (decoder.target is target and kernel == "auto"),
@@ -125,7 +128,7 @@ def build_corpus(
         replier: Replier = (
             stack.enter_context(contextlib.closing(ServerReplier(endpoint, target, conversations.max_length)))
             if endpoint
-            else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length)
+            else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length, cache_tokens)
         )
         identity, settings = target.identity(), identity_of(config)
         folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)

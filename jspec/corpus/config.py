@@ -70,7 +70,7 @@ class CorpusConfig:
         """This config, with the lengths that are unset chosen for `target`."""
         tokenizer = target.origin.tokenizer
         reasons = bool(tokenizer and tokenizer.reasoning and tokenizer.thinking is not False)
-        size = sum(math.prod(variable.shape) for variable in named_variables(with_all_shapes(target)).values())
+        size = sum(math.prod(variable.shape) for variable in named_variables(_with_all_shapes(target)).values())
         reply, room = _LARGE if reasons or size >= _LARGE_FROM else _SMALL
         least = max(_REASONING_LENGTH if reasons else reply + room, _KEPT_LENGTH if self.keep_replies else 0)
         length = self.max_length or max(least, (self.max_new_tokens or 0) + room)
@@ -82,6 +82,6 @@ class CorpusConfig:
         return Settings(seed=self.seed, **{name: value for name, value in values.items() if value is not None})
 
 
-def with_all_shapes(target: Target) -> Any:
+def _with_all_shapes(target: Target) -> Any:
     """A model whose layers have their sizes, with no need to load them."""
     return target.shapes if isinstance(target, Checkpoint) else target

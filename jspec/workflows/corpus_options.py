@@ -26,9 +26,11 @@ class CorpusOptions:
     shard: str = "0/1"
     """I/N writes part I of N. All N parts can write to one folder at once. Count from 0 or from 1."""
     batch_size: int | None = None
-    """Samples written at once. The default is 32 on a CPU and 64 on a GPU, or fewer if memory is short."""
+    """Samples written at once. The default is 32 on a CPU and 64 on a GPU."""
     prefill_chunk: int | None = None
     """Prompt tokens per pass. The default is 32 on a CPU and 512 on a GPU. Long prompts gain from more."""
+    cache_tokens: int | None = None
+    """The size of the engine's pool of pages. The default is what the batch can need and memory allows."""
     feature_folder: str | None = None
     """Also store the target's features here. Training with the same folder then need not run the target."""
     feature_taps: tuple[int, ...] | None = None
@@ -48,5 +50,5 @@ class CorpusOptions:
             kernel=self.method.kernel if is_plain else "auto", feature_folder=self.feature_folder,
             feature_taps=self.feature_taps, column=self.file.column, bad_rows=self.file.bad_rows,
             shard=(int(shard[1]), int(shard[2])), endpoint=self.server, prefill_chunk=self.prefill_chunk,
-            decoder=None if is_plain else self.method.build_decoder(target),
+            decoder=None if is_plain else self.method.build_decoder(target), cache_tokens=self.cache_tokens,
         )  # fmt: skip

@@ -34,6 +34,7 @@ CORPUS = {
     "feature_taps": [0, 1, 2], "system": "be", "chat_template": "chat.jinja", "thinking": "True", "top_k": 9,
     "top_p": 0.9, "repetition_penalty": 1.1, "stop": "qq", "end_tokens": [1], "loop_filter": False,
     "column": "messages", "bad_rows": "skip", "shard": "0/1", "generation_config": True, "prefill_chunk": 8,
+    "samples": 2, "cache_tokens": 256,
 }  # fmt: skip
 TRAIN = {
     "arch": "eagle3", "steps": 2, "batch_tokens": 128, "accumulate": 2, "row_length": 64, "unroll": 2,
@@ -76,7 +77,7 @@ def test_no_flag_is_left_out(options, given):
 # These decide no result, or only through a hash. Each must reach the function that does the work.
 NOT_STORED = {
     "corpus": {"tokens", "prompts", "batch_size", "kernel", "feature_folder", "feature_taps", "column", "bad_rows",
-               "shard", "prefill_chunk"},
+               "shard", "prefill_chunk", "cache_tokens"},
     "train": {"features", "feature_folder", "remat", "kernel", "validate_every", "checkpoint_every", "tensorboard",
               "validation_prompts"},
 }  # fmt: skip

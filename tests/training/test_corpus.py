@@ -156,14 +156,6 @@ def test_a_stored_corpus_keeps_the_default_lengths_that_it_had(in_a_store, reaso
     assert json.loads(header.read_text())["settings"]["max_new_tokens"] == 192
 
 
-def test_the_default_batch_shrinks_until_its_cache_fits(target, monkeypatch):
-    decoder = jspec.build_decoder(target)
-    row = 2 * 3 * 16 * 4 * 8192  # Keys and values, layers, their width, bytes, tokens.
-    for memory, rows in ((100 * row, 32), (20 * row, 8), (row, 1)):
-        monkeypatch.setattr("jspec.corpus.local.device_memory", lambda memory=memory: (0, memory))
-        assert LocalReplier(decoder, None, None, 8192).capacity == rows
-
-
 def test_a_dropped_system_message_is_counted_though_the_template_has_the_same_words(tmp_path, capsys):
     (tmp_path / "chat.jinja").write_text(
         "be brief" + TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
