@@ -54,7 +54,7 @@ def _chosen_file(path: Path) -> Path:
     # Model-Optimizer's --output_dir holds speed/CONFIG/test.parquet.
     inside = sorted(file for depth in range(3) for file in path.glob("*/" * depth + "*") if file.is_file())
     configs = {file: file.parent.name for file in inside if re.fullmatch(r"test[-\dof]*\.parquet", file.name)}
-    configs |= {file: file.stem for file in inside if file.suffix == ".jsonl"}
+    configs |= {file: file.stem for file in inside if file.suffix.lower() == ".jsonl"}
     files = [file for file, config in configs.items() if _CONFIG.fullmatch(config) or file == path / "test.parquet"]
     require(files, f"There is no CONFIG/test.parquet or CONFIG.jsonl of SPEED-Bench in {path}. {_HOW_TO_PREPARE}")
     if len(files) == 1:

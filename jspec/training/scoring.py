@@ -54,9 +54,10 @@ class SampleBatch(Record):
                 tokens[row, : len(ids)], is_reply[row, len(sample.prompt_ids) : len(ids)] = ids, True
 
         def placed(name: str, dtype: type) -> np.ndarray | None:
-            values, array = [getattr(one, name) for one in samples if one.ok], np.zeros(tokens.shape, dtype)
+            values = [getattr(one, name) for one in samples if one.ok]
             if None in values:
                 return None
+            array: np.ndarray = np.zeros(tokens.shape, dtype)
             array[is_reply] = [value for own in values for value in own]
             return array
 

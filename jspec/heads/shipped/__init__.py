@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jspec.common.errors import require
@@ -43,7 +44,7 @@ def _is_copy_of(made_for: dict[str, Any], target: Outline) -> bool:
 def embedding_signs(target: Outline) -> str:
     """The signs of some entries, in hexadecimal. In a shipped head's config, they tell its target's descendants."""
     places = np.arange(_SIGNS)
-    rows = np.asarray(target.embed_tokens(places * target.vocab_size // _SIGNS))
+    rows = np.asarray(target.embed_tokens(jnp.asarray(places * target.vocab_size // _SIGNS)))
     return np.packbits(rows[places, places * 7 % rows.shape[1]] > 0).tobytes().hex()
 
 

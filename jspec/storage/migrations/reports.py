@@ -12,7 +12,7 @@ PAGE, EARLIER = "report.html", "earlier-report"
 _TABLES = (
     "paper", "paper_per_sample", "paper_speedup", "paper_likelihood", "paper_score", "results", "differences", "groups",
     "categories", "round", "details", "causes", "ceilings", "causes_by_depth", "causes_by_category", "missed_tokens",
-    "by_nodes", "fastest",
+    "by_nodes", "fastest", "by_context", "speed_bench", "paper_speed_bench",
 )  # fmt: skip
 
 
