@@ -20,7 +20,7 @@ from jspec.common.half_width import RecordOfWeights
 from jspec.common.pytrees import Notes, Record, pick, static
 from jspec.common.sharding import DATA, per_data_shard, per_shard
 from jspec.core.context import DraftContext
-from jspec.core.control_flow import ControlFlow
+from jspec.core.control_flow import GPU_OPTIONS, ControlFlow
 from jspec.core.coupling import Noise
 from jspec.core.logits_function import LogitsFunction
 from jspec.core.ngram_store import NgramStore
@@ -37,16 +37,6 @@ from pallas_kernels.common import on_cpu
 from pallas_kernels.tree_attention.blocks import Tuning
 
 LONGEST_CHUNK = 512  # Of a prompt, in a model whose cache is only as long as its window and one pass.
-_EVERY_FORM = {
-    # XLA counts a conditional as one launch, whatever it holds, and by default makes no graph of fewer than five.
-    "xla_gpu_graph_min_graph_size": 1,
-    # This pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
-    "xla_disable_hlo_passes": "splitk-rewriter",
-    # XLA would run a graph launch by launch under the profiler, with a host wait at each conditional.
-    "xla_enable_command_buffers_during_profiling": True,
-}
-_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_command_buffer": _IN_GRAPHS}}
 
 
 class Decoder(RecordOfWeights):

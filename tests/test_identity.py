@@ -35,6 +35,7 @@ from jspec.storage.migrations.identities import upgrade_method, upgrade_target
 from jspec.workflows.options import Run
 from tests.support.models import checkpoint, random_head
 from tests.support.paths import edit_json, read_rows, write_rows
+from tests.support.plug_ins import LOGITS_FUNCTIONS
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 PLUG_IN = """
@@ -277,6 +278,9 @@ FLAGS = {
     "repeats": "2", "scorer": "exact", "likelihood": "", "diagnose": "off",
     "coupled": "--coupled --temperature 1", "truncate": "", "rope_scaling": "2", "column": "category",
     "verifier_options": "--verifier typical --verifier.delta 0.1",
+    "node_budget": "8", "logits_function": "ban.py:Ban", "samples": "2", "cache_tokens": "4096",
+    "share_prefixes": "False",
+    "logits_function_options": "--logits-function ban.py:Ban --logits-function.token 4",
 }  # fmt: skip
 BENCH = (
     "bench --target target --prompts prompts.jsonl --drafter eagle+ngram --draft head --max-new-tokens 6 --no-baseline"
@@ -298,6 +302,7 @@ def finished(tmp_path_factory):
         rows = [{"prompt": "Hi", "category": "a", "answer": "1"}, {"prompt": "a Big cab", "category": "b"}]
         write_rows(Path("prompts.jsonl"), rows), write_rows(Path("fewer.jsonl"), rows[:1])
         Path("rule.py").write_text(RULE)
+        Path("ban.py").write_text(LOGITS_FUNCTIONS)
         Path("run.toml").write_text(EXPERIMENT + 'recordings = "recordings"\ndiagnose = "off"\n')
         assert main(f"{BENCH} --out bench".split()) == main(["run", "run.toml", "--out", "run"]) == 0
     return folder
@@ -340,6 +345,7 @@ def test_a_changed_option_is_refused_by_name(name, capsys):
         "drafter_options": "min_match",
         "verifier_options": "delta",
         "growth_options": "bonus",
+        "logits_function_options": "logits_function",
         "rope_scaling": "rope",
         "draft": "drafter.weights",
     }

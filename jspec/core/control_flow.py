@@ -19,6 +19,17 @@ ControlFlow = Literal["loops", "unrolled"]
 MOST_UNROLLED = 16  # Turns. Past this, a loop with a fixed count stays a loop, to bound the time to compile.
 T = TypeVar("T")
 
+_EVERY_FORM = {
+    # XLA counts a conditional as one launch, whatever it holds, and by default makes no graph of fewer than five.
+    "xla_gpu_graph_min_graph_size": 1,
+    # This pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
+    "xla_disable_hlo_passes": "splitk-rewriter",
+    # XLA would run a graph launch by launch under the profiler, with a host wait at each conditional.
+    "xla_enable_command_buffers_during_profiling": True,
+}
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+GPU_OPTIONS = {"unrolled": _EVERY_FORM, "loops": _EVERY_FORM | {"xla_gpu_enable_command_buffer": _IN_GRAPHS}}
+
 
 def repeat(
     body: Callable[[T, Array], tuple[T, Any]], carry: T, start: int, stop: int, form: ControlFlow

@@ -14,10 +14,16 @@ from jspec.core.sequences import Sequences
 from jspec.core.tree import Tree
 
 
+def check_room_for_roots(budget: int | None, rows: int) -> None:
+    require(
+        budget is None or rows <= budget,
+        f"Each row needs a node for its root, but {rows} share {budget}. Raise node_budget, or lower batch_size.",
+    )
+
+
 def share_nodes(tree: Tree, sequences: Sequences, budget: int, mesh: Mesh | None) -> Tree:
     """The trees, with at most `budget` valid nodes on each data shard. Each live row keeps its root."""
-    rows = group_by_shard(sequences.length, mesh).shape[1]
-    require(rows <= budget, f"Each row needs a node for its root, but {rows} share {budget}. Raise node_budget.")
+    check_room_for_roots(budget, group_by_shard(sequences.length, mesh).shape[1])
     above, depths = tree.ancestors(), tree.depths()
     # The target adds a token of its own to every path, so guessing a reply's last token gains nothing.
     is_last = (tree.tokens[..., None] == sequences.end_tokens[:, None]).any(axis=-1) & (depths > 0)

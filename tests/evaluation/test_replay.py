@@ -157,3 +157,30 @@ def test_replay_needs_match_and_a_fixed_tree():
         replay(decoder_for("ngram", "rejection"))
     with pytest.raises(jspec.JspecError, match="fixed tree"):
         jspec.evaluate(decoder_for("ngram"), PROMPTS, GREEDY, replace(CONFIG, adaptive=True), replay=True)
+
+
+def no_sevens(logits, text):
+    return logits.at[7::2].set(-float("inf"))
+
+
+def test_a_logits_function_has_its_own_recording_and_a_budget_is_replayed(tmp_path):
+    def run(name, **options):
+        decoder = jspec.build_decoder(target, "ngram", depth=3, nodes=8, coupled=False, **options)
+        return replay(decoder, out=tmp_path / name)
+
+    target = tiny_target(num_hidden_layers=1)
+    free, constrained = run("free"), run("constrained", logits_function=no_sevens)
+    used = [{token for one in results.samples for token in one.token_ids} for results in (free, constrained)]
+    assert [bool(tokens & set(range(7, 99, 2))) for tokens in used] == [True, False]
+    assert len(list_recordings()) == 2
+
+    shared = run("shared", node_budget=10)
+    assert [one.token_ids for one in shared.samples] == [one.token_ids for one in free.samples]
+    assert 1 < shared.summary["nodes_per_round"] < free.summary["nodes_per_round"]
+    assert all(len(one.nodes) == len(one.rounds) for one in shared.samples)
+    # A run that was cut short starts again, since the rest would have other neighbours.
+    (tmp_path / "shared/summary.json").unlink()
+    write_rows(tmp_path / "shared/progress.jsonl", [one.to_json() for one in shared.samples[:3]])
+    assert [(one.rounds, one.nodes) for one in run("shared", node_budget=10).samples] == [
+        (one.rounds, one.nodes) for one in shared.samples
+    ]
