@@ -14,6 +14,7 @@ from jspec.common.options import Option, flat_fields
 from jspec.workflows.options import METHODS, options_of_methods, resolve
 
 T = TypeVar("T")
+_REPEATED = {"stop": "TEXT", "factor": "NAME=VALUE"}  # One string for each flag, so that a prompt may follow.
 _parse_docstrings = functools.cache(docstring_parser.parse_from_object)
 
 
@@ -24,13 +25,14 @@ def parse(cls: type[T], command: str, arguments: Sequence[str]) -> T:
 def read_flags(cls: Any, command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """The options that were typed, and no others."""
     flags = _flags({name: option for name, option in flat_fields(cls).items() if name not in METHODS})
-    if "stop" in flags:  # One string for each flag, so that a prompt may follow.
-        described = tyro.conf.arg(default=(), metavar="TEXT", help="End when the text contains this. May be repeated.")
-        flags["stop"] = Annotated[tuple[str, ...], tyro.conf.UseAppendAction, described]
+    for name in flags.keys() & _REPEATED:
+        help = f"{_description(flat_fields(cls)[name])} May be repeated."
+        described = tyro.conf.arg(default=(), metavar=_REPEATED[name], help=help)
+        flags[name] = Annotated[tuple[str, ...], tyro.conf.UseAppendAction, described]
     for table, options in options_of_methods(cls, _named_methods(command, arguments)).items():
         flags[table] = Annotated[_typed_dict(_flags(options)), tyro.conf.arg(name=METHODS[table][0])]
     typed = tyro.cli(_typed_dict(flags), args=list(arguments), prog=f"jspec {command}", description=inspect.getdoc(cls))
-    return {name: value for name, value in typed.items() if value != {} and (name, value) != ("stop", ())}
+    return {name: value for name, value in typed.items() if value != {} and (name not in _REPEATED or value)}
 
 
 def _named_methods(command: str, arguments: Sequence[str]) -> dict[str, str]:
