@@ -109,9 +109,10 @@ class Batch:
     def prefill(self, counts: list[int], tables: Tables) -> Emitted:
         """Read this many tokens in each lane."""
         lanes, chunk = join_pools(self._lanes, self._pools), self._layout.chunk
+        width = next(width for width in self._layout.widths if width >= max(counts))
         read, emitted = programs.prefill_target(
-            self._target_only, State(lanes.sequences, lanes.cache, None), tables, np.array(counts, np.int32), chunk,
-            chunk if self._layout.lanes > 1 else None,
+            self._target_only, State(lanes.sequences, lanes.cache, None), tables, np.array(counts, np.int32), width,
+            chunk if self._layout.lanes * width > chunk else None,
         )  # fmt: skip
         drafter_state = programs.prefill_drafter(self._drafter_only, lanes.drafter, tables, read.drafter)
         self._lanes, self._pools = split_pools(
@@ -156,10 +157,11 @@ class Batch:
         def no_pages(rows: int) -> Tables:
             return [np.full((rows, layout.table), DUMMY, np.int32) for _ in layout.pools]
 
-        self.begin(0, self._blank, Sequences.of([0], settings, layout.max_length, 0, 0))
         if layout.snapshots:
             self.copy_pages(0, [])
-        self.prefill([1] + [0] * (lanes - 1), no_pages(lanes))
+        for width in layout.widths:
+            self.begin(0, self._blank, Sequences.of([0], settings, layout.max_length, 0, 0))
+            self.prefill([width] + [0] * (lanes - 1), no_pages(lanes))
         for size in sizes:
             if size != self.size:
                 self.resize([0] * size)

@@ -31,6 +31,14 @@ class Layout:
         """A prompt is cut only at multiples of this, so that no hit or neighbour changes what a drafter learns."""
         return 1 if self.chunk_invariant else self.chunk
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The tokens that a lane has room for, in each pass that is compiled. After a hit little is left to read, but
+        padding attends to the whole prefix too. Where that can be long, a narrow pass is worth its compiling.
+        """
+        narrow = self.snapshots and self.lanes > 1 and self.max_length > 512 and self.chunk // 16
+        return (narrow, self.chunk) if narrow else (self.chunk,)
+
     def pages_for(self, length: int) -> int:
         """The pages under a text of this length, and under the tree after it."""
         return -(-(length + self.scratch) // self.page)

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jspec import decode
 from jspec.cache import paging
+from jspec.cache.keys_values import KVCache
 from jspec.cache.paging import Pools, with_tables
 from jspec.cache.spec import lay_out
 from jspec.common.pytrees import Record, static, take_rows
@@ -19,6 +20,7 @@ from jspec.core.sequences import Emitted
 from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import Backlogged
+from jspec.engine.pool import DUMMY
 
 Tables = list[Any]  # The page tables of a state's rows, one for each pool.
 
@@ -48,18 +50,28 @@ class Listener(Record):
         return commit
 
 
+def _on_pages(state: Any, tables: Tables) -> Any:
+    """A row with no pages is idle. Its caches are emptied, or attention would still pay for its last request."""
+
+    def emptied(node: Any) -> Any:
+        is_cache = isinstance(node, KVCache)
+        return node.replace(length=jnp.where(tables[0][:, 0] == DUMMY, 0, node.length)) if is_cache else node
+
+    return jax.tree.map(emptied, with_tables(state, *tables), is_leaf=lambda node: isinstance(node, KVCache))
+
+
 @partial(jax.jit, static_argnames=("size", "packed"), donate_argnames="state")
 def prefill_target(
     flat: Flat, state: State, tables: Tables, counts: Array, size: int, packed: int | None
 ) -> tuple[State, Emitted]:
-    return decode.prefill_chunk(flat.decoder, with_tables(state, *tables), size, counts, packed)
+    return decode.prefill_chunk(flat.decoder, _on_pages(state, tables), size, counts, packed)
 
 
 @partial(jax.jit, donate_argnames="drafter_state")
 @jax.named_scope("prefill")
 def prefill_drafter(flat: Flat, drafter_state: Any, tables: Tables, commit: Commit) -> Any:
     decoder = flat.decoder
-    return lay_out(decode.observe(decoder, with_tables(drafter_state, *tables), commit), decoder.mesh)
+    return lay_out(decode.observe(decoder, _on_pages(drafter_state, tables), commit), decoder.mesh)
 
 
 def _rounds(
@@ -70,7 +82,7 @@ def _rounds(
     if isinstance(decoder.drafter, Backlogged):
         decoder = decoder.replace(drafter=decoder.drafter.replace(deferring=shape == PLAIN))
     state = state.replace(sequences=state.sequences.replace(limit=jnp.where(occupied, state.sequences.limit, 0)))
-    return decode.run_rounds(decoder, with_tables(state, *tables) if tables else state, rounds, capacity)
+    return decode.run_rounds(decoder, _on_pages(state, tables) if tables else state, rounds, capacity)
 
 
 @cache
@@ -81,7 +93,7 @@ def jitted_rounds(**options: Any) -> Any:
 @partial(jax.jit, donate_argnames="drafter_state")
 def catch_up(flat: Flat, drafter_state: Any, tables: Tables) -> Any:
     decoder: Any = flat.decoder
-    return lay_out(decoder.drafter.catch_up(with_tables(drafter_state, *tables)), decoder.mesh)
+    return lay_out(decoder.drafter.catch_up(_on_pages(drafter_state, tables)), decoder.mesh)
 
 
 @jax.jit

@@ -26,7 +26,7 @@ class Lease:
     tables: Tables
     text: list[int]  # What prefill reads.
     read: int  # How much of that has been read, or came from a snapshot.
-    latest_snapshot: int  # Where it began, or last left a snapshot.
+    latest_branch: int  # Where it began, or was last cut for a snapshot.
     piece: int = 0  # What the next pass reads.
     at_branch: bool = False  # Whether another text parts from this one after that piece.
 
@@ -114,11 +114,11 @@ class Scheduler:
         return len(self._leases_of(shard)) - (-(-hits[-1].length // self.layout.chunk) if hits else 0)
 
     def _will_share(self, reader: Lease, text: list[int]) -> bool:
-        """Whether `reader` will leave a snapshot that is worth waiting for."""
+        """Whether `reader` will leave a snapshot that saves more of `text` than any there is."""
         if not self.layout.snapshots or not agree(reader.text, text, self._first_cut(reader) + 1):
             return False
         had = max((hit.length for hit in reader.shard.hits(text)), default=0)
-        return agree(reader.text, text, round_up(had + self._least_gain, self.layout.grain) + 1)
+        return agree(reader.text, text, round_up(had + 1, self.layout.grain) + 1)
 
     def _has_room(self, shard: Shard, request: Request, hits: list[Snapshot]) -> bool:
         """Whether it and all who are there can read their texts, and then grow by a page."""
@@ -161,7 +161,7 @@ class Scheduler:
         return None
 
     def _first_cut(self, reader: Lease) -> int:
-        return round_up(max(reader.read + 1, reader.latest_snapshot + self._least_gain), self.layout.grain)
+        return round_up(max(reader.read + 1, reader.latest_branch + self._least_gain), self.layout.grain)
 
     def _branches(self, reader: Lease, end: int) -> Iterator[int]:
         """Up to `end`, each last place from which another text could begin."""
@@ -185,12 +185,13 @@ class Scheduler:
         lease.read += lease.piece
         self._stats.read_tokens += lease.piece
         before_last = 0 < len(lease.text) - lease.read <= self.layout.chunk
-        gains = lease.read - lease.latest_snapshot >= self._least_gain
+        gains = lease.read - lease.latest_branch >= self._least_gain
         return bool(self.layout.snapshots) and gains and (lease.at_branch or before_last)
 
     def keep_snapshot(self, lease: Lease, row: Any) -> None:
         lease.shard.keep(lease.text[: lease.read + 1], lease.tables, row)
-        lease.latest_snapshot = lease.read
+        if lease.at_branch:
+            lease.latest_branch = lease.read
 
     def can_share_reply(self, request: Request) -> bool:
         """Whether a finished request's row is as prefill would leave it. The device runs past a stop string."""

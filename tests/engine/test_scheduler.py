@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -110,7 +111,8 @@ class PretendBatch:
             return self.advance(row, place, tables, None, 1 + len(row.text) % 3) if occupied[place] else []
 
         log = [emitted(list(itertools.starmap(one, enumerate(self.rows)))) for _ in range(rounds)]
-        return Round(None, None, Emitted(*map(np.stack, zip(*(vars(one).values() for one in log), strict=True)))), None
+        stacked = jax.tree.map(lambda *parts: np.stack(parts), *log)
+        return Round(jspec.Tree(*[stacked.tokens] * 4), None, stacked), None
 
 
 def emitted(drawn):
@@ -181,14 +183,16 @@ def test_every_request_reads_its_own_tokens_in_a_tight_pool_and_every_page_comes
     assert runner.stats.prefix_hits and runner.stats.pages_in_use == 0
 
 
-@pytest.mark.parametrize(("invariant", "passes"), [(True, 18), (False, 23)])
-def test_samples_that_are_submitted_together_share_one_reading_and_its_pages(invariant, passes):
+@pytest.mark.parametrize(
+    ("invariant", "length", "read", "passes"), [(True, 1000, 1007, 18), (True, 965, 972, 18), (False, 1000, 1280, 23)]
+)
+def test_samples_that_are_submitted_together_share_one_reading_and_its_pages(invariant, length, read, passes):
     runner = runner_for(replace(LARGE, chunk_invariant=invariant))
-    requests = [submit(runner, text(1000), id=index) for index in range(8)]
+    requests = [submit(runner, text(length), id=index) for index in range(8)]
     finish(runner)
     assert [request.token_ids for request in requests] == list(map(reply_alone, requests))
     assert runner.stats.prefill_passes <= passes and runner.stats.prefix_hits == 7  # One prompt takes 16.
-    assert runner.stats.peak_pages <= 16 + 7 * 2
+    assert runner.stats.read_tokens == read and runner.stats.peak_pages <= 16 + 7 * 2
 
 
 def test_short_prompts_are_packed_into_one_pass():

@@ -116,8 +116,9 @@ def device_bytes():
 @pytest.mark.parametrize("case", ["stateful", *slow("head", "recurrent", "windowed", "mesh")])
 def test_every_request_has_the_text_that_it_has_alone_every_page_comes_back_and_nothing_compiles(case, compilations):
     decoder, rng = decoder_of(case), random.Random(0)
-    changes = {"head": {"speculate_up_to": 1, "smaller_batches": (1,)}, "mesh": {"batch_size": 6}}.get(case, {})
-    engine = engine_for(decoder, **TIGHT | changes)
+    changes = {"head": {"speculate_up_to": 1, "smaller_batches": (1,)}, "mesh": {"batch_size": 6}}
+    changes["recurrent"] = {"max_length": 1024}  # Which adds the narrow pass.
+    engine = engine_for(decoder, **TIGHT | changes.get(case, {}))
     engine.warm_up()
     compilations.clear()
     work, requests, interrupts = workload(engine), [], 0
