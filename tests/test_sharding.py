@@ -38,7 +38,12 @@ def losses(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "drafter", "kernel"),
-    [((2, 2), "eagle+ngram", "pallas"), ((4, 1), "dspark", "xla"), ((1, 4), "model", "xla")],
+    [
+        ((2, 2), "eagle+ngram", "pallas"),
+        ((2, 2), "dflash2+ngram", "auto"),
+        ((4, 1), "dspark", "xla"),
+        ((1, 4), "model", "xla"),
+    ],
 )
 def test_sharded_decoding_gives_the_same_tokens(shape, drafter, kernel, compilations):
     def engine(target, kernel, **config):
