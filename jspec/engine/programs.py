@@ -20,6 +20,7 @@ from jspec.core.sequences import Emitted
 from jspec.core.tree import PLAIN, TreeShape
 from jspec.decode import Decoder, Round, State
 from jspec.engine.backlog import Backlogged
+from jspec.engine.kept import Kept
 from jspec.engine.pool import DUMMY
 
 Tables = list[Any]  # The page tables of a state's rows, one for each pool.
@@ -60,14 +61,14 @@ def _on_pages(state: Any, tables: Tables) -> Any:
     return jax.tree.map(emptied, with_tables(state, *tables), is_leaf=lambda node: isinstance(node, KVCache))
 
 
-@partial(jax.jit, static_argnames=("size", "packed"), donate_argnames="state")
+@partial(Kept, static_argnames=("size", "packed"), donate_argnames="state")
 def prefill_target(
     flat: Flat, state: State, tables: Tables, counts: Array, size: int, packed: int | None
 ) -> tuple[State, Emitted]:
     return decode.prefill_chunk(flat.decoder, _on_pages(state, tables), size, counts, packed)
 
 
-@partial(jax.jit, donate_argnames="drafter_state")
+@partial(Kept, donate_argnames="drafter_state")
 @jax.named_scope("prefill")
 def prefill_drafter(flat: Flat, drafter_state: Any, tables: Tables, commit: Commit) -> Any:
     decoder = flat.decoder
@@ -87,7 +88,7 @@ def _rounds(
 
 @cache
 def jitted_rounds(**options: Any) -> Any:
-    return jax.jit(_rounds, static_argnames=("shape", "capacity"), donate_argnames="state", compiler_options=options)
+    return Kept(_rounds, static_argnames=("shape", "capacity"), donate_argnames="state", compiler_options=options)
 
 
 @partial(jax.jit, donate_argnames="drafter_state")
