@@ -6,6 +6,7 @@ import pytest
 
 import jspec
 from jspec.engine import batch, programs, sizing
+from jspec.evaluation.replay import replaying
 from tests.support.decoding import ENDLESS, decoder_for, engine_for
 
 
@@ -59,3 +60,24 @@ def test_a_cache_that_cannot_fit_is_refused_with_the_largest_batch_that_can(monk
     monkeypatch.setattr(sizing, "free_bytes", lambda decoder: 1000)
     with pytest.raises(jspec.JspecError, match=r"is free\. Lower max_length\."):
         engine_for("none", batch_size=1000)
+
+
+def test_the_default_pool_is_what_the_prompts_can_need_and_memory_allows(monkeypatch):
+    decoder, page = decoder_for("none"), 3 * 64 * 2 * 16 * 4  # Bytes, for 3 layers with one head.
+
+    def pool_bytes(batch_size, free, lengths=(), **config):
+        monkeypatch.setattr(sizing, "free_bytes", lambda decoder: free)
+        config = jspec.EngineConfig(batch_size, **config)
+        return sizing.plan_layout(decoder, config, 65_536, (decoder.shape,), lengths).pools[0].pages * page
+
+    row = (65_536 + 128) // 64 * page
+    assert 16 * row < pool_bytes(16, 64e9) < 2 * 16 * row
+    assert 3.5e9 < pool_bytes(256, 64e9) < 4e9 and 0.7e9 < pool_bytes(256, 2e9) < 1e9
+    assert row <= pool_bytes(256, 64e9, lengths=[100] * 256) < 2 * row
+    assert pool_bytes(256, 64e9, cache_tokens=10 * 65_536 * 64) > 15e9
+
+
+def test_a_replay_shares_nothing():
+    decoders = decoder_for("ngram"), replaying(decoder_for("ngram"), lookup=None)
+    layouts = [sizing.plan_layout(one, jspec.EngineConfig(), 64, (one.shape,), ()) for one in decoders]
+    assert [layout.snapshots for layout in layouts] == [64, 0]
