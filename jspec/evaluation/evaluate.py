@@ -11,6 +11,7 @@ from jspec.build import plain
 from jspec.common.console import progress, say, warn
 from jspec.common.errors import require
 from jspec.common.versions import version_of
+from jspec.core.node_budget import check_room_for_roots
 from jspec.core.protocols import claims_lossless
 from jspec.core.settings import Settings
 from jspec.core.tree import PLAIN
@@ -182,6 +183,7 @@ def plan_run(
         check_replayable(decoder, settings, config)
     max_length = check_prompts(decoder.target, prompts, settings, config.max_length)
     batch_size = min(config.batch_size or (REPLAY_BATCH if replay else 1), len(prompts) * sample_count(samples))
+    check_room_for_roots(decoder.node_budget, batch_size)
     config = replace(config, batch_size=batch_size, max_length=max_length)
     run: dict[str, Any] = {
         "prompts": describe_prompts(prompts),
