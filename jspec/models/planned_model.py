@@ -27,7 +27,7 @@ class PlannedModel(Model):
         rngs: For random weights.
     """
 
-    split_outputs = (
+    split_outputs: tuple[str, ...] = (
         "q_proj",
         "k_proj",
         "v_proj",
