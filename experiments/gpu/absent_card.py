@@ -2,10 +2,13 @@
 
 import inspect
 import os
+import subprocess
+import sys
 import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import jax
@@ -15,12 +18,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.common.sharding import DATA, MODEL
 from jspec.storage.identity import disk_cached
+from pallas_kernels.back_ends import Operation
 
 _READERS = "absent_card.py", "hlo_text.py", "launches.py"
 # The machine code is never run, and neither the schedule nor the PTX depends on how well `ptxas` polishes it.
 _UNPOLISHED = {"xla_gpu_disable_gpuasm_optimizations": True}
 # For a caller that reads only the schedule, which is fixed before LLVM runs.
 SCHEDULE_ONLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_STAND_IN = """#!/bin/sh
+if [ "$2" = -o ] && ! grep -qE '\\.entry \\w*({own})' "$1"; then exec cp "{empty}" "$3"; fi
+exec "{ptxas}" "$@"
+"""
 H100_BYTES = 84_942_979_072
 CARDS = {
     # With only the shared memory of an A10, an L40 or an RTX 4090, so that what compiles fits those too.
@@ -66,25 +74,43 @@ def lower_for(architecture: str, function, arguments, static=(), mesh=None):
         return function.lower(*jax.tree.map(placed, arguments), *static)
 
 
-def findings(read, architecture: str, function, arguments, static=(), mesh=None, **options):
+def findings(read, architecture: str, function, arguments, static=(), mesh=None, assemble=True, **options):
     """The JSON value of `read(dump, compiled)`, where `read` is a `partial` whose arguments are JSON.
 
     It is kept in jspec's cache, since a program from JAX's own compile cache would leave no reports in `dump`.
+    Without `assemble`, only jspec's own kernels become machine code. That halves the time, and changes no report.
     """
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Or moving a line of source would change the program.
     lowered = lower_for(architecture, function, arguments, static, mesh)
     readers = [Path(inspect.getfile(read.func)), *(Path(__file__).with_name(name) for name in _READERS)]
     about = {
         "program": lowered.as_text(debug_info=True),
-        "compiler": [architecture, options, os.environ.get("XLA_FLAGS"), _compiler_versions()],
+        "compiler": [architecture, assemble, options, os.environ.get("XLA_FLAGS"), _compiler_versions()],
         "reader": [read.func.__name__, read.args, read.keywords, [path.read_text() for path in readers]],
     }
 
     def compile_and_read():
-        with tempfile.TemporaryDirectory() as dump:
-            return read(Path(dump), _compiled(lowered, dump, _UNPOLISHED | options))
+        with tempfile.TemporaryDirectory() as dump, tempfile.TemporaryDirectory() as tools:
+            skipping = {} if assemble else {"xla_gpu_cuda_data_dir": _tools_that_skip_fusions(Path(tools))}
+            return read(Path(dump), _compiled(lowered, dump, _UNPOLISHED | skipping | options))
 
     return disk_cached("absent-card", about, compile_and_read)
+
+
+def ptxas():
+    return next(path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/ptxas"))
+
+
+def _tools_that_skip_fusions(folder):
+    """Fill `folder` as a CUDA install whose `ptxas` gives an empty kernel for each that XLA wrote."""
+    empty, stand_in = folder / "empty", folder / "bin" / "ptxas"
+    empty.with_suffix(".ptx").write_text(".version 8.0\n.target sm_90a\n.address_size 64\n.entry empty() { ret; }\n")
+    subprocess.run([ptxas(), "-arch=sm_90a", empty.with_suffix(".ptx"), "-o", empty], check=True)
+    (folder / "nvvm").symlink_to(ptxas().parents[1] / "nvvm")
+    stand_in.parent.mkdir()
+    stand_in.write_text(_STAND_IN.format(own="|".join(get_args(Operation)), empty=empty, ptxas=ptxas()))
+    stand_in.chmod(0o755)
+    return str(folder)
 
 
 @cache

@@ -60,11 +60,11 @@ ENGINE_PROGRAMS = {
 SIZES, SIZE_MARGIN = ("GB read", "GB written", "peak GB"), 1.02
 
 
-def measure(function, arguments, static, rows, floor=None, mesh=None):
+def measure(function, arguments, static, rows, floor=None, mesh=None, assemble=True):
     """The figures of each row, which is a name and the branches that it skips. On a mesh they are one card's."""
     options = SCHEDULE_ONLY | (decode.GPU_OPTIONS["unrolled"] if floor else {})
     read = partial(figures, rows, floor, pool_sizes(arguments))
-    return findings(read, "sm_90a", function, arguments, static, mesh, **options)
+    return findings(read, "sm_90a", function, arguments, static, mesh, assemble, **options)
 
 
 def pool_sizes(arguments):
@@ -122,11 +122,11 @@ def between_attentions(launches, stage, skip=0):
     return places[-1 - skip] - places[-2 - skip] if len(places) >= 2 + skip else None
 
 
-def rounds(config, batch, arch, rows, mesh_shape=None, **method):
+def rounds(config, batch, arch, rows, mesh_shape=None, assemble=True, **method):
     mesh = mesh_shape and absent_mesh(*mesh_shape)
     decoder, state = decoding(config, batch, arch, mesh, **method)
     arguments, capacity = (decoder, state, jnp.int32(1)), jspec.EngineConfig().rounds_per_call
-    return measure(decode.run_rounds, arguments, (capacity,), rows, must_read(decoder, state), mesh)
+    return measure(decode.run_rounds, arguments, (capacity,), rows, must_read(decoder, state), mesh, assemble)
 
 
 def prefill_chunk(config, batch, arch, rows):
@@ -150,7 +150,7 @@ def engines(layers):
 def engine_program(engine, build, rows):
     function, arguments = build(engine)
     floor = must_read(arguments[0].decoder, arguments[1]) if build is AbsentEngine.rounds else None
-    return measure(function, arguments, (), rows, floor)
+    return measure(function, arguments, (), rows, floor, assemble=False)
 
 
 def programs(layers):
@@ -165,7 +165,7 @@ def programs(layers):
         yield program("llama", rounds, llama, batch, None, {"plain step": GREEDY})
         yield program("llama", rounds, llama, batch, "eagle3", {"greedy round": GREEDY, "top-p round": TOP_P})
     for arch in ("dflash", "dflash2", "dspark"):
-        yield program("llama", rounds, llama, 1, arch, {f"{arch} round": GREEDY})
+        yield program("llama", rounds, llama, 1, arch, {f"{arch} round": GREEDY}, assemble=arch != "dflash2")
     options = {"node_budget": 128, "window": 1024, "with_ngrams": True, "coupled": True}  # One program, to save time.
     yield program("llama", rounds, llama, 16, "eagle3", {"round with a node budget and more": GREEDY}, **options)
     for name, (shape, batch) in MESHES.items():
@@ -177,7 +177,7 @@ def programs(layers):
     yield program("others", rounds, experts, 1, "eagle3", {"Qwen3-30B-A3B, eagle3 round": GREEDY})
     yield program("others", rounds, qwen35, 1, None, {"Qwen3.5-9B, plain step": GREEDY})
     yield program("others", rounds, qwen35, 1, "mtp", {"Qwen3.5-9B, mtp round": GREEDY})
-    yield program("others", rounds, gemma, 1, "assistant", {"Gemma 4 E2B, assistant round": GREEDY})
+    yield program("others", rounds, gemma, 1, "assistant", {"Gemma 4 E2B, assistant round": GREEDY}, assemble=False)
     for model, engine in engines(layers).items():
         for name, build in ENGINE_PROGRAMS.items():
             yield "engine", [name := f"{model} engine, {name}"], partial(engine_program, engine, build, {name: GREEDY})

@@ -8,13 +8,12 @@ import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
-from experiments.gpu.absent_card import findings
+from experiments.gpu.absent_card import findings, ptxas
 from pallas_kernels.back_ends import back_end_for
 from pallas_kernels.common import PAGE, HeadShape
 from pallas_kernels.gather_path import gather_paths
@@ -25,7 +24,6 @@ from pallas_kernels.top_k import top_log_probs
 from pallas_kernels.tree_attention import tree_attention
 from pallas_kernels.tree_attention.layout import Options
 
-PTXAS = next(path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/ptxas"))
 # The heads, and sizes of tree that together reach every default block.
 SHAPES = {
     HeadShape.plain(9, 3, 64): (1, 8, 128),
@@ -86,7 +84,7 @@ def summed_span_attention(kernel, *operands):
 
 
 def needs(architecture, dump, compiled):
-    commands = ([PTXAS, "-v", f"-arch={architecture}", path, "-o", dump / "cubin"] for path in dump.glob("*.ptx"))
+    commands = ([ptxas(), "-v", f"-arch={architecture}", path, "-o", dump / "cubin"] for path in dump.glob("*.ptx"))
     reports = "".join(subprocess.run(one, check=True, capture_output=True, text=True).stderr for one in commands)
     return {
         "kernels": re.findall(r"Compiling entry function '(\w+)'", reports),
