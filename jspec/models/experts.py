@@ -22,7 +22,7 @@ from jspec.models.plans import ExpertPlan, LayerConfig
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.common import on_cpu, power_of_2_from, precision_for
 from pallas_kernels.grouped_product import grouped_product
-from pallas_kernels.top_k.reference import top
+from pallas_kernels.top_k import top
 
 
 class Router(Linear):

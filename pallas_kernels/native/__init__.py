@@ -2,7 +2,7 @@
 
 import ctypes
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -59,6 +59,26 @@ def _suits(array: jax.Array) -> bool:
     return (array.dtype == np.float32 or is_half(array)) and array.size > 0 and is_whole
 
 
+def or_reference(in_cpp: Callable[..., Any] | None, reference: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`in_cpp(*arrays)` where that can run, and otherwise the `reference`, which also gives the derivatives.
+
+    The first array may have any leading axes, so `vmap` over it alone stays one call.
+    """
+    if in_cpp is None or not can_run(*arrays):
+        return reference(*arrays)
+
+    def batched(_: int, is_mapped: list[bool], *own: jax.Array) -> tuple[Any, Any]:
+        in_xla = jax.vmap(reference, [0 if one else None for one in is_mapped])
+        results = (in_xla if any(is_mapped[1:]) else batchable)(*own)
+        return results, jax.tree.map(lambda _: True, results)
+
+    batchable = jax.custom_batching.custom_vmap(lambda *own: in_cpp(*own))
+    batchable.def_vmap(batched)
+    run = jax.custom_jvp(lambda *own: batchable(*own))
+    run.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return run(*arrays)
+
+
 def vector_path() -> str:
     """The instruction set that was chosen for this processor."""
     return _library().vector_path().decode()
@@ -83,6 +103,10 @@ def call(
     operation: str, results: Any, *arguments: jax.Array, aliases: Mapping[int, int] | None = None, **numbers: float
 ) -> Any:
     """Arrays of the shapes in `results`. `aliases` maps an argument to the result that is written in its place."""
+    if any(
+        is_half(array) and not (operation.endswith("product") and index == 1) for index, array in enumerate(arguments)
+    ):
+        raise TypeError(f"Only a product's weights may be half-width, and {operation} was given another such array.")
     _library()
     run = jax.ffi.ffi_call(TARGET, results, vmap_method="sequential", input_output_aliases=dict(aliases or {}))
     return run(*arguments, operation=operation, **{name: np.float64(value) for name, value in numbers.items()})

@@ -24,6 +24,7 @@ constexpr Operation kOperations[] = {
     {"write_slots", write_slots},
     {"gather_path", gather_path},
     {"top_k", top_k},
+    {"argmax", argmax},
     {"rms_norm", rms_norm},
     {"rotate_halves", rotate_halves},
     {"swiglu", swiglu},

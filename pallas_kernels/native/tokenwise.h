@@ -43,16 +43,17 @@ inline void rms_norm(const Call& call) {
     });
 }
 
-// heads [B, T, H, 2 * half], cos and sin [B, T, 1, half] -> [B, T, H, 2 * half]
+// heads [..., B, T, H, 2 * half], cos and sin [B, T, 1, half] -> the shape of heads
 inline void rotate_halves(const Call& call) {
-    const int64_t heads = call.arguments[0].shape[2], half = call.arguments[1].shape[3];
+    const Array& in = call.arguments[0];
+    const int64_t heads = in.shape[in.rank - 2], half = call.arguments[1].shape[3], waves = call.arguments[1].vectors();
     const auto new_first = [](Floats a, Floats b, Floats cos, Floats sin) { return a * cos - b * sin; };
     const auto new_second = [](Floats a, Floats b, Floats cos, Floats sin) { return b * cos + a * sin; };
-    for_rows(call, call.arguments[1].vectors(), heads * 2 * half, [&](int64_t token) {
-        const float* cos = call.arguments[1].as<float>() + token * half;
-        const float* sin = call.arguments[2].as<float>() + token * half;
+    for_rows(call, in.vectors() / heads, heads * 2 * half, [&](int64_t token) {
+        const float* cos = call.arguments[1].as<float>() + token % waves * half;
+        const float* sin = call.arguments[2].as<float>() + token % waves * half;
         for (int64_t head = token * heads; head < (token + 1) * heads; ++head) {
-            const float* x = call.arguments[0].as<float>() + head * 2 * half;
+            const float* x = in.as<float>() + head * 2 * half;
             float* out = call.results[0].as<float>() + head * 2 * half;
             map_vectors(out, half, new_first, x, x + half, cos, sin);
             map_vectors(out + half, half, new_second, x, x + half, cos, sin);

@@ -12,9 +12,9 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
 
 
 def rotate_halves(heads: Array, cos: Array, sin: Array) -> Array:
-    batch, length, count, size = heads.shape
+    *_, batch, length, _, size = heads.shape
     waves = (batch, length, 1, size // 2)
-    native.check_shapes(heads=(heads, (batch, length, count, size // 2 * 2)), cos=(cos, waves), sin=(sin, waves))
+    native.check_shapes(heads=(heads, (*heads.shape[:-1], size // 2 * 2)), cos=(cos, waves), sin=(sin, waves))
     return native.call("rotate_halves", native.like(heads), heads, cos, sin)
 
 

@@ -31,3 +31,9 @@ def _top_by_counting(values: Array, count: int) -> tuple[Array, Array]:
     ranks = ((other > own) | ((other == own) & (places < places[:, None]))).sum(axis=-1)
     best = jnp.where(ranks[:, None] == jnp.arange(count)[:, None], places, 0).sum(axis=-1)
     return jnp.take_along_axis(values, best, axis=-1, mode="promise_in_bounds"), best
+
+
+def argmax(values: Array) -> Array:
+    """Two plain reductions, which a CPU vectorises."""
+    last = values.shape[-1] - 1
+    return jnp.where(values == values.max(axis=-1, keepdims=True), jnp.arange(last + 1), last).min(axis=-1)

@@ -20,6 +20,7 @@ from pallas_kernels import native
 from pallas_kernels.native import build
 from pallas_kernels.product import product
 from pallas_kernels.tokenwise import reference, rms_norm, swiglu
+from pallas_kernels.top_k import argmax, top
 from tests.support.kernels import described_target
 
 RANDOM = np.random.default_rng(0)
@@ -55,6 +56,16 @@ def test_derivatives_and_vmap_agree_with_the_reference():
         found = jax.tree.leaves(gradients(product, rms_norm, swiglu, argnums)(X, X[0, 0], weight))
         for own, other in zip(found, expected, strict=False):
             np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-3)
+
+
+def test_the_top_under_vmap_and_grad():
+    def weighted(find):
+        return jax.vmap(lambda rows: find(rows, 3)[0] @ np.float32([1, 2, 3]))
+
+    assert is_native(weighted(top), X) and is_native(jax.vmap(argmax), X)
+    np.testing.assert_array_equal(jax.vmap(argmax, 1)(X), X.argmax(axis=-1).T)
+    found, expected = (jax.jit(jax.grad(lambda x, f=f: weighted(f)(x).sum()))(X) for f in (top, jax.lax.top_k))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_on_a_mesh_only_a_devices_own_part_goes_to_the_library():

@@ -144,9 +144,21 @@ def test_top_k(columns, count):
     np.testing.assert_array_equal(places, expected[1])
 
 
+@pytest.mark.parametrize("columns", [3, 2001])
+def test_top_and_argmax(columns):
+    values = (normal(2, 3, columns) * 2).round()  # With ties.
+    values[0, 0], values[0, 1, -1], values[0, 2, ::2] = -np.inf, np.inf, -np.inf
+    order = np.argsort(-values, kind="stable")[..., :3]
+    best, places = top_k.top(values, 3)
+    np.testing.assert_array_equal(places, order)
+    np.testing.assert_array_equal(best, np.take_along_axis(values, order, axis=-1))
+    values[1, 1, 0], order[1, 1, 0] = np.nan, columns - 1
+    np.testing.assert_array_equal(top_k.argmax(values), order[..., 0])
+
+
 @pytest.mark.parametrize("size", [6, 70])
 def test_steps_between_products(size):
-    x, weight, angles = normal(2, 9, 3, size), normal(size), normal(2, 9, 1, size // 2)
+    x, weight, angles = normal(2, 2, 9, 3, size), normal(size), normal(2, 9, 1, size // 2)
     normed = weight * x / np.sqrt(np.mean(x.astype(float) ** 2, axis=-1, keepdims=True) + 0.1)
     np.testing.assert_allclose(tokenwise.rms_norm(x, weight, 0.1), normed, rtol=1e-6)
     turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles)
