@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jspec.common.pytrees import Record
 from jspec.core.control_flow import ControlFlow, repeat
+from pallas_kernels.top_k import argmax
 
 # Separate streams of a sample's key, so that no noise is used twice.
 _TOKEN_STREAM, _DRAFT_STREAM, _TEST_STREAM = range(3)
@@ -45,12 +46,6 @@ def only_if(name: str, needed: Array, change: Callable[[Array], Array], value: A
     """`change(value)` in rows that need it, at no cost if none does. A profile shows it as `if_NAME`."""
     with jax.named_scope(f"if_{name}"):
         return lax.cond(any_row(needed), lambda: jnp.where(needed, change(value), value), lambda: value)
-
-
-def argmax(values: Float[Array, "V"]) -> Int[Array, ""]:
-    """As `jnp.argmax`, but from two plain reductions, which a CPU vectorises."""
-    last = values.shape[0] - 1
-    return jnp.where(values == values.max(), jnp.arange(last + 1), last).min()
 
 
 def penalise(logits: Float[Array, "V"], context: Int[Array, "S"], sampling: Sampling) -> Float[Array, "V"]:

@@ -9,7 +9,7 @@ from jspec.core.coupling import Noise
 from jspec.core.ngram_store import BUCKET, LENGTHS, NgramStore
 from jspec.core.sequences import NO_TOKEN
 from jspec.drafters.growth.choices import Choices
-from pallas_kernels.top_k.reference import top
+from pallas_kernels.top_k import top
 
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
 # One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.

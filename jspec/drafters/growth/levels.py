@@ -19,7 +19,7 @@ from jspec.core.tree import Tree, TreeShape
 from jspec.drafters.growth.beam import Beam
 from jspec.drafters.growth.choices import Choices, Expand, Frontier
 from jspec.drafters.growth.following import follow
-from pallas_kernels.top_k.reference import top
+from pallas_kernels.top_k import top
 
 
 class _Level(Record):
