@@ -32,7 +32,8 @@ CONTENDERS = Path(__file__).with_name("cpu_contenders.py")
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
 # Depth, width and nodes. The first of each is the only one of a quick run.
 CHAINS, TREES = ((3, 1, 4), (2, 1, 3), (5, 1, 6)), ((4, 2, 8), (4, 4, 16))
-NO_TELEMETRY = {"CI": "true"}  # OpenVINO's switch.
+# OpenVINO sends telemetry unless CI is set, and crashes under a preloaded tcmalloc.
+FOR_PEERS = {"CI": "true", "LD_PRELOAD": ""}
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def converted(options, engine, weights):
         script = script.replace(flag, f"{flag.split()[0]} {weights}")
     (folder / "convert.sh").write_text(script)
     programs = [options.peers_python.absolute().parent, Path(options.llama_source or "").absolute(), os.environ["PATH"]]
-    environment = os.environ | NO_TELEMETRY | {"PATH": os.pathsep.join(map(str, programs))}
+    environment = os.environ | FOR_PEERS | {"PATH": os.pathsep.join(map(str, programs))}
     subprocess.run(["sh", folder / "convert.sh"], cwd=folder, env=environment, check=True)
     (folder / "ready").touch()
     return folder
@@ -137,7 +138,7 @@ def openvino_contenders(options, end_tokens):
         for tree in (None, *trees[: 1 if options.quick else None]):
             own = arguments | {"tree": tree, "in_float32": "float32" in precision}
             name = f"OpenVINO {precision}, {'speculating' if tree else 'plain'}"
-            yield Contender(name, "OpenVINO", own, tree, options.peers_python, NO_TELEMETRY)
+            yield Contender(name, "OpenVINO", own, tree, options.peers_python, FOR_PEERS)
 
 
 def contenders(options, target, max_length):
