@@ -32,9 +32,8 @@ class HalfWidth(nnx.Variable):
 
     def _read(self) -> Any:
         value = stored(self)
-        if not is_half(value):
-            return value
-        return value.update(dtype=jnp.float32) if isinstance(value, jax.ShapeDtypeStruct) else _widened(value)
+        # JAX also rebuilds a pytree around mere descriptions of its arrays.
+        return _widened(value) if is_half(value) and isinstance(value, jax.Array | np.ndarray) else value
 
     _raw_value = property(_read, _VALUE.__set__)
     # These need no widening.

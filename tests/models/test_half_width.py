@@ -95,6 +95,12 @@ def test_gradients_equal_pytorchs_and_no_optimiser_rounds_an_update(half, saved)
         np.testing.assert_allclose(model.layers[0].mlp.down_proj.weight[...], expected, atol=1e-7)
 
 
+def test_a_decoder_is_compiled_ahead_of_time(half):
+    decoder = jspec.build_decoder(half, "none")
+    embed = jax.jit(lambda decoder: decoder.target.embed_tokens(IDS)).lower(decoder).compile()
+    np.testing.assert_array_equal(embed(decoder), half.embed_tokens.weight[...][IDS])
+
+
 def test_an_engine_widens_nothing_and_compiles_again_only_for_weights_that_do_not_fit(half, monkeypatch, compilations):
     head, wide = random_head(half, taps=(0, 1)), wide_copy(half)
     assert stored(head.embed_tokens.weight) is stored(half.embed_tokens.weight)
