@@ -44,7 +44,8 @@ TRAIN = {
     "tensorboard": True, "seed": 1, "corpus": ["corpus", "corpus"], "weights": [2, 1], "warmup_steps": 1,
     "lr_schedule": "linear", "clip_norm": 0.5, "betas": [0.8, 0.9], "validation_prompts": "rows.jsonl",
     "validation_depth": 2, "validation_width": 2, "validation_nodes": 5, "anchors": 9, "system": "be",
-    "chat_template": "chat.jinja", "thinking": "True",
+    "chat_template": "chat.jinja", "thinking": "True", "target_temperature": 0.8, "own_tree_width": 2,
+    "own_tree_nodes": 4,
 }  # fmt: skip
 ARCH = {
     "taps": [0, 1, 2], "own_lm_head": True, "norm_before_residual": True, "norm_before_fc": True, "fc_norm": True,

@@ -22,13 +22,14 @@ from jspec.deploy.engines import ENGINES
 from jspec.deploy.engines import advice as training_advice
 from jspec.deploy.export import export_for
 from jspec.heads.architectures import ARCHITECTURES
-from jspec.heads.assistant import AssistantConfig
+from jspec.heads.assistant import Assistant, AssistantConfig
 from jspec.heads.block import DSparkConfig
 from jspec.heads.eagle import Eagle1Config, Eagle3, Eagle3Config
 from jspec.heads.formats.reading import TAPS_KEY
 from jspec.heads.formats.writing import head_tensors
 from jspec.heads.mtp import MtpConfig
 from tests.support.blocks import SCALED, SMALL, random_block_head
+from tests.support.families import family, target_of
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import edit_json
 
@@ -190,6 +191,30 @@ def test_an_mtp_layer_must_follow_its_engine(target, tmp_path):
     export_for(head, mimo, "vllm", tmp_path / "out")
     assert "model.embed_tokens.weight" in safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
     assert check_head(tmp_path / "out", engine="vllm").problems == []
+
+
+@pytest.mark.parametrize(
+    ("name", "engines"), [("deepseek_v3", "vllm sglang"), ("glm4_moe_lite", "vllm sglang llama.cpp")]
+)
+def test_an_mtp_layer_on_latent_attention_goes_to_the_engines_that_have_it(name, engines, tmp_path):
+    for engine in ENGINES:
+        options = {"convention": "vllm" if engine == "vllm" else "sglang"}
+        head = jspec.build_decoder(target := target_of(name), "mtp", drafter_options=options).drafter.head
+        if engine in engines.split():
+            export_for(head, target, engine, tmp_path / engine)
+            assert check_head(tmp_path / engine, str(family(name)[0]), engine).problems == []
+        else:
+            with pytest.raises(jspec.JspecError, match=r"no MTP layer for a deepseek_v3|no code for the architecture"):
+                export_for(head, target, engine, tmp_path / engine)
+
+
+def test_an_assistant_is_refused_by_an_engine_that_would_draft_otherwise(tmp_path):
+    head = Assistant(
+        AssistantConfig(**Assistant.audit_options | {"clusters": 0}), target := target_of("gemma4_text"), nnx.Rngs(0)
+    )
+    for engine, reason in {"llama.cpp": "one position later", "openvino": "no code for the architecture"}.items():
+        with pytest.raises(jspec.JspecError, match=reason):
+            export_for(head, target, engine, tmp_path)
 
 
 def commands_of(script, *arguments):
