@@ -28,7 +28,7 @@ class Bench(Run):
     profile: Path | None = None
     """After the run, write a trace of a few more rounds for JAX's profiler to this folder."""
     factor: tuple[str, ...] = ()
-    """NAME=VALUE, such as step=100: a factor of your own, for reports. Give several after one flag."""
+    """A factor of your own, such as step=100, for reports."""
     server: Endpoint | None = optional_group(Endpoint, url="endpoint", model="endpoint_model")
 
 

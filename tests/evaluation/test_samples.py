@@ -71,7 +71,8 @@ def test_an_experiment_replays_the_samples_of_a_live_run_and_a_repeat_draws_them
     rows = (json.dumps({"id": prompt.id, "turns": prompt.turns}) for prompt in PROMPTS)
     (tmp_path / "prompts.jsonl").write_text("\n".join(rows))
     (tmp_path / "grid.toml").write_text(
-        f'target = "{checkpoint(num_hidden_layers=1)}"\n[[bench]]\nprompts = "prompts.jsonl"\ndrafter = "ngram"\nnodes = 4\n'
+        f'target = "{checkpoint(num_hidden_layers=1)}"\n[[bench]]\n'
+        'prompts = "prompts.jsonl"\ndrafter = "ngram"\nnodes = 4\n'
         "coupled = false\ntemperature = 1.0\nmax_new_tokens = 8\nbatch_size = 4\nprefill_chunk = 8\nsamples = [1, 3]\n"
     )
     one, three = jspec.run_experiment("grid.toml", "grid").values()
@@ -79,7 +80,8 @@ def test_an_experiment_replays_the_samples_of_a_live_run_and_a_repeat_draws_them
     assert three.manifest["replay"] and three.samples == live.samples and len(one.samples) == 5
     assert {row["sample_index"] for row in jspec.Diagnosis(three).rounds()} == {0, 1, 2}
     (folder,) = (tmp_path / "grid/cells").glob("*samples-3*")
-    assert main(["bench", "--repeat", str(folder), "--out", "again"]) == 0
+    assert main(["bench", "--repeat", str(folder), "--out", "again", "--factor", "step=3", "--factor", "by=me"]) == 0
+    assert jspec.Results.load("again").factors == {"step": 3, "by": "me"}
     assert jspec.Results.load("again").samples == live.samples
 
 
