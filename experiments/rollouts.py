@@ -43,7 +43,7 @@ def talk_like_a_pirate(model, samples):
     def reworded(sample):
         reply = re.sub(r"\w+", lambda word: PIRATE.get(word[0], word[0]), sample.text)
         ids = model.tokenizer.encode(reply)[: LENGTH - len(sample.prompt_ids)]
-        return replace(sample, token_ids=ids, versions=None)
+        return replace(sample, token_ids=ids)
 
     optimizer = optax.adam(1e-4)
 

@@ -147,7 +147,7 @@ def build_corpus(
                 if feature_folder is not None:
                     cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
                     results = _with_features(results, cache, taps, int(wanted) - writer.tokens if tokens else 0)
-                unusable = _gather(results, writer, wanted, len(store) * each)
+                unusable = _gather(results, writer, wanted, len(store) * each, each)
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
         warn(f"The prompts ran out at {writer.tokens} of {wanted} tokens. Give more, or set own_prompts.")
@@ -182,7 +182,7 @@ def _if_the_server_is_up(results: Results) -> Results:
         warn(f"The rows that failed before are still left out. {error}")
 
 
-def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int) -> Tally:
+def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int, samples_each: int) -> Tally:
     """Write until there are `wanted` tokens. It returns what was wrong with the last rows that gave no sample."""
     by_tokens, unusable, misses, first = wanted < math.inf, Tally(), 0, writer.next
     with progress(
@@ -192,7 +192,7 @@ def _gather(results: Results, writer: ShardWriter, wanted: float, rows: int) -> 
             # Rows that fail again do not count, or they would keep every later run from the new ones.
             unusable, misses = (Tally(), 0) if written.samples else (unusable, misses + (index >= first))
             unusable.update(written.tally)
-            if misses == _PATIENCE:
+            if misses == _PATIENCE * samples_each:
                 raise JspecError("\n".join([f"{_PATIENCE} consecutive rows gave no sample.", *unusable.lines()]))
             writer.add(index, written.samples, written.tally)
             update(writer.tokens if by_tokens else min(max(index + 1, first), rows))

@@ -31,9 +31,9 @@ class SampleBatch(Record):
     is_reply: Bool[Array, "B T"]
     """[B, T], true at the tokens that were generated."""
     versions: Int[Array, "B T"] | None
-    """[B, T], the version of the weights that drew each. None unless an engine gave every sample."""
+    """[B, T], the version of the weights that drew each. None unless every sample is as an engine gave it."""
     logprobs: Float[Array, "B T"] | None
-    """[B, T], their raw log-probabilities. None unless every sample has them."""
+    """[B, T], their raw log-probabilities. None unless every sample has one for each token."""
     sampled_logprobs: Float[Array, "B T"] | None
     """[B, T], likewise, those under the distribution that was sampled."""
 
@@ -54,8 +54,8 @@ class SampleBatch(Record):
                 tokens[row, : len(ids)], is_reply[row, len(sample.prompt_ids) : len(ids)] = ids, True
 
         def placed(name: str, dtype: type) -> np.ndarray | None:
-            values = [getattr(one, name) for one in samples if one.ok]
-            if None in values:
+            values = [getattr(one, name) or [] for one in samples if one.ok]
+            if [*map(len, values)] != [len(one.token_ids) for one in samples if one.ok]:
                 return None
             array: np.ndarray = np.zeros(tokens.shape, dtype)
             array[is_reply] = [value for own in values for value in own]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -115,7 +116,8 @@ def test_what_cannot_be_scored_is_refused():
     }.items():
         with pytest.raises(jspec.JspecError, match=message):
             call()
-    assert SampleBatch.of([sample]).logprobs is None
+    edited = SampleBatch.of([replace(sample, versions=[0, 0])])
+    assert edited.logprobs is None and edited.versions is None and edited.tokens.tolist() == [[2, 3, 4]]
 
 
 def test_a_small_update_of_bfloat16_weights_is_kept_with_the_template_and_untied_rows(tmp_path):
