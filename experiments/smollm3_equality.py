@@ -6,6 +6,7 @@ Both compute in float32, in about 8 GB: they are never in memory together, and e
 """
 
 import gc
+import re
 import sys
 
 import numpy as np
@@ -50,9 +51,8 @@ def check_prompts(name):
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     for thinking in (None, True, False):
         switch = {} if thinking is None else {"enable_thinking": thinking}
-        text = theirs.apply_chat_template(
-            CHAT, add_generation_prompt=True, tokenize=False, strftime_now=PINNED_DATE.strftime, **switch
-        )
+        text = theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False, **switch)
+        text = re.sub("(?<=Today Date: ).*", PINNED_DATE.strftime("%d %B %Y"), text)  # jspec pins the date.
         ours = jspec.load_target(name, thinking=thinking, layers=False).tokenizer
         assert ours.encode_chat(CHAT) == theirs.encode(text, add_special_tokens=False), thinking
     print("The prompts are equal, with thinking unset, on and off.")
