@@ -13,6 +13,7 @@ from jspec.common.console import announced, warn
 from jspec.common.errors import JspecError, out_of_memory, require
 from jspec.common.half_width import stored_like
 from jspec.common.pytrees import as_pytree
+from jspec.core.node_budget import check_room_for_roots
 from jspec.core.protocols import Drafter
 from jspec.core.sequences import fitted, length_limit
 from jspec.core.settings import Settings, whole_number
@@ -110,6 +111,7 @@ class Engine:
             "With adaptive or speculate_up_to, timing chooses the tree, and this verifier's text depends on the "
             "tree. Use the verifier 'match'.",
         )
+        check_room_for_roots(decoder.node_budget, config.batch_size or 1)
         self.max_length = length_limit(decoder.target.max_positions, self.config.max_length, DEFAULT_LENGTH)
         decoder = loaded(decoder)
         layout = plan_layout(decoder, config, self.max_length, self.policy.shapes, lengths)
