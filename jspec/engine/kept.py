@@ -134,8 +134,7 @@ class _Describer(pickle.Pickler):
 
 @cache
 def _sources() -> Any:
-    files = sorted(
-        path for top in (Path(__file__).parents[1], *pallas_kernels.__path__) for path in Path(top).rglob("*.py")
-    )
+    tops = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+    files = sorted(path for top in tops for path in top.rglob("*.py"))
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     return source, list(map(metadata.version, _LIBRARIES))
