@@ -63,10 +63,12 @@ def plan_layout(
 ) -> Layout:
     invariant, decoder = decoder.drafter.is_chunk_invariant(), for_shapes(decoder, shapes)
     shards, chunk = decoder.mesh.shape[DATA] if decoder.mesh else 1, min(config.chunk, max_length)
+    # A target that cannot pack would run every lane's padding.
+    most_lanes = 1 if type(decoder.target).run_packed is Target.run_packed else LANES
 
     def bare(batch_size: int) -> Layout:
         sizes = tuple(sorted({-(-size // shards) for size in replace(config, batch_size=batch_size).compiled_sizes}))
-        lanes, scratch = min(sizes[-1], LANES), decoder.shape.scratch
+        lanes, scratch = min(sizes[-1], most_lanes), decoder.shape.scratch
         return Layout(shards, batch_size, sizes, lanes, chunk, invariant, PAGE, scratch, max_length, (), 0)
 
     layout, free = bare(config.batch_size or 1), free_bytes(decoder)

@@ -77,7 +77,7 @@ def test_the_default_pool_is_what_the_prompts_can_need_and_memory_allows(monkeyp
     assert pool_bytes(256, 64e9, cache_tokens=10 * 65_536 * 64) > 15e9
 
 
-def test_a_replay_shares_nothing():
+def test_a_replay_shares_nothing_and_reads_one_prompt_in_a_pass():
     decoders = decoder_for("ngram"), replaying(decoder_for("ngram"), lookup=None)
-    layouts = [sizing.plan_layout(one, jspec.EngineConfig(), 64, (one.shape,), ()) for one in decoders]
-    assert [layout.snapshots for layout in layouts] == [64, 0]
+    layouts = [sizing.plan_layout(one, jspec.EngineConfig(4), 64, (one.shape,), ()) for one in decoders]
+    assert [(layout.snapshots, layout.lanes) for layout in layouts] == [(64, 4), (0, 1)]
