@@ -109,7 +109,7 @@ def test_an_export_has_the_checkpoints_own_tensors(name, tmp_path):
 
 @slow
 def test_training_fine_tunes_the_checkpoints_layer_and_a_replay_equals_a_live_run(tmp_path):
-    (folder, reference), target = family("glm4_moe"), target_of("glm4_moe")
+    (folder, reference), target = family("glm4_moe_lite"), target_of("glm4_moe_lite")
     corpus, rows = jspec.build_corpus(target, 200, config=CORPUS, batch_size=1), []
     training = config(arch="mtp", arch_options={}, steps=30, learning_rate=3e-3, sampled_vocab=20)
     trained = jspec.train(target, corpus, training, out=tmp_path / "head", on_metrics=rows.append)
