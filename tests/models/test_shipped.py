@@ -59,6 +59,15 @@ def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypat
         jspec.load_head("shipped@2", target)
 
 
+def test_a_shipped_head_has_a_window_unless_another_or_none_is_asked_for(monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
+    target = jspec.load_target(deep_checkpoint())
+    options = {}, {"window": 0}, {"window": 9, "keep_first": 2}, {"draft": str(shipped.head_for(target))}
+    heads = [jspec.build_decoder(target, "eagle", drafter_options=one).drafter.head for one in options]
+    assert [head.reach for head in heads] == [(2048, 0), None, (9, 2), None]
+    assert heads[0].describe() == heads[1].describe() != heads[2].describe()
+
+
 def test_draft_vocab_keeps_the_lowest_ids_with_their_logits(monkeypatch):
     monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
     target = jspec.load_target(deep_checkpoint())
