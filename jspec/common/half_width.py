@@ -65,7 +65,7 @@ def halve(tree: Any) -> None:
             _halve(node)
 
 
-def _halve(variable: HalfWidth) -> None:
+def _halve(variable: nnx.Variable) -> None:
     value = stored(variable)
     if value.dtype == jnp.float32 and not isinstance(value, jax.core.Tracer) and (bits := halved(value)) is not None:
         variable.set_raw_value(jax.device_put(bits))
@@ -78,7 +78,7 @@ def holds_halves(tree: Any) -> bool:
 def stored_like(new: T, old: T) -> T | None:
     """`new` with each weight stored as `old` stores it, unless it does not fit. None if their shapes differ."""
     (news, structure), (olds, old_structure) = (jax.tree.flatten(tree, is_leaf=_is_variable) for tree in (new, old))
-    if structure != old_structure or list(map(_form, news)) != list(map(_form, olds)):
+    if [structure, *map(_form, news)] != [old_structure, *map(_form, olds)]:
         return None
 
     def like(node: Any, before: Any) -> Any:
@@ -143,7 +143,7 @@ class RecordOfWeights(Record):
     """A `Record` that always passes through `jit` as it is stored. It is for running, and not for training."""
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
         fixed = [field.name for field in fields if field.metadata.get("static")]
         inputs = [field.name for field in fields if field.name not in fixed]
 

@@ -6,7 +6,7 @@ import hashlib
 import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from flax import nnx
@@ -166,13 +166,13 @@ class _Layers(Sequence[Any]):
 def loaded(tree: T) -> T:
     """A target, a decoder or any other pytree, with each `Checkpoint` in it replaced by its `Model`."""
     if isinstance(tree, Outline):
-        return tree.load() if isinstance(tree, Checkpoint) else tree
+        return cast(T, tree.load() if isinstance(tree, Checkpoint) else tree)
     nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Outline | AsStored | HalfWidth))
     parts = [node.tree if isinstance(node, AsStored) else node for node in nodes]
     new = [
         loaded(part) if isinstance(node, Outline | AsStored) else part for node, part in zip(nodes, parts, strict=True)
     ]
-    return tree if all(map(operator.is_, new, parts)) else structure.unflatten(new)
+    return tree if all(map(operator.is_, new, parts)) else jax.tree.unflatten(structure, new)
 
 
 def _shapes_and_obstacle(config: Mapping[str, Any], dtype: str, origin: Origin) -> tuple[Model, str | None]:
