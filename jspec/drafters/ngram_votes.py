@@ -14,7 +14,7 @@ from pallas_kernels.top_k import top
 # A match of n tokens casts n ** 2 votes for what followed it, against this many for "something else".
 # One match of 1, 2, 4 and 8 tokens is then trusted 14%, 40%, 73% and 91% of the time.
 _DOUBT = 6.0
-_COMMON_VOTES = 10.0  # Shared out among all tokens, by how common they are in a store.
+_COMMON_VOTES = 20.0  # Shared out among all tokens, by how common they are in a store.
 _COMMON_CHOICES = 8  # How many of those join the choices, though no match speaks for them.
 _NOISE_POWER = 0.4  # Counts are a rough guess at the target's probabilities, so its noise gets less than its full say.
 
