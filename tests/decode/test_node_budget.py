@@ -101,5 +101,10 @@ def test_a_budget_that_cannot_work_is_refused(target, drafter, verifier, budget,
 
 
 def test_a_budget_with_no_room_for_the_roots_is_refused():
+    decoder, config = decoder_for("ngram").replace(node_budget=2), jspec.EngineConfig(batch_size=3)
+    with pytest.raises(jspec.JspecError, match="but 3 share 2"):
+        jspec.Engine(decoder, config)
+    with pytest.raises(jspec.JspecError, match="but 3 share 2"):
+        jspec.evaluate(decoder, random_prompts(3), ENDLESS, config, replay=True)
     with pytest.raises(jspec.JspecError, match="but 3 share 2"):
         share_nodes(jspec.Tree.chain(np.ones((ROWS, NODES), int)), rows_with([9] * ROWS), 2, None)
