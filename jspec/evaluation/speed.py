@@ -1,5 +1,6 @@
 """Rates, and speed-ups with an interval."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,10 @@ def ratios(speed: dict[str, Any], plain: dict[str, Any]) -> dict[str, float]:
 def repeated(engines: Sequence[Engine], prompts: Sequence[Prompt], settings: Settings, repeats: int) -> dict[str, Any]:
     """Time the first engine, in turns with the second if there is one, so that a slow spell hits both."""
     # A batch is refilled as it drains, so only single requests can take turns one by one.
-    shares = [[prompt] for prompt in prompts] if engines[0].config.batch_size == 1 else [prompts]
+    # Each turn starts with empty caches, so requests that draft from each other must also stay together.
+    are_apart = engines[0].config.batch_size == 1 and not engines[0].decoder.rows_interact
+    by_prompt = [[*own] for _, own in itertools.groupby(prompts, lambda prompt: prompt.id)]  # Samples share a prefill.
+    shares = by_prompt if are_apart else [prompts]
     # Compiling one engine's programs evicts the other's CUDA graphs. The last still holds its memory, so it is first.
     for engine in [*reversed(engines), *engines[1:]]:
         engine.warm_up()
