@@ -87,6 +87,8 @@ class Program:
 
     def fills_any(self, launch, sizes):
         """Whether it writes the whole of an array that has one of these numbers of elements."""
+        if "tree_attention" in launch.scope and launch.opcode == "custom-call":
+            return False  # Its partial results can have a small pool's size by chance.
         names = itertools.takewhile(self.instructions.__contains__, (f"{launch.name}#{n}" for n in itertools.count()))
         arrays = [self.instructions[name] for name in names] if launch.opcode else []
         return any(one.elements in sizes and self.traffic(launch)[1] >= one.bytes for one in arrays)

@@ -48,7 +48,9 @@ def read_schedule(dump, untaken=(), outer_loop_once=False):
     times = _times_run(program, untaken, outer_loop_once)
     named = re.findall(r'profile_annotation: "(.*)"\s+thunk_id: (\d+)', text("thunk_metadata.txt"))
     names = {int(number): name for name, number in named}
-    lines = re.findall(r"^( *)(\d+): (k\w+)", text("thunk_sequence_after_thunk_passes.txt"), re.MULTILINE)
+    # A program that is too short for a CUDA graph is changed by no pass, and is dumped only once.
+    sequence = text("thunk_sequence_after_thunk_passes.txt" if any(dump.glob("*thunk_passes.txt")) else "sequence.txt")
+    lines = re.findall(r"^( *)(\d+): (k\w+)", sequence, re.MULTILINE)
     thunks, graph_indent = [], None
     for place, (indent, number, kind) in enumerate(lines):
         if graph_indent is not None and len(indent) <= graph_indent:

@@ -18,7 +18,7 @@ STEPS, LAYERS, COLUMNS = 8, 8, 256
 
 def _kernel(table_ref: Any, prefix_ref: Any, path_ref: Any, *refs: Any, width: int, interpret: bool) -> None:
     pools, prefix = refs[len(refs) // 2 :], prefix_ref[0]  # The results, which are the operands in place.
-    _, page, count = pools[0].shape
+    page, count = pools[0].shape[1:]
     columns = jnp.arange(count)[None, :]
     is_real = pl.program_id(2) * count + columns < width
 

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import jax
 import pytest
 from flax import nnx
 
 import jspec
 from jspec.devices import kernels
+from jspec.devices.head_shapes import head_shapes
 from jspec.devices.tuning_file import add_tuning, read_tuning, tuning_file
+from jspec.heads.random_weights import random_target
 from jspec.identity import describe
 from jspec.models.families.llama import Llama
 from jspec.models.weights import cast
@@ -17,11 +20,12 @@ from pallas_kernels.tree_attention.blocks import Blocks, Problem
 from tests.support.kernels import described_target
 
 TRITON = Problem("pallas", "bfloat16", 64, heads=1, rows=4, slots=1024)
+SIZES = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+SIZES |= {"vocab_size": 8, "max_position_embeddings": 64}
 
 
 def small_target(dtype):
-    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
-    return cast(Llama(sizes | {"vocab_size": 8, "max_position_embeddings": 64}, nnx.Rngs(0)), dtype)
+    return cast(Llama(SIZES, nnx.Rngs(0)), dtype)
 
 
 def test_the_search_climbs_to_the_fastest_blocks_that_are_right(monkeypatch):
@@ -76,3 +80,17 @@ def test_auto_takes_mosaic_unless_tuning_found_it_wrong_or_slower(mosaic_seconds
 def test_a_kernel_that_cannot_run_says_what_it_needs():
     with pytest.raises(jspec.JspecError, match="'mosaic' needs bfloat16"):
         jspec.build_decoder(small_target("float32"), kernel="mosaic")
+
+
+def test_every_shape_of_head_counts_in_the_choice_of_a_kernel():
+    def shapes_only(**own):
+        return jax.eval_shape(lambda: random_target(SIZES | own, "float32"))
+
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
+    gemma = shapes_only(model_type="gemma4_text", num_key_value_heads=1, vocab_size_per_layer_input=8, **kinds)
+    assert head_shapes(gemma) == [HeadShape.plain(1, 1, 256), HeadShape.plain(1, 1, 512)]
+    narrow = shapes_only()
+    assert kernels.resolve_kernel("pallas", narrow) == "pallas"
+    for target, drafter in ((gemma, "none"), (narrow, jspec.ModelDrafter(shapes_only(head_dim=512), narrow))):
+        with pytest.raises(jspec.JspecError, match="at most 256 in float32, not 512"):
+            jspec.build_decoder(target, drafter, kernel="pallas")
