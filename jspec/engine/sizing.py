@@ -106,7 +106,7 @@ def _default_pages(layout: Layout, needs: _Needs, longest: list[int], budget: fl
     wanted = max(wanted + wanted // 4, FEWEST_PAGES)  # The spare pages keep prefixes.
     allowed = bisect_right(range(1, 2 * wanted), budget, key=lambda pages: needs.bytes(layout, pages))
     # Round numbers, so that similar runs share their compiled programs.
-    step, fine_step = 1 << max(wanted.bit_length() - 3, 0), 1 << max(allowed.bit_length() - 5, 0)
+    step, fine_step = 1 << max(wanted.bit_length() - 3, 0), 1 << max(allowed.bit_length() - 7, 0)
     return min(-(-wanted // step) * step, allowed - allowed % fine_step)
 
 
