@@ -17,7 +17,7 @@ from jspec.core.settings import Settings
 from jspec.engine.requests import Sample
 from jspec.models.checkpoint import loaded
 from jspec.models.model import Model
-from jspec.training.chunks import chunk_count, copies_of
+from jspec.training.chunks import chunk_count, mapped_in_chunks
 from jspec.training.packing import Rows
 from jspec.training.unroll import UnrolledAttention
 from pallas_kernels.back_ends import Kernel
@@ -117,7 +117,6 @@ def _scores(model: Model, tokens: Array, where: Array, sampling: Sampling | None
     unpacked = Rows(tokens, positions, jnp.zeros_like(tokens), where)
     attend = UnrolledAttention(unpacked, kernel, windows=model.windows, mesh=model.mesh)
     hidden_before = jnp.roll(model.forward(tokens, positions, attend)[0], 1, axis=1)
-    copy = copies_of(model)
 
     def as_sampled(logits: Array, row: Array, position: Array) -> Array:
         assert sampling is not None
@@ -127,20 +126,12 @@ def _scores(model: Model, tokens: Array, where: Array, sampling: Sampling | None
         is_kept = ~is_cut | (sampled_probs(lax.stop_gradient(logits), sampling, "loops") > 0)
         return jnp.where(is_kept, (logits - lax.stop_gradient(logits.max())) / sampling.temperature, -jnp.inf)
 
-    @jax.checkpoint
-    def score(chunk: tuple[Array, ...]) -> Array:
-        hidden, own_tokens, *places = chunk
-        logits = copy().logits(hidden)
-        return pick(
-            jax.nn.log_softmax(logits if sampling is None else jax.vmap(as_sampled)(logits, *places)), own_tokens
-        )
+    def score(model: Model, hidden: Array, own_tokens: Array, *places: Array) -> Array:
+        logits = model.logits(hidden)
+        logits = logits if sampling is None else jax.vmap(as_sampled)(logits, *places)
+        return pick(jax.nn.log_softmax(logits), own_tokens)
 
-    def chunked(array: Array) -> Array:
-        flat = array.reshape(tokens.size, *array.shape[2:])
-        padded = jnp.pad(flat, [(0, -tokens.size % chunks)] + [(0, 0)] * (flat.ndim - 1))
-        return padded.reshape(chunks, -1, *flat.shape[1:])
-
-    scores = lax.map(score, tuple(map(chunked, (hidden_before, tokens, rows, positions))))
-    scores = scores.ravel()[: tokens.size].reshape(tokens.shape)
+    by_token = tuple(lax.collapse(array, 0, 2) for array in (hidden_before, tokens, rows, positions))
+    scores = mapped_in_chunks(score, model, by_token, chunks).reshape(tokens.shape)
     is_known = (tokens >= 0) & (tokens < model.vocab_size)  # Under jit, a wrong id cannot be refused.
     return jnp.where(where & (positions > 0), jnp.where(is_known, scores, jnp.nan), 0)
