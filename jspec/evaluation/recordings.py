@@ -200,7 +200,7 @@ def _stored_samples(folder: Path) -> dict[SampleKey, Sample]:
     """A damaged line is left out, so its sample is recorded again."""
     samples = {}
     for line in read_lines(folder / SAMPLES_FILE, skip_damaged=True):
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(TypeError, AttributeError):  # It lacks a field, or is no object.
             sample = Sample.from_json(line)
             samples[key_of(sample)] = sample
     return samples
