@@ -76,20 +76,25 @@ def holds_halves(tree: Any) -> bool:
 
 
 def stored_like(new: T, old: T) -> T | None:
-    """`new` with each weight stored as `old` stores it, unless it does not fit. None if their shapes differ."""
+    """`new`, stored as `old` is. If a trained weight no longer fits, all are wide. None if their shapes differ."""
     (news, structure), (olds, old_structure) = (jax.tree.flatten(tree, is_leaf=_is_variable) for tree in (new, old))
     if [structure, *map(_form, news)] != [old_structure, *map(_form, olds)]:
         return None
 
     def like(node: Any, before: Any) -> Any:
-        if not isinstance(before, HalfWidth):
-            return before.copy(node.get_raw_value()) if _is_variable(before) else node
+        if not _is_variable(before):
+            return node
         if not is_half(stored(before)):
             return before.copy(node.get_raw_value())
         _halve(variable := before.copy(stored(node)))
         return variable
 
-    return jax.tree.unflatten(structure, list(map(like, news, olds)))
+    nodes = list(map(like, news, olds))
+    trained = [(node, before) for node, before in zip(nodes, olds, strict=True) if isinstance(before, Weight)]
+    if any(is_half(stored(node)) != is_half(stored(before)) for node, before in trained):
+        for node, _ in trained:  # Or each further matrix that changes later would compile again.
+            node.set_raw_value(node[...])
+    return jax.tree.unflatten(structure, nodes)
 
 
 def _form(node: Any) -> Any:

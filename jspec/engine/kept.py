@@ -74,7 +74,7 @@ class Kept:
         path = cache_home() / "traces" / name
         try:
             exported, results = pickle.loads(path.read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:  # It is missing, or damaged in any way.
             exported, results = self._trace(fixed, structure, arrays)
             _write(path, pickle.dumps((exported, results)))
         run = jax.jit(exported.call, donate_argnums=range(structure.children()[0].num_leaves))

@@ -117,7 +117,10 @@ def test_an_engine_widens_nothing_and_compiles_again_only_for_weights_that_do_no
 
     assert after_update(wide).logprobs == first.logprobs and not compilations
     assert is_half(stored(engine.decoder.target.embed_tokens.weight))
-    assert after_update(jax.tree.map(lambda weight: weight * 1.001, half)).logprobs != first.logprobs and compilations
+    wide.layers[0].self_attn.o_proj.weight[...] *= 1.001
+    assert after_update(wide).logprobs != first.logprobs and compilations
+    after_update(jax.tree.map(lambda weight: weight * 1.001, half))
+    assert not compilations
     last = after_update(half)  # Now in wide storage.
     assert (last.token_ids, last.rounds, last.logprobs) == (first.token_ids, first.rounds, first.logprobs)
     assert not compilations
