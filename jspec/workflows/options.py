@@ -94,9 +94,9 @@ class MethodOptions:
     arguments_of: ClassVar = (build_decoder,)
 
     drafter: str | None = None
-    """none, head (any head), eagle, dflash, dflash2, dspark, mtp, model, ngram, path/file.py:attr, or any two as A+B.
-    Its own options are --drafter.NAME. The default, auto, is the drafter of --draft or of the head that ships, with
-    ngram in generate."""
+    """none, head (any head), eagle, dflash, dflash2, dspark, mtp, assistant, model, ngram, path/file.py:attr, or any
+    two as A+B. Its own options are --drafter.NAME. The default, auto, is the drafter of --draft or of the head that
+    ships, with ngram in generate."""
     draft: Location | None = None
     """The head or the small model: a folder or a Hugging Face name. shipped@N is a certain one of those that ship."""
     depth: int | None = None
