@@ -108,8 +108,8 @@ def build_decoder(
 
     Args:
         target: From `load_target`.
-        drafter: "none", "head" for any head, "eagle", "dflash", "dflash2", "dspark", "mtp", "model", "ngram", your
-            own, or any two as "A+B".
+        drafter: "none", "head" for any head, "eagle", "dflash", "dflash2", "dspark", "mtp", "assistant", "model",
+            "ngram", your own, or any two as "A+B".
         verifier: "match", "rejection", "block", "typical", "relaxed", or your own.
         depth: Levels below the root. The default is the drafter's: 6 for an EAGLE head, a block head's whole block, 10
             for "ngram", and otherwise 4.
