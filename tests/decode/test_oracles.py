@@ -42,7 +42,10 @@ def check(target, oracle, kernel, batch_size):
 
 @pytest.mark.parametrize(
     ("head", "kernel", "batch_size"),
-    [("eagle3", "xla", 4), *slow(("eagle3", "pallas", 1), ("eagle1", "xla", 1), ("eagle1", "pallas", 4))],
+    [
+        ("eagle3", "native", 4),
+        *slow(("eagle3", "xla", 4), ("eagle3", "pallas", 1), ("eagle1", "native", 1), ("eagle1", "pallas", 4)),
+    ],
 )
 def test_tiny(head, kernel, batch_size):
     check(jspec.load_target(ORACLES / "tiny/target", dtype="float32"), f"tiny/{head}", kernel, batch_size)
@@ -51,7 +54,7 @@ def test_tiny(head, kernel, batch_size):
 @pytest.mark.parametrize("oracle", ["dflash", *slow("ddtree", "dflash2", "dspark")])
 def test_tiny_block_heads(oracle):
     target = jspec.load_target(ORACLES / "tiny/target", dtype="float32")
-    check(target, f"tiny/{oracle}", "xla", 4)
+    check(target, f"tiny/{oracle}", "native", 4)
     head, rows = (
         jspec.load_head(ORACLES / "tiny" / oracle.replace("ddtree", "dflash"), target),
         read_rows(ORACLES / f"tiny/{oracle}.jsonl"),
@@ -69,4 +72,4 @@ def test_tiny_block_heads(oracle):
 @pytest.mark.slow
 def test_smollm2(optimised):
     target = jspec.load_target(f"{SMOLLM2}@{SMOLLM2_COMMIT}", dtype="float32")
-    check(target, "smollm2-135m/eagle3", "xla", 4)
+    check(target, "smollm2-135m/eagle3", "native", 4)
