@@ -12,7 +12,8 @@ from pallas_kernels.common import HeadShape
 
 def head_shapes(target: Target, drafter: Any = None) -> list[HeadShape]:
     """Those of the target's layers and the drafter's. One model can have several."""
-    own, sizes = _shapes_in(target), target.layer_config
+    # A `Checkpoint` flattens to no layers, but has their shapes.
+    own, sizes = _shapes_in(getattr(target, "shapes", target)), target.layer_config
     if not own and sizes:  # A recording has no layers, but heads are built to its sizes.
         own = {HeadShape.plain(sizes.heads, sizes.kv_heads, sizes.head_size)}
     return sorted(own | _shapes_in(drafter))

@@ -29,19 +29,20 @@ CASES = [
     ("eagle+ngram", "match", "loops"),
 ]
 # The launch budget has the other heads' rounds, and "eagle+ngram" with "match" in the unrolled form.
-assert DRAFTERS.keys() - {case[0] for case in CASES} == {"none", "head", "dflash", "dflash2", "dspark", "mtp"}
+IN_THE_BUDGET = {"none", "head", "assistant", "dflash", "dflash2", "dspark", "mtp"}
+assert DRAFTERS.keys() - {case[0] for case in CASES} == IN_THE_BUDGET
 assert {case[1] for case in CASES} == VERIFIERS.keys()
 
 
 def arguments(name, verifier, form):
-    target = random_target(SMALL)
+    target, sharing = random_target(SMALL), jspec.NgramConfig(shared_tokens=4096 if verifier == "match" else None)
     drafter = {
         "eagle+ngram": jspec.MergedDrafter(
-            jspec.EagleDrafter(cast(random_head(target), "bfloat16")), jspec.NgramDrafter()
+            jspec.EagleDrafter(cast(random_head(target), "bfloat16")), jspec.NgramDrafter(sharing)
         ),
         "model": jspec.ModelDrafter(target, target),
         "eagle": jspec.EagleDrafter(cast(Eagle1(Eagle1Config(), target, None, nnx.Rngs(0)), "bfloat16")),
-        "ngram": jspec.NgramDrafter(jspec.NgramConfig(shared_tokens=4096), corpus=CORPUS),
+        "ngram": jspec.NgramDrafter(corpus=CORPUS),
     }[name]
     width = 1 if verifier == "block" else None
     decoder = jspec.build_decoder(target, drafter, verifier, depth=3, width=width, control_flow=form)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -89,6 +90,8 @@ def test_every_shape_of_head_counts_in_the_choice_of_a_kernel():
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
     gemma = shapes_only(model_type="gemma4_text", num_key_value_heads=1, vocab_size_per_layer_input=8, **kinds)
     assert head_shapes(gemma) == [HeadShape.plain(1, 1, 256), HeadShape.plain(1, 1, 512)]
+    # As a `Checkpoint`, which has no layers of its own.
+    assert head_shapes(SimpleNamespace(shapes=gemma, layer_config=gemma.layer_config)) == head_shapes(gemma)
     narrow = shapes_only()
     assert kernels.resolve_kernel("pallas", narrow) == "pallas"
     for target, drafter in ((gemma, "none"), (narrow, jspec.ModelDrafter(shapes_only(head_dim=512), narrow))):

@@ -65,6 +65,7 @@ TOYS = {
     for family, own in (TOY_FAMILIES | {"qwen2": {}, "qwen3": {}}).items()
     if family != "llama"  # Every other row is a Llama's.
 } | {"gpt2": _TOY_GPT2}
+TOYS["glm_moe_dsa"] = TOYS["deepseek_v3"] | {"model_type": "glm_moe_dsa"}  # Sparse attention, while it is dense.
 # Dense toys with the published sizes of head, the widest that the kernels take, and the head that drafts for each.
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "first_k_dense_replace": 2}
 WIDE_TOYS = {
