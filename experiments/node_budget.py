@@ -1,6 +1,7 @@
 """Acceptance with one budget of nodes for the batch, against equal trees that verify as many. It replays."""
 
 import argparse
+from collections import defaultdict
 
 import numpy as np
 
@@ -26,21 +27,33 @@ config = jspec.EngineConfig(args.batch_size, rounds_per_call=1, overlap=False, s
 
 
 def measure(nodes, budget=None):
-    """Acceptance length, and the verified nodes for each round and for each token."""
+    """For each draw of prompts: acceptance length, and the verified nodes for each round and for each token."""
     depth, width = min(nodes - 1, 8), min(nodes - 1, 4)
     decoder = jspec.build_decoder(target, drafter, depth=depth, width=width, nodes=nodes, node_budget=budget)
-    summary = jspec.evaluate(decoder, prompts, settings, config, replay=True, diagnose="off").summary
-    length, verified = summary["acceptance_length"], summary["nodes_per_round"]
-    return [length, verified, verified / length]
+    totals = defaultdict(lambda: np.zeros(3))
+    for sample in jspec.evaluate(decoder, prompts, settings, config, replay=True, diagnose="off").samples:
+        totals[sample.id] += sum(sample.rounds), len(sample.rounds), sum(sample.nodes or ())
+    tokens, rounds, verified = np.array([*totals.values()])[draws].sum(axis=1).T
+    return np.column_stack([tokens / rounds, verified / rounds, verified / tokens])
 
 
+def gain(ours, cost):
+    """Over equal trees of the same `cost`, with a paired 95% bootstrap interval."""
+    pairs = zip(ours[:, cost], equal, strict=True)
+    rival = [np.interp(spent, trees[:, cost], trees[:, 0], np.nan, np.nan) for spent, trees in pairs]
+    gains = ours[:, 0] / rival - 1
+    if np.isnan(gains).mean() > 0.01 or np.isnan(gains[0]):
+        return "outside --equal"
+    return "{:+.1%} ({:+.1%} to {:+.1%})".format(gains[0], *np.nanpercentile(gains[1:], [2.5, 97.5]))
+
+
+# The first draw is the prompts themselves.
+draws = np.vstack([np.arange(len(prompts)), np.random.default_rng(0).integers(len(prompts), size=(2000, len(prompts)))])
 sizes = sorted(args.equal)
-equal = np.array([measure(nodes) for nodes in sizes])
-rows = [[f"{nodes} nodes each", *row, None, None] for nodes, row in zip(sizes, equal.tolist(), strict=True)]
+equal = np.stack([np.ones((len(draws), 3)), *map(measure, sizes)], axis=1)  # Plain decoding is the tree of one node.
+rows = [[f"{nodes} nodes each", *row, None, None] for nodes, row in zip(sizes, equal[0, 1:].tolist(), strict=True)]
 for budget in args.budgets:
-    row = measure(16, budget)
-    rivals = [np.interp(row[cost], equal[:, cost], equal[:, 0], np.nan, np.nan) for cost in (1, 2)]
-    gains = ["outside --equal" if np.isnan(rival) else f"{row[0] / rival - 1:+.1%}" for rival in rivals]
-    rows.append([f"budget of {budget}", *row, *gains])
+    ours = measure(16, budget)
+    rows.append([f"budget of {budget}", *ours[0].tolist(), gain(ours, 1), gain(ours, 2)])
 columns = ["acceptance length", "nodes per round", "nodes per token", "gain, equal per round", "gain, equal in all"]
 Table(f"Batches of {args.batch_size}", ["trees", *columns], rows).print()

@@ -19,11 +19,14 @@ target, prompts = jspec.load_target(args.target, layers=False), jspec.load_promp
 settings = jspec.Settings(temperature=1, max_new_tokens=args.max_new_tokens)
 config = jspec.EngineConfig(args.batch_size, smaller_batches=())
 methods = {"ngram": {}, "not coupled": {"coupled": False}, "shared": {"drafter_options": {"shared_tokens": 262_144}}}
-lengths = {}
+runs, rows = {}, []
 for name, options in methods.items():
     decoder = jspec.build_decoder(target, "ngram", **options)
-    results = jspec.evaluate(decoder, prompts, settings, config, replay=True, diagnose="off", samples=args.samples)
-    lengths[name] = results.acceptance_length
-shared = lengths.pop("shared")
-rows = [[name, length, shared, f"{shared / length - 1:+.1%}"] for name, length in lengths.items()]
-Table(f"Groups of {args.samples}", ["rival", "acceptance length", "with the store", "gain"], rows).print()
+    runs[name] = jspec.evaluate(decoder, prompts, settings, config, replay=True, diagnose="off", samples=args.samples)
+shared = runs.pop("shared")
+for name, rival in runs.items():
+    length, more = rival.acceptance_length, shared.minus(rival)
+    interval = more.interval and "{:+.1%} to {:+.1%}".format(*(end / length for end in more.interval))
+    rows.append([name, length, shared.acceptance_length, f"{more.value / length:+.1%}", interval])
+columns = ["rival", "acceptance length", "with the store", "gain", "95% interval"]
+Table(f"Groups of {args.samples}", columns, rows).print()
