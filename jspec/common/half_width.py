@@ -6,6 +6,8 @@ leaves, a gradient and an optimiser's update. Only `stored` and `AsStored` show 
 """
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +16,7 @@ import numpy as np
 from flax import nnx
 
 from jspec.common.pytrees import Record
+from pallas_kernels.common import round_up
 from pallas_kernels.half_width import HALF, is_half, widen
 
 T = TypeVar("T")
@@ -56,6 +59,19 @@ def halved(array: Any) -> np.ndarray | None:
             return None
         array = (bits >> 16).astype(HALF)
     return array.view(HALF)
+
+
+def room_for_halves(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Empty arrays in one block. NumPy asks Linux for huge pages for so large a one, and those are read faster.
+
+    Each starts on a cache line, so JAX uses it where it lies. Those that are never written take no memory.
+    """
+    line = 64 // HALF.itemsize
+    starts = np.cumsum([0, *(round_up(math.prod(shape), line) for shape in shapes.values())])
+    block = np.empty(starts[-1] + line, HALF)
+    block = block[-(block.ctypes.data // HALF.itemsize) % line :]
+    pairs = zip(shapes.items(), starts, strict=False)
+    return {name: block[start : start + math.prod(shape)].reshape(shape) for (name, shape), start in pairs}
 
 
 def halve(tree: Any) -> None:

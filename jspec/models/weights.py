@@ -19,7 +19,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jspec.common.errors import JspecError, require
-from jspec.common.half_width import HalfWidth, halved
+from jspec.common.half_width import HalfWidth, halved, room_for_halves
 from jspec.models.parts import FusedMLP, Wide
 from jspec.storage.files import atomic, read_json
 from jspec.storage.fingerprints import checksum
@@ -177,11 +177,17 @@ def fill(
     """
     check_shapes(variables, {name: tensor.shape for name, tensor in tensors.items()}, source)
 
+    halves = {name: one.shape for name, one in variables.items() if half_width and isinstance(one, HalfWidth)}
+    room = room_for_halves(halves)
+
     def load(name: str) -> jax.Array:
         parts = [tensors[part].read() for part in stored_names(name)]
         array = parts[0] if name in tensors else np.stack(parts)
-        bits = halved(array) if half_width and isinstance(variables[name], HalfWidth) else None
-        array = array.astype(dtype_of(variables[name], dtype), copy=False) if bits is None else bits
+        if name in room and (bits := halved(array)) is not None:
+            array = room[name]
+            array[...] = bits
+        else:
+            array = array.astype(dtype_of(variables[name], dtype), copy=False)
         return to_device(name, array).block_until_ready()  # Waiting keeps the host from reading ahead of the copies.
 
     with ThreadPoolExecutor(_READERS) as pool:
