@@ -103,11 +103,13 @@ def largest_error(target, prompts, replies, row_length, logprobs=None):
 
 def rounds_of(decoder, count, split_k=False):
     """A function that runs `count` rounds, compiled as the engine compiles them. `split_k` leaves XLA's pass on."""
-    options = decode.compiler_options(decoder).items()
+    options = dict(decode.compiler_options(decoder))
+    if split_k and options:
+        options["xla_disable_hlo_passes"] = options["xla_disable_hlo_passes"].replace("splitk-rewriter,", "")
     run = jax.jit(
         lambda flat, state: decode.run_rounds(flat.decoder, state, count, count)[0],
         donate_argnums=1,
-        compiler_options={name: value for name, value in options if not (split_k and value == "splitk-rewriter")},
+        compiler_options=options,
     )
     return partial(run, Flat.of(decoder))
 
