@@ -35,7 +35,7 @@ class DeepSeek(Glm4Moe):
 class SparseDeepSeek(DeepSeek):
     """DeepSeek-V3.2 and GLM-5, whose indexer picks `index_topk` keys for each query. Up to that length it picks all."""
 
-    layer_types = ("full_attention", "indexed_attention")
+    layer_types = ("full_attention", "indexed_attention", "deepseek_sparse_attention")  # As in transformers 5.17.
 
     def __init__(self, config: Config, rngs: nnx.Rngs):
         super().__init__(config, rngs)
