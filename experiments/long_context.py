@@ -17,9 +17,14 @@ from jspec.evaluation.conversations import converse
 from jspec.evaluation.replay import replaying
 
 LENGTHS, CHUNK, NEW_TOKENS = (1024, 2048, 4096, 7936), 64, 48
-REACHES = [None, (256, 0), (512, 0), (1024, 0), (1024, 4), (2048, 0)]  # A window, and the first tokens that are kept.
+REACHES = [None, (2048, 0), (256, 0)]  # A window, and the first tokens that are kept.
 TEXTS = [topics[name] for name in ("compound", "specialnames", "types")]
-QUESTIONS = ["Summarise this text for a beginner.", "Explain the last paragraph in your own words, with an example."]
+QUESTIONS = [
+    "Summarise this text for a beginner.",
+    "Explain the last paragraph in your own words, with an example.",
+    "What mistakes might a programmer make with what this text describes?",
+    "Write two quiz questions about this text, with their answers.",
+]
 
 target = jspec.load_target(*sys.argv[1:2])
 head = jspec.load_head(sys.argv[2] if len(sys.argv) > 2 else "shipped", target)
@@ -63,15 +68,22 @@ for length in lengths:
 
 prompts = [jspec.Prompt(index, prompt_ids=tuple(ids[:-NEW_TOKENS])) for index, (_, ids, _) in enumerate(recorded)]
 config = jspec.EngineConfig(batch_size=1, max_length=max_length, prefill_chunk=4 * CHUNK)
-settings, table = jspec.Settings(max_new_tokens=NEW_TOKENS), []
-for reach in (one for one in REACHES if one is None or one[0] < max_length):
-    limited = jspec.build_decoder(target, (head.within(*reach) if reach else head).drafter(), coupled=False)
+settings, table, counts = jspec.Settings(max_new_tokens=NEW_TOKENS), [], {}
+length_of = np.array([length for length, *_ in recorded])
+for reach in REACHES:
+    limited = jspec.build_decoder(target, head.within(*reach or (0,)).drafter(), coupled=False)
     engine = jspec.Engine(replaying(limited, lambda key: recorded[int(key[0])][1:]), config)
-    rounds = {length: [] for length in lengths}
-    for sample, _ in converse(engine, prompts, settings, {}):
-        rounds[recorded[sample.id][0]] += sample.rounds
-    table.append([*(reach or ("none", "")), *map(np.mean, rounds.values())])
+    samples = sorted((sample for sample, _ in converse(engine, prompts, settings, {})), key=lambda sample: sample.id)
+    counts[reach] = np.array([(sum(sample.rounds), len(sample.rounds)) for sample in samples])
+    figures = [np.divide(*counts[reach][length_of == length].sum(axis=0)) for length in lengths]
+    table.append([*(reach or ("none", "")), *figures])
+    if reach:  # A paired bootstrap over the replies that the window can change.
+        beyond = np.flatnonzero(length_of >= min(2 * reach[0], lengths[-1]))
+        draws = np.vstack([beyond, np.random.default_rng(0).choice(beyond, (10_000, len(beyond)))])
+        ours, theirs = (np.divide(*counts[one][draws].sum(axis=1).T) for one in (reach, None))
+        gains = ours / theirs - 1
+        low, high = np.quantile(gains[1:], (0.025, 0.975))
+        interval = f"{gains[0]:+.1%} (95% interval {low:+.1%} to {high:+.1%})"
+        print(f"A window of {reach[0]}, in {len(beyond)} replies at twice that or more: {interval}", flush=True)
 print(tabulate(table, ["Window", "Keep first", *lengths], "github", floatfmt=".2f"))
 print(f"Each figure is over {len(prompts) // len(lengths)} replies of up to {NEW_TOKENS} tokens.")
-for length, ids, _ in recorded[:: rows * len(QUESTIONS)]:
-    print(f"A reply after {length} tokens: {target.tokenizer.decode(ids[-NEW_TOKENS:])!r}")

@@ -74,7 +74,8 @@ class Head(nnx.Module):
     windows: tuple[int, ...] = ()
     """For each of those layers, how many of the latest tokens it sees. 0, or no entry, is all of them."""
     reach: tuple[int, int] | None = None
-    """The `window` and `keep_first` that `within` was given. They limit drafting, and not training or an export."""
+    """The `window` and `keep_first` that `within` was given. They limit drafting, and not training. A stored head
+    may have a `window` in its notes, and is loaded with that."""
     predicted_tokens: int | None = None
     """How many tokens after the root it predicts in training, if that is fixed. Otherwise the option `unroll` says."""
     default_loss: Any = "cross_entropy"
@@ -150,12 +151,18 @@ class Head(nnx.Module):
 
     def within(self, window: int, keep_first: int = 0) -> Self:
         """A copy, with the same weights, whose drafter attends to only the latest `window` tokens and the first
-        `keep_first`. This helps a head at contexts longer than it was trained on.
+        `keep_first`. This helps a head at contexts longer than it was trained on. A `window` of 0 is no limit.
         """
-        require(window >= 1 and keep_first >= 0, "window must be at least 1, and keep_first at least 0.")
+        require(min(window, keep_first) >= 0, "window and keep_first must be at least 0.")
+        require(window or not keep_first, "keep_first needs a window.")
         copy = copy_of(self)
-        copy.reach = window, keep_first
+        copy.reach = (window, keep_first) if window else None
         return copy
+
+    @property
+    def own_window(self) -> int | None:
+        """The window that it was stored with, if that is the one that applies."""
+        return self.reach[0] if self.reach and self.reach == (self.notes.get("window"), 0) else None
 
     def logits(self, hidden: Float[Array, "*B H"]) -> Float[Array, "*B C"]:
         """Float32 logits [..., C] over the draft vocabulary, from `hidden` [..., H]."""
@@ -199,7 +206,7 @@ class Head(nnx.Module):
         config = getattr(self, "config", None)
         options = options_of(config) if dataclasses.is_dataclass(type(config)) else None
         described = {"taps": self.taps, "layer": options_of(self.layer_config), "options": options}
-        if self.reach in (None, self.notes.get("default_reach")):  # A shipped head's stored runs stay finished.
+        if self.reach is None or self.own_window:  # That one counts only in the runs that are long enough to meet it.
             return described
         return described | dict(zip(("window", "keep_first"), self.reach or (), strict=True))
 
