@@ -104,4 +104,4 @@ def test_the_comparison_of_heads_on_a_stand_in(tmp_path):
 
 def test_acceptance_at_long_contexts(head, monkeypatch, capsys):
     run_script(monkeypatch, "long_context.py", f"{deep_checkpoint()} {head}")
-    assert re.search(r"\| none +\| +\| +[1-7]\.\d\d \|\n\| 256 +\| +0 +\| +[1-7]\.\d\d \|", capsys.readouterr().out)
+    assert re.search(r"\| none +\| +\| +[1-7]\.\d\d \|\n\| 2048 +\| +0 +\| +[1-7]\.\d\d \|", capsys.readouterr().out)
