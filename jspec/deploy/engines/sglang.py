@@ -70,11 +70,13 @@ def _of_eagle3(files: HeadFiles, head: Any) -> Iterator[str]:
 
 
 def scripts(deployment: Deployment) -> dict[str, str]:
-    tree = deployment.tree
+    tree, head = deployment.tree, deployment.head
     levels = f"--speculative-num-steps {tree.depth} --speculative-eagle-topk {tree.width} "
     serve = serving_script(
         f"python -m sglang.launch_server --model-path {shlex.quote(deployment.target_name)}{deployment.revision_flag}",
         f'--speculative-algorithm {deployment.support.method} --speculative-draft-model-path "$PWD"',
-        f"{'' if deployment.head.predicted_tokens else levels}--speculative-num-draft-tokens {tree.nodes}",
+        f"{'' if head.predicted_tokens else levels}--speculative-num-draft-tokens {tree.nodes}",
+        *([f"--speculative-draft-window-size {head.reach[0]}"] if head.reach else []),
+        *([f"--speculative-draft-sink-size {head.reach[1]}"] if head.reach and head.reach[1] else []),
     )
     return {"serve.sh": serve}

@@ -66,7 +66,7 @@ def load_head(name: PathLike, target: Outline, *, arch: str | None = None) -> He
     target.check_provenance(found.notes.get("target"), f"The head {name}")
     head = empty_head(found, target, vocabulary, name, is_its_own)
     fill(stored_variables(head), tensors, target.dtype, name)
-    return head
+    return head.within(window) if (window := head.notes.get("window")) else head
 
 
 def open_head(name: PathLike, target_layers: int | None = None) -> HeadFiles:

@@ -13,12 +13,11 @@ from jspec.cache.paging import caches_in
 from jspec.cache.spec import StateSpec
 from jspec.common.console import warn
 from jspec.common.errors import JspecError, require
-from jspec.common.pytrees import Notes
 from jspec.core.protocols import Drafter
 from jspec.heads.files import load_head
 from jspec.heads.head import Fixed, Head
 from jspec.heads.mtp import MtpConfig, load_own_mtp
-from jspec.heads.shipped import head_for, is_shipped_name
+from jspec.heads.shipped import head_for
 from jspec.models.mtp_layout import Convention
 from jspec.models.outline import Outline
 
@@ -26,7 +25,6 @@ from jspec.models.outline import Outline
 HEAD_DRAFTERS = {"head": "eagle3", "eagle": "eagle3"} | {
     name: name for name in ("dflash", "dflash2", "dspark", "mtp", "assistant")
 }
-SHIPPED_WINDOW = 2048  # In experiments/long_context.py it gains beyond that length. Smaller ones lose at 1,100 tokens.
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class HeadConfig:
     give those to common tokens."""
     window: int | None = None
     """Attend to only the latest so many tokens, which helps at contexts longer than the head was trained on. The
-    target still sees them all. 0 is no limit. That is the default, but a head that ships has 2048."""
+    target still sees them all. 0 is no limit. The default is the head's own: 2048 for the one that ships."""
     keep_first: int | None = None
     """With a window, attend to the first so many tokens too."""
 
@@ -68,7 +66,7 @@ def drafter_of(head: Head, config: HeadConfig) -> Drafter:
     for name in given.keys() - inspect.signature(head.drafter).parameters.keys():
         raise JspecError(f"The head {type(head).__name__} has no {name}. Leave it out.")
     if not config.window:
-        return head.drafter(**given)
+        return (head if config.window is None else head.within(0)).drafter(**given)
     drafter = head.within(config.window, config.keep_first or 0).drafter(**given)
     require(
         drafter.reads_layers or any(cache.windows for cache in caches_in(_shapes_of_state(drafter))),
@@ -109,9 +107,6 @@ class HeadLoader:
             "head" in (self.name, head.drafter_name) or self.name == head.drafter_name,
             f"{draft} is a head for the drafter {head.drafter_name!r}, not {self.name!r}. Leave --drafter out.",
         )
-        if config.window is None and is_shipped_name(config.draft or "shipped"):
-            head = head.within(SHIPPED_WINDOW)
-            head.notes = nnx.static(Notes(head.notes, default_reach=head.reach))
         return drafter_of(head, config)
 
 
