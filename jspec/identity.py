@@ -36,7 +36,7 @@ def describe(decoder: Decoder, settings: Settings | None = None) -> dict[str, An
     budget = {"node_budget": decoder.node_budget} if decoder.node_budget else {}
     return {
         "target": decoder.target.identity(),
-        "drafter": {**notes["drafter"], **fingerprint(drafter), **_weights_of(drafter)},
+        "drafter": {**_notes_of_drafter(decoder), **fingerprint(drafter), **_weights_of(drafter)},
         "verifier": {**notes["verifier"], **fingerprint(verifier), "lossless": claims_lossless(verifier)},
         "tree": {"depth": shape.depth, "width": shape.width, "nodes": shape.nodes, **coupled, **budget},
         **describe_logits_function(decoder),
@@ -59,10 +59,27 @@ def describe_logits_function(decoder: Decoder) -> dict[str, Any]:
     return {"logits_function": {**notes, "name": label(notes.get("name", "")), **fingerprint(decoder.logits_function)}}
 
 
+def head_window(decoder: Decoder, max_length: int | None = None) -> int | None:
+    """The window that the drafter's head was stored with, if a sample of `max_length` tokens can reach past it."""
+    window = next(filter(None, (head.own_window for head in _heads_in(decoder.drafter))), None)
+    return window if window and (max_length is None or max_length > window) else None
+
+
+def _heads_in(drafter: Drafter) -> list[Head]:
+    return [leaf for leaf in jax.tree.leaves(drafter, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]
+
+
+def _notes_of_drafter(decoder: Decoder) -> dict[str, Any]:
+    """A head's window of 0 only turns its own off, which `head_window` shows."""
+    notes = decoder.notes["drafter"]
+    if _heads_in(decoder.drafter) and notes["options"].get("window") == 0:
+        return notes | {"options": notes["options"] | {"window": None}}
+    return notes
+
+
 def _weights_of(drafter: Drafter) -> dict[str, Any]:
     """Their hash, and whether another tool's config says which taps and norms they are for."""
-    heads = [leaf for leaf in jax.tree.leaves(drafter, lambda node: isinstance(node, Head)) if isinstance(leaf, Head)]
-    from_config = any(head.notes.get("layout_from_config") for head in heads)
+    from_config = any(head.notes.get("layout_from_config") for head in _heads_in(drafter))
     return {"weights": weights_digest(drafter), "layout_from_config": from_config or None}
 
 

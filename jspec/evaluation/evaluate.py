@@ -44,7 +44,7 @@ from jspec.evaluation.scorers import Scorer
 from jspec.evaluation.speed import ratios, repeated, speed_of
 from jspec.hidden_states.config import HiddenStatesConfig
 from jspec.hidden_states.outside import OutsideSource
-from jspec.identity import describe, for_settings
+from jspec.identity import describe, for_settings, head_window
 from jspec.models.checkpoint import loaded
 from jspec.storage.files import PathLike, append_line, locked, read_json, resume_lines
 from jspec.storage.identity import by_content, claim, differences, digest, options_of, without
@@ -189,6 +189,7 @@ def plan_run(
         "prompts": describe_prompts(prompts),
         "samples": describe_samples(samples),
         "settings": options_of(settings),
+        "head_window": head_window(decoder, max_length),
         "engine": options_of(config) if decoder.rows_interact else without(options_of(config), "smaller_batches"),
     }
     run |= {"replay": replay, "trace": trace, "baseline": baseline, "hidden_states": outside and outside.identity()}

@@ -15,7 +15,7 @@ from jspec.evaluation.recordings import import_checksums
 from jspec.evaluation.results import RUN_FILE, SUMMARY_FILE, Results
 from jspec.evaluation.timing import profile_rounds
 from jspec.heads.shipped import heads_for
-from jspec.identity import describe, for_settings
+from jspec.identity import describe, for_settings, head_window
 from jspec.models.outline import Outline
 from jspec.models.weights import weights_digest
 from jspec.storage.files import PathLike, read_json
@@ -96,6 +96,9 @@ def repeat(earlier: PathLike, out: PathLike, profile: PathLike | None = None) ->
     outside, decoder = source_for_replay(run.hidden_states, decoder, run.settings, run.replay)
     import_checksums(decoder.target, run.recordings)
     run, decoder = _with_the_head_it_had(run, decoder, manifest["drafter"]["weights"])
+    if "head_window" not in manifest and head_window(decoder):  # It was made before heads had windows.
+        run = changed(run, drafter_options=run.method.drafter_options | {"window": 0})
+        decoder = decoder.replace(drafter=run.method.build_decoder(cast(Outline, decoder.target)).drafter)
     prompts = run.load_prompts()
     now = by_content(describe(decoder, run.settings)) | run.measures.identity(prompts)
     now |= {"prompts": describe_prompts(prompts), "hidden_states": outside and outside.identity()}
