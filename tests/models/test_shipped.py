@@ -7,14 +7,15 @@ import pytest
 import jspec
 from jspec.cli import main
 from jspec.data.sample import prompt_digest
+from jspec.evaluation.evaluate import plan_run
 from jspec.heads import shipped
 from jspec.models.hub import DEFAULT_TARGET
-from jspec.storage.identity import by_content
+from jspec.storage.identity import by_content, differences, without
 from jspec.workflows.grid import read_experiment
 from jspec.workflows.options import Run, resolve
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
-from tests.support.paths import ORACLES, ROOT
+from tests.support.paths import ORACLES, ROOT, edit_json
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
@@ -59,13 +60,37 @@ def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypat
         jspec.load_head("shipped@2", target)
 
 
-def test_a_shipped_head_has_a_window_unless_another_or_none_is_asked_for(monkeypatch):
-    monkeypatch.setattr(shipped, "FOLDER", shipping("some/name"))
-    target = jspec.load_target(deep_checkpoint())
-    options = {}, {"window": 0}, {"window": 9, "keep_first": 2}, {"draft": str(shipped.head_for(target))}
-    heads = [jspec.build_decoder(target, "eagle", drafter_options=one).drafter.head for one in options]
-    assert [head.reach for head in heads] == [(2048, 0), None, (9, 2), None]
-    assert heads[0].describe() == heads[1].describe() != heads[2].describe()
+@pytest.fixture
+def windowed(tmp_path, monkeypatch):
+    """The folder of a head that ships, with a window of 4 among its notes."""
+    monkeypatch.setattr(shipped, "FOLDER", shutil.copytree(shipping("some/name"), tmp_path / "heads"))
+    path = shipped.FOLDER / "head@1/config.json"
+    edit_json(path, jspec=json.loads(path.read_text())["jspec"] | {"window": 4})
+    return path.parent
+
+
+def test_a_heads_own_window_applies_by_any_name_and_counts_in_the_runs_that_reach_it(windowed):
+    target, settings = jspec.load_target(deep_checkpoint()), jspec.Settings(max_new_tokens=1)
+    options = {}, {"draft": str(windowed)}, {"window": 0}, {"window": 9, "keep_first": 2}
+    decoders = [jspec.build_decoder(target, "eagle", drafter_options=one) for one in options]
+    assert [decoder.drafter.head.reach for decoder in decoders] == [(4, 0), (4, 0), None, (9, 2)]
+    assert jspec.load_head(windowed, target).reach == (4, 0)
+    for max_length, expected in ((4, []), (8, ["head_window was None and is now 4"])):
+        run = [jspec.Prompt(0, prompt_ids=(3,))], settings, jspec.EngineConfig(max_length=max_length)
+        assert differences(*(by_content(plan_run(decoders[at], *run)[1]) for at in (2, 0))) == expected
+
+
+@pytest.mark.slow
+def test_a_run_from_before_the_window_repeats_without_it(windowed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = f"bench --target {deep_checkpoint()} --drafter eagle --limit 1 --max-new-tokens 6 --no-baseline --out old"
+    assert main([*line.split(), "--drafter.window", "0"]) == 0
+    manifest = json.loads((path := tmp_path / "old/summary.json").read_text())["manifest"]
+    manifest["options"]["drafter_options"] = {}
+    edit_json(path, manifest=without(manifest, "head_window"))
+    assert main(["bench", "--repeat", "old", "--out", "again"]) == 0
+    again = jspec.Results.load("again").manifest
+    assert again["head_window"] is None and again["options"]["drafter_options"]["window"] == 0
 
 
 def test_draft_vocab_keeps_the_lowest_ids_with_their_logits(monkeypatch):
