@@ -22,8 +22,9 @@ T = TypeVar("T")
 _EVERY_FORM = {
     # XLA counts a conditional as one launch, whatever it holds, and by default makes no graph of fewer than five.
     "xla_gpu_graph_min_graph_size": 1,
-    # This pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
-    "xla_disable_hlo_passes": "splitk-rewriter",
+    # The first pass splits a product's sum over programs. Their partial results cost a layer two launches and 23 MB.
+    # The second counts a large pool twice, and then runs each layer's first product again to save memory.
+    "xla_disable_hlo_passes": "splitk-rewriter,rematerialization",
     # XLA would run a graph launch by launch under the profiler, with a host wait at each conditional.
     "xla_enable_command_buffers_during_profiling": True,
 }
