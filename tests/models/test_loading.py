@@ -14,6 +14,7 @@ import torch
 import jspec
 from jspec.models.rope import Rope
 from jspec.models.weights import named_variables, stored_shapes, weights_digest
+from pallas_kernels import native
 from tests.support.families import family
 from tests.support.models import checkpoint
 from tests.support.paths import edit_json
@@ -162,7 +163,7 @@ print(memory("VmHWM:") - before)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2)])
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 2 if native.available() else 4), ("bfloat16", 2)])
 def test_a_large_model_is_never_held_twice(dtype, width, tmp_path):
     """400 million weights in bfloat16. Keeping the file beside the result would take 1.5 times the memory, or twice."""
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}

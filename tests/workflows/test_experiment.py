@@ -8,7 +8,9 @@ from jspec.evaluation.recordings import list_recordings
 from jspec.heads import shipped
 from jspec.storage.files import write_json
 from jspec.workflows import experiment
+from jspec.workflows.experiment import _trial_decoder
 from jspec.workflows.grid import distinguish, read_experiment
+from jspec.workflows.options import MethodOptions
 from tests.support.faults import interrupted
 from tests.support.models import checkpoint, random_head, tiny_target
 from tests.support.paths import ROOT
@@ -184,3 +186,9 @@ def test_an_experiment_at_the_limit_is_read(write):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/*.toml")), ids=lambda file: file.name)
 def test_the_projects_experiment_files_are_valid(file):
     assert read_experiment(file).cells
+
+
+def test_a_wired_head_passes_the_check_before_training():
+    target = jspec.load_target(checkpoint(vocab_size=96, num_hidden_layers=1), layers=False)
+    training = jspec.TrainConfig(arch="eagle3", arch_options={"taps": (0, 1), "wired": True}, draft_vocab=48)
+    assert _trial_decoder(MethodOptions(), training, target).drafter.head.config.wired
