@@ -149,7 +149,9 @@ def _trial_decoder(method: MethodOptions, training: TrainConfig | None, target: 
         head = head_to_start_from(training, target)
     else:
         build = plugins.find("architecture", training.arch, ARCHITECTURES)
-        head = build(training.arch_options, target=target, vocabulary=np.arange(2), rngs=nnx.Rngs(0))
+        # Enough tokens for an architecture's own checks, such as wiring's, and few enough to be quick.
+        tokens = min(training.draft_vocab or target.vocab_size, target.vocab_size, 2 * target.hidden_size)
+        head = build(training.arch_options, target=target, vocabulary=np.arange(tokens), rngs=nnx.Rngs(0))
     return method.build_decoder(target, drafter=head.drafter(), drafter_options=None)
 
 
