@@ -8,7 +8,6 @@ from jspec.evaluation.recordings import list_recordings
 from jspec.heads import shipped
 from jspec.storage.files import write_json
 from jspec.workflows import experiment
-from jspec.workflows.experiment import _trial_decoder
 from jspec.workflows.grid import distinguish, read_experiment
 from jspec.workflows.options import MethodOptions
 from tests.support.faults import interrupted
@@ -191,4 +190,4 @@ def test_the_projects_experiment_files_are_valid(file):
 def test_a_wired_head_passes_the_check_before_training():
     target = jspec.load_target(checkpoint(vocab_size=96, num_hidden_layers=1), layers=False)
     training = jspec.TrainConfig(arch="eagle3", arch_options={"taps": (0, 1), "wired": True}, draft_vocab=48)
-    assert _trial_decoder(MethodOptions(), training, target).drafter.head.config.wired
+    assert experiment._trial_decoder(MethodOptions(drafter="head"), training, target).drafter.head.config.wired
