@@ -59,7 +59,7 @@ class NodeProbs(Record):
         return self.logits[node]
 
     def log_probs(self, node: Array) -> Float[Array, "V"]:
-        """[V], the log-softmax of `logits_after(node)`."""
+        """[V], the log-softmax of the logits after `node`."""
         return jax.nn.log_softmax(self.logits_after(node))
 
     def score(self, node: Array, token: Array) -> Float[Array, "2"]:
