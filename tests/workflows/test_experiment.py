@@ -188,6 +188,7 @@ def test_the_projects_experiment_files_are_valid(file):
 
 
 def test_a_wired_head_passes_the_check_before_training():
-    target = jspec.load_target(checkpoint(vocab_size=96, num_hidden_layers=1), layers=False)
-    training = jspec.TrainConfig(arch="eagle3", arch_options={"taps": (0, 1), "wired": True}, draft_vocab=48)
+    sizes = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 3}
+    target = jspec.load_target(checkpoint(vocab_size=128, num_hidden_layers=1, **sizes), layers=False)
+    training = jspec.TrainConfig(arch="eagle3", arch_options={"taps": (0, 1), "wired": True}, draft_vocab=96)
     assert experiment._trial_decoder(MethodOptions(drafter="head"), training, target).drafter.head.config.wired
