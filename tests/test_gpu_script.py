@@ -132,9 +132,9 @@ def test_a_bare_copy_of_the_checkout_rehearses_each_kind_of_row_and_resumes(tmp_
         assert done.returncode == 0, done.stdout + done.stderr
         return [line.split(" | ")[0] for line in done.stdout.splitlines() if " | " in line]
 
-    kernel_rows = [["check kernels of training", "pallas"], ["attention", "pallas"], ["attention", "xla"], ["cudnn"]]
-    kernel_rows += [["flex"], ["gather", "pallas"]]
-    assert len(rehearse([copy / "experiments/gpu/run.py"], tmp_path, *kernel_rows)) == 7
+    kernel_rows = [["check kernels of training bfloat16 pallas"], ["cudnn"], ["flex"], ["gather", "pallas"]]
+    kernel_rows += [["attention 2 x", kernel] for kernel in ("pallas", "xla")]  # Latent attention too.
+    assert len(rehearse([copy / "experiments/gpu/run.py"], tmp_path, *kernel_rows)) == 9
     first = saved(out)["rows"]
     model_rows = [["plain step a tiny Llama, 64 auto"], ["round a tiny Llama, 64 auto"], ["main job"]]
     model_rows += [["check rounds with ngram"], ["training step a tiny"]]
@@ -143,7 +143,7 @@ def test_a_bare_copy_of_the_checkout_rehearses_each_kind_of_row_and_resumes(tmp_
 
     found = saved(out)
     rows = {tuple(row["names"]): row for row in found["rows"]}
-    assert found["rows"][:7] == first and found["device"] == "cpu" and len(found["ratios"]) == 2
+    assert found["rows"][:9] == first and found["device"] == "cpu" and len(found["ratios"]) == 2
     assert not [names for names, row in rows.items() if "failed" in row or ("skipped" in row and "flex" not in names)]
     assert rows["main job", "bench", "auto"]["plain_steps_per_round"] > 0
     assert not any("stages run again" in row for row in found["rows"])
