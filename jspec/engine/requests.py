@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from jspec.core.protocols import SampleKey
@@ -89,8 +89,8 @@ class Sample:
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Sample":
         """The sample in a `row` of samples.jsonl."""
-        row = {"versions": [0] * len(row.get("token_ids", ()))} | row
-        return cls(**{item.name: row[item.name] for item in fields(cls) if item.name in row})
+        sample = cls(**{item.name: row[item.name] for item in fields(cls) if item.name in row})
+        return sample if sample.versions else replace(sample, versions=[0] * len(sample.token_ids))
 
 
 @dataclass(frozen=True)
