@@ -15,10 +15,9 @@ from jspec.cache.spec import StateSpec
 from jspec.common.half_width import as_stored
 from jspec.common.pytrees import pick
 from jspec.core.protocols import Taps
-from jspec.hidden_states.source import TokenIds
+from jspec.hidden_states.source import TokenIds, states_identity
 from jspec.models.checkpoint import loaded
 from jspec.models.target import Target
-from jspec.storage.identity import algorithms
 from pallas_kernels.back_ends import Kernel
 
 
@@ -32,9 +31,7 @@ class LocalSource:
         self._spec = StateSpec(1, max_length + self._chunk, kernel, target.mesh, longest_pass=self._chunk)
 
     def identity(self) -> dict[str, Any]:
-        target = self.target
-        facts = {"weights": target.weights_digest(), "config": target.architecture(), "dtype": target.dtype.name}
-        return algorithms("features") | facts
+        return states_identity(self.target)
 
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         return (self._run(ids, taps) for ids in samples)

@@ -9,9 +9,8 @@ import numpy as np
 from jspec.common.errors import require
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.core.settings import Settings
-from jspec.hidden_states.source import TokenIds
+from jspec.hidden_states.source import TokenIds, states_identity
 from jspec.models.outline import Outline
-from jspec.storage.identity import algorithms
 
 _BLOCK = 128  # Tokens go through the norm and the output layer in blocks, so that no length compiles anything new.
 
@@ -39,9 +38,7 @@ class OutsideSource:
         """If the source can say what follows these tokens, refuse it unless `logits` agree."""
 
     def identity(self) -> dict[str, Any]:
-        target = self.target
-        facts = {"weights": target.weights_digest(), "config": target.architecture(), "dtype": target.dtype.name}
-        return algorithms("features") | facts | {"source": self.kind, "layers": self.layers}
+        return states_identity(self.target) | {"source": self.kind, "layers": self.layers}
 
     def read(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         for stream in self.streams([ids[:-1] for ids in samples]):

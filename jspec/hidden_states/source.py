@@ -7,6 +7,7 @@ import numpy as np
 
 from jspec.core.protocols import Taps
 from jspec.models.target import Target
+from jspec.storage.identity import algorithms
 
 TokenIds = Sequence[int] | np.ndarray  # A sample's prompt and reply.
 
@@ -21,3 +22,9 @@ class Source(Protocol):
 
     def identity(self) -> dict[str, Any]:
         """All that the states depend on. It holds no path or address."""
+
+
+def states_identity(target: Target) -> dict[str, Any]:
+    """What the states depend on, whichever source gives them."""
+    facts = {"weights": target.weights_digest(), "config": target.architecture(), "dtype": target.dtype.name}
+    return algorithms("features") | facts
