@@ -56,17 +56,24 @@ inline void pack_rows(const float* x, int64_t rows, int64_t inputs, float* packe
     });
 }
 
-template <int parity, int rows, class Weight>
+// Whether a tile's sums, its rows and one vector of weights take every register, so that none is left for a mask.
+template <int rows, class Weight>
+constexpr bool kIsTight = std::is_same_v<Weight, BFloat16>&& rows*(kTileOutputs + 1) + 1 == kRegisters;
+
+// An `overlapping` tile needs no mask: it reads the odd weights as the even ones of one place later. So it reads one
+// weight past its own.
+template <int parity, bool overlapping, int rows, class Weight>
 INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const Weight* const (&weights)[kTileOutputs],
                        int64_t input) {
     asm volatile("" : "+r"(input));  // Both parities load the weights, as there is no register to keep them in.
     if constexpr (rows < kTileOutputs) {
         Floats held[rows];
-        UNROLLED for (int row = 0; row < rows; ++row) held[row] = load(x + row * kLanes);
+        UNROLLED for (int row = 0; row < rows; ++row) pin<overlapping>(held[row] = load(x + row * kLanes));
         UNROLLED for (int output = 0; output < kTileOutputs; ++output) {
-            const Floats weight = load_alternate<parity>(weights[output] + input);
+            const Weight* from = weights[output] + input;
+            const Floats weight = overlapping ? load_alternate<0>(from + parity) : load_alternate<parity>(from);
             UNROLLED for (int row = 0; row < rows; ++row) {
-                sums[row][output] = multiply_add(held[row], weight, sums[row][output]);
+                pin<overlapping>(sums[row][output] = multiply_add(held[row], weight, sums[row][output]));
             }
         }
     } else {
@@ -83,7 +90,7 @@ INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const
     }
 }
 
-template <int rows, class Weight>
+template <int rows, bool overlapping, class Weight>
 void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t outputs, float* out,
                    int64_t out_stride, Prefetcher& shared_prefetcher) {
     constexpr int lines = divide_up(kTileOutputs * kStep * sizeof(Weight), 64);
@@ -94,17 +101,18 @@ void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t
     UNROLLED for (int i = 0; i < rows * kTileOutputs; ++i) sums[i / kTileOutputs][i % kTileOutputs] = Floats{};
     const int64_t whole = inputs / kStep * kStep;
     if (__builtin_expect(whole < inputs, 0)) {  // Inputs that do not fill a step come first, from a padded copy.
-        Weight padded[kTileOutputs][kStep] = {};
+        Weight padded[kTileOutputs][kStep + 1] = {};
         for (int i = 0; i < kTileOutputs; ++i) {
             std::copy_n(weight + std::min<int64_t>(i, outputs - 1) * inputs + whole, inputs - whole, padded[i]);
         }
-        accumulate<0>(sums, x + whole * rows, {padded[0], padded[1], padded[2], padded[3]}, 0);
-        accumulate<1>(sums, x + whole * rows + rows * kLanes, {padded[0], padded[1], padded[2], padded[3]}, 0);
+        const Weight* const copies[kTileOutputs] = {padded[0], padded[1], padded[2], padded[3]};
+        accumulate<0, overlapping>(sums, x + whole * rows, copies, 0);
+        accumulate<1, overlapping>(sums, x + whole * rows + rows * kLanes, copies, 0);
     }
     for (int64_t input = 0; input < whole; input += kStep, x += rows * kStep) {
         prefetcher.advance<lines>();
-        accumulate<0>(sums, x, weights, input);
-        accumulate<1>(sums, x + rows * kLanes, weights, input);
+        accumulate<0, overlapping>(sums, x, weights, input);
+        accumulate<1, overlapping>(sums, x + rows * kLanes, weights, input);
     }
     FourFloats found[rows];
     UNROLLED for (int row = 0; row < rows; ++row) found[row] = sum_each(sums[row]);
@@ -128,8 +136,11 @@ void multiply_task(const Block<Weight>& block, const float* packed, int64_t inpu
     for_row_tiles(block.rows, [&](int64_t first, int64_t count) {
         with_constant<kTileRows>(count, [&](auto rows) {
             for (int64_t output = begin; output < end; output += kTileOutputs) {
-                multiply_tile<rows()>(packed + first * round_up(inputs, kStep), block.weight + output * inputs, inputs,
-                                      end - output, block.out + first * outputs + output, outputs, prefetcher);
+                const bool has_last_weight = output + kTileOutputs >= outputs;
+                const auto multiply = has_last_weight ? multiply_tile<rows(), false, Weight>
+                                                      : multiply_tile<rows(), kIsTight<rows(), Weight>, Weight>;
+                multiply(packed + first * round_up(inputs, kStep), block.weight + output * inputs, inputs, end - output,
+                         block.out + first * outputs + output, outputs, prefetcher);
             }
         });
     });

@@ -48,6 +48,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// If `wanted`, has `value` computed by now and held in a register. Where all 16 of AVX2's are needed, GCC would
+// otherwise reorder the work, and then spill sums or load an operand for each use.
+template <bool wanted>
+INLINE void pin([[maybe_unused]] Floats& value) {
+#if defined(__AVX2__)
+    if constexpr (wanted) asm volatile("" : "+x"(value));
+#endif
+}
+
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
     Vector value;

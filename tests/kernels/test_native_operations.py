@@ -39,7 +39,7 @@ def half_and_wide(*shape):
     return narrow.view(np.uint16), narrow.astype(np.float32)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (2, 64, 16), (11, 77, 35), (103, 2900, 22)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (5, 64, 16), (11, 77, 35), (103, 2900, 22)])
 def test_product(rows, inputs, outputs):
     x, (half, wide) = normal(rows, inputs), half_and_wide(outputs, inputs)
     found = np.asarray(product.multiply(x, half))
