@@ -19,14 +19,14 @@ from jspec.identity import for_settings
 from jspec.models.loading import load_target
 from jspec.models.model import Model
 from jspec.report import write_report
-from jspec.storage.files import locked, write_json
+from jspec.storage.files import locked, read_json, write_json
 from jspec.storage.identity import claim
 from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
-from jspec.workflows.options import Run
+from jspec.workflows.options import CPU_TREE, Run
 
 _QUESTION = "How do I make a cup of tea?"
 _REPLY_TOKENS = 96
@@ -40,8 +40,7 @@ def demo(out: Path, target_name: str, tokens: int, steps: int) -> dict[str, Resu
         claim(out / INDEX_FILE, FORMAT, settings)
         say(platform_line(target, resolve_kernel("auto", target)))
         plain = changed(Run(), target=target_name, drafter="none", limit=8, max_new_tokens=48, baseline=False)
-        shipped = changed(plain, drafter="eagle+ngram")
-        shipped = replace(shipped, method=shipped.method.fastest_here())
+        shipped = _as_generate_runs(changed(plain, drafter="eagle+ngram"), out / "shipped" / RUN_FILE)
         if head_for(target) and not (out / "shipped").exists():
             _show_rounds(shipped, target)
         _train_a_head(target, out, tokens, steps)
@@ -66,6 +65,13 @@ def demo(out: Path, target_name: str, tokens: int, steps: int) -> dict[str, Resu
         write_json(out / INDEX_FILE, FORMAT.header(settings=settings, cells=cells))
         write_report(out)
     return {_NAMES[folder]: result for folder, result in results.items()}
+
+
+def _as_generate_runs(run: Run, header: Path) -> Run:
+    """A run that is stored already keeps its tree, which another release may have chosen."""
+    run = replace(run, method=run.method.fastest_here())
+    stored = read_json(header, FORMAT)["settings"]["tree"] if header.exists() else {}
+    return changed(run, **{size: stored[size] for size in CPU_TREE if size in stored})
 
 
 def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:

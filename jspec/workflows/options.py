@@ -53,7 +53,7 @@ METHODS: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 
 # At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
-CPU_TREE = {"depth": 7, "width": 4, "nodes": 8}
+CPU_TREE = {"depth": 3, "width": 2, "nodes": 4}
 CPU_MIN_CONFIDENCE = 0.3
 CPU_SHIPPED_VOCAB = 12_288
 

@@ -15,6 +15,7 @@ from jspec.cli.parsing import parse
 from jspec.engine.batch import Batch
 from jspec.heads import shipped
 from jspec.models.weights import weights_digest
+from jspec.workflows.options import CPU_TREE
 from tests.support.decoding import greedy
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
@@ -58,9 +59,9 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
 @pytest.mark.parametrize(
     ("flags", "platform", "expected"),
     [
-        ("", "cpu", ("eagle+ngram", 8, 0.3)),
-        ("--drafter.min-confidence 0", "cpu", ("eagle+ngram", 8, 0)),
-        ("--drafter ngram", "cpu", ("ngram", 8, None)),
+        ("", "cpu", ("eagle+ngram", 4, 0.3)),
+        ("--drafter.min-confidence 0", "cpu", ("eagle+ngram", 4, 0)),
+        ("--drafter ngram", "cpu", ("ngram", 4, None)),
         ("--nodes 12", "cpu", ("eagle+ngram", 12, None)),
         ("", "gpu", ("eagle+ngram", None, None)),
         ("--target some/other", "cpu", ("none", None, None)),
@@ -236,6 +237,7 @@ def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch, stand_ins):
     assert err.index("cup of tea") < err.index("1/4")
     assert "times as fast as plain decoding" in out and (tmp_path / "demo/tables/ceilings.md").exists()
     monkeypatch.setattr(Batch, "__init__", None)
+    monkeypatch.setitem(CPU_TREE, "nodes", 9)  # As a later release might.
     assert run(line)[:2] == (0, out)
 
 
