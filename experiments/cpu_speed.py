@@ -30,8 +30,8 @@ from jspec.storage.identity import claim
 
 CONTENDERS = Path(__file__).with_name("cpu_contenders.py")
 PLAIN, SPECULATING = "jspec, plain", "jspec, speculating"
-# Depth, width and nodes. The first of each is the only one of a quick run.
-CHAINS, TREES = ((3, 1, 4), (2, 1, 3), (5, 1, 6)), ((4, 2, 8), (4, 4, 16))
+# Depth, width and nodes. The first chain is the only one of a quick run.
+CHAINS, TREES = ((3, 1, 4), (2, 1, 3), (1, 1, 2), (5, 1, 6)), ((3, 2, 4), (4, 2, 8), (4, 4, 16))
 # OpenVINO sends telemetry unless CI is set, and crashes under a preloaded tcmalloc.
 FOR_PEERS = {"CI": "true", "LD_PRELOAD": ""}
 
@@ -131,7 +131,7 @@ def llama_contenders(options, max_length):
 
 
 def openvino_contenders(options, end_tokens):
-    trees = CHAINS if options.draft else (*TREES, CHAINS[0])  # It grows trees only from a head.
+    trees = CHAINS if options.draft else (*CHAINS[:2], *TREES)  # It grows trees only from a head.
     for precision in options.openvino:
         folder = converted(options, "openvino", precision.split()[0])
         arguments = {"target": str(folder / "target"), "draft": str(folder / "head"), "end_tokens": list(end_tokens)}
