@@ -58,7 +58,7 @@ inline void pack_rows(const float* x, int64_t rows, int64_t inputs, float* packe
 
 // Whether a tile's sums, its rows and one vector of weights take every register, so that none is left for a mask.
 template <int rows, class Weight>
-constexpr bool kIsTight = std::is_same_v<Weight, BFloat16>&& rows*(kTileOutputs + 1) + 1 == kRegisters;
+constexpr bool kIsTight = (rows * (kTileOutputs + 1) + 1 == kRegisters) && std::is_same<Weight, BFloat16>::value;
 
 // An `overlapping` tile needs no mask: it reads the odd weights as the even ones of one place later. So it reads one
 // weight past its own.
