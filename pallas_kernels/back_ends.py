@@ -58,7 +58,7 @@ BACK_ENDS: Mapping[Kernel, BackEnd] = MappingProxyType(
             cards="an NVIDIA GPU from Ampere on",
             largest_heads={"bfloat16": 576, "float32": 256},
         ),
-        "native": BackEnd("native", native.missing, range(0), "a CPU", dtypes=("float32",), lacks=("span_attention",)),
+        "native": BackEnd("native", native.missing, range(0), "a CPU", dtypes=("float32",)),
         "xla": BackEnd("reference"),
     }
 )

@@ -57,13 +57,13 @@ def resolve_kernel(
     if kernel != "auto":
         need = need_of(kernel)
         require(need is None, f"The kernel {kernel!r} needs {need}. Use the kernel 'auto'.")
-        return "xla" if training and kernel == "native" else kernel  # The C++ has no attention for training.
+        return kernel
     if target.layer_config is None:
         return "xla"
     if card_generation() is None:
         if need := native.missing():
             warn(f"XLA runs in place of the faster C++ back end, which needs {need}.", once=True)
-        return "xla" if training or need_of("native") else "native"
+        return "xla" if need_of("native") else "native"
     candidates = [name for name in GPU_KERNELS if not need_of(name)]
     if "pallas" in candidates and not training:
         tuned = read_tuning(target.mesh)

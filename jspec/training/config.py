@@ -104,7 +104,7 @@ class TrainConfig:
     remat: bool | None = None
     """Recompute activations in the backward pass, to save memory. The default is on, except on a CPU."""
     kernel: KernelName = "auto"
-    """auto is xla on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
+    """auto is native on a CPU. On a GPU it is the first of mosaic, pallas and xla that suits it and passes a check."""
     validation_samples: int = 0
     """Hold out this many samples, and measure acceptance on them with the real decoder."""
     validate_every: int | None = None

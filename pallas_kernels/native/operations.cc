@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "pages.h"
 #include "product.h"
+#include "span_attention.h"
 #include "tokenwise.h"
 #include "top_k.h"
 
@@ -21,6 +22,8 @@ constexpr Operation kOperations[] = {
     {"product", by_weights<product<BFloat16>, product<float>>},
     {"grouped_product", by_weights<grouped_product<BFloat16>, grouped_product<float>>},
     {"tree_attention", [](const Call& call) { TreeAttention(call).run(); }},
+    {"span_attention", [](const Call& call) { SpanAttention(call).forward(); }},
+    {"span_attention_backward", [](const Call& call) { SpanAttention(call).backward(); }},
     {"write_slots", write_slots},
     {"gather_path", gather_path},
     {"top_k", top_k},

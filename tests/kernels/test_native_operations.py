@@ -12,6 +12,8 @@ from pallas_kernels.common import PAGE
 from pallas_kernels.gather_path import native as gather_path
 from pallas_kernels.grouped_product import native as grouped_product
 from pallas_kernels.product import native as product
+from pallas_kernels.span_attention import native as span_attention
+from pallas_kernels.span_attention import reference as span_reference
 from pallas_kernels.tokenwise import native as tokenwise
 from pallas_kernels.top_k import native as top_k
 from pallas_kernels.top_k import reference as top_k_reference
@@ -109,6 +111,19 @@ def attention_case(name):
 def test_tree_attention(name):
     operands, expected = attention_case(name)
     np.testing.assert_allclose(tree_attention.attend(*operands), expected, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(("queries", "key_size", "value_size"), [(1, 1, 1), (37, 64, 64), (70, 21, 35)])
+def test_span_attention(queries, key_size, value_size):
+    rng, shapes = np.random.default_rng(0), [(queries, key_size), (150, key_size), (150, value_size)]
+    last = np.stack([np.sort(rng.integers(0, 150, queries)), rng.integers(0, 150, queries)]).astype(np.int32)
+    first = (last - rng.integers(0, 90, last.shape)).clip(0).astype(np.int32)
+    operands = [*(normal(2, 3, *shape, seed=seed) / 2 for seed, shape in enumerate(shapes)), first, last]
+    out, lse = jax.jit(span_reference.forward)(*operands)
+    gradients_from = [*operands, np.asarray(lse), normal(*out.shape, seed=3), normal(*lse.shape)]
+    found = *span_attention.forward(*operands), *span_attention.backward(*gradients_from)
+    for one, other in zip(found, (out, lse, *jax.jit(span_reference.backward)(*gradients_from)), strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-5)
 
 
 @pytest.mark.parametrize(("key_size", "value_size", "width"), [(5, 3, 8), (8, 6, 8)])
