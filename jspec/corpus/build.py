@@ -15,6 +15,7 @@ from jspec.common.errors import JspecError, require
 from jspec.core.protocols import FINAL_TAP, Taps
 from jspec.corpus.config import LENGTHS, SAMPLING, CorpusConfig
 from jspec.corpus.conversation import Conversations, Written
+from jspec.corpus.features import storing_features
 from jspec.corpus.local import LocalReplier
 from jspec.corpus.ordering import Replier, in_order, sources
 from jspec.corpus.served import ServerReplier
@@ -37,7 +38,7 @@ from jspec.decode import Decoder
 from jspec.devices.kernels import KernelName
 from jspec.heads.eagle import default_taps
 from jspec.hidden_states.local import LocalSource
-from jspec.hidden_states.store import FeatureStore, feature_cache
+from jspec.hidden_states.store import feature_cache
 from jspec.identity import describe, describe_logits_function, for_settings, random_bits
 from jspec.models.outline import Outline
 from jspec.servers.client import Endpoint, Unavailable
@@ -128,7 +129,7 @@ def build_corpus(
         replier: Replier = (
             stack.enter_context(contextlib.closing(ServerReplier(endpoint, target, conversations.max_length)))
             if endpoint
-            else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length, cache_tokens)
+            else LocalReplier(local, batch_size, prefill_chunk, conversations.max_length, cache_tokens, taps)
         )
         identity, settings = target.identity(), identity_of(config)
         folder = None if out is None else folder_of(out, HEADER_FILE, FORMAT, settings)
@@ -141,12 +142,13 @@ def build_corpus(
                 new = range(begun + (part - begun) % parts, sys.maxsize, parts)
                 failed = {} if folder and is_read_only(folder) else failed_rows(writer.shards)
                 writers = conversations.writers(sources(store, config, bool(tokens), new, writer.next, failed))
+                if feature_folder is not None:
+                    cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
+                    cache.reserve(int(wanted) - writer.tokens if tokens else 0, taps)
+                    writers = ((index, storing_features(one, cache, taps)) for index, one in writers)
                 results = in_order(replier, writers, wanted - writer.tokens, conversations.settings.max_new_tokens)
                 if writer.is_finished and not config.own_prompts and 0 < len(store) <= new.start:
                     results = _if_the_server_is_up(results)
-                if feature_folder is not None:
-                    cache = feature_cache(feature_folder, LocalSource(target, conversations.max_length, local.kernel))
-                    results = _with_features(results, cache, taps, int(wanted) - writer.tokens if tokens else 0)
                 unusable = _gather(results, writer, wanted, len(store) * each, each)
                 require(writer.tokens or parts > 1, "\n".join(["No row gave a sample.", *unusable.lines()]))
     if tokens and writer.tokens < wanted:
@@ -213,14 +215,6 @@ def _taps_to_store(target: Outline, taps: Taps | None) -> Taps:
     taps = taps or tuple(tap for tap in default_taps(len(target.layers)) if 0 <= tap <= len(target.layers))
     target.check_taps(taps)
     return *taps, FINAL_TAP
-
-
-def _with_features(results: Results, cache: FeatureStore, taps: Taps, tokens: int) -> Results:
-    """Store each sample's features as it passes, if there is room for those of `tokens` tokens."""
-    cache.reserve(tokens, taps)
-    for index, written in results:
-        cache.fill([sample.token_ids for sample in written.samples], taps)
-        yield index, written
 
 
 def _identity(

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jspec.core.settings import Settings
 from jspec.models.tokenizer import Message, Variables, assistant
 
@@ -26,6 +28,7 @@ class Reply:
     failure: str | None = None  # Why there is no reply.
     text: str | None = None
     responses: Sequence[dict[str, Any]] = ()  # A server's own. There are several if it stopped where jspec would not.
+    features: np.ndarray | None = None  # The target's, if they were kept. They cover the context too.
 
     @classmethod
     def failed(cls, cause: str) -> "Reply":

@@ -19,9 +19,9 @@ from jspec.core.settings import Settings
 from jspec.data.prompt import Prompt, sample_key
 from jspec.decode import Decoder
 from jspec.engine.config import EngineConfig
-from jspec.engine.engine import Engine
+from jspec.engine.features import engine_with_features
 from jspec.engine.prompting import next_turn_ids
-from jspec.engine.requests import Sample
+from jspec.engine.requests import Request, Sample
 from jspec.evaluation.conversations import converse, key_of, longest_turns
 from jspec.evaluation.outside_replies import replies_from
 from jspec.evaluation.replay import recorded_taps
@@ -221,8 +221,13 @@ def _record(
     size = tokens * (len(recording.recorded_taps) * target.hidden_size * target.dtype.itemsize + 16)
     say(f"Recording the target in {folder}, which takes up to {readable_size(size)}.")
     require_space(folder, size, "The recording", "Choose another folder with --recordings, or use fewer prompts.")
+
+    def store(request: Request, features: np.ndarray) -> None:
+        recording.store.put(request.prompt_ids + request.token_ids, recording.recorded_taps, features)
+
     if outside is None:
-        made = (sample for sample, _ in converse(Engine(loaded(plain(decoder)), config), prompts, settings, samples))
+        engine = engine_with_features(loaded(plain(decoder)), config, recording.recorded_taps, store)
+        made = (sample for sample, _ in converse(engine, prompts, settings, samples))
         say("The first prompts are slow, while the model compiles.")
     else:
         made = replies_from(outside, prompts, settings, config.max_length or target.max_positions, samples)

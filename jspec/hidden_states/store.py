@@ -50,12 +50,17 @@ class FeatureStore:
         """Yield each sample's features from the source, once they are stored."""
         self.reserve(sum(map(len, samples)), taps)
         for ids, features in zip(samples, self.source.read(samples, taps), strict=True):
-            parts = np.split(features := features.astype(self._dtype), len(taps), axis=-1)
-            tensors = self._open(ids) | dict(zip(map(str, taps), map(np.ascontiguousarray, parts), strict=True))
-            checks = {f"crc32 {name}": _crc(tensor) for name, tensor in tensors.items()}
-            with atomic(self._path(ids)) as temporary:
-                temporary.write_bytes(safetensors.numpy.save(tensors, metadata=checks))
-            yield features
+            yield self.put(ids, taps, features)
+
+    def put(self, ids: TokenIds, taps: Taps, features: np.ndarray) -> np.ndarray:
+        """Store what the source would give, and return it as it is stored."""
+        self.reserve(len(ids), taps)
+        parts = np.split(features := features.astype(self._dtype), len(taps), axis=-1)
+        tensors = self._open(ids) | dict(zip(map(str, taps), map(np.ascontiguousarray, parts), strict=True))
+        checks = {f"crc32 {name}": _crc(tensor) for name, tensor in tensors.items()}
+        with atomic(self._path(ids)) as temporary:
+            temporary.write_bytes(safetensors.numpy.save(tensors, metadata=checks))
+        return features
 
     def fill(self, samples: Sequence[TokenIds], taps: Taps) -> None:
         for _ in self.add(self.missing(samples, taps), taps):
