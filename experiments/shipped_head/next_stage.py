@@ -28,8 +28,8 @@ from jspec.training.features import read_features
 from jspec.training.validation import Validation
 
 START, BASELINE, EARLIER_PROMPTS = "shipped@2", "sharpened", "earlier_prompts"
-# Each corpus's prompts, its share of the tokens, and the share of its prompts that the target writes itself.
-PARTS = {"short": (SHORT | MORE_SHORT, 0.78, 0.15), "long": (LONG | MORE_LONG, 0.22, 0.0)}
+# Each corpus's prompts, and its share of the tokens.
+PARTS = {"short": (SHORT | MORE_SHORT, 0.78), "long": (LONG | MORE_LONG, 0.22)}
 CHANGES: dict[str, dict[str, Any]] = {
     BASELINE: {},  # How stage 2 ended.
     "lk_hybrid": {"loss": "lk_hybrid", "target_temperature": 0.5},
@@ -74,11 +74,11 @@ class Stage:
         )  # fmt: skip
 
     def write_corpus(self, part: str) -> None:
-        (counts, share, own_prompts), (_, max_length, batching) = PARTS[part], CORPORA[part]
+        (counts, share), (_, max_length, batching) = PARTS[part], CORPORA[part]
         if not (prompts := self.out / f"{part}.jsonl").exists():
             seen = set(self.start.notes.get("training_prompts", "").split())
             write_lines(prompts, draw_prompts(self.options.runs / "sources", counts, 3, seen))
-        config = jspec.CorpusConfig(max_new_tokens=160, max_length=max_length, own_prompts=own_prompts, seed=3)
+        config = jspec.CorpusConfig(max_new_tokens=160, max_length=max_length, seed=3)
         jspec.build_corpus(
             self.target, round(share * self.options.tokens), prompts, config,
             out=self.out / part, feature_folder=self.features, feature_taps=self.start.taps, **batching,
@@ -90,7 +90,7 @@ class Stage:
         sets = map(load_prompts, self.options.evaluation)
         barred = {prompt_digest(prompt.turns[0]) for prompts in sets for prompt in prompts}
         seen, rest, held_out = set(self.start.notes.get("training_prompts", "").split()), [], []
-        for part, (_, share, _) in PARTS.items():
+        for part, (_, share) in PARTS.items():
             own = [sample for sample in jspec.Corpus.load(self.out / part) if sample.prompt not in barred]
             count = round(share * self.options.held_out)
             held_out += [sample for sample in own[:count] if sample.prompt not in seen]

@@ -19,11 +19,10 @@ SHORT = {
 LONG = {"summaries": 700, "news": 900, "passages": 1400}
 # What stage 3 adds or changes.
 MORE_SHORT = {
-    "gsm8k-train": 2400, "gpteacher-roleplay": 900, "advice": 1000, "letters": 1100, "personas": 600, "science": 1000,
-    "puzzles": 900, "programs": 600,
+    "gsm8k-train": 2400, "gpteacher-roleplay": 900, "facts": 1500, "translation": 900, "advice": 900, "letters": 1100,
+    "personas": 600, "science": 1000, "puzzles": 900, "programs": 600, "questions": 2200, "debates": 1200,
 }  # fmt: skip
-MORE_LONG = {"reports": 700, "documents": 1000}
-FOLLOWED_UP = 0.05
+MORE_LONG = {"summaries": 300, "news": 300, "passages": 1000, "reports": 200, "documents": 500, "stories": 2600}
 _LONGEST_PASSAGE = 4200  # Characters.
 
 
@@ -41,10 +40,30 @@ def wikipedia(dump: Path) -> tuple[list[list[str]], list[str]]:
     return [article for article in articles if len(article) >= 8], topics
 
 
-def draw_prompts(sources: Path, counts: dict[str, int], seed: int, seen: Container[str]) -> list[dict]:
+def nltk_lists(corpora: Path) -> dict[str, list[str]]:
+    """News stories, questions and German sentences, from three of NLTK's corpora."""
+    reports = "\n\n".join((corpora / "abc" / name).read_text("latin-1") for name in ("rural.txt", "science.txt"))
+    stories = (" ".join(story.split("\n", 1)[-1].split()) for story in re.split(r"\n\s*\n", reports))
+    questions = (corpora / "qc" / "train.txt").read_text("latin-1").splitlines()
+    debates = "\n".join(path.read_text() for path in sorted((corpora / "europarl_raw" / "german").iterdir()))
+    return {
+        "story": [story[:_LONGEST_PASSAGE].rpartition(". ")[0] + "." for story in stories if len(story) > 900],
+        "question": [_as_typed(line.partition(" ")[2]) for line in questions],
+        "speech": [_as_typed(line) for line in debates.splitlines() if 60 < len(line) < 280],
+    }
+
+
+def _as_typed(tokenised: str) -> str:
+    return re.sub(r" (?=[,.;:?!)']|n't)|(?<=\() ", "", tokenised.replace("`` ", '"').replace(" ''", '"')).strip()
+
+
+def draw_prompts(sources: Path, counts: dict[str, int], stage: int, seen: Container[str]) -> list[dict]:
     """Rows of a prompt file, without those whose digest is in `seen`."""
-    files = [tomllib.loads(Path(__file__).with_name(f"{name}templates.toml").read_text()) for name in ("", "more_")]
-    rng, templates = random.Random(seed), {table: files[0][table] | files[1][table] for table in files[0]}
+    rng, templates, followed_up = random.Random(stage), _templates("templates.toml"), 0.05
+    if stage == 3:
+        more, followed_up = _templates("more_templates.toml"), 0.25
+        templates = {table: templates[table] | more[table] for table in templates}
+        templates["lists"] |= nltk_lists(sources / "nltk")
     articles, topics = wikipedia(sources / "wikipedia.bz2")
     news = [story.strip() for story in (sources / "news.txt").read_text().splitlines()]
     quotations = (" ".join(entry.split("--")[0].split()) for entry in (sources / "zitate").read_text().split("\n%\n"))
@@ -74,11 +93,15 @@ def draw_prompts(sources: Path, counts: dict[str, int], seed: int, seen: Contain
         else:
             texts = [prompt.turns[0] for prompt in public if prompt.category == category]
             texts = rng.sample(texts, min(count, len(texts)))
-        if category == "facts":  # People often type these as they would into a search box.
+        if category in ("facts", "questions"):  # People often type these as they would into a search box.
             texts = [rng.choice([text, text.lower(), text.capitalize()]) for text in texts]
         first_turns |= {text: category for text in texts if prompt_digest(text) not in seen}
     rows = []
     for text, category in first_turns.items():
-        turns = [text, rng.choice(lists["follow_up"])] if len(text) < 400 and rng.random() < FOLLOWED_UP else [text]
+        turns = [text, rng.choice(lists["follow_up"])] if len(text) < 400 and rng.random() < followed_up else [text]
         rows.append({"question_id": len(rows), "category": category, "turns": turns})
     return rows
+
+
+def _templates(name: str) -> dict[str, dict[str, list[str]]]:
+    return tomllib.loads(Path(__file__).with_name(name).read_text())
