@@ -20,9 +20,8 @@ TAPS = (1, -1)  # The head reads one of these, and two others.
 @pytest.mark.parametrize("case", ["eagle", *slow("mesh")])
 def test_shared_prefixes_set_backs_and_rejected_guesses_leave_each_token_its_own(case):
     mesh = make_mesh(data=2, model=2) if case == "mesh" else None
-    target = jspec.load_target(
-        checkpoint(max_position_embeddings=512, num_key_value_heads=2), dtype="float32", mesh=mesh
-    )
+    folder = checkpoint(max_position_embeddings=512, num_key_value_heads=2)
+    target = jspec.load_target(folder, dtype="float32", mesh=mesh)
     decoder = jspec.build_decoder(target, "none" if mesh else make_drafter(case, target))
     config = jspec.EngineConfig(batch_size=6, max_length=256, prefill_chunk=32, cache_tokens=400, smaller_batches=())
     rng, kept = np.random.default_rng(0), {}
