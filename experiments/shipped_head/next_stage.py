@@ -1,9 +1,8 @@
 """Stage 3 of the shipped head: go on from shipped@2 on more varied prompts, with the objective that wins a comparison.
 
-    python experiments/shipped_head/next_stage.py JOB [--tokens N]
+    python experiments/shipped_head/next_stage.py JOB
 
-Run the jobs short, long, compare and train. Each resumes. The first two can run at once, and a larger --tokens extends
-them. Several processes can share compare, each with its own --only; then run it once more with none.
+Run the jobs short, long, compare, broad and settle. Each resumes, and the first two can run at once.
 """
 
 import functools
@@ -23,18 +22,23 @@ from jspec.evaluation.metrics import Figures
 from jspec.evaluation.tables import Table
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import feature_cache
-from jspec.storage.files import read_json, write_json, write_lines, write_text
+from jspec.storage.files import read_lines, write_lines, write_text
 from jspec.training.features import read_features
 from jspec.training.validation import Validation
 
 START, BASELINE, EARLIER_PROMPTS = "shipped@2", "sharpened", "earlier_prompts"
-# Each corpus's prompts, and its share of the tokens.
-PARTS = {"short": (SHORT | MORE_SHORT, 0.78), "long": (LONG | MORE_LONG, 0.22)}
+PROMPTS = {"short": SHORT | MORE_SHORT, "long": LONG | MORE_LONG}
+TOKENS = {"short": 819_000, "long": 231_000}  # Of replies.
+HELD_OUT = {"short": 130, "long": 40}  # The first samples, which nothing trains on.
+COMPARED, STEPS = {"short": 800, "long": 150}, 50  # The comparison takes the samples up to these.
 CHANGES: dict[str, dict[str, Any]] = {
-    BASELINE: {},  # How stage 2 ended.
+    BASELINE: {},  # The options with which stage 2 ended.
+    "colder": {"target_temperature": 0.5},  # In all, 0.25.
+    "deeper": {"unroll": 7, "unroll_decay": 0.9},
+    "own_width": {"own_tree_width": 4},
+    "whole_vocabulary": {"sampled_vocab": 0},
     "lk_hybrid": {"loss": "lk_hybrid", "target_temperature": 0.5},
     "expected_length": {"loss": "expected_length", "target_temperature": 0.5},
-    "own_width": {"own_tree_width": 4},
     "own_trees": {"own_tree_width": 4, "own_tree_nodes": 16},
     EARLIER_PROMPTS: {},  # Only the kinds of prompt that stages 1 and 2 had.
 }
@@ -43,22 +47,9 @@ TREE = jspec.TrainConfig(validation_depth=6, validation_width=4, validation_node
 
 @dataclass(frozen=True)
 class Options:
-    job: tyro.conf.Positional[Literal["short", "long", "compare", "train"]]
-    tokens: int = 600_000
-    """Of replies, in both corpora together. The other jobs use all that has been written."""
-    held_out: int = 200
-    """The first samples, of both corpora together, which nothing trains on."""
-    steps: int = 80
-    """Of each run in the comparison."""
-    only: tuple[str, ...] = tuple(CHANGES)
-    """The runs of the comparison to train."""
-    winner: str | None = None
-    """The run whose options train takes. The default is the comparison's winner."""
-    epochs: float = 2
-    """Of train."""
-    learning_rate: float = 1.5e-3
+    job: tyro.conf.Positional[Literal["short", "long", "compare", "broad", "settle"]]
     evaluation: tuple[str, ...] = ("builtin", "spec-bench")
-    """Prompts that must not be trained on. The target could write one of them by chance."""
+    """Prompts that must not be trained on. A public set could hold one of them."""
     runs: Path = Path("runs/shipped")
     """Holds the texts in sources/, and gets the target's features and the folder 3."""
 
@@ -68,84 +59,78 @@ class Stage:
         self.options, self.out, self.features = options, options.runs / "3", str(options.runs / "features")
         self.target = jspec.load_target()
         self.start = jspec.load_head(START, self.target)
+        self.seen = set(self.start.notes.get("training_prompts", "").split())
         self.config = replace(
             TRAINING, feature_folder=self.features, lr_schedule="linear", unroll=4, loss="sharpened",
-            learning_rate=options.learning_rate,
+            learning_rate=1.5e-3,
         )  # fmt: skip
 
     def write_corpus(self, part: str) -> None:
-        (counts, share), (_, max_length, batching) = PARTS[part], CORPORA[part]
+        _, max_length, batching = CORPORA[part]
         if not (prompts := self.out / f"{part}.jsonl").exists():
-            seen = set(self.start.notes.get("training_prompts", "").split())
-            write_lines(prompts, draw_prompts(self.options.runs / "sources", counts, 3, seen))
+            write_lines(prompts, draw_prompts(self.options.runs / "sources", PROMPTS[part], 3, self.seen))
         config = jspec.CorpusConfig(max_new_tokens=160, max_length=max_length, seed=3)
         jspec.build_corpus(
-            self.target, round(share * self.options.tokens), prompts, config,
+            self.target, TOKENS[part], prompts, config,
             out=self.out / part, feature_folder=self.features, feature_taps=self.start.taps, **batching,
         )  # fmt: skip
 
     @functools.cached_property
-    def samples(self) -> tuple[list[jspec.CorpusSample], list[jspec.CorpusSample]]:
-        """Those to train on, and those held out. The head has seen none of the latter's prompts."""
-        sets = map(load_prompts, self.options.evaluation)
-        barred = {prompt_digest(prompt.turns[0]) for prompts in sets for prompt in prompts}
-        seen, rest, held_out = set(self.start.notes.get("training_prompts", "").split()), [], []
-        for part, (_, share) in PARTS.items():
-            own = [sample for sample in jspec.Corpus.load(self.out / part) if sample.prompt not in barred]
-            count = round(share * self.options.held_out)
-            held_out += [sample for sample in own[:count] if sample.prompt not in seen]
-            rest += own[count:]
-        barred = {sample.prompt for sample in held_out}
-        return [sample for sample in rest if sample.prompt not in barred], held_out
+    def corpora(self) -> dict[str, jspec.Corpus]:
+        return {part: jspec.Corpus.load(self.out / part) for part in PROMPTS}
+
+    @functools.cached_property
+    def held_out(self) -> list[jspec.CorpusSample]:
+        return [sample for part, corpus in self.corpora.items() for sample in corpus[: HELD_OUT[part]]]
+
+    def to_train_on(self, ends: dict[str, int] | None = None) -> list[jspec.CorpusSample]:
+        barred = {prompt_digest(prompt.turns[0]) for name in self.options.evaluation for prompt in load_prompts(name)}
+        barred |= {sample.prompt for sample in self.held_out}
+        samples = (one for part, corpus in self.corpora.items() for one in corpus[: ends and ends[part]])
+        return [sample for sample in samples if sample.prompt not in barred]
 
     @functools.cached_property
     def earlier_kinds(self) -> set[str]:
-        prompts = (prompt for part in PARTS for prompt in load_prompts(self.out / f"{part}.jsonl"))
+        prompts = (prompt for part in PROMPTS for prompt in load_prompts(self.out / f"{part}.jsonl"))
         return {prompt_digest(prompt.turns[0]) for prompt in prompts if prompt.category in SHORT | LONG}
 
-    def trained(self, name: str, **length: Any) -> jspec.Head:
-        samples = [one for one in self.samples[0] if name != EARLIER_PROMPTS or one.prompt in self.earlier_kinds]
-        config = replace(self.config, **{"epochs": None} | length | CHANGES[name])
-        run = "-".join(map(str, (name, len(samples), *length.values(), config.learning_rate)))
-        corpus = jspec.Corpus(samples, self.target.identity())
-        return jspec.train(self.target, corpus, config, init=self.start, out=self.out / "runs" / run)
+    def train(self, name: str, init: jspec.Head, samples: list[jspec.CorpusSample], **changes: Any) -> jspec.Head:
+        corpus, config = jspec.Corpus(samples, self.target.identity()), replace(self.config, **changes)
+        return jspec.train(self.target, corpus, config, init=init, out=self.out / "runs" / name)
 
-    def measure(self, heads: dict[str, jspec.Head], file: str) -> dict[str, Estimate]:
-        """Write a table, and return each head's acceptance less the first head's, paired by held-out sample."""
-        length = self.config.row_length
-        cache = feature_cache(self.features, LocalSource(self.target, length))
+    @functools.cached_property
+    def validation(self) -> Validation:
+        cache = feature_cache(self.features, LocalSource(self.target, self.config.row_length))
 
         def taps_in(row: Any) -> Any:
             return read_features(cache, row, self.start.taps)[0, :, : -self.target.hidden_size].astype("float32")
 
-        validation, found = Validation(self.target, self.samples[1], taps_in, length, TREE), {}
-        is_earlier = [sample.prompt in self.earlier_kinds for sample in validation.samples]
-        for name, head in heads.items():
-            figures = Figures.of(validation.replayed(head))
-            earlier = figures.split(lambda sample: is_earlier[int(sample.id)]).get(True, figures)
-            found[name] = figures.acceptance_length(), earlier.acceptance_length()
+        return Validation(self.target, self.held_out, taps_in, self.config.row_length, TREE)
+
+    def measure(self, name: str, head: jspec.Head) -> tuple[Estimate, Estimate]:
+        """The held-out acceptance length, and that on the earlier kinds of prompt."""
+        if not (path := self.out / "replays" / f"{name}.jsonl").exists():
+            write_lines(path, (sample.to_json() for sample in self.validation.replayed(head)))
+        figures = Figures.of([jspec.Sample.from_json(line) for line in read_lines(path)])
+        by_kind = figures.split(lambda one: self.validation.samples[int(one.id)].prompt in self.earlier_kinds)
+        print(f"{name}: {figures.acceptance_length().value:.3f}", flush=True)
+        return figures.acceptance_length(), by_kind[True].acceptance_length()
+
+    def tabulate(self, found: dict[str, tuple[Estimate, Estimate]], file: str) -> None:
+        """Each head against the first, paired by held-out sample."""
         first, (whole, part) = next(iter(found.items()))
-        rows = [
-            [name, own.value, _shown(own - whole), _shown(of_part - part)] for name, (own, of_part) in found.items()
-        ]
+        rows = [[name, own.value, _shown(own - whole), _shown(some - part)] for name, (own, some) in found.items()]
         columns = ["head", "held-out acceptance length", f"less {first}, paired", "on the earlier kinds of prompt"]
-        table = Table(f"{len(is_earlier)} held-out samples", columns, rows)
+        table = Table(f"{len(self.validation.samples)} held-out samples", columns, rows)
         table.print()
         write_text(self.out / file, table.markdown())
-        return {name: own - whole for name, (own, _) in found.items()}
 
     def compare(self) -> None:
-        heads = {name: self.trained(name, steps=self.options.steps) for name in self.options.only}
-        if next(iter(heads)) == BASELINE and len(heads) > 1:
-            gains = self.measure(heads | {START: self.start}, "comparison.md")
-            clear = {name: gains[name].value for name in heads if (gains[name].interval or (0,))[0] > 0}
-            write_json(self.out / "winner.json", {"winner": (winner := max(clear, key=clear.get, default=BASELINE))})
-            print(f"The winner is {winner}.")
-
-    def train(self) -> None:
-        winner = self.options.winner or read_json(self.out / "winner.json")["winner"]
-        jspec.save_head(self.trained(winner, epochs=self.options.epochs), self.out / "head", compact=True)
-        self.measure({START: self.start, winner: jspec.load_head(self.out / "head", self.target)}, "head.md")
+        samples, found = self.to_train_on(COMPARED), {}
+        for name, changes in CHANGES.items():
+            own = [one for one in samples if name != EARLIER_PROMPTS or one.prompt in self.earlier_kinds]
+            found[name] = self.measure(name, self.train(name, self.start, own, steps=STEPS, epochs=None, **changes))
+        self.tabulate(found | {START: self.measure(START, self.start)}, "comparison.md")
 
 
 def _shown(difference: Estimate) -> str:
@@ -155,7 +140,7 @@ def _shown(difference: Estimate) -> str:
 
 def main(options: Options) -> None:
     stage = Stage(options)
-    {"compare": stage.compare, "train": stage.train}.get(options.job, lambda: stage.write_corpus(options.job))()
+    stage.write_corpus(options.job) if options.job in PROMPTS else getattr(stage, options.job)()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jspec.common.pytrees import pick
 from jspec.heads.block import BlockHead
 from jspec.models.layers import project
 from jspec.training.chunks import chunk_count, summed_in_chunks
-from jspec.training.losses import Loss, Prediction, expected_length, label_log_probs, survival
+from jspec.training.losses import Loss, Prediction, expected_length, label_log_probs, survival, with_offsets
 from jspec.training.packing import Rows
 from pallas_kernels.back_ends import Kernel
 from pallas_kernels.span_attention import span_attention
@@ -87,7 +87,7 @@ def block_states(
 def block_losses(
     head: BlockHead, loss: Loss, rows: Rows, roots: Int[Array, "B A"], states: Float[Array, "B A P H"],
     columns: Int[Array, "B T"], target_hidden: Float[Array, "B T H"], target_rows: Float[Array, "C H"],
-    taught: Callable[[Prediction], Prediction],
+    taught: Callable[[Prediction], Prediction], offsets: Float[Array, "C"] | None,
 ) -> Float[Array, "4 P"]:  # fmt: skip
     """An objective's `Sums`, with each slot's loss weighted.
 
@@ -103,6 +103,7 @@ def block_losses(
         draft = Prediction(head.logits(states) + head.correction(tokens), states)
         target = taught(Prediction(project(hidden, target_rows).astype(jnp.float32), hidden, labels))
         own, right = head.judge(states, tokens, draft.logits, target.logits, labels)
+        draft = with_offsets(draft, offsets)
         losses, own, right, mask, log_probs = (
             x.reshape(-1, steps) for x in (loss(draft, target), own, right, mask, label_log_probs(draft, target))
         )

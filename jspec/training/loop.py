@@ -112,7 +112,7 @@ class Run:
 
             for step in range(first + 1, self.steps + 1):
                 try:
-                    rows, features, columns = self._inputs(step)
+                    rows, features, sampled = self._inputs(step)
                 except JspecError:  # The source has failed, as a server may. The steps so far are sound.
                     while unread:
                         record(*unread.pop())
@@ -123,7 +123,7 @@ class Run:
                 with profiled(self.profile if step == to_profile else None):
                     learned, metrics = train_step(
                         learned, as_stored(head), as_stored(self.target), rows, features, keys[step], self.objective,
-                        columns,
+                        *sampled,
                     )  # fmt: skip
                     if step == to_profile:
                         jax.block_until_ready(metrics)
@@ -178,15 +178,26 @@ class Run:
         """The rows of a step, which is counted from 1."""
         return rows_for_step(step - 1, self.rows_per_step, len(self.packing), self.config.seed)
 
-    def _inputs(self, step: int) -> tuple[Rows, Any, np.ndarray | None]:
-        """A step's rows and its features from the source, on the devices, and its columns of the draft vocabulary."""
-        config, rows, columns = self.config, self.packing.rows(self.batch(step)), None
-        if config.sampled_vocab:
-            in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
-            columns = columns_for_step(step, config.sampled_vocab, self._frequency, in_batch, config.seed)
+    def _inputs(self, step: int) -> tuple[Rows, Any, tuple[np.ndarray, ...]]:
+        """A step's rows and its features from the source, on the devices, and its sample of the draft vocabulary."""
+        rows = self.packing.rows(self.batch(step))
+        sampled = self._sampled_vocabulary(step, rows)
         features = self._source and read_features(self._source, rows, self.plan.head.taps)
         rows, features = place((rows, features), self.target.mesh, DATA)
-        return rows, features, columns
+        return rows, features, sampled
+
+    def _sampled_vocabulary(self, step: int, rows: Rows) -> tuple[np.ndarray, ...]:
+        """The `columns` and `offsets` of `train_step`."""
+        count, is_corrected = self.config.sampled_vocab, self.plan.defaults.corrects_sampling
+        if not count:
+            return ()
+        in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
+        # A head copies from its prompt, so it must also be shown where that is wrong.
+        with_prompts = np.isin(self._draft_ids, rows.tokens[rows.samples >= 0])
+        if is_corrected and 2 * with_prompts.sum() <= count + in_batch.sum():  # They leave half of the draws.
+            in_batch = with_prompts
+        columns, offsets = columns_for_step(step, count, self._frequency, in_batch, self.config.seed)
+        return (columns, offsets) if is_corrected else (columns,)
 
     def _checked(self, step: int, on_device: Metrics) -> Metrics:
         measured = {name: value.tolist() for name, value in on_device.items()}

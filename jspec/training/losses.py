@@ -29,6 +29,11 @@ class Prediction(Record):
 Loss = Callable[[Prediction, Prediction], Float[Array, "T"]]
 
 
+def with_offsets(draft: Prediction, offsets: Float[Array, "C"] | None) -> Prediction:
+    """In a sampled vocabulary, each column then counts for as many tokens as it stands for."""
+    return draft if offsets is None else draft.replace(logits=draft.logits + offsets)
+
+
 def cross_entropy(draft: Prediction, target: Prediction) -> Float[Array, "T"]:
     """Against the target's whole distribution, not one token. This is EAGLE-3's loss."""
     return optax.softmax_cross_entropy(draft.logits, jax.nn.softmax(target.logits))

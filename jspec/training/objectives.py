@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record, pick
 from jspec.training import blocks
-from jspec.training.losses import Loss, Prediction, expected_length, survival
+from jspec.training.losses import Loss, Prediction, expected_length, survival, with_offsets
 from jspec.training.own_trees import OwnTree, rivals_by_level
 from jspec.training.packing import Rows, anchor_mask
 from jspec.training.unroll import by_anchor, label_mask, predict, step_measures
@@ -68,7 +68,7 @@ def loss_weights(objective: Objective, head: Any, all_rows: Rows) -> Float[Array
     return jnp.stack([of_tokens, jnp.full(objective.unroll, -1 / jnp.maximum(labels[0], 1))])
 
 
-def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Sums:
+def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Array, offsets: Array | None) -> Sums:
     """For a head that is trained through its `predict`, from every place where it would draft a supervised token."""
     steps, rows, tree = objective.unroll, one.rows, objective.own_tree
     places = jnp.argsort(~anchor_mask(rows.supervised, steps), axis=1, stable=True)[:, : objective.queries]
@@ -80,7 +80,8 @@ def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Arr
         is_best = target.logits == target.logits.max(axis=-1, keepdims=True)
         is_right = jnp.where(is_best, draft.logits, -jnp.inf).max(axis=-1) == draft.logits.max(axis=-1)
         of_tree = tree.against_siblings(draft, target) if tree else ()
-        return jnp.stack([objective.loss(draft, objective.taught(target)), is_right, *of_tree], dtype=jnp.float32)
+        loss = objective.loss(with_offsets(draft, offsets), objective.taught(target))
+        return jnp.stack([loss, is_right, *of_tree], dtype=jnp.float32)
 
     losses, right, *of_tree = step_measures(head, measure, outputs, pick(one.hidden, places), target_rows, following)
     accepted = jnp.zeros(steps)
@@ -97,7 +98,7 @@ def sums_on_anchors(objective: Objective, head: Any, one: Pass, target_rows: Arr
     return jnp.stack([losses, accepted, right, labels])
 
 
-def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array) -> Sums:
+def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Array, offsets: Array | None) -> Sums:
     """For a block head, on blocks whose roots are drawn at random."""
     roots = blocks.draw_roots(one.rows, _blocks_per_row(objective, one.rows), one.luck)
 
@@ -106,7 +107,7 @@ def sums_on_blocks(objective: Objective, head: Any, one: Pass, target_rows: Arra
 
     found = (jax.checkpoint(states) if objective.remat else states)(head)
     return blocks.block_losses(
-        head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows, objective.taught
+        head, objective.loss, one.rows, roots, found, one.columns, one.hidden, target_rows, objective.taught, offsets
     )
 
 

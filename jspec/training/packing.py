@@ -153,10 +153,22 @@ def rows_for_step(step: int, per_step: int, total: int, seed: int) -> np.ndarray
     return np.array([_shuffle(total, seed, place // total)[place % total] for place in places])
 
 
-def columns_for_step(step: int, count: int, frequency: np.ndarray, in_batch: np.ndarray, seed: int) -> np.ndarray:
-    """`count` columns of the draft vocabulary: those `in_batch` first, then a draw by frequency."""
-    noisy = np.log(frequency + 1) + np.random.default_rng([seed, step]).gumbel(size=len(frequency))
-    return np.sort(np.lexsort((noisy, in_batch))[-count:]).astype(np.int32)
+def columns_for_step(
+    step: int, count: int, frequency: np.ndarray, in_batch: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`count` columns of the draft vocabulary: those `in_batch` first, then a draw by frequency. Also the log of how
+    many tokens each stands for, which is 1 over its chance of being drawn.
+
+    With that added to their logits, the columns' softmax has the whole vocabulary's total, on average. Without it, a
+    rare token is seldom seen unless it is right, and the head learns to guess rare tokens far too often.
+    """
+    weights = np.log(frequency + 1)
+    noisy = weights + np.random.default_rng([seed, step]).gumbel(size=len(frequency))
+    order = np.lexsort((noisy, in_batch))
+    columns, bar = np.sort(order[-count:]), noisy[order[:-count]].max(initial=-np.inf)
+    # The chance of passing the best that was left out (Duffield et al., 2007, "Priority sampling").
+    chances = np.where(in_batch[columns], 1, -np.expm1(-np.exp(weights[columns] - bar)))
+    return columns.astype(np.int32), -np.log(chances).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=2)

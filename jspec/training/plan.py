@@ -101,6 +101,7 @@ def plan_training(
         "hidden_states": source and without(source.identity(), "algorithms", "weights", "config", "dtype"),
         "own_optimizer": optimizer and _program_of(optimizer, head),
         "validation_set": prompts and describe_prompts(prompts),
+        "corrects_sampling": bool(config.sampled_vocab) and defaults.corrects_sampling,
         "samples_left_out": len(samples) - len(packing.table),
     }
     return Plan(

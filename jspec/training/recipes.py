@@ -47,6 +47,8 @@ class Defaults:
     """In steps, however short the run."""
     follows_target: bool = True
     """Whether a warm start gives up output rows that were a copy of another target's."""
+    corrects_sampling: bool = True
+    """Whether each token of a sampled vocabulary counts for those that it stands for."""
     recorded_arch_options: dict[str, Any] | None = None
     """Those in the run's identity, if it may have left out some that had their defaults."""
 

@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jspec.common.pytrees import Record
 from jspec.common.sharding import DATA, MODEL, constrain, place, scatter
@@ -56,11 +56,11 @@ def start_learning(head: Head, optimizer: optax.GradientTransformation, mesh: Me
 @partial(jax.jit, static_argnames="objective", donate_argnames="learned")
 def train_step(
     learned: Learned, head: Head, target: Outline, rows: Rows, features: Array | None, key: Array, objective: Objective,
-    columns: Int[Array, "C"] | None = None,
+    columns: Int[Array, "C"] | None = None, offsets: Float[Array, "C"] | None = None,
 ) -> tuple[Learned, dict[str, Array]]:  # fmt: skip
     """`head` gives the structure and the frozen arrays. With no `features` the target computes them.
 
-    `columns` narrows the draft vocabulary for this step.
+    `columns` narrows the draft vocabulary for this step, and the loss sees their logits with `offsets` added.
     """
     ids = head.token_ids() if columns is None else head.token_ids()[columns]
     dtype, mesh, sums_of = target.dtype, target.mesh, sums_on_blocks if head.trains_on == "blocks" else sums_on_anchors
@@ -69,13 +69,15 @@ def train_step(
     params = constrain(cast(learned.params, dtype), mesh)  # Gathered, once they are narrow.
 
     @jax.named_scope("draft")
-    def differentiate(one: Pass, params: Any, head: Head, target_rows: Array, weights: Array, columns: Any) -> Any:
+    def differentiate(one: Pass, params: Any, head: Head, target_rows: Array, weights: Array, sampled: Any) -> Any:
+        columns, offsets = sampled
+
         def loss_of(params: Any) -> tuple[Array, Array]:
             current = with_params(head, params)
             if columns is not None:
                 current.narrow(columns)
                 current.vocabulary = nnx.data(Fixed(head.token_ids()[columns]))
-            sums = sums_of(objective, current, one, target_rows)
+            sums = sums_of(objective, current, one, target_rows, offsets)
             return (sums[:2] * weights).sum(), sums
 
         with _never_tf32(dtype):  # A user's head or loss may set no precision of its own.
@@ -89,7 +91,8 @@ def train_step(
             taps += objective.input_noise * jax.random.uniform(key, taps.shape, dtype, -1, 1)
         luck = jax.random.uniform(jax.random.fold_in(key, 1), rows.tokens.shape)
         one = Pass(rows, taps, hidden, column_of[rows.tokens], luck)
-        sums, gradients = _summed_over_devices(differentiate, mesh, one, params, head, target_rows, weights, columns)
+        shared = params, head, target_rows, weights, (columns, offsets)
+        sums, gradients = _summed_over_devices(differentiate, mesh, one, *shared)
         return sums, scatter(gradients, mesh)
 
     def add_pass(total: Any, inputs: Any) -> tuple[Any, None]:

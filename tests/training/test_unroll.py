@@ -15,6 +15,7 @@ from jspec.training.objectives import Objective
 from jspec.training.packing import anchor_mask, columns_for_step, pack
 from jspec.training.step import start_learning, train_step
 from jspec.training.unroll import label_mask, step_measures
+from tests.support.blocks import random_block_head
 from tests.support.heads import head_inputs, unroll
 from tests.support.models import random_head, tiny_target
 from tests.support.training import tiny_corpus
@@ -126,13 +127,35 @@ def test_packing_keeps_every_sample_and_evens_out_the_work():
 
 def test_a_sampled_vocabulary_has_the_batchs_tokens_and_favours_common_ones(target):
     frequency, in_batch = np.array([0] * 50 + [1000] * 5), np.arange(55) < 3
-    drawn = [columns_for_step(step, 10, frequency, in_batch, 0) for step in range(20)]
+    drawn = [columns_for_step(step, 10, frequency, in_batch, 0)[0] for step in range(20)]
     assert all(len(set(columns)) == 10 and {0, 1, 2} <= set(columns) for columns in drawn)
     counts = np.bincount(np.concatenate(drawn))
     assert counts[50:].min() >= 19 and 0 < counts[3:50].max() < 8
     rows = pack(tiny_corpus().samples[:4], 64)
     for shuffled, plain in zip(one_step(target, rows, np.arange(21)[::-1]), one_step(target, rows), strict=True):
         np.testing.assert_allclose(shuffled, plain, atol=1e-5)
+
+
+def test_with_its_offsets_a_sampled_vocabulary_counts_every_token_once_on_average():
+    frequency, in_batch, counted = np.arange(40) ** 2 // 20, np.arange(40) % 13 == 0, np.zeros(40)
+    for step in range(5000):
+        columns, offsets = columns_for_step(step, 20, frequency, in_batch, 0)
+        counted[columns] += np.exp(offsets) / 5000
+    np.testing.assert_allclose(counted, 1, atol=0.25)
+    assert counted[:10].mean() == pytest.approx(1, abs=0.08) and counted[in_batch] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("arch", ["eagle3", "dflash"])
+def test_a_loss_sees_the_offsets_in_the_heads_logits(target, arch):
+    head = random_head(target) if arch == "eagle3" else random_block_head(target, arch)
+    objective = Objective(optax.sgd(0.0), lambda draft, target: draft.logits[:, 1], head.predicted_tokens or 2)
+    rows, key, columns = pack(tiny_corpus().samples[:2], 64), np.zeros(2, np.uint32), np.arange(3)
+    plain, offset = (
+        train_step(start_learning(head, objective.optimizer), head, target, rows, None, key, objective, columns, own)[1]
+        for own in np.float32([[0, 0, 0], [1, 2, 4]])
+    )
+    assert offset["loss"] - plain["loss"] == pytest.approx(2, abs=1e-4)
+    np.testing.assert_array_equal(offset["accuracy"], plain["accuracy"])
 
 
 def test_the_chunked_loss_is_the_dense_one_in_far_less_memory(monkeypatch):

@@ -74,7 +74,13 @@ def _store_every_value(header: dict[str, Any]) -> None:
     settings |= {name: value for name, value in values.items() if settings.get(name) is None}
 
 
-FORMAT = Format(3, {1: _store_defaults, 2: _store_every_value})
+def _note_uncorrected_sampling(header: dict[str, Any]) -> None:
+    """Before version 4, each token of a sampled vocabulary counted only for itself."""
+    for values in (header.get("settings", {}), *header.get("defaults", {}).values()):
+        values["corrects_sampling"] = False
+
+
+FORMAT = Format(4, {1: _store_defaults, 2: _store_every_value, 3: _note_uncorrected_sampling})
 
 
 def join_checkpoint_parts(folder: Path) -> None:
