@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from carry_over import carried_over
 from prompts import LONG, MORE_LONG, MORE_SHORT, SHORT, draw_prompts
 from stage import CORPORA, TRAINING
 
@@ -31,12 +32,12 @@ PROMPTS = {"short": SHORT | MORE_SHORT, "long": LONG | MORE_LONG}
 TOKENS = {"short": 819_000, "long": 231_000}  # Of replies.
 HELD_OUT = {"short": 130, "long": 40}  # The first samples, which nothing trains on.
 COMPARED, STEPS = {"short": 800, "long": 150}, 50  # The comparison takes the samples up to these.
+BROAD = {"short": 3463, "long": 865}  # And the job broad up to these.
 CHANGES: dict[str, dict[str, Any]] = {
     BASELINE: {},  # The options with which stage 2 ended.
     "colder": {"target_temperature": 0.5},  # In all, 0.25.
     "deeper": {"unroll": 7, "unroll_decay": 0.9},
     "own_width": {"own_tree_width": 4},
-    "whole_vocabulary": {"sampled_vocab": 0},
     "lk_hybrid": {"loss": "lk_hybrid", "target_temperature": 0.5},
     "expected_length": {"loss": "expected_length", "target_temperature": 0.5},
     "own_trees": {"own_tree_width": 4, "own_tree_nodes": 16},
@@ -131,6 +132,17 @@ class Stage:
             own = [one for one in samples if name != EARLIER_PROMPTS or one.prompt in self.earlier_kinds]
             found[name] = self.measure(name, self.train(name, self.start, own, steps=STEPS, epochs=None, **changes))
         self.tabulate(found | {START: self.measure(START, self.start)}, "comparison.md")
+
+    def broad(self) -> None:
+        """A first pass at a constant rate, with few unroll steps, which are cheap."""
+        start = carried_over(self.start, self.target, self.start.taps, None)
+        changes = {"lr_schedule": "constant", "learning_rate": 3e-3, "unroll": 3, "loss": "cross_entropy"}
+        self.train("broad", start, self.to_train_on(BROAD), **changes)
+
+    def settle(self) -> None:
+        """A pass over all the text as the rate falls, unrolled as deep as the default tree."""
+        broad = jspec.load_head(self.out / "runs" / "broad", self.target)
+        self.train("settled", broad, self.to_train_on(), learning_rate=2.5e-3, unroll=6, unroll_decay=0.85)
 
 
 def _shown(difference: Estimate) -> str:

@@ -1,7 +1,8 @@
 """The head that a run starts from: a new one, or a trained one in a warm start."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,11 +19,12 @@ from jspec.heads.architectures import ARCHITECTURES
 from jspec.heads.eagle import Eagle3
 from jspec.heads.files import load_head
 from jspec.heads.head import Borrowed, Head
-from jspec.heads.shipped import head_for
+from jspec.heads.shipped import heads_for
 from jspec.heads.wiring import read_code_from_tap
 from jspec.models.layers import Embedding
 from jspec.models.outline import Outline
 from jspec.models.parts import separate_mlps
+from jspec.models.weights import weights_digest
 from jspec.training.config import TrainConfig
 from jspec.training.packing import Packing, Rows, rows_for_step
 from jspec.training.step import trainable, with_params
@@ -51,10 +53,15 @@ def new_head(target: Outline, corpus: Corpus, config: TrainConfig) -> Head:
     return separate_mlps(head)
 
 
-def head_to_start_from(config: TrainConfig, target: Outline) -> Head:
-    name = head_for(target) if config.init == "shipped" else config.init
-    require(name, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
-    return load_head(str(name), target, arch=None if config.arch in ARCHITECTURES else config.arch)
+def head_to_start_from(config: TrainConfig, target: Outline, begun_from: Collection[str] = ()) -> Head:
+    """'shipped' is the newest that ships, unless a stored run began from another: `begun_from` has their hashes."""
+    names = list(heads_for(target).values()) if config.init == "shipped" else [config.init]
+    require(names, f"No head ships for {target.origin.name}. Give init a head's folder or name.")
+    load = functools.partial(load_head, target=target, arch=None if config.arch in ARCHITECTURES else config.arch)
+    for name in names[1:] if begun_from else ():
+        if weights_digest(copy_to_train(earlier := load(str(name)), target, config)) in begun_from:
+            return earlier
+    return load(str(names[0]))
 
 
 def copy_to_train(init: Head, target: Outline, config: TrainConfig) -> Head:

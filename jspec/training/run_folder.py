@@ -39,14 +39,8 @@ def deciding_options(config: TrainConfig, defaults: Defaults, has_init: bool) ->
 
 def stored_defaults(out: PathLike | None, given: TrainConfig, inputs: dict[str, str]) -> Defaults | None:
     """Those of the run in `out` that began with these options, and these hashes of its `inputs`, if there is one."""
-    may_differ: tuple[str, ...]
-    if isinstance(out, ResultStore):
-        folders, may_differ = [folder for folder, _ in stored_identities(out.root, RUN_FILE, FORMAT)], ()
-    else:
-        folders, may_differ = [Path(out)] if out is not None and Path(out, RUN_FILE).exists() else [], _LENGTH
-    has_init = "first_weights" in inputs
-    for folder in folders:
-        header = read_json(folder / RUN_FILE, FORMAT)
+    may_differ, has_init = () if isinstance(out, ResultStore) else _LENGTH, "first_weights" in inputs
+    for header in _headers_in(out):
         stored = header.get("defaults", {}).get(given.recipe or "auto")
         # Defaults depend on the options beside them, so they do not serve once one of those is taken away.
         if stored and set(header["given"]) <= set(_names_given(given, has_init)):
@@ -57,6 +51,19 @@ def stored_defaults(out: PathLike | None, given: TrainConfig, inputs: dict[str, 
                 if is_same(header["settings"], asked | inputs):
                     return defaults
     return None
+
+
+def stored_first_weights(out: PathLike | None) -> set[str]:
+    """The hashes of the heads from which the runs in `out` began."""
+    return {header.get("settings", {}).get("first_weights") for header in _headers_in(out)} - {None}
+
+
+def _headers_in(out: PathLike | None) -> list[dict[str, Any]]:
+    if isinstance(out, ResultStore):
+        folders = [folder for folder, _ in stored_identities(out.root, RUN_FILE, FORMAT)]
+    else:
+        folders = [Path(out)] if out is not None and Path(out, RUN_FILE).exists() else []
+    return [read_json(folder / RUN_FILE, FORMAT) for folder in folders]
 
 
 def _names_given(config: TrainConfig, has_init: bool) -> list[str]:

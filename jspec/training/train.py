@@ -33,7 +33,7 @@ from jspec.training.log import check_loggers
 from jspec.training.loop import Run
 from jspec.training.losses import Loss
 from jspec.training.plan import Plan, plan_training
-from jspec.training.run_folder import run_folder
+from jspec.training.run_folder import run_folder, stored_first_weights
 
 
 @out_of_memory("training", "Raise accumulate, or lower batch_tokens, row_length, unroll or draft_vocab.")
@@ -76,7 +76,7 @@ def train(
     check_loggers(given)
     target = target.run_elsewhere() if given.hidden_states.hidden_states else target.load()
     target.check_provenance(corpus.target, "The corpus")
-    init = init if given.init is None else head_to_start_from(given, target)
+    init = init if given.init is None else head_to_start_from(given, target, stored_first_weights(out))
     plan = plan_training(target, corpus, given, out, init, loss, optimizer)
     head, config, held_out = plan.head, plan.config, plan.held_out
     steps_per_epoch = len(plan.packing) / plan.rows_per_step

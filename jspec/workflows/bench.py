@@ -41,6 +41,14 @@ def with_stored_defaults(run: Run, header: Path) -> Run:
     return changed(run, **kept)
 
 
+def with_stored_head(run: Run, decoder: Decoder, folder: Path | None) -> tuple[Run, Decoder]:
+    """Likewise, a run in a `folder` that was begun with an earlier shipped head keeps that one."""
+    if folder is None or not (folder / RUN_FILE).exists():
+        return run, decoder
+    stored = read_json(folder / RUN_FILE, FORMAT).get("settings", {})
+    return _with_the_head_it_had(run, decoder, stored.get("drafter", {}).get("weights"))
+
+
 def bench(
     run: Run,
     out: PathLike,
@@ -54,7 +62,7 @@ def bench(
         run = with_stored_defaults(run, Path(out) / RUN_FILE)
     prompts = run.load_prompts()
     run.measures.check(prompts, run.replay)
-    decoder = decoder or run.load(layers=not run.replay)
+    run, decoder = with_stored_head(run, decoder or run.load(layers=not run.replay), Path(out))
     results = evaluate(
         decoder,
         prompts,
@@ -127,7 +135,7 @@ def _run_of(stored: dict[str, Any], find: Finder) -> Run:
     return resolve(Run, values | tables)
 
 
-def _with_the_head_it_had(run: Run, decoder: Decoder, weights: str) -> tuple[Run, Decoder]:
+def _with_the_head_it_had(run: Run, decoder: Decoder, weights: str | None) -> tuple[Run, Decoder]:
     """A run that took the shipped head may have been made before a newer one shipped."""
     took_it = decoder.notes["drafter"]["options"].get("draft", "") in (None, "shipped")
     if took_it and weights_digest(decoder.drafter) != weights:

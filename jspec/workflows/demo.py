@@ -15,6 +15,7 @@ from jspec.evaluation.conversations import check_prompts
 from jspec.evaluation.evaluate import RUN_FILE, beside_plain
 from jspec.evaluation.results import INDEX_FILE, Results
 from jspec.heads.shipped import head_for
+from jspec.hidden_states.store import delete_features
 from jspec.identity import for_settings
 from jspec.models.loading import load_target
 from jspec.models.model import Model
@@ -82,16 +83,17 @@ def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:
     writing = CorpusConfig(max_new_tokens=_REPLY_TOKENS, max_length=192, own_prompts=1 - len(prompts) / wanted)
     corpus = build_corpus(
         target, tokens if writing.own_prompts else None, prompts, writing, out=out / "corpus",
-        batch_size=len(prompts), prefill_chunk=24,
+        batch_size=len(prompts), prefill_chunk=24, feature_folder=out / "features",
     )  # fmt: skip
 
     say("2/4  A new EAGLE-3 head learns to predict it.")
     # In so short a run Muon is no better than AdamW, and slower. The sizes are small, to save time.
     config = TrainConfig(
         recipe="small", optimizer="adamw", learning_rate=1e-3, loss="sharpened", steps=steps, batch_tokens=576,
-        row_length=288, unroll=2, sampled_vocab=1024,
+        row_length=288, unroll=2, sampled_vocab=1024, feature_folder=str(out / "features"),
     )  # fmt: skip
     train(target, corpus, config, out=out / "head")
+    delete_features(out / "features")
 
 
 def _show_rounds(run: Run, target: Model) -> None:

@@ -33,7 +33,7 @@ from jspec.storage.migrations.results import FORMAT
 from jspec.training.config import TrainConfig
 from jspec.training.first_head import head_to_start_from
 from jspec.training.train import train
-from jspec.workflows.bench import bench, with_stored_defaults
+from jspec.workflows.bench import bench, with_stored_defaults, with_stored_head
 from jspec.workflows.corpus_options import CorpusOptions
 from jspec.workflows.grid import NAME, Experiment, Point, distinguish, read_experiment, record_of, within_limit
 from jspec.workflows.options import MethodOptions, Run
@@ -186,7 +186,7 @@ class _Runner:
         run = with_stored_defaults(run, self._out / INDEX_FILE)
         if run.replay:
             import_checksums(target, run.recordings)
-        decoder = run.method.build_decoder(target)
+        run, decoder = with_stored_head(run, run.method.build_decoder(target), before)
         prompts, settings, config = run.load_prompts(), run.settings, run.engine
         outside, decoder = source_for_replay(run.hidden_states, decoder, settings, run.replay)
         default_policy(decoder, config)

@@ -16,6 +16,7 @@ from jspec.workflows.options import Run, resolve
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint
 from tests.support.paths import ORACLES, ROOT, edit_json
+from tests.support.training import random_samples
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 SPEC_BENCH = ORACLES.parent / "data/spec_bench.jsonl"
@@ -45,13 +46,22 @@ def test_a_run_made_with_an_earlier_head_repeats_and_resumes(tmp_path, monkeypat
     monkeypatch.setattr(shipped, "FOLDER", folder)
     monkeypatch.chdir(tmp_path)
     line = f"bench --target {deep_checkpoint()} --drafter eagle --limit 1 --max-new-tokens 6 --no-baseline --out old"
-    assert main(line.split()) == 0
+    (tmp_path / "one.toml").write_text(
+        f'target = "{deep_checkpoint()}"\ndrafter = "eagle"\nlimit = 1\nmax_new_tokens = 6'
+    )
+    experiment = ["run", "one.toml", "--out", "cells"]
+    assert main(line.split()) == main(experiment) == 0
+    corpus, tuning = jspec.Corpus(random_samples(4), target.identity()), jspec.TrainConfig(init="shipped", steps=0)
+    jspec.train(target, corpus, tuning, out="tuned")
     newer = jspec.load_head("shipped", target)
     newer.fc.weight[...] *= 2
     jspec.save_head(newer, folder / "head@10")
     assert list(shipped.heads_for(target)) == ["shipped@10", "shipped@1"]
-    assert main(line.split()) == 2 and "weights was" in capsys.readouterr().err
-    assert main([*line.split(), "--draft", "shipped@1"]) == 0 and "already finished" in capsys.readouterr().err
+    assert main([*line.split(), "--draft", "shipped@10"]) == 2 and "weights was" in capsys.readouterr().err
+    for command in (line.split(), [*line.split(), "--draft", "shipped@1"], experiment):
+        assert main(command) == 0 and "already finished" in capsys.readouterr().err.lower()
+    jspec.train(target, corpus, tuning, out="tuned")
+    assert "already trained" in capsys.readouterr().err
     assert main(["bench", "--repeat", "old", "--out", "again"]) == 0 and "shipped@1" in capsys.readouterr().err
     old, again = jspec.Results.load("old"), jspec.Results.load("again")
     assert by_content(again.manifest)["drafter"] == by_content(old.manifest)["drafter"]
