@@ -29,7 +29,7 @@ from jspec.training.validation import Validation
 
 START, BASELINE, EARLIER_PROMPTS = "shipped@2", "sharpened", "earlier_prompts"
 PROMPTS = {"short": SHORT | MORE_SHORT, "long": LONG | MORE_LONG}
-TOKENS = {"short": 819_000, "long": 231_000}  # Of replies.
+TOKENS = {"short": 589_063, "long": 143_186}  # Of replies.
 HELD_OUT = {"short": 130, "long": 40}  # The first samples, which nothing trains on.
 COMPARED, STEPS = {"short": 800, "long": 150}, 50  # The comparison takes the samples up to these.
 BROAD = {"short": 3463, "long": 865}  # And the job broad up to these.
