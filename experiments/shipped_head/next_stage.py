@@ -1,8 +1,8 @@
-"""Stage 3 of the shipped head: go on from shipped@2 on more varied prompts, with the objective that wins a comparison.
+"""Stage 3 of the shipped head: go on from shipped@2 on more varied prompts, after a comparison of objectives.
 
     python experiments/shipped_head/next_stage.py JOB
 
-Run the jobs short, long, compare, broad and settle. Each resumes, and the first two can run at once.
+Run the jobs short, long, compare, broad, settle, finish and judge. Each resumes, and the first two can run at once.
 """
 
 import functools
@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import tyro
 from carry_over import carried_over
 from prompts import LONG, MORE_LONG, MORE_SHORT, SHORT, draw_prompts
-from stage import CORPORA, TRAINING
+from stage import CORPORA, TRAINING, VOCABULARY
 
 import jspec
 from jspec.data.prompts import load_prompts
@@ -21,6 +22,7 @@ from jspec.data.sample import prompt_digest
 from jspec.evaluation.estimates import Estimate
 from jspec.evaluation.metrics import Figures
 from jspec.evaluation.tables import Table
+from jspec.heads.shipped import embedding_signs
 from jspec.hidden_states.local import LocalSource
 from jspec.hidden_states.store import feature_cache
 from jspec.storage.files import read_lines, write_lines, write_text
@@ -48,7 +50,7 @@ TREE = jspec.TrainConfig(validation_depth=6, validation_width=4, validation_node
 
 @dataclass(frozen=True)
 class Options:
-    job: tyro.conf.Positional[Literal["short", "long", "compare", "broad", "settle"]]
+    job: tyro.conf.Positional[Literal["short", "long", "compare", "broad", "settle", "finish", "judge"]]
     evaluation: tuple[str, ...] = ("builtin", "spec-bench")
     """Prompts that must not be trained on. A public set could hold one of them."""
     runs: Path = Path("runs/shipped")
@@ -143,6 +145,20 @@ class Stage:
         """A pass over all the text as the rate falls, unrolled as deep as the default tree."""
         broad = jspec.load_head(self.out / "runs" / "broad", self.target)
         self.train("settled", broad, self.to_train_on(), learning_rate=2.5e-3, unroll=6, unroll_decay=0.85)
+
+    def finish(self) -> None:
+        """Training has all tokens. The head that ships has fewer, since every engine reads their rows in each step."""
+        counts = jspec.Corpus(self.to_train_on()).token_counts(self.target.vocab_size)
+        counts[np.asarray(self.start.token_ids())] += 1
+        vocabulary = np.sort(np.argsort(-counts, kind="stable")[:VOCABULARY])
+        head = jspec.load_head(self.out / "runs" / "settled", self.target)
+        head = carried_over(head, self.target, head.taps, vocabulary)
+        head.notes["target"] = head.notes["target"] | {"embedding_signs": embedding_signs(self.target)}
+        jspec.save_head(head, self.out / "head", compact=True)
+
+    def judge(self) -> None:
+        heads = {START: self.start, "shipped@3": jspec.load_head(self.out / "head", self.target)}
+        self.tabulate({name: self.measure(name, head) for name, head in heads.items()}, "head.md")
 
 
 def _shown(difference: Estimate) -> str:
