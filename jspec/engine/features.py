@@ -49,7 +49,8 @@ class Keeping(Record):
         return self.inner.is_chunk_invariant()
 
     def init(self, spec: StateSpec) -> KeepingState:
-        kept = KVCache.of_entries(spec, 1, lambda _, spec: Pool.empty(spec, 1, *[self.width] * 3, self.dtype))
+        width = self.width
+        kept = KVCache.of_entries(spec, 1, lambda _, spec: Pool.empty(spec, 1, width, width, width, self.dtype))
         return KeepingState(self.inner.init(spec), kept)
 
     def observe(self, state: KeepingState, commit: Commit) -> KeepingState:

@@ -19,7 +19,8 @@ class Prediction(Record):
     """
 
     logits: Float[Array, "T C"]
-    """Float32, over the head's C draft tokens, for the target too."""
+    """Float32, over the head's C draft tokens, for the target too. With `sampled_vocab`, each of the head's has the log
+    of how many tokens it stands for added."""
     hidden: Float[Array, "T H"]
     """The head's output, or the target's last hidden state after its norm."""
     label: Int[Array, "T"] | None = None

@@ -116,7 +116,8 @@ def test_draft_vocab_keeps_the_lowest_ids_with_their_logits(monkeypatch):
 
 def test_the_heads_are_small_and_the_first_was_made_by_its_recipe():
     heads = shipped.heads_for(DEFAULT_TARGET)
-    assert all(sum(path.stat().st_size for path in folder.iterdir()) <= 16_000_000 for folder in heads.values())
+    # With the source, the package is then under 40 MB.
+    assert sum(path.stat().st_size for folder in heads.values() for path in folder.iterdir()) <= 37_500_000
     folder = heads["shipped@1"]
     trained = json.loads((folder / "config.json").read_text())["jspec"]["training"]
     (recipe,) = read_experiment(ROOT / "experiments/shipped_head/recipe.toml").heads
