@@ -10,9 +10,10 @@ from jaxtyping import Array
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import Record, static
 from jspec.core.context import DraftContext
-from jspec.core.protocols import Commit, Drafter, Taps
+from jspec.core.protocols import Commit
 from jspec.core.tree import PLAIN, Tree, TreeShape
 from jspec.decode import Decoder
+from jspec.engine.wrapping import Wrapping
 
 BACKLOG = 16  # Tokens per row. The engine catches the drafter up before more are owed.
 
@@ -22,25 +23,12 @@ class BacklogState(Record):
     owed: Commit
 
 
-class Backlogged(Record):
+class Backlogged(Wrapping):
     """A drafter that, while `deferring`, proposes nothing and only notes what it should observe."""
 
-    inner: Drafter
     features: int = static()
     dtype: DTypeLike = static()
     deferring: bool = static(False)
-
-    @property
-    def taps(self) -> Taps:
-        return self.inner.taps
-
-    @property
-    def reads_layers(self) -> tuple[int, ...]:
-        return self.inner.reads_layers
-
-    @property
-    def shared_tokens(self) -> int | None:
-        return self.inner.shared_tokens
 
     def init(self, spec: StateSpec) -> BacklogState:
         tokens = jnp.zeros((spec.batch, BACKLOG), jnp.int32)

@@ -12,12 +12,13 @@ from jspec.cache.pool import Pool
 from jspec.cache.spec import StateSpec
 from jspec.common.pytrees import Record, static
 from jspec.core.context import DraftContext
-from jspec.core.protocols import Commit, Drafter, Taps, select_taps
+from jspec.core.protocols import Commit, Taps, select_taps
 from jspec.core.tree import Tree, TreeShape
 from jspec.decode import Decoder, State
 from jspec.engine.config import EngineConfig
 from jspec.engine.engine import Engine
 from jspec.engine.requests import Request
+from jspec.engine.wrapping import Wrapping
 
 
 class KeepingState(Record):
@@ -25,10 +26,9 @@ class KeepingState(Record):
     kept: KVCache  # Each token's features pose as its key. So they lie in pages, and a shared prefix has them too.
 
 
-class Keeping(Record):
+class Keeping(Wrapping):
     """A drafter that also keeps the features that it observes."""
 
-    inner: Drafter
     kept_taps: Taps = static()
     width: int = static()
     dtype: DTypeLike = static()
@@ -36,17 +36,6 @@ class Keeping(Record):
     @property
     def taps(self) -> Taps:
         return tuple(dict.fromkeys((*self.kept_taps, *self.inner.taps)))
-
-    @property
-    def reads_layers(self) -> tuple[int, ...]:
-        return self.inner.reads_layers
-
-    @property
-    def shared_tokens(self) -> int | None:
-        return self.inner.shared_tokens
-
-    def is_chunk_invariant(self) -> bool:
-        return self.inner.is_chunk_invariant()
 
     def init(self, spec: StateSpec) -> KeepingState:
         width = self.width

@@ -48,7 +48,7 @@ class FeatureStore:
 
     def add(self, samples: Sequence[TokenIds], taps: Taps) -> Iterator[np.ndarray]:
         """Yield each sample's features from the source, once they are stored."""
-        self.reserve(sum(map(len, samples)), taps)
+        self.reserve(sum(map(len, samples)), taps)  # Before the work, where `put` would refuse only midway.
         for ids, features in zip(samples, self.source.read(samples, taps), strict=True):
             yield self.put(ids, taps, features)
 

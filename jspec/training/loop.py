@@ -192,10 +192,10 @@ class Run:
         if not count:
             return ()
         in_batch = np.isin(self._draft_ids, rows.tokens[rows.supervised])
-        # A head copies from its prompt, so it must also be shown where that is wrong.
-        with_prompts = np.isin(self._draft_ids, rows.tokens[rows.samples >= 0])
-        if is_corrected and 2 * with_prompts.sum() <= count + in_batch.sum():  # They leave half of the draws.
-            in_batch = with_prompts
+        if is_corrected:  # A head copies from its prompt, so it must also be shown where that is wrong.
+            with_prompts = np.isin(self._draft_ids, rows.tokens[rows.samples >= 0])
+            if 2 * with_prompts.sum() <= count + in_batch.sum():  # They leave half of the draws.
+                in_batch = with_prompts
         columns, offsets = columns_for_step(step, count, self._frequency, in_batch, self.config.seed)
         return (columns, offsets) if is_corrected else (columns,)
 
