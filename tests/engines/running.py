@@ -13,6 +13,10 @@ import requests
 from tests.engines.install import llama_folder, python_folder
 
 
+class Crashed(Exception):
+    """A signal killed the server. The message is the end of its log."""
+
+
 def is_installed(engine):
     needed = [python_folder(), *([llama_folder()] if engine == "llama.cpp" else [])]
     return all((folder / "ready").exists() for folder in needed)
@@ -50,6 +54,11 @@ def serving(export, *arguments, patience=300):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")[-3000:]
             time.sleep(0.2)
         yield port
+    except requests.ConnectionError as error:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if server.wait(10) < 0:
+                raise Crashed(log.read_text(errors="replace")[-3000:]) from error
+        raise
     finally:
         server.kill()
         server.wait()

@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import requests
 
 import jspec
 from jspec.cli import main
-from tests.engines.running import convert, environment, is_installed, serving
+from tests.engines.running import Crashed, convert, environment, is_installed, serving
 from tests.support.blocks import SCALED, random_block_head
 from tests.support.decoding import outputs_and_rounds
 from tests.support.models import LETTERS, SPECIAL, TEMPLATE, random_head, random_prompts, write_model
@@ -62,7 +64,7 @@ def exported(head, engine, tree, folder):
 def served(export, engine):
     """Each prompt's new tokens, and its number of rounds."""
 
-    def ask(prompt):
+    def ask(port, prompt):
         request = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
         request |= LLAMA_FIELDS if engine == "llama.cpp" else {}
         reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=300).json()
@@ -72,8 +74,18 @@ def served(export, engine):
             return tokens, len(tokens) - 1 - reply["timings"].get("draft_n_accepted", 0)
         return reply["choices"][0]["token_ids"], reply["metrics"]["speculative_decoding"]["num_spec_steps"]
 
-    with serving(export) as port, ThreadPoolExecutor(len(PROMPTS)) as pool:  # All at once, as bench sends them.
-        return list(pool.map(ask, PROMPTS))
+    def ask_all():
+        with serving(export) as port, ThreadPoolExecutor(len(PROMPTS)) as pool:  # All at once, as bench sends them.
+            return list(pool.map(partial(ask, port), PROMPTS))
+
+    try:
+        return ask_all()
+    except Crashed as crash:
+        if engine != "openvino":
+            raise
+        # On rare runs it dies in native code (docs/deploy.md). A crash that the export causes would come again.
+        warnings.warn(f"OpenVINO crashed, and is started once more: {crash}", stacklevel=1)
+        return ask_all()
 
 
 def in_jspec(head, target, tree):
