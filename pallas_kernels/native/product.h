@@ -90,11 +90,37 @@ INLINE void accumulate(Floats (&sums)[rows][kTileOutputs], const float* x, const
     }
 }
 
-template <int rows, bool overlapping, class Weight>
+// When all rows fit one tile, memory sets the pace, and it serves several streams faster than one. So each row of
+// weights is fetched a little ahead of its use, and then the row that takes its place.
+struct FetchEachRow {
+    int64_t inputs;
+
+    template <class Weight>
+    INLINE void operator()(const Weight* const (&weights)[kTileOutputs], int64_t input) const {
+        constexpr int line = 64 / sizeof(Weight);
+        int64_t ahead = input + 16 * line;
+        if (ahead >= inputs) ahead += (kTileOutputs - 1) * inputs;
+        UNROLLED for (int i = 0; i < kTileOutputs; ++i) {
+            Prefetcher{reinterpret_cast<uintptr_t>(weights[i]) + ahead * sizeof(Weight), 64}
+                .advance<divide_up(kStep, line), kFirstCache>();
+        }
+    }
+};
+
+// With several tiles, arithmetic sets the pace. They fetch the next task's weights, in the fewest instructions.
+struct FetchNextTask {
+    Prefetcher prefetcher;
+
+    template <class Weight>
+    INLINE void operator()(const Weight* const (&)[kTileOutputs], int64_t) {
+        prefetcher.advance<divide_up(kTileOutputs * kStep * sizeof(Weight), 64)>();
+    }
+};
+
+template <int rows, bool overlapping, class Weight, class Fetch>
 void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t outputs, float* out,
-                   int64_t out_stride, Prefetcher& shared_prefetcher) {
-    constexpr int lines = divide_up(kTileOutputs * kStep * sizeof(Weight), 64);
-    Prefetcher prefetcher = shared_prefetcher;
+                   int64_t out_stride, Fetch& shared_fetch) {
+    Fetch fetch = shared_fetch;  // A copy stays in registers.
     const Weight* weights[kTileOutputs];
     UNROLLED for (int i = 0; i < kTileOutputs; ++i) weights[i] = weight + std::min<int64_t>(i, outputs - 1) * inputs;
     Floats sums[rows][kTileOutputs];
@@ -110,7 +136,7 @@ void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t
         accumulate<1, overlapping>(sums, x + whole * rows + rows * kLanes, copies, 0);
     }
     for (int64_t input = 0; input < whole; input += kStep, x += rows * kStep) {
-        prefetcher.advance<lines>();
+        fetch(weights, input);
         accumulate<0, overlapping>(sums, x, weights, input);
         accumulate<1, overlapping>(sums, x + rows * kLanes, weights, input);
     }
@@ -121,29 +147,33 @@ void multiply_tile(const float* x, const Weight* weight, int64_t inputs, int64_t
     } else {
         for (int row = 0; row < rows; ++row) std::memcpy(out + row * out_stride, &found[row], outputs * sizeof(float));
     }
-    shared_prefetcher = prefetcher;
+    shared_fetch = fetch;
 }
 
 // The outputs from `begin` to `end`, for all of a block's rows.
 template <class Weight>
 void multiply_task(const Block<Weight>& block, const float* packed, int64_t inputs, int64_t outputs, int64_t begin,
                    int64_t end) {
-    const int64_t tiles = divide_up(block.rows, kTileRows);
-    const int64_t ahead = tiles == 1 ? 2 * kTileOutputs : kTaskOutputs;
-    Prefetcher prefetcher{
-        reinterpret_cast<uintptr_t>(block.weight) + (begin + ahead) * inputs * sizeof(Weight),
-        static_cast<uintptr_t>(divide_up(std::min<int64_t>(64, kTileOutputs * kStep * sizeof(Weight)), tiles))};
-    for_row_tiles(block.rows, [&](int64_t first, int64_t count) {
-        with_constant<kTileRows>(count, [&](auto rows) {
-            for (int64_t output = begin; output < end; output += kTileOutputs) {
-                const bool has_last_weight = output + kTileOutputs >= outputs;
-                const auto multiply = has_last_weight ? multiply_tile<rows(), false, Weight>
-                                                      : multiply_tile<rows(), kIsTight<rows(), Weight>, Weight>;
-                multiply(packed + first * round_up(inputs, kStep), block.weight + output * inputs, inputs, end - output,
-                         block.out + first * outputs + output, outputs, prefetcher);
-            }
+    const auto multiply_tiles = [&](auto fetch) {
+        using Fetch = decltype(fetch);
+        for_row_tiles(block.rows, [&](int64_t first, int64_t count) {
+            with_constant<kTileRows>(count, [&](auto rows) {
+                for (int64_t output = begin; output < end; output += kTileOutputs) {
+                    const bool has_last_weight = output + kTileOutputs >= outputs;
+                    const auto multiply = has_last_weight
+                                              ? multiply_tile<rows(), false, Weight, Fetch>
+                                              : multiply_tile<rows(), kIsTight<rows(), Weight>, Weight, Fetch>;
+                    multiply(packed + first * round_up(inputs, kStep), block.weight + output * inputs, inputs,
+                             end - output, block.out + first * outputs + output, outputs, fetch);
+                }
+            });
         });
-    });
+    };
+    const int64_t tiles = divide_up(block.rows, kTileRows);
+    if (tiles == 1) return multiply_tiles(FetchEachRow{inputs});
+    const uintptr_t next = reinterpret_cast<uintptr_t>(block.weight) + (begin + kTaskOutputs) * inputs * sizeof(Weight);
+    const uintptr_t stride = divide_up(std::min<int64_t>(64, kTileOutputs * kStep * sizeof(Weight)), tiles);
+    multiply_tiles(FetchNextTask{{next, stride}});
 }
 
 // `block_at(i)` gives each of `blocks` blocks, which have at most `rows` rows.

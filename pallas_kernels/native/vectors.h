@@ -158,14 +158,16 @@ INLINE Floats exponential(Floats x) {
     return x < -87.0F ? Floats{} : series * power_of_two;
 }
 
+constexpr int kFirstCache = 3, kSecondCache = 2;  // As `__builtin_prefetch` numbers them.
+
 // Asks memory for what is needed next, evenly over the present arithmetic, so that the two overlap.
 struct Prefetcher {
     uintptr_t address, stride;
 
-    template <int count>
+    template <int count, int cache = kSecondCache>
     INLINE void advance() {
         UNROLLED for (int i = 0; i < count; ++i, address += stride) {
-            __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+            __builtin_prefetch(reinterpret_cast<const void*>(address), 0, cache);
         }
     }
 };
