@@ -27,7 +27,7 @@ from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
-from jspec.workflows.options import CPU_TREE, Run
+from jspec.workflows.options import Run, cpu_tree
 
 _QUESTION = "How do I make a cup of tea?"
 _REPLY_TOKENS = 96
@@ -69,10 +69,10 @@ def demo(out: Path, target_name: str, tokens: int, steps: int) -> dict[str, Resu
 
 
 def _as_generate_runs(run: Run, header: Path) -> Run:
-    """A run that is stored already keeps its tree, which another release may have chosen."""
+    """A run that is stored already keeps its tree, which another release or processor may have chosen."""
     run = replace(run, method=run.method.fastest_here())
     stored = read_json(header, FORMAT)["settings"]["tree"] if header.exists() else {}
-    return changed(run, **{size: stored[size] for size in CPU_TREE if size in stored})
+    return changed(run, **{size: stored[size] for size in cpu_tree() if size in stored})
 
 
 def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:

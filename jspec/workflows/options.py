@@ -40,6 +40,7 @@ from jspec.models.generation_config import read_generation_config, requested_set
 from jspec.models.loading import DTypeName, load_target
 from jspec.models.outline import Outline
 from jspec.storage.identity import without
+from pallas_kernels import native
 
 T = TypeVar("T")
 
@@ -52,10 +53,15 @@ METHODS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "arch_options": ("arch", partial(plugins.find, "architecture", built_in=ARCHITECTURES)),
 }
 
-# At or near the fastest for both targets in experiments/cpu_trees.py. No other platform has been measured.
-CPU_TREE = {"depth": 3, "width": 2, "nodes": 4}
+# These and `cpu_tree` are at or near the fastest for both targets in experiments/cpu_trees.py, on 2 cores.
 CPU_MIN_CONFIDENCE = 0.3
 CPU_SHIPPED_VOCAB = 12_288
+
+
+def cpu_tree() -> dict[str, int]:
+    if native.available() and native.vector_path() == "avx512":  # Its product holds six rows in registers.
+        return {"depth": 5, "width": 3, "nodes": 6}
+    return {"depth": 3, "width": 2, "nodes": 4}
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,8 @@ class MethodOptions:
             cheap["min_confidence"] = CPU_MIN_CONFIDENCE
         if self._runs_a_head() and is_shipped_name(given.get("draft") or "shipped"):
             cheap["draft_vocab"] = CPU_SHIPPED_VOCAB
-        tree = CPU_TREE | {"depth": self.reachable(CPU_TREE["depth"])}
+        tree = cpu_tree()
+        tree["depth"] = self.reachable(tree["depth"])
         return changed(self, drafter_options=cheap | self.drafter_options, **tree)
 
 

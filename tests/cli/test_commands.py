@@ -15,7 +15,6 @@ from jspec.cli.parsing import parse
 from jspec.engine.batch import Batch
 from jspec.heads import shipped
 from jspec.models.weights import weights_digest
-from jspec.workflows.options import CPU_TREE
 from tests.support.decoding import greedy
 from tests.support.heads import shipping
 from tests.support.models import checkpoint, deep_checkpoint, random_head, tiny_target
@@ -59,16 +58,18 @@ def test_generate_prints_the_text_and_says_where_it_ran(run, target):
 @pytest.mark.parametrize(
     ("flags", "platform", "expected"),
     [
-        ("", "cpu", ("eagle+ngram", 4, 0.3)),
-        ("--drafter.min-confidence 0", "cpu", ("eagle+ngram", 4, 0)),
-        ("--drafter ngram", "cpu", ("ngram", 4, None)),
-        ("--nodes 12", "cpu", ("eagle+ngram", 12, None)),
+        ("", "avx2", ("eagle+ngram", 4, 0.3)),
+        ("--drafter.min-confidence 0", "avx2", ("eagle+ngram", 4, 0)),
+        ("--drafter ngram", "avx2", ("ngram", 4, None)),
+        ("--nodes 12", "avx2", ("eagle+ngram", 12, None)),
+        ("", "avx512", ("eagle+ngram", 6, 0.3)),
         ("", "gpu", ("eagle+ngram", None, None)),
-        ("--target some/other", "cpu", ("none", None, None)),
+        ("--target some/other", "avx2", ("none", None, None)),
     ],
 )
 def test_generate_takes_the_platforms_tree_unless_it_is_given_one(flags, platform, expected, monkeypatch):
-    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu" if platform == "gpu" else "cpu")
+    monkeypatch.setattr("pallas_kernels.native.vector_path", lambda: platform)
     options = parse(Generate, "generate", ["hi", *flags.split()]).method.fastest_here()
     assert (options.drafter, options.nodes, options.drafter_options.get("min_confidence")) == expected
 
@@ -237,7 +238,7 @@ def test_the_demo_reuses_finished_stages(run, tmp_path, monkeypatch, stand_ins):
     assert err.index("cup of tea") < err.index("1/4")
     assert "times as fast as plain decoding" in out and (tmp_path / "demo/tables/ceilings.md").exists()
     monkeypatch.setattr(Batch, "__init__", None)
-    monkeypatch.setitem(CPU_TREE, "nodes", 9)  # As a later release might.
+    monkeypatch.setattr("jspec.workflows.options.cpu_tree", lambda: {"depth": 2, "nodes": 9})  # As a release might.
     assert run(line)[:2] == (0, out)
 
 
