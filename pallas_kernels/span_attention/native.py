@@ -21,6 +21,8 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     if not native.can_run(queries, keys, values):
         return reference.backward(queries, keys, values, first, last, lse, d_out, shift)
+    each = queries.shape[:3]
+    native.check_shapes(lse=(lse, each), d_out=(d_out, (*each, values.shape[-1])), shift=(shift, each))
     results, operands = tuple(map(native.like, (queries, keys, values))), _checked(queries, keys, values, first, last)
     return tuple(native.call("span_attention_backward", results, *operands, lse, d_out, shift))
 
