@@ -1,11 +1,13 @@
 """The `jspec` command. Each subcommand is a module with a `main`, imported only when it is used."""
 
+import functools
 import gc
 import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from jspec.common.console import say
 from jspec.common.errors import JspecError, full_disk_behind, out_of_memory, unknown
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown("command", command, COMMANDS)
         _configure()
         with out_of_memory(f"running `jspec {command}`", "Use a smaller model or batch, or more devices."):
-            status = importlib.import_module(f"jspec.cli.{command}").main(arguments)
+            status = _module_of(command).main(arguments)
         sys.stdout.flush()  # Its file may be on a full disk.
         return status or 0
     except BrokenPipeError:  # Whatever was reading the output has gone.
@@ -59,6 +61,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted. What was finished is saved, and the same command goes on from there.")
         return 130
+
+
+@functools.cache
+def _module_of(command: str) -> ModuleType:
+    module = importlib.import_module(f"jspec.cli.{command}")
+    gc.freeze()  # What was imported stays. Python would search it for garbage, several times, as it exits.
+    return module
 
 
 def _message_for(error: Exception) -> str | None:
