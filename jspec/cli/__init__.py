@@ -1,6 +1,5 @@
 """The `jspec` command. Each subcommand is a module with a `main`, imported only when it is used."""
 
-import functools
 import gc
 import importlib
 import io
@@ -63,11 +62,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-@functools.cache
 def _module_of(command: str) -> ModuleType:
-    module = importlib.import_module(f"jspec.cli.{command}")
-    gc.freeze()  # What was imported stays. Python would search it for garbage, several times, as it exits.
-    return module
+    if (name := f"jspec.cli.{command}") not in sys.modules:
+        importlib.import_module(name)
+        gc.freeze()  # What was imported stays. Python would search it for garbage, several times, as it exits.
+    return sys.modules[name]
 
 
 def _message_for(error: Exception) -> str | None:
