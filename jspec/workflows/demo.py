@@ -27,7 +27,7 @@ from jspec.training.config import TrainConfig
 from jspec.training.train import train
 from jspec.workflows.bench import bench, with_stored_defaults
 from jspec.workflows.demo_prompts import training_prompts
-from jspec.workflows.options import Run, cpu_tree
+from jspec.workflows.options import Run
 
 _QUESTION = "How do I make a cup of tea?"
 _REPLY_TOKENS = 96
@@ -72,7 +72,7 @@ def _as_generate_runs(run: Run, header: Path) -> Run:
     """A run that is stored already keeps its tree, which another release or processor may have chosen."""
     run = replace(run, method=run.method.fastest_here())
     stored = read_json(header, FORMAT)["settings"]["tree"] if header.exists() else {}
-    return changed(run, **{size: stored[size] for size in cpu_tree() if size in stored})
+    return changed(run, **{size: stored[size] for size in ("depth", "width", "nodes") if size in stored})
 
 
 def _train_a_head(target: Model, out: Path, tokens: int, steps: int) -> None:
